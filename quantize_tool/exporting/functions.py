@@ -1,0 +1,183 @@
+"""The ONNX functions that define our nodes in standard operators.
+
+Everything that depends on the weights alone is folded when onnxruntime loads the file, which
+leaves an ordinary float Conv or MatMul for its own optimiser.
+"""
+
+from collections.abc import Iterable
+
+import onnx
+import onnx.parser
+
+from quantize_tool.layers import FORMAT_VERSION, NODE_INPUTS, STANDARD_DOMAIN, PackedLayer
+from quantize_tool.packing import ALLOWED_CODES, CODES_PER_BYTE, Encoding
+
+#: The first opset with Gelu. onnxruntime 1.20 reads it, and this IR version.
+OPSET = 20
+IR_VERSION = 9
+
+_ACTIVATIONS = {
+    "none": "",
+    "relu": "y = Relu({x})",
+    "relu6": """low = Constant<value_float = 0.0>()
+                high = Constant<value_float = 6.0>()
+                y = Clip({x}, low, high)""",
+    "gelu": "y = Gelu({x})",
+}
+_ROW_LENGTH = """shape = Constant<value_ints: ints = @weight_shape>()
+                 one = Constant<value_ints = [1]>()
+                 many = Constant<value_ints = [99]>()
+                 row_shape = Slice(shape, one, many)
+                 length = ReduceProd(row_shape)"""
+
+
+def functions_for(layer: PackedLayer, domain: str) -> list[onnx.FunctionProto]:
+    """The layer's own function, after the helpers that it calls."""
+    needed = [_codes(layer.encoding)]
+    if layer.kind == "Embedding":
+        return [*needed, _embedding(layer)]
+    needed.append(_weight(layer.encoding))
+    if layer.kind == "Weight":
+        return needed
+    body = [_quantize_input(layer), _product(layer)]
+    return [*needed, _function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
+
+
+def _function(
+    domain: str, name: str, inputs: Iterable[str], attributes: Iterable[str], body: Iterable[str]
+) -> onnx.FunctionProto:
+    names = ", ".join(attributes)
+    imports = f'"" : {OPSET}, "{STANDARD_DOMAIN}" : {FORMAT_VERSION}'
+    header = f'<domain: "{domain}", opset_import: [{imports}]> {name} {names and f"<{names}>"}'
+    statements = "\n".join(body)
+    return onnx.parser.parse_function(f"{header} ({', '.join(inputs)}) => (y) {{ {statements} }}")
+
+
+def _codes(encoding: Encoding) -> onnx.FunctionProto:
+    """Bytes `[..., n]` to int8 codes `[..., length]`, through a table of every valid byte."""
+    allowed, per_byte = ALLOWED_CODES[encoding], CODES_PER_BYTE[encoding]
+    base = len(allowed)
+    lookup = f"""
+        zero = Constant<value_int = 0>()
+        step = Constant<value_int = 1>()
+        count = Constant<value_int = {base**per_byte}>()
+        bytes = Range(zero, count, step)
+        last = Constant<value_ints = [-1]>()
+        column = Unsqueeze(bytes, last)
+        places = Constant<value_ints = {[base**place for place in range(per_byte)]}>()
+        shifted = Div(column, places)
+        base = Constant<value_int = {base}>()
+        digits = Mod(shifted, base)
+        alphabet = Constant<value = int8[{base}] {{{", ".join(map(str, allowed))}}}>()
+        table = Gather(alphabet, digits)
+        index = Cast<to = 6>(packed)
+        groups = Gather(table, index)
+        outer = Shape<end = -1>(packed)
+        width = Shape<start = -1>(packed)
+        per_byte = Constant<value_int = {per_byte}>()
+        slots = Mul(width, per_byte)
+        shape = Concat<axis = 0>(outer, slots)
+        padded = Reshape<allowzero = 1>(groups, shape)
+        start = Constant<value_ints = [0]>()
+        y = Slice(padded, start, length, last)"""
+    body = "y = Cast<to = 3>(packed)" if encoding == "int8" else lookup
+    return _function(STANDARD_DOMAIN, f"Codes_{encoding}", ["packed", "length"], [], [body])
+
+
+def _dequantize(encoding: Encoding, packed: str, positive: str, negative: str, out: str) -> str:
+    return f"""{_ROW_LENGTH}
+        codes = {STANDARD_DOMAIN}.Codes_{encoding}({packed}, length)
+        levels = Cast<to = 1>(codes)
+        zero = Constant<value_float = 0.0>()
+        above = Greater(levels, zero)
+        last = Constant<value_ints = [-1]>()
+        up = Unsqueeze({positive}, last)
+        down = Unsqueeze({negative}, last)
+        scale = Where(above, up, down)
+        {out} = Mul(levels, scale)"""
+
+
+def _weight(encoding: Encoding) -> onnx.FunctionProto:
+    body = [_dequantize(encoding, *NODE_INPUTS[1:4], "rows"), "y = Reshape(rows, shape)"]
+    attributes = ["format_version", "weight_shape"]
+    return _function(STANDARD_DOMAIN, f"Weight_{encoding}", NODE_INPUTS[1:4], attributes, body)
+
+
+def _embedding(layer: PackedLayer) -> onnx.FunctionProto:
+    """Only the rows asked for are unpacked, so the table stays packed in memory."""
+    body = [
+        "rows = Gather(packed, x)",
+        "positive = Gather(positive_scale, x)",
+        "negative = Gather(negative_scale, x)",
+        _dequantize(layer.encoding, "rows", "positive", "negative", "y"),
+    ]
+    return _function(STANDARD_DOMAIN, layer.op_type, NODE_INPUTS[:4], layer.attributes(), body)
+
+
+def _quantize_input(layer: PackedLayer) -> str:
+    """Define `q`, the float value of the quantized input."""
+    if layer.input_kind == "float":
+        return ""
+    if layer.input_kind == "int8" and layer.kind == "Linear":
+        return """magnitude = Abs(x)
+            last = Constant<value_ints = [-1]>()
+            peak = ReduceMax(magnitude, last)
+            tiny = Constant<value_float = 1e-20>()
+            span = Max(peak, tiny)
+            top = Constant<value_float = 127.0>()
+            step = Div(span, top)
+            ratio = Div(x, step)
+            level = Round(ratio)
+            q = Mul(level, step)"""
+    zero_point = """point = Constant<value_int: int = @zero_point>()
+        origin = Cast<to = 1>(point)"""
+    if layer.input_kind == "int8":
+        return f"""{zero_point}
+            ratio = Div(x, input_scale)
+            rounded = Round(ratio)
+            bottom = Constant<value_float = -127.0>()
+            top = Constant<value_float = 127.0>()
+            least = Sub(bottom, origin)
+            most = Sub(top, origin)
+            level = Clip(rounded, least, most)
+            q = Mul(level, input_scale)"""
+    channel_shape = [-1] + [1] * (len(layer.weight_shape) - 2)
+    lines = [zero_point, f"channels = Constant<value_ints = {channel_shape}>()"]
+    levels = ALLOWED_CODES[layer.input_kind]
+    for index, level in enumerate(levels):
+        lines.append(f"""level{index} = Constant<value_float = {level}.0>()
+            offset{index} = Sub(level{index}, origin)
+            value{index} = Mul(offset{index}, input_scale)""")
+    below = "value0"
+    for index in range(1, len(levels)):
+        chosen = "q" if index == len(levels) - 1 else f"chosen{index}"
+        lines.append(f"""row{index} = Constant<value_int = {index - 1}>()
+            flat{index} = Gather(thresholds, row{index})
+            edge{index} = Reshape(flat{index}, channels)
+            under{index} = Less(x, edge{index})
+            {chosen} = Where(under{index}, {below}, value{index})""")
+        below = chosen
+    return "\n".join(lines)
+
+
+def _product(layer: PackedLayer) -> str:
+    """Multiply, then add the bias and the residual, then apply the activation."""
+    source = "x" if layer.input_kind == "float" else "q"
+    activated = layer.activation != "none"
+    biased = "biased" if activated or layer.has_residual else "y"
+    lines = [
+        f"""w = {STANDARD_DOMAIN}.Weight_{layer.encoding}
+            <format_version: int = @format_version, weight_shape: ints = @weight_shape>
+            (packed, positive_scale, negative_scale)"""
+    ]
+    if layer.kind == "Linear":
+        lines += ["wt = Transpose(w)", f"product = MatMul({source}, wt)"]
+        lines.append(f"{biased} = Add(product, bias)")
+    else:
+        lines.append(f"""{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
+            dilations: ints = @dilations, group: int = @group>({source}, w, bias)""")
+    total = biased
+    if layer.has_residual:
+        total = "total" if activated else "y"
+        lines.append(f"{total} = Add({biased}, residual)")
+    return "\n".join([*lines, _ACTIVATIONS[layer.activation].format(x=total)])

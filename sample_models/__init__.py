@@ -1,0 +1,1 @@
+"""Small float models, written as any PyTorch user would, to try the tool on."""

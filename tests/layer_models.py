@@ -1,0 +1,51 @@
+"""Random packed layers, and ONNX models that hold a single one."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_tool.exporting.functions import IR_VERSION, OPSET
+from quantize_tool.exporting.nodes import NodeWriter
+from quantize_tool.layers import STANDARD_DOMAIN, PackedLayer
+from quantize_tool.packing import ALLOWED_CODES, pack
+
+
+def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fields):
+    rng = np.random.default_rng(seed)
+    outputs, spatial = weight_shape[0], len(weight_shape) - 2
+    codes = rng.choice(ALLOWED_CODES[encoding], (outputs, math.prod(weight_shape[1:])))
+    scale = rng.normal(size=outputs).astype(np.float32)
+    chosen = {"positive_scale": scale, "negative_scale": scale}
+    if kind not in ("Embedding", "Weight"):
+        chosen["bias"] = rng.normal(size=outputs).astype(np.float32)
+    if kind.startswith("Conv"):
+        chosen |= {"strides": (1,) * spatial, "dilations": (1,) * spatial}
+        chosen["pads"] = (0,) * 2 * spatial
+    if input_kind in ("binary", "ternary"):
+        shape = (len(ALLOWED_CODES[input_kind]) - 1, weight_shape[1] * fields.get("group", 1))
+        chosen["thresholds"] = np.sort(rng.normal(0, 0.5, shape).astype(np.float32), axis=0)
+        chosen["input_scale"] = np.array(0.7, np.float32)
+    elif input_kind == "int8" and kind != "Linear":
+        chosen["input_scale"] = np.array(0.02, np.float32)
+    packed = pack(codes.astype(np.int8), encoding)
+    fields = chosen | fields
+    return PackedLayer(
+        "layer", kind, encoding, tuple(weight_shape), packed, input_kind=input_kind, **fields
+    )
+
+
+def single_layer_model(layer, domain=STANDARD_DOMAIN):
+    """A ModelProto with the inputs `x` and, if the layer has one, `residual`."""
+    shape = ir.Shape([None] * len(layer.weight_shape))
+    x_type = ir.DataType.INT64 if layer.kind == "Embedding" else ir.DataType.FLOAT
+    x = ir.val("x", x_type, shape if layer.kind != "Linear" else None)
+    residual = ir.val("residual", ir.DataType.FLOAT) if layer.has_residual else None
+    inputs = [x, residual] if residual else [x]
+    graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
+    model = ir.Model(graph, ir_version=IR_VERSION)
+    node = NodeWriter(model).node(layer, domain, x, residual)
+    node.outputs[0].name, node.outputs[0].dtype = "y", ir.DataType.FLOAT
+    graph.append(node)
+    graph.outputs.append(node.outputs[0])
+    return ir.to_proto(model)
