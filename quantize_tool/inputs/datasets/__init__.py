@@ -1,0 +1,1 @@
+"""Data files and folders, turned into rows and batches."""

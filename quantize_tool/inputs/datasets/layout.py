@@ -1,0 +1,45 @@
+"""Arrange the axes of an array the way the model takes them."""
+
+import math
+
+from torch import Tensor
+
+from quantize_tool.inputs.datasets.source import DataOptions
+
+#: More channels than this are not colours, and a model may well form them itself by reshaping.
+MAX_IMAGE_CHANNELS = 4
+
+
+def image_channels(options: DataOptions) -> int | None:
+    if options.sample_shape and len(options.sample_shape) == 3:
+        channels: int | None = options.sample_shape[0]
+    else:
+        channels = options.channels or (options.preprocessing and options.preprocessing.channels)
+    return channels if channels and channels <= MAX_IMAGE_CHANNELS else None
+
+
+def arrange_axes(rows: Tensor, options: DataOptions) -> tuple[Tensor, str | None]:
+    """The rearranged rows, and what was done. A shape that cannot be explained is left alone."""
+    shape, wanted = tuple(rows.shape[1:]), options.sample_shape
+    if shape == wanted:
+        return rows, None
+    if wanted and len(shape) > 1 and (shape[-1], *shape[:-1]) == wanted:
+        return rows.movedim(-1, 1), "moved the channels from the last axis to the first"
+    if wanted and math.prod(shape) == math.prod(wanted) and _only_regrouped(shape, wanted):
+        return rows.reshape(len(rows), *wanted), f"reshaped each row from {shape} to {wanted}"
+    channels = image_channels(options)
+    if channels is None or len(shape) < 2 or shape[0] == channels:
+        return rows, None
+    is_grey_image = len(shape) == 3 and shape[-1] == 1 and shape[0] > MAX_IMAGE_CHANNELS
+    if shape[-1] == channels or is_grey_image:
+        return rows.movedim(-1, 1), "moved the channels from the last axis to the first"
+    takes_images = (wanted and len(wanted) == 3) or (wanted is None and channels == 1)
+    if len(shape) == 2 and takes_images:
+        return rows.unsqueeze(1), "added a channel axis"
+    return rows, None
+
+
+def _only_regrouped(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Flattening, unflattening and axes of size 1 keep the values in order. Other changes do not."""
+    sizes, wanted_sizes = ([size for size in each if size != 1] for each in (shape, wanted))
+    return sizes == wanted_sizes or len(sizes) <= 1 or len(wanted_sizes) <= 1

@@ -1,0 +1,58 @@
+"""Arrays of pixels, kept as they are stored and converted a batch at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantize_tool.batches import Batch, Rows
+from quantize_tool.inputs.datasets.layout import MAX_IMAGE_CHANNELS, image_channels
+from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.inputs.preprocessing import ImagePreprocessing
+
+
+def white_level(values: Tensor, options: DataOptions) -> int | None:
+    """The value of a white pixel, or None where the values are to be used as they are."""
+    if values.dtype == torch.uint8:
+        if options.integer_input or options.tokenizer is not None:
+            return None
+        if values.max() > 1:
+            return 255
+    if options.preprocessing is None or values.dtype == torch.bool or values.min() < 0:
+        return None  # Normalised pixels always include negative ones.
+    if values.max() <= 1:
+        return 1
+    return 255 if values.max() <= 255 and bool((values[:64] % 1 == 0).all()) else None
+
+
+class PixelRows(Rows):
+    def __init__(self, pixels: Tensor, white: int, options: DataOptions) -> None:
+        self._pixels, self._white = pixels, white
+        given = options.preprocessing or ImagePreprocessing()
+        is_image = pixels.dim() == 4 and pixels.shape[1] <= MAX_IMAGE_CHANNELS
+        channels = pixels.shape[1] if is_image else 1
+        self.repeats_grey = is_image and channels == 1 and image_channels(options) == 3
+        if not is_image or given.size == tuple(pixels.shape[2:]):
+            given = replace(given, size=None, crop_ratio=None)
+        self.preprocessing = given.for_channels(3 if self.repeats_grey else channels)
+
+    def __len__(self) -> int:
+        return len(self._pixels)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        images = self._pixels[torch.as_tensor(indices, dtype=torch.int64)].float() / self._white
+        if self.preprocessing.size:
+            size, (rows, columns) = self.preprocessing.resize_plan(*images.shape[2:])
+            mode = "bicubic" if self.preprocessing.interpolation == "bicubic" else "bilinear"
+            images = functional.interpolate(images, size, mode=mode, antialias=True)
+            images = images[:, :, rows, columns].clamp(0, 1)
+        if self.repeats_grey:
+            images = images.expand(-1, 3, -1, -1)
+        return Batch((standard_layout(self.preprocessing.normalise(images)),))
+
+
+def standard_layout(tensor: Tensor) -> Tensor:
+    """`contiguous` would leave a one-channel image with channels-last strides."""
+    return tensor.contiguous().view(-1).view(tensor.shape)

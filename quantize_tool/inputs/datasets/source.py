@@ -1,0 +1,71 @@
+"""What the readers need to know about the model, and what they return."""
+
+import hashlib
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from quantize_tool.batches import Data
+from quantize_tool.inputs.preprocessing import ImagePreprocessing
+
+_HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    #: The parameters of the model's `forward`, in order.
+    input_names: tuple[str, ...] = ("x",)
+    #: How many of them have no default.
+    required_inputs: int = 1
+    #: The shape of one row of the first input.
+    sample_shape: tuple[int, ...] | None = None
+    #: The input channels of the first convolution.
+    channels: int | None = None
+    preprocessing: ImagePreprocessing | None = None
+    tokenizer: Any | None = None
+    #: The model's classes, to which named labels are matched.
+    class_names: list[str] | None = None
+    max_length: int = 128
+    #: A name, a number counted from 1, or "none".
+    label_column: str | None = None
+    text_column: str | None = None
+    #: Which part to take from a source that holds both.
+    split: Literal["train", "eval"] = "train"
+    #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
+    integer_input: bool | None = None
+
+
+@dataclass
+class LoadedData:
+    data: Data
+    class_names: list[str] | None = None
+    files: tuple[Path, ...] = ()
+    #: Changes when the data does, but not when it is moved or copied.
+    fingerprint: str = ""
+    #: What was applied to the pixels.
+    preprocessing: ImagePreprocessing | None = None
+
+
+def fingerprint(facts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        digest.update(repr(fact).encode())
+    return digest.hexdigest()[:16]
+
+
+def content_digest(path: Path) -> str:
+    """Of a zip file's checksums, or else of the bytes: all of them up to 64 MiB, then a spread."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            # torch.save adds records that vary with the file's name.
+            entries = [entry for entry in archive.infolist() if "/." not in entry.filename]
+            return fingerprint((entry.CRC, entry.file_size) for entry in entries)
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for start in range(0, size, max(_BLOCK_BYTES, size // _HASHED_BLOCKS)):
+            file.seek(start)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Model files and model names, turned into float32 modules on the CPU."""

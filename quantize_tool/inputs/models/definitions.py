@@ -1,0 +1,53 @@
+"""Build the architecture that --model names."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from quantize_tool.errors import InputError
+from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.models.hugging_face import load_hugging_face
+from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.inputs.models.vision_libraries import load_timm, load_torchvision
+from quantize_tool.inputs.user_code import UserObject
+
+
+def names_library_model(spec: str) -> bool:
+    return spec.startswith(("timm:", "torchvision:", "hf:"))
+
+
+def load_library_model(
+    spec: str, arguments: Mapping[str, Any], *, pretrained: bool, trust: bool, notify: Notify
+) -> LoadedModel:
+    library, _, name = spec.partition(":")
+    if not name:
+        raise InputError(f"'{spec}' names no model. Write {library}:NAME.")
+    if library == "hf":
+        loaded = load_hugging_face(
+            name, arguments, pretrained=pretrained, trust=trust, notify=notify
+        )
+    else:
+        load = load_timm if library == "timm" else load_torchvision
+        loaded = load(name, arguments, pretrained=pretrained)
+    return replace(loaded, stem=re.sub(r"[^\w.-]+", "_", name.rstrip("/").rpartition("/")[2]))
+
+
+def instantiate(spec: str, found: UserObject, arguments: Mapping[str, Any]) -> LoadedModel:
+    """`found` is a class, a function that builds a model, or a model."""
+    module = found.value
+    if isinstance(module, nn.Module):
+        if arguments:
+            raise InputError(f"{spec} is already built, so it takes no --model-arg. Remove it.")
+    elif callable(module):
+        fix = "Give its constructor arguments with --model-arg KEY=VALUE."
+        with explained(f"Cannot build {spec}", fix):
+            module = module(**arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{spec} gives a {type(module).__name__}. Name an nn.Module, its class, or a function "
+            "that returns one."
+        )
+    return LoadedModel(module, files=found.files)

@@ -1,0 +1,96 @@
+"""What a Hugging Face model takes: its tokenizer or image preprocessing, and example inputs."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantize_tool.batches import Batch
+from quantize_tool.errors import first_line
+from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.inputs.models.vision_libraries import example_images
+from quantize_tool.inputs.preprocessing import ImagePreprocessing
+
+_EXAMPLE_TOKENS = 16
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def describe_inputs(
+    transformers: Any, loaded: LoadedModel, name: str, *, trust: bool, notify: Notify
+) -> LoadedModel:
+    module: Any = loaded.module
+    if module.main_input_name == "pixel_values":
+        preprocessing = _image_preprocessing(transformers, name, module.config)
+        example = Batch((example_images(preprocessing),))
+        return replace(loaded, example=example, preprocessing=preprocessing)
+    if module.main_input_name == "input_ids":
+        tokenizer = _tokenizer(transformers, name, trust, notify)
+        if tokenizer is not None and getattr(module.config, "pad_token_id", None) is None:
+            # A decoder's classification head finds each row's last token by this.
+            module.config.pad_token_id = tokenizer.pad_token_id
+        return replace(loaded, example=_example_tokens(module.config), tokenizer=tokenizer)
+    return loaded
+
+
+def _tokenizer(transformers: Any, name: str, trust: bool, notify: Notify) -> Any | None:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+    except Exception as error:  # Token IDs from an .npz file need no tokenizer.
+        notify(f"{name} has no usable tokenizer ({first_line(error)}).")
+        return None
+    # Without vocabulary files, transformers builds a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        return None
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer
+
+
+def _example_tokens(config: Any) -> Batch:
+    text_config = config.get_text_config()
+    positions = getattr(text_config, "max_position_embeddings", None) or _EXAMPLE_TOKENS
+    shape = (2, min(_EXAMPLE_TOKENS, max(positions // 2, 2)))
+    ids = torch.randint(text_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if getattr(config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = ids.clone()
+    return Batch((), inputs)
+
+
+def _image_preprocessing(transformers: Any, name: str, config: Any) -> ImagePreprocessing:
+    channels = getattr(config, "num_channels", 3)
+    model_size = _height_and_width(getattr(config, "image_size", None))
+    file = transformers.utils.cached_file(
+        name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+    )
+    if file is None:
+        return ImagePreprocessing(model_size, channels=channels)
+    fields = json.loads(Path(file).read_bytes())
+    size, crop_ratio = _height_and_width(fields.get("size")), fields.get("crop_pct")
+    crop = _height_and_width(fields.get("crop_size")) if fields.get("do_center_crop") else None
+    if size and crop:
+        size, crop_ratio = crop, min(crop[0] / size[0], 1.0)
+    normalised = fields.get("do_normalize", True)
+    return ImagePreprocessing(
+        size or model_size,
+        _floats(fields.get("image_mean", 0.0) if normalised else 0.0),
+        _floats(fields.get("image_std", 1.0) if normalised else 1.0),
+        channels,
+        crop_ratio,
+        _PILLOW_FILTERS.get(fields.get("resample"), "bilinear"),
+    )
+
+
+def _height_and_width(size: Any) -> tuple[int, int] | None:
+    if isinstance(size, dict):
+        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
+    if isinstance(size, int):
+        return size, size
+    return (size[0], size[-1]) if size else None
+
+
+def _floats(values: float | list[float]) -> tuple[float, ...]:
+    return tuple(map(float, values if isinstance(values, list) else [values]))

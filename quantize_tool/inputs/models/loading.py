@@ -1,0 +1,159 @@
+"""Choose the reader for a model source, and bring what it returns into one form."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from quantize_tool.errors import InputError
+from quantize_tool.inputs import limits
+from quantize_tool.inputs.file_kinds import FileKind, file_kind
+from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.models.definitions import (
+    instantiate,
+    load_library_model,
+    names_library_model,
+)
+from quantize_tool.inputs.models.hugging_face import load_hugging_face
+from quantize_tool.inputs.models.programs import load_program
+from quantize_tool.inputs.models.source import LoadedModel, ModelSource
+from quantize_tool.inputs.models.state_dicts import find_weights, load_weights
+from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
+from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
+
+_PASS_THE_ORIGINAL = "Pass the PyTorch model that it was made from"
+_FIXES = {
+    FileKind.TORCHSCRIPT: (
+        f"Its layers cannot be replaced. {_PASS_THE_ORIGINAL}, or save "
+        "torch.jit.load(path).state_dict() and add --model FILE.py:NAME."
+    ),
+    FileKind.ONNX: f"ONNX is what this tool writes. {_PASS_THE_ORIGINAL}.",
+}
+_GENERAL_FIX = "Pass a file written by torch.save, torch.export.save or safetensors."
+
+
+def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
+    loaded = _read(source, trust, notify)
+    if loaded.program is None:
+        with explained(f"{source.path} is not a usable model", "Save it again."):
+            loaded.module = _prepared(loaded.module, source.path, notify)
+            _check_finite(loaded.module, source.path)
+    return loaded
+
+
+def build_architecture(source: ModelSource, *, trust: bool, notify: Notify) -> nn.Module:
+    """The model that `load_model` gives, but with any weights, so its file may be gone."""
+    if source.definition is None:
+        return load_model(source, trust=trust, notify=notify).module
+    if not source.arguments and not names_library_model(source.definition):
+        # For a whole saved module, only the file knows the constructor's arguments.
+        with suppress(InputError):
+            return load_model(source, trust=trust, notify=notify).module
+    built = _build(source.definition, source, None, trust, notify)
+    return _prepared(built.module, source.definition, notify)
+
+
+def _read(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
+    if names_library_model(source.path):
+        _refuse_definition(source)
+        return load_library_model(
+            source.path, source.arguments, pretrained=True, trust=trust, notify=notify
+        )
+    if names_python_file(source.path):
+        raise InputError(
+            f"{source.path} is code, not weights. Pass the weights file, and name the code with "
+            "--model FILE.py:NAME."
+        )
+    path = Path(source.path).expanduser()
+    if path.is_dir():
+        _refuse_definition(source)
+        if not (path / "config.json").is_file():
+            raise InputError(
+                f"{path} is a folder with no config.json, so not a Hugging Face model. Pass the "
+                "model file itself."
+            )
+        loaded = load_hugging_face(
+            str(path), source.arguments, pretrained=True, trust=trust, notify=notify
+        )
+        named = path.resolve() if path.name in ("", "..") else path
+        return replace(loaded, stem=named.name, folder=named.parent)
+    loaded = _read_file(path, source, trust, notify)
+    return replace(loaded, stem=path.stem, folder=path.parent, files=(path, *loaded.files))
+
+
+def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
+    kind = file_kind(path)
+    if kind is FileKind.PROGRAM:
+        _refuse_definition(source)
+        _refuse_arguments(source)
+        return load_program(path, trust=trust, notify=notify)
+    if kind not in TENSOR_FILE_KINDS:
+        raise InputError(f"{path} is {kind.value}. {_FIXES.get(kind, _GENERAL_FIX)}")
+    code = None
+    if source.definition and not names_library_model(source.definition):
+        code = import_object(source.definition, notify)
+    saved = read_tensor_file(
+        path, kind, trust=trust, notify=notify, definition=code.module if code else None
+    )
+    weights = find_weights(saved.value, path, notify)
+    if isinstance(weights, nn.Module):
+        if code or not source.definition:
+            _refuse_arguments(source)
+            return LoadedModel(
+                weights, files=(*saved.imported_files, *(code.files if code else ()))
+            )
+        weights = weights.state_dict()
+    if not source.definition:
+        raise InputError(
+            f"{path} holds weights but no architecture. Add --model FILE.py:NAME (or timm:NAME, "
+            "torchvision:NAME, hf:NAME)."
+        )
+    loaded = _build(source.definition, source, code, trust, notify)
+    load_weights(loaded.module.float(), weights, path, notify)
+    return loaded
+
+
+def _build(
+    spec: str, source: ModelSource, code: UserObject | None, trust: bool, notify: Notify
+) -> LoadedModel:
+    if names_library_model(spec):
+        return load_library_model(
+            spec, source.arguments, pretrained=False, trust=trust, notify=notify
+        )
+    return instantiate(spec, code or import_object(spec, notify), source.arguments)
+
+
+def _refuse_definition(source: ModelSource) -> None:
+    if source.definition:
+        raise InputError(f"{source.path} brings its own architecture. Remove --model.")
+
+
+def _refuse_arguments(source: ModelSource) -> None:
+    if source.arguments:
+        raise InputError(f"{source.path} holds a model that is already built. Remove --model-arg.")
+
+
+def _prepared(module: nn.Module, name: str, notify: Notify) -> nn.Module:
+    while isinstance(module, nn.DataParallel) or "_orig_mod" in module._modules:
+        notify(f"Removed the {type(module).__name__} wrapper.")
+        module = next(module.children())
+    other_types = set()
+    for key, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if not nn.parameter.is_lazy(tensor):
+            limits.check_tensor(f"{key} in {name}", tensor.shape, tensor.element_size())
+        if tensor.is_floating_point() and tensor.dtype != torch.float32:
+            other_types.add(str(tensor.dtype).removeprefix("torch."))
+    if other_types:
+        notify(f"Converted {some(sorted(other_types))} weights to float32.")
+    module.cpu().float().eval()
+    return module
+
+
+def _check_finite(module: nn.Module, name: str) -> None:
+    for key, weight in module.named_parameters():
+        if not nn.parameter.is_lazy(weight) and weight.isnan().any():
+            raise InputError(
+                f"{key} in {name} holds NaN, so training had diverged. Use an earlier checkpoint."
+            )

@@ -1,0 +1,70 @@
+"""Where a model comes from, and what loading it gives."""
+
+import ast
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from quantize_tool.batches import Batch
+from quantize_tool.errors import InputError
+from quantize_tool.inputs.preprocessing import ImagePreprocessing
+
+_LOWER_CASE_LITERALS = {"true": True, "false": False, "null": None}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Enough to build the model again. Checkpoints store it as JSON."""
+
+    #: A file, a Hugging Face folder, or timm:NAME, torchvision:NAME or hf:NAME.
+    path: str
+    #: FILE.py:NAME, module:NAME or a library's name as above: the architecture for `path`.
+    definition: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class LoadedModel:
+    #: On the CPU, in float32, and in eval mode where the mode can be set.
+    module: nn.Module
+    #: For naming outputs.
+    stem: str = "model"
+    #: Where outputs go by default.
+    folder: Path = field(default_factory=Path)
+    #: Every file that was read, so that none is overwritten.
+    files: tuple[Path, ...] = ()
+    example: Batch | None = None
+    preprocessing: ImagePreprocessing | None = None
+    tokenizer: Any | None = None
+    class_names: list[str] | None = None
+    #: Set for a .pt2 file, whose `module` is `program.module()`.
+    program: ExportedProgram | None = None
+
+
+def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:
+    """Read repeated `--model-arg KEY=VALUE` flags. A value that is no Python literal is a string."""
+    arguments: dict[str, Any] = {}
+    for flag in flags:
+        key, equals, text = (part.strip() for part in flag.partition("="))
+        if not equals or not key.isidentifier():
+            raise InputError(f"--model-arg takes KEY=VALUE, such as num_classes=10, not '{flag}'.")
+        if key in arguments:
+            raise InputError(f"--model-arg {key} is given twice. Keep one.")
+        try:
+            arguments[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError):
+            # As a string, "false" would count as true.
+            arguments[key] = _LOWER_CASE_LITERALS.get(text, text)
+        try:
+            json.dumps(arguments[key])
+        except TypeError:
+            raise InputError(
+                f"--model-arg {key} cannot be stored in a checkpoint. Use numbers, strings, lists "
+                "and dicts, or point --model at a function that builds the model."
+            ) from None
+    return arguments

@@ -1,0 +1,1 @@
+"""Reading files written by `torch.save` without running what is in them."""

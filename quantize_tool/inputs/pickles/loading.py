@@ -1,0 +1,137 @@
+"""Read a `torch.save` file: with the restricted unpickler, or in full when it is trusted."""
+
+import pickle
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._weights_only_unpickler import _get_allowed_globals
+
+from quantize_tool.errors import InputError
+from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
+from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.pickles.classes import UserClasses, is_module_class, library_class
+from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
+from quantize_tool.inputs.pickles.scan import Scan, scan_checkpoint
+from quantize_tool.inputs.user_code import add_to_path
+
+TRUST_FIX = "If you trust its source, add --trust."
+
+
+@dataclass(frozen=True)
+class Unpickled:
+    value: Any
+    imported_files: tuple[Path, ...]
+
+
+def read_torch_file(
+    path: Path, kind: FileKind, *, trust: bool, notify: Notify, definition: ModuleType | None = None
+) -> Unpickled:
+    """`definition` is the module that --model names, where saved classes are looked for."""
+    user_classes = UserClasses(definition, notify)
+    read = _read_trusted if trust else _read_restricted
+    return Unpickled(read(path, kind, user_classes), tuple(user_classes.imported))
+
+
+def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> Any:
+    with explained(f"{path} is truncated or damaged", FETCH_AGAIN):
+        scan = scan_checkpoint(path, kind)
+    if scan.protocol > 2:
+        raise InputError(
+            f"{path} uses pickle protocol {scan.protocol}, which cannot be read safely. {TRUST_FIX}"
+        )
+    allowed: list[Any] = [
+        (value, name) for name, value in _allowed_names(path, scan, user_classes).items()
+    ]
+    with torch.serialization.safe_globals([*allowed, *UNNAMED_TYPES]):
+        try:
+            return _load(path, weights_only=True)
+        except InputError as error:
+            if not isinstance(error.__cause__, pickle.UnpicklingError):
+                raise
+            raise InputError(
+                f"{path} holds objects that cannot be read safely, so it was refused. {TRUST_FIX}"
+            ) from error
+
+
+def _allowed_names(path: Path, scan: Scan, user_classes: UserClasses) -> dict[str, Any]:
+    allowed: dict[str, Any] = {}
+    from_user: list[str] = []
+    for name in scan.names:
+        may_be_called = name in scan.callable_names
+        if name in _get_allowed_globals():
+            continue
+        if name in PLAIN_DATA:
+            allowed[name] = PLAIN_DATA[name]
+        elif found := library_class(name, may_be_called=may_be_called):
+            allowed[name] = found
+        elif not may_be_called and user_classes.has(name):
+            from_user.append(name)
+        else:
+            raise _refusal(path, name, may_be_called)
+    # Last, so that a file refused above has not even caused an import.
+    for name in from_user:
+        allowed[name] = user_classes.find(name)
+        if not is_module_class(allowed[name]):
+            raise InputError(
+                f"{path} holds a {name}, which is not an nn.Module, so it was refused. {TRUST_FIX}"
+            )
+    return allowed
+
+
+def _refusal(path: Path, name: str, may_be_called: bool) -> InputError:
+    shown = ascii(name)[1:-1][:200]
+    if may_be_called:
+        return InputError(
+            f"{path} could call {shown} when loaded, so it was refused and nothing in it ran. "
+            f"{TRUST_FIX}"
+        )
+    if name.startswith("__main__."):
+        return _missing_class(path, shown)
+    return InputError(
+        f"{path} holds a {shown}, which is not an nn.Module from a known library or the current "
+        f"folder. If it is yours, add --model FILE.py:{shown.rpartition('.')[2]}. {TRUST_FIX}"
+    )
+
+
+def _missing_class(path: Path, name: str) -> InputError:
+    return InputError(
+        f"{path} needs the class {name}, which is not in the file itself. Name the script that "
+        f"defines it: --model FILE.py:{name.rpartition('.')[2]}."
+    )
+
+
+def _read_trusted(path: Path, _kind: FileKind, user_classes: UserClasses) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            full_name = f"{module}.{name}"
+            if module == "__main__":
+                found = user_classes.from_script(name)
+            elif user_classes.defines(full_name):
+                found = user_classes.find(full_name)
+            else:
+                try:
+                    return super().find_class(module, name)
+                except (ImportError, AttributeError):
+                    found = user_classes.from_definition(full_name)
+            if found is None:
+                raise _missing_class(path, full_name)
+            return found
+
+    add_to_path(Path.cwd())
+    pickle_module = ModuleType("pickle")
+    vars(pickle_module).update(Unpickler=Unpickler, load=pickle.load)
+    return _load(path, weights_only=False, pickle_module=pickle_module)
+
+
+def _load(path: Path, **options: Any) -> Any:
+    # An open file, because given a path torch.load goes by its extension.
+    with (
+        explained(f"Cannot load {path}", f"It may be truncated or damaged. {FETCH_AGAIN}"),
+        path.open("rb") as file,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return torch.load(file, map_location="cpu", **options)
