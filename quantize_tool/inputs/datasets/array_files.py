@@ -13,12 +13,10 @@ from torch.utils.data import TensorDataset
 
 from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.inputs.datasets.source import SPLIT_NAMES, DataOptions, preferred_split
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
 from quantize_tool.inputs.messages import Notify, explained, some
 from quantize_tool.inputs.tensor_files import read_tensor_file
-
-_SPLIT_WORDS = {"train": ("train",), "eval": ("test", "val", "valid", "eval")}
 
 
 def read_arrays(
@@ -97,15 +95,12 @@ def _one_split(
     if any(name in arrays for name in options.input_names):
         return arrays
     parts: dict[str, dict[str, str]] = {}
-    words = [word for group in _SPLIT_WORDS.values() for word in group]
-    for word in words:
+    for word in SPLIT_NAMES:
         pattern = re.compile(f"^{word}_|_{word}$", re.IGNORECASE)
         if names := {pattern.sub("", name): name for name in arrays if pattern.search(name)}:
             parts[word] = names
-    chosen = next(
-        (parts[word] for word in (*_SPLIT_WORDS[options.split], *words) if word in parts), None
-    )
-    if chosen is None:
+    if not parts:
         return arrays
+    chosen = parts[preferred_split(parts, options)]
     notify(f"{path}: using {some(chosen.values())}.")
     return {short: arrays[name] for short, name in chosen.items()}

@@ -1,6 +1,6 @@
 """Named arrays, from any file format, turned into checked rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -72,7 +72,7 @@ def rows_from_arrays(
     if is_positional(names, options):
         loaded = _single_input(inputs[names[0]], options, source, notify)
     else:
-        named = {name: _widened(tensor) for name, tensor in inputs.items()}
+        named = {name: widened(tensor) for name, tensor in inputs.items()}
         loaded = LoadedData(TensorRows(Batch((), named)))
     assert isinstance(loaded.data, Rows)
     return replace(loaded, data=with_labels(loaded.data, labels), class_names=class_names)
@@ -98,7 +98,7 @@ def _single_input(values: Tensor, options: DataOptions, source: str, notify: Not
     elif not options.integer_input and takes_floats and not values.is_floating_point():
         notify(f"{source}: converted {_type_name(values)} values to float32, without scaling.")
         values = values.float()
-    return LoadedData(TensorRows(Batch((standard_layout(_widened(values)),))))
+    return LoadedData(TensorRows(Batch((standard_layout(widened(values)),))))
 
 
 def _labels(
@@ -135,7 +135,7 @@ def _checked(values: Any, name: str, notify: Notify) -> Tensor:
     return tensor
 
 
-def check_finite(tensor: Tensor, name: str, rows: Any = None) -> None:
+def check_finite(tensor: Tensor, name: str, rows: Sequence[int] | None = None) -> None:
     """`rows` gives the row numbers, where the tensor is a batch drawn from a larger set."""
     # The extremes show any NaN or infinity without a mask as large as the data.
     if tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax()):
@@ -145,8 +145,9 @@ def check_finite(tensor: Tensor, name: str, rows: Any = None) -> None:
     raise InputError(f"NaN or infinity in {name}, at row {listed}. Remove or fill those rows.")
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.long() if tensor.dtype == torch.uint8 else tensor
+def widened(tensor: Tensor) -> Tensor:
+    """Integers of any width as int64."""
+    return tensor if tensor.is_floating_point() or tensor.dtype == torch.bool else tensor.long()
 
 
 def _type_name(tensor: Tensor) -> str:

@@ -40,6 +40,6 @@ def arrange_axes(rows: Tensor, options: DataOptions) -> tuple[Tensor, str | None
 
 
 def _only_regrouped(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Flattening, unflattening and axes of size 1 keep the values in order. Other changes do not."""
+    """Only flattening, unflattening and axes of size 1 keep the values in order."""
     sizes, wanted_sizes = ([size for size in each if size != 1] for each in (shape, wanted))
     return sizes == wanted_sizes or len(sizes) <= 1 or len(wanted_sizes) <= 1

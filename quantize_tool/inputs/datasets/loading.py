@@ -6,17 +6,56 @@ from pathlib import Path
 from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.array_files import read_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
-from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, content_digest
+from quantize_tool.inputs.datasets.idx import find_idx_images, is_idx_images, read_idx_pair
+from quantize_tool.inputs.datasets.image_folders import read_image_folder
+from quantize_tool.inputs.datasets.source import (
+    DataOptions,
+    LoadedData,
+    content_digest,
+    fingerprint,
+)
+from quantize_tool.inputs.datasets.tables import TABLE_SUFFIXES, read_table
+from quantize_tool.inputs.datasets.user_datasets import read_user_data
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
+from quantize_tool.inputs.user_code import names_python_file
 
 
 def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -> LoadedData:
+    if names_python_file(spec):
+        return read_user_data(spec, options, notify)
     path = Path(spec).expanduser()
+    try:
+        if not path.is_dir():
+            loaded = _read_file(path, options, trust, notify)
+        elif images := find_idx_images(path, options):
+            loaded = _read_file(images, options, trust, notify)
+        else:
+            return read_image_folder(path, options, notify)
+        return replace(loaded, fingerprint=fingerprint(map(content_digest, loaded.files)))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or path} ({error.strerror}). Check its permissions."
+        ) from error
+    except MemoryError as error:
+        raise InputError(
+            f"{path} does not fit in memory. Stream it from a Dataset with --data FILE.py:NAME."
+        ) from error
+
+
+def _read_file(path: Path, options: DataOptions, trust: bool, notify: Notify) -> LoadedData:
     kind = file_kind(path)
-    if kind not in (FileKind.NPZ, FileKind.NPY, *TENSOR_FILE_KINDS):
-        raise InputError(f"{path} is {kind.value}. Pass an .npz or .pt file.")
-    arrays = read_arrays(path, kind, options, trust=trust, notify=notify)
-    loaded = rows_from_arrays(arrays, options, str(path), notify)
-    return replace(loaded, files=(path,), fingerprint=content_digest(path))
+    files: tuple[Path, ...] = (path,)
+    if kind in (FileKind.NPZ, FileKind.NPY, *TENSOR_FILE_KINDS):
+        arrays = read_arrays(path, kind, options, trust=trust, notify=notify)
+    elif is_idx_images(path):
+        arrays, files = read_idx_pair(path, notify)
+    elif kind is FileKind.OTHER and path.suffix.lower() in TABLE_SUFFIXES:
+        return replace(read_table(path, options, notify), files=files)
+    else:
+        raise InputError(
+            f"{path} is {kind.value}. Pass .npz, .npy, .pt, .safetensors, .csv or .tsv data, a "
+            "folder of images or IDX files, or FILE.py:NAME."
+        )
+    return replace(rows_from_arrays(arrays, options, str(path), notify), files=files)

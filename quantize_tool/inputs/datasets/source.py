@@ -10,6 +10,8 @@ from typing import Any, Literal
 from quantize_tool.batches import Data
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 
+#: What the parts of a set are called, from the best for training to the best for evaluation.
+SPLIT_NAMES = ("train", "training", "testing", "test", "eval", "validation", "valid", "val")
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
 
@@ -35,6 +37,8 @@ class DataOptions:
     split: Literal["train", "eval"] = "train"
     #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
     integer_input: bool | None = None
+    #: For an IterableDataset, the only source that is batched as it is read.
+    batch_size: int = 64
 
 
 @dataclass
@@ -46,6 +50,11 @@ class LoadedData:
     fingerprint: str = ""
     #: What was applied to the pixels.
     preprocessing: ImagePreprocessing | None = None
+
+
+def preferred_split(available: Iterable[str], options: DataOptions) -> str:
+    """Choose among some of `SPLIT_NAMES`."""
+    return (min if options.split == "train" else max)(available, key=SPLIT_NAMES.index)
 
 
 def fingerprint(facts: Iterable[object]) -> str:

@@ -47,7 +47,7 @@ class LoadedModel:
 
 
 def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:
-    """Read repeated `--model-arg KEY=VALUE` flags. A value that is no Python literal is a string."""
+    """Read repeated `--model-arg KEY=VALUE` flags. Values are Python literals, else strings."""
     arguments: dict[str, Any] = {}
     for flag in flags:
         key, equals, text = (part.strip() for part in flag.partition("="))

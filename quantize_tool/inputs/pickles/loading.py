@@ -32,8 +32,10 @@ def read_torch_file(
 ) -> Unpickled:
     """`definition` is the module that --model names, where saved classes are looked for."""
     user_classes = UserClasses(definition, notify)
-    read = _read_trusted if trust else _read_restricted
-    return Unpickled(read(path, kind, user_classes), tuple(user_classes.imported))
+    value = (
+        _read_trusted(path, user_classes) if trust else _read_restricted(path, kind, user_classes)
+    )
+    return Unpickled(value, tuple(user_classes.imported))
 
 
 def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> Any:
@@ -104,7 +106,7 @@ def _missing_class(path: Path, name: str) -> InputError:
     )
 
 
-def _read_trusted(path: Path, _kind: FileKind, user_classes: UserClasses) -> Any:
+def _read_trusted(path: Path, user_classes: UserClasses) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             full_name = f"{module}.{name}"

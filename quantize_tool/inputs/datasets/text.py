@@ -1,0 +1,38 @@
+"""Rows of text, tokenised a batch at a time by the model's own tokenizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from quantize_tool.batches import Batch, Rows
+from quantize_tool.inputs.datasets.source import DataOptions
+
+
+class TextRows(Rows):
+    """`columns` is one column of texts, or two for a model that compares a pair."""
+
+    def __init__(self, columns: Sequence[Sequence[str]], options: DataOptions) -> None:
+        self._columns = columns
+        self._tokenizer: Any = options.tokenizer
+        self.max_length: int = min(options.max_length, self._tokenizer.model_max_length)
+        self._names = ["input_ids", "attention_mask"]
+        # For a single text the segment IDs are all zero, which is their default.
+        if len(columns) > 1 and "token_type_ids" in options.input_names:
+            self._names.append("token_type_ids")
+        self._has_decoder = "decoder_input_ids" in options.input_names
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        encoded = self._tokenizer(
+            *([column[index] for index in indices] for column in self._columns),
+            padding="longest",
+            truncation=True,
+            max_length=self.max_length,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        inputs = {name: encoded[name] for name in self._names if name in encoded}
+        if self._has_decoder:
+            inputs["decoder_input_ids"] = inputs["input_ids"].clone()
+        return Batch((), inputs)

@@ -1,0 +1,141 @@
+"""Data from the user's own code: FILE.py:NAME, giving a Dataset or a DataLoader."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from quantize_tool.batches import Batch, Data, Rows
+from quantize_tool.errors import InputError
+from quantize_tool.inputs.datasets.source import (
+    DataOptions,
+    LoadedData,
+    content_digest,
+    fingerprint,
+)
+from quantize_tool.inputs.datasets.user_batches import BatchCleaner
+from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.user_code import import_object
+
+_READ_FIX = "Each item must be tensors, arrays or numbers of one shape; images need ToTensor()."
+_WHOLE_SET_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+)
+
+
+def read_user_data(spec: str, options: DataOptions, notify: Notify) -> LoadedData:
+    found = import_object(spec, notify)
+    value = found.value
+    if callable(value):
+        with explained(f"Calling {spec} failed", "It must work without arguments."):
+            value = value()
+    clean = BatchCleaner(options, spec, notify)
+    with explained(f"Cannot read {spec}", _READ_FIX):
+        data = _as_data(value, spec, options, clean, notify)
+    # Reading twice shows whether the rows are random in a way that seeding does not fix.
+    samples = {_sample_digest(data, spec) for _ in range(2)}
+    length = len(data) if isinstance(data, Rows) else None
+    facts = [spec.rpartition(":")[2], length, *map(content_digest, found.files)]
+    classes = getattr(getattr(value, "dataset", value), "classes", None)
+    return LoadedData(
+        data,
+        [str(name) for name in classes] if isinstance(classes, list) else None,
+        found.files,
+        fingerprint([*facts, *(samples if len(samples) == 1 else ())]),
+        clean.preprocessing,
+    )
+
+
+def _as_data(
+    value: Any, spec: str, options: DataOptions, clean: BatchCleaner, notify: Notify
+) -> Data:
+    if isinstance(value, torch_data.IterableDataset):
+        value = torch_data.DataLoader(value, options.batch_size)
+    if isinstance(value, torch_data.DataLoader):
+        if isinstance(value.dataset, torch_data.IterableDataset) or value.batch_sampler is None:
+            return _Stream(value, clean, spec)
+        notify(f"{spec}: using the loader's rows and collate_fn, not its batch size or order.")
+        return _DatasetRows(value.dataset, _sampled_keys(value), value.collate_fn, clean, spec)
+    is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
+    if not is_indexed or isinstance(value, tuple | dict | str):
+        raise InputError(
+            f"{spec} gives a {type(value).__name__}. Name a Dataset that has a length, an "
+            "IterableDataset, a DataLoader, or a function that returns one."
+        )
+    return _DatasetRows(value, range(len(value)), torch_data.default_collate, clean, spec)
+
+
+def _sampled_keys(loader: Any) -> Sequence[Any]:
+    """A sampler may be all that keeps the validation rows out of a training loader."""
+    batches = loader.batch_sampler
+    if type(batches) is not torch_data.BatchSampler:
+        return sorted({key for batch in batches for key in batch})
+    if isinstance(batches.sampler, _WHOLE_SET_SAMPLERS):
+        return range(len(loader.dataset))
+    return sorted({int(key) for key in batches.sampler})
+
+
+@dataclass
+class _DatasetRows(Rows):
+    dataset: Any
+    keys: Sequence[Any]
+    collate: Callable[[list[Any]], Any]
+    clean: BatchCleaner
+    spec: str
+    repeatable: bool = False
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        keys = [self.keys[index] for index in indices]
+        with explained(f"Reading from {self.spec} failed", _READ_FIX):
+            return self.clean(self.collate([self.dataset[key] for key in keys]), keys)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    loader: Iterable[Any]
+    clean: BatchCleaner
+    spec: str
+
+    def __iter__(self) -> Iterator[Batch]:
+        with explained(f"Reading from {self.spec} failed", _READ_FIX):
+            for item in self.loader:
+                yield self.clean(item)
+
+
+def _sample_digest(data: Data, spec: str) -> str:
+    with _seeded():
+        if isinstance(data, Rows):
+            batch = data.take([0, len(data) // 2, len(data) - 1]) if len(data) else None
+        else:
+            batch = next(iter(data), None)
+    if batch is None:
+        raise InputError(f"{spec} gives no rows, or gives them only once. Check the dataset.")
+    tensors = (*batch.args, *batch.kwargs.values(), batch.labels)
+    content = b"".join(tensor.numpy().tobytes() for tensor in tensors if tensor is not None)
+    return hashlib.sha256(content).hexdigest()
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Fix the augmentation for a moment, and leave the caller's random state as it was."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        random.seed(0)
+        np.random.seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
