@@ -1,0 +1,27 @@
+// Chooses the kernels for this processor.
+#pragma once
+
+#include "kernels.h"
+
+namespace qt {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;  // null for the reference
+};
+
+// Those that this processor can run, fastest first. The last is always the reference.
+const std::vector<InstructionSet>& supported_instruction_sets();
+
+// The one that the environment variable QUANTIZE_TOOL_ISA names, or else the fastest.
+const InstructionSet& chosen_instruction_set();
+
+// False if only the reference would run, unasked: a node's ONNX function is faster than that.
+bool kernels_are_worthwhile();
+
+// Each exists only on its architecture, and may be called only if the processor supports it.
+const Kernels& avx512_kernels();
+const Kernels& avx2_kernels();
+const Kernels& neon_kernels();
+
+}  // namespace qt

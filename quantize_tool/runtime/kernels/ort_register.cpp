@@ -1,0 +1,96 @@
+// The library's entry point: registers one custom operator for each Variant.
+#include <deque>
+
+#include "dispatch.h"
+#include "ort_node.h"
+
+namespace qt {
+namespace {
+
+// No exception may cross the C interface.
+template <class Action>
+ort::Status* as_status(const ort::Functions& api, const Action& action) {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    const std::string message = std::string("quantize_tool: ") + error.what();
+    return api.CreateStatus(ort::kInvalidArgument, message.c_str());
+  }
+}
+
+struct Kernel {
+  const ort::Functions& api;
+  OrtNode node;
+};
+
+struct Operator : ort::CustomOp {
+  const ort::Functions& api;
+  const Variant variant;
+  const std::string name;
+
+  static const Operator& of(const CustomOp* op) { return *static_cast<const Operator*>(op); }
+
+  Operator(const ort::Functions& functions, const Variant& which)
+      : CustomOp{}, api(functions), variant(which), name(which.op_type()) {
+    version = ort::kCustomOpVersion;
+    GetName = [](const CustomOp* op) { return of(op).name.c_str(); };
+    GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
+    GetInputTypeCount = [](const CustomOp*) -> size_t { return kNodeInputs; };
+    GetInputType = [](const CustomOp*, size_t position) {
+      return position == kPacked ? ort::kUint8 : ort::kFloat;
+    };
+    GetInputCharacteristic = [](const CustomOp*, size_t position) {
+      return position <= kBias ? ort::kRequired : ort::kOptional;
+    };
+    GetInputMemoryType = [](const CustomOp*, size_t) { return ort::kDefaultMemory; };
+    GetOutputTypeCount = [](const CustomOp*) -> size_t { return 1; };
+    GetOutputType = [](const CustomOp*, size_t) { return ort::kFloat; };
+    GetOutputCharacteristic = [](const CustomOp*, size_t) { return ort::kRequired; };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };
+    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](const CustomOp*) { return 1; };
+    CreateKernelV2 = [](const CustomOp* op, const ort::Api*, const ort::KernelInfo* info,
+                        void** kernel) {
+      const Operator& self = of(op);
+      return as_status(self.api, [&] {
+        *kernel = new Kernel{self.api, OrtNode(self.api, info, self.variant)};
+      });
+    };
+    KernelComputeV2 = [](void* state, ort::Context* context) {
+      const Kernel& kernel = *static_cast<const Kernel*>(state);
+      return as_status(kernel.api, [&] { kernel.node.compute(context); });
+    };
+    KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
+  }
+};
+
+struct Registry {
+  const ort::Functions api;
+  std::deque<Operator> operators;
+  ort::Domain* domain = nullptr;
+
+  explicit Registry(const ort::Functions& functions) : api(functions) {
+    check(api, api.CreateCustomOpDomain("quantize_tool", &domain));
+    for (const Variant& variant : all_variants()) {
+      check(api, api.CustomOpDomain_Add(domain, &operators.emplace_back(api, variant)));
+    }
+  }
+};
+
+}  // namespace
+}  // namespace qt
+
+extern "C" __attribute__((visibility("default"))) qt::ort::Status* RegisterCustomOps(
+    qt::ort::SessionOptions* options, const qt::ort::ApiBase* base) {
+  using namespace qt;
+  const ort::Api* table = base->GetApi(ort::kApiVersion);
+  // An onnxruntime too old for the library still runs each node as its function.
+  if (!table) return nullptr;
+  const ort::Functions api(table);
+  return as_status(api, [&] {
+    if (!kernels_are_worthwhile()) return;
+    // Never freed: sessions point into it, and one may be destroyed after this library's statics.
+    static const Registry* const registry = new Registry(api);
+    check(api, api.AddCustomOpDomain(options, registry->domain));
+  });
+}

@@ -1,0 +1,143 @@
+// Sums to outputs in one pass: scale, bias, residual and activation.
+//
+// The float operations and their order are the reference's, with none fused, so that integer sums
+// give the same bits on every instruction set and at every batch size.
+#pragma once
+
+#include "vectors.h"
+
+namespace qt {
+namespace {
+
+template <class Isa>
+class Finish {
+ public:
+  static void rows(const FinishJob& job, bool floats, Index rows, Index sums_stride,
+                   const float* steps) {
+    floats ? finish_rows<float>(job, rows, sums_stride, steps)
+           : finish_rows<int32_t>(job, rows, sums_stride, steps);
+  }
+
+  // Transposes a strip of outputs at a time into the layout that finish_rows takes.
+  template <class Sum, Lane kLane>
+  static void linear_tile(const FinishJob& job, Index rows, const float* steps) {
+    using Staged = std::conditional_t<std::is_same_v<Sum, float>, float, int32_t>;
+    constexpr int kLanes = lanes_per_tile(kLane), kStrip = 128;
+    alignas(kLineBytes) Staged staged[kMaxParts][kWidth][kStrip];
+    for (Index first = 0; first < job.outputs; first += kStrip) {
+      FinishJob strip = job;
+      strip.outputs = std::min<Index>(kStrip, job.outputs - first);
+      strip.bias += first;
+      for (int part = 0; part < job.parts; ++part) {
+        strip.sums[part] = staged[part], strip.offsets[part] += first, strip.scales[part] += first;
+      }
+      for (Index row = 0; row < rows; row += kWidth) {
+        for (int part = 0; part < job.parts; ++part) {
+          const Sum* sums = static_cast<const Sum*>(job.sums[part]) + first * kLanes + row;
+          for (Index output = 0; output < strip.outputs; output += kWidth) {
+            Floats square[kWidth];
+            QT_UNROLL for (int i = 0; i < kWidth; ++i) {
+              square[i] = (Floats)load_sums(sums + (output + i) * kLanes);
+            }
+            Isa::transpose(square);
+            QT_UNROLL for (int i = 0; i < kWidth; ++i) store(&staged[part][i][output], square[i]);
+          }
+        }
+        strip.y = job.y + row * job.stride + first;
+        if (job.residual) strip.residual = job.residual + row * job.stride + first;
+        finish_rows<Staged>(strip, std::min<Index>(kWidth, rows - row), kStrip, steps + row);
+      }
+    }
+  }
+
+  template <class Sum, Lane kLane>
+  static void conv_tile(const FinishJob& shared, const Piece* pieces, Index count, float step) {
+    const FinishJob job = shared;  // a private copy stays in registers across stores to y
+    for (Index output = 0; output < job.outputs; ++output) {
+      const int last = job.parts - 1;
+      const Index first_sum = output * lanes_per_tile(kLane);
+      const Sum* sums = static_cast<const Sum*>(job.sums[0]) + first_sum;
+      const Sum* more = static_cast<const Sum*>(job.sums[last]) + first_sum;
+      const Ints offset = splat<Ints>(job.offsets[0][output]);
+      const Floats scale = splat<Floats>(job.scales[0][output]);
+      const Floats bias = splat<Floats>(job.bias[output]);
+      for (const Piece* piece = pieces; piece != pieces + count; ++piece) {
+        Floats value = scaled(sums + piece->lane, offset, scale);
+        if (last) {
+          value += scaled(more + piece->lane, splat<Ints>(job.offsets[1][output]),
+                          splat<Floats>(job.scales[1][output]));
+        }
+        write(job, value * step + bias, output * job.stride + piece->offset, piece->count);
+      }
+    }
+  }
+
+ private:
+  using Floats = Vector<float, Isa>;
+  using Ints = Vector<int32_t, Isa>;
+  static constexpr int kWidth = Isa::kBytes / sizeof(float);
+
+  static QT_INLINE Floats load_sums(const float* sums) { return load<Floats>(sums); }
+  static QT_INLINE Ints load_sums(const int32_t* sums) { return load<Ints>(sums); }
+  static QT_INLINE Ints load_sums(const int16_t* sums) { return Isa::load_widened(sums); }
+
+  template <class Sum>
+  static QT_INLINE Floats scaled(const Sum* sums, Ints offset, Floats scale) {
+    if constexpr (std::is_same_v<Sum, float>) {
+      return load_sums(sums) * scale;
+    } else {
+      // Unsigned, since lanes that are never stored may hold anything.
+      using Words = Vector<uint32_t, Isa>;
+      return __builtin_convertvector((Ints)((Words)load_sums(sums) - (Words)offset), Floats) * scale;
+    }
+  }
+
+  template <class Sum>
+  static void finish_rows(const FinishJob& shared, Index rows, Index sums_stride,
+                          const float* steps) {
+    const FinishJob job = shared;
+    for (Index row = 0; row < rows; ++row) {
+      const float step = steps[row];
+      for (Index output = 0; output < job.outputs; output += kWidth) {
+        Floats value = scaled_part<Sum>(job, 0, row * sums_stride, output);
+        if (job.parts == 2) value += scaled_part<Sum>(job, 1, row * sums_stride, output);
+        write(job, value * step + load<Floats>(job.bias + output), row * job.stride + output,
+              job.outputs - output);
+      }
+    }
+  }
+
+  template <class Sum>
+  static QT_INLINE Floats scaled_part(const FinishJob& job, int part, Index row_start, Index output) {
+    return scaled(static_cast<const Sum*>(job.sums[part]) + row_start + output,
+                  load<Ints>(job.offsets[part] + output), load<Floats>(job.scales[part] + output));
+  }
+
+  static QT_INLINE void write(const FinishJob& job, Floats value, Index at, Index count) {
+    if (job.residual) value += load_up_to<Floats>(job.residual + at, count);
+    if (job.activation == Activation::kGelu) {
+      value = gelu(value);
+    } else if (job.activation != Activation::kNone) {
+      value = Isa::max(Floats{}, value);
+      if (job.activation == Activation::kRelu6) value = Isa::min(splat<Floats>(6.0f), value);
+    }
+    store_up_to(job.y + at, value, count);
+  }
+
+  // gelu(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, and erfc(z) = p(z)^-16 to within 3e-7 for a
+  // polynomial p of degree 6 (Abramowitz and Stegun, formula 7.1.28).
+  static QT_INLINE Floats gelu(Floats x) {
+    constexpr float kCoefficients[] = {0.0002765672f, 0.0001520143f, 0.0092705272f,
+                                       0.0422820123f, 0.0705230784f, 1.0f};
+    // Past 10 the second term is below 1e-19, and the limit keeps p^16 finite.
+    const Floats magnitude = Isa::min((Floats)((Ints)x & INT32_MAX), splat<Floats>(10.0f));
+    const Floats z = magnitude * 0.70710678f;
+    Floats p = splat<Floats>(0.0000430638f);
+    QT_UNROLL for (const float c : kCoefficients) p = Isa::fma(p, z, splat<Floats>(c));
+    QT_UNROLL for (int i = 0; i < 4; ++i) p *= p;
+    return Isa::max(Floats{}, x) - 0.5f * magnitude / p;
+  }
+};
+
+}  // namespace
+}  // namespace qt

@@ -1,0 +1,55 @@
+// A layer's constants, repacked once for the vector kernels.
+#pragma once
+
+#include "buffer.h"
+#include "kernels.h"
+
+namespace qt {
+
+// The kernels need w[o][k] = scale[o] * value(code), with the same three values for every output.
+//
+//   equal scales                 value = -1, 0, 1
+//   scales in a common ratio r   value = -r, 0, 1; only float lanes can hold this
+//   anything else                two parts with values 0 and 1: one marks the codes +1 and has
+//                                positive_scale, the other the codes -1 and has -negative_scale
+class Weights {
+ public:
+  explicit Weights(const LayerSpec& spec);
+  Weights(const Weights&) = delete;
+
+  int parts() const { return parts_; }
+  Lane lane() const { return lane_; }
+  const Quantizer& quantizer() const { return quantizer_; }
+  // Table lookups for one output of one tile.
+  Index lookups() const { return parts_ * tables_; }
+
+  // Runs the sum tables for some outputs of a tile. `y` and its stride are left to the caller.
+  FinishJob sum_tile(const Kernels& kernels, const void* inputs, const Index* offsets,
+                     Index first_output, Index outputs) const;
+  // The same through dot products, for a Linear. `rows` has its inputs, totals, rows and depth.
+  FinishJob dot_rows(const Kernels& kernels, DotJob rows, Index first_output, Index outputs) const;
+
+ private:
+  struct Part {
+    Buffer indices, words;
+    std::vector<float> scales;
+    std::vector<int32_t> offsets;  // zero_point * sum of values, which the sums of levels lack
+  };
+
+  void choose_form(const LayerSpec& spec);
+  void repack(const LayerSpec& spec, int part);
+  void store_indices(const int8_t* values, Index output, uint8_t* indices) const;
+  FinishJob finish_job(Index first_output, Index outputs) const;
+
+  const Index depth_, padded_outputs_;
+  const Activation activation_;
+  int parts_ = 1, base_ = 3;
+  float low_ = -1;
+  Lane lane_ = Lane::kFloat;
+  Index tables_ = 0;
+  Part part_[kMaxParts];
+  std::vector<float> bias_, lower_, upper_;
+  Quantizer quantizer_{};
+};
+
+}  // namespace qt
