@@ -1,0 +1,74 @@
+"""Turn a trained float PyTorch model into a small, fast ternary or binary ONNX file.
+
+Names load on first use, so that importing the package, or only running files, needs no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from quantize_tool.errors import InputError, QuantizeError, ValidationError
+
+if TYPE_CHECKING:
+    from quantize_tool import nn, runtime
+    from quantize_tool.checkpoint import load, save
+    from quantize_tool.converting import convert
+    from quantize_tool.gradient_check import check_gradients
+    from quantize_tool.graph.model import QuantizedModel
+    from quantize_tool.report.layers import summary
+    from quantize_tool.runtime import open_session, read_layers
+    from quantize_tool.schemes.presets import Scheme
+    from quantize_tool.schemes.recipe import Recipe
+    from quantize_tool.schemes.weights import WeightQuantizer
+    from quantize_tool.shipping import export, validate
+    from quantize_tool.training.tuning import finetune
+
+__all__ = [
+    "InputError",
+    "QuantizeError",
+    "QuantizedModel",
+    "Recipe",
+    "Scheme",
+    "ValidationError",
+    "WeightQuantizer",
+    "check_gradients",
+    "convert",
+    "export",
+    "finetune",
+    "load",
+    "nn",
+    "open_session",
+    "read_layers",
+    "runtime",
+    "save",
+    "summary",
+    "validate",
+]
+
+_HOMES = {
+    "QuantizedModel": "graph.model",
+    "Recipe": "schemes.recipe",
+    "Scheme": "schemes.presets",
+    "WeightQuantizer": "schemes.weights",
+    "check_gradients": "gradient_check",
+    "convert": "converting",
+    "export": "shipping",
+    "finetune": "training.tuning",
+    "load": "checkpoint",
+    "open_session": "runtime",
+    "read_layers": "runtime",
+    "save": "checkpoint",
+    "summary": "report.layers",
+    "validate": "shipping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("nn", "runtime"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 KERNEL_DOMAIN = "quantize_tool"
 #: Nodes that always run as their function of standard operators.
 STANDARD_DOMAIN = "quantize_tool.standard"
+#: Ends the name of an Identity node in front of an input quantizer that has no node of its own.
+TAP_SUFFIX = "#input"
 #: A node's inputs by position. One that a layer does not have is the empty name.
 NODE_INPUTS = (
     "x",

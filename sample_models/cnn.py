@@ -31,18 +31,17 @@ def conv_unit(inputs: int, outputs: int, size: int, stride: int = 1, groups: int
 
 
 class ResidualCNN(nn.Module):
-    """A stem and four residual blocks: 225k weights."""
+    """A stem and three residual blocks: 220k weights."""
 
     def __init__(self, classes: int = 10) -> None:
         super().__init__()
-        self.stem = conv_unit(1, 32, 3)
+        self.stem = conv_unit(1, 24, 3)
         self.blocks = nn.Sequential(
-            ResidualBlock(32, 32, stride=2),
+            ResidualBlock(24, 32, stride=2),
             ResidualBlock(32, 64, stride=2),
-            ResidualBlock(64, 64),
-            ResidualBlock(64, 64),
+            ResidualBlock(64, 96, stride=2),
         )
-        self.head = nn.Linear(64, classes)
+        self.head = nn.Linear(96, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.head(self.blocks(self.stem(x)).mean((2, 3)))

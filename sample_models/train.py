@@ -31,7 +31,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, epochs: int, rate: float = 4e-
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.02)
     steps = epochs * -(-len(x) // BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
-    model.train()
+    model.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(BATCH):
             images = x[rows]
@@ -40,7 +40,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, epochs: int, rate: float = 4e-
             torch.autograd.backward(nn.functional.cross_entropy(model(images), y[rows]))
             optimizer.step()
             schedule.step()
-    model.eval()
+    model.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ if __name__ == "__main__":
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("data", type=Path, help="folder written by sample_models.fashion_mnist")
     parser.add_argument("out", type=Path, help="where to save the state dict")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=10)
     options = parser.parse_args()
     torch.manual_seed(0)
     network = MODELS[options.model]()

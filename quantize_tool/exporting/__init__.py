@@ -1,0 +1,1 @@
+"""A quantized model to an ONNX file with packed weights."""

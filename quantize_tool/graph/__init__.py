@@ -1,0 +1,1 @@
+"""Capture a model as FX graphs, find its layers and put quantizers in."""

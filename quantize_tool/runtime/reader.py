@@ -1,5 +1,6 @@
 """Read the packed layers of an exported file back as arrays."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except DecodeError as error:
-        raise InputError(f"{path} is not an ONNX file, or is cut short. Export it again.") from error
+        raise InputError(
+            f"{path} is not an ONNX file, or is cut short. Export it again."
+        ) from error
     if not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph. Export it again.")
     for opset in model.opset_import:
@@ -71,3 +74,21 @@ def _read_layer(
         if attribute.name != "format_version":
             fields[attribute.name] = tuple(attribute.ints) or attribute.i
     return PackedLayer(node.name, has_residual=parts[-1] == "add", **fields)
+
+
+def read_metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    """Our metadata entries, without their prefix."""
+    prefix = "quantize_tool."
+    ours = (entry for entry in model.metadata_props if entry.key.startswith(prefix))
+    return {entry.key.removeprefix(prefix): json.loads(entry.value) for entry in ours}
+
+
+def stored_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The file, and the external data that it refers to."""
+    entries = (e for tensor in load_onnx(path).graph.initializer for e in tensor.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return [Path(path), *(Path(path).parent / location for location in sorted(locations))]
+
+
+def stored_size(path: str | os.PathLike[str]) -> int:
+    return sum(file.stat().st_size for file in stored_files(path))

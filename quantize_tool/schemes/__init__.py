@@ -1,0 +1,1 @@
+"""Estimators, quantizers and presets: pure maths on a tensor."""

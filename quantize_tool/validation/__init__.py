@@ -1,0 +1,1 @@
+"""Check an exported file against the PyTorch model."""

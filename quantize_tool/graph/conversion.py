@@ -1,0 +1,57 @@
+"""From a capture and a plan to a quantized model with first scales and ranges."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from quantize_tool.errors import InputError
+from quantize_tool.graph.calling import Feed
+from quantize_tool.graph.capture import Capture
+from quantize_tool.graph.model import QuantizedModel, copy_state, device_of
+from quantize_tool.graph.plan import Plan
+from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.walk import Walk, latent_weights
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for the block; each submodule then gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def build(captured: Capture, state: Mapping[str, Tensor], plan: Plan, feed: Feed) -> QuantizedModel:
+    """A model on its own copy of `state`, in eval mode."""
+    for name, tensor in state.items():
+        if isinstance(tensor, nn.Parameter) and not tensor.isfinite().all():
+            raise InputError(f"{name} holds NaN or infinity. Use a checkpoint from before that.")
+    model = QuantizedModel(captured, copy_state(state), plan).eval()
+    for name, weight in latent_weights(model):
+        quantizer = model.quantization.weight_quantizer(name)
+        own = captured.own_quantizers.get(captured.sites[name].parameter)
+        if own and own.scheme == plan[name].weights:
+            quantizer.load_state_dict(own.quantizer.state_dict())
+        else:
+            quantizer.fit(weight)
+    if model.quantization.quantized_inputs:
+        _fit_inputs(model, {name: x.to(device_of(model), copy=True) for name, x in feed.items()})
+    return model
+
+
+@torch.no_grad()
+def _fit_inputs(model: QuantizedModel, feed: Feed) -> None:
+    walk = Walk(model, feed)
+    for node in walk:
+        if node.target is quantize_input:
+            _, call, x = walk.value(node.args)
+            quantizer = model.quantization.input_quantizer(call)
+            rectify = call in model.quantization.eval_graph.rectifying
+            quantizer.fit(quantizer.layout.sample(x), rectify)

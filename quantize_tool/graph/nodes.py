@@ -1,0 +1,73 @@
+"""Small questions about FX nodes of ATen calls."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def op_name(node: Any) -> str:
+    """`relu` for aten.relu and aten.relu_ alike; a Python function's name; else empty."""
+    if not isinstance(node, fx.Node) or node.op != "call_function":
+        return ""
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(packet, "__name__", "")).removesuffix("_")
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An ATen call's arguments by their schema names, defaults included."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return {}
+    schema = node.target._schema.arguments
+    named = {argument.name: argument.default_value for argument in schema}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def tensor_of(node: Any) -> torch.Tensor | None:
+    """The shape-and-type stand-in that capture recorded for the node's value."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def example_shape(node: fx.Node) -> tuple[int, ...]:
+    """The node's shape for the example input; -1 where that depends on tensor values."""
+    sizes = [size if isinstance(size, int) else size.node.hint for size in node.meta["val"].shape]
+    return tuple(-1 if size is None else int(size) for size in sizes)
+
+
+def source_frames(node: fx.Node) -> list[tuple[str, int]]:
+    trace = node.meta.get("stack_trace") or ""
+    return [(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', trace)]
+
+
+def reachable(
+    starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
+) -> set[fx.Node]:
+    found, pending = set(), list(starts)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending.extend(neighbours(node))
+    return found
+
+
+def value_users(node: fx.Node) -> list[fx.Node]:
+    """Users that read more than the node's shape."""
+    return [user for user in node.users if op_name(user) not in _SHAPE_READERS]
+
+
+_SHAPE_READERS = {"sym_size", "sym_numel", "sym_stride"}
+
+
+def copy_module(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy whose graph can be edited; nodes keep their names and metadata."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return fx.GraphModule(module, graph)

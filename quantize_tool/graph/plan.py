@@ -1,0 +1,102 @@
+"""Decide each layer's precision from a recipe and the layer's place in the graph."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from quantize_tool.errors import InputError
+from quantize_tool.graph.capture import Capture
+from quantize_tool.graph.sites import Site
+from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme
+from quantize_tool.schemes.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Choice:
+    weights: str
+    activations: str = FLOAT
+    #: Why the layer does not follow the scheme; empty if it does.
+    reason: str = ""
+
+
+#: By site name. A site that is absent is in float and is no layer, like a layer scale.
+Plan = Mapping[str, Choice]
+
+
+def make_plan(captured: Capture, recipe: Recipe) -> dict[str, Choice]:
+    sites = captured.sites
+    plan = {
+        name: _default_choice(site, recipe, captured)
+        for name, site in sites.items()
+        if site.kind != "elementwise"
+    }
+    for pattern, table in recipe.layers.items():
+        matched = [site for site in sites.values() if _matches(site, pattern, table, sites)]
+        if not matched and not any(_names(name, pattern) for name in captured.left_alone):
+            close = difflib.get_close_matches(pattern, plan, 3, cutoff=0.3) or list(plan)[:3]
+            raise InputError(
+                f"The pattern '{pattern}' matches no layer. Layers have names like "
+                f"{', '.join(close)}; `quantize-tool inspect` lists them."
+            )
+        for site in matched:
+            choice = plan.get(site.name) or Choice(table["weights"])
+            if "weights" in table:
+                weights = table["weights"]
+                kept = weights in (FLOAT, INT8) and weights != recipe.scheme
+                if weights != choice.weights:
+                    reason = f"kept by '{pattern}'" if kept else f"chosen by '{pattern}'"
+                    choice = Choice(weights, _activations(site, recipe, weights), reason)
+            if "activations" in table and site.input_layouts:
+                choice = replace(choice, activations=table["activations"])
+            if choice.weights == FLOAT and choice.activations != FLOAT:
+                raise InputError(
+                    f"Layer {site.name} has float weights but {choice.activations} activations. "
+                    "Give it int8 weights, or float activations."
+                )
+            plan[site.name] = choice
+    if all(choice.weights == FLOAT for choice in plan.values()):
+        cause = "Every layer is kept in float" if plan else "It has no convolution or linear layer"
+        raise InputError(
+            f"The model has nothing to quantize. {cause}; check the model and any --keep pattern."
+        )
+    return {name: plan[name] for name in sites if name in plan}
+
+
+def recipe_of(plan: Plan, recipe: Recipe) -> Recipe:
+    """A recipe that spells out the plan, layer by layer."""
+    layers = {n: {"weights": c.weights, "activations": c.activations} for n, c in plan.items()}
+    return replace(recipe, layers=layers)
+
+
+def _names(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _matches(site: Site, pattern: str, table: Mapping[str, str], sites: Mapping[str, Site]) -> bool:
+    if site.kind == "elementwise":
+        # A glob must not sweep up layer scales and hand-written normalisation gains.
+        by_glob = site.owner_class.endswith("Hadamard") and _names(site.name, pattern)
+        return "weights" in table and (pattern in site.aliases or by_glob)
+    if pattern in sites:
+        return pattern in site.aliases
+    return any(_names(alias, pattern) for alias in site.aliases)
+
+
+def _activations(site: Site, recipe: Recipe, weights: str) -> str:
+    """Kept layers have float inputs, and the model's own input is never quantized by default."""
+    is_kept = weights == FLOAT or (weights == INT8 and recipe.scheme != INT8)
+    if is_kept or not site.input_layouts or (site.is_first and site.kind != "embedding"):
+        return FLOAT
+    return recipe.activations or find_scheme(weights).activations
+
+
+def _default_choice(site: Site, recipe: Recipe, captured: Capture) -> Choice:
+    if own := captured.own_quantizers.get(site.parameter):
+        return Choice(own.scheme, reason="a quantize_tool.nn layer")
+    if not recipe.quantize_all and recipe.scheme != INT8:
+        if site.is_positional:
+            return Choice(INT8, reason="position table")
+        if site.kind != "embedding" and (site.is_first or site.is_last):
+            return Choice(INT8, reason="first layer" if site.is_first else "last layer")
+    return Choice(recipe.scheme, _activations(site, recipe, recipe.scheme))

@@ -1,0 +1,85 @@
+"""The FX pass: route weights and layer inputs through their quantizers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from quantize_tool.graph.nodes import arguments, copy_module, mutates, op_name, value_users
+from quantize_tool.graph.sites import Call, Site, find_calls
+from quantize_tool.graph.tracing import Trace
+from quantize_tool.schemes.activations import InputQuantizer
+
+
+def quantize_weight(quantization: Any, site: str, weight: Tensor) -> Tensor:
+    quantized: Tensor = quantization.quantize_weight(site, weight)
+    return quantized
+
+
+def quantize_input(quantization: Any, call: str, x: Tensor) -> Tensor:
+    quantized: Tensor = quantization.input_quantizer(call)(x)
+    return quantized
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A graph with quantizer nodes. It holds no tensors and never changes, so copies share it."""
+
+    trace: Trace
+    calls: tuple[Call, ...]
+    #: The calls whose input quantizer took the place of a ReLU.
+    rectifying: frozenset[str]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
+        return self
+
+
+def rewrite(
+    source: Trace,
+    sites: Mapping[str, Site],
+    quantized_sites: set[str],
+    inputs: Mapping[str, InputQuantizer],
+    may_rectify: frozenset[str] | None = None,
+) -> Rewritten:
+    """`may_rectify` limits the ReLUs replaced to those that the other mode's graph replaced."""
+    trace = Trace(copy_module(source.module), source.state_names)
+    graph = trace.module.graph
+    context = next(iter(graph.nodes))
+    calls = find_calls(trace, {site.parameter: site.size for site in sites.values()})
+    quantizer_of: dict[fx.Node, fx.Node] = {}
+    for call in calls:
+        if call.site in quantized_sites and call.root not in quantizer_of:
+            first_user = min(call.root.users)
+            quantizer = _insert(first_user, quantize_weight, context, call.site, call.root)
+            call.root.replace_all_uses_with(quantizer, lambda user, q=quantizer: user is not q)
+            quantizer_of[call.root] = quantizer
+        if call.name in inputs and call.role.input:
+            x = arguments(call.node)[call.role.input]
+            quantizer = _insert(call.node, quantize_input, context, call.name, x)
+            call.node.replace_input_with(x, quantizer)
+    eligible = {name for name, quantizer in inputs.items() if quantizer.replaces_relu}
+    rectifying = _remove_relus(graph, eligible if may_rectify is None else set(may_rectify))
+    trace.module.recompile()
+    return Rewritten(trace, tuple(calls), rectifying)
+
+
+def _insert(before: fx.Node, function: Any, context: fx.Node, key: str, x: fx.Node) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, (context, key, x))
+    node.meta["val"] = x.meta["val"]
+    return node
+
+
+def _remove_relus(graph: fx.Graph, eligible: set[str]) -> frozenset[str]:
+    rectifying: set[str] = set()
+    for relu in [node for node in graph.nodes if op_name(node) == "relu"]:
+        source, users = relu.all_input_nodes[0], value_users(relu)
+        names = {str(user.args[1]) for user in users if user.target is quantize_input}
+        # In place, the ReLU also feeds whatever else reads that memory.
+        shared = any(user is not relu and (mutates(relu) or mutates(user)) for user in source.users)
+        if users and len(names) == len(users) and names <= eligible and not shared:
+            relu.replace_all_uses_with(source)
+            graph.erase_node(relu)
+            rectifying |= names
+    return frozenset(rectifying)

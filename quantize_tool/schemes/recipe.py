@@ -1,0 +1,91 @@
+"""The choices for each layer, in code or as a TOML file."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from quantize_tool.errors import InputError
+from quantize_tool.files import replacing
+from quantize_tool.schemes.presets import FLOAT, INT8, check_activations, check_scheme
+
+RECIPE_VERSION = 1
+_TYPES = {"version": int, "scheme": str, "activations": str, "quantize_all": bool, "layers": dict}
+_LAYER_TYPES = {"weights": str, "activations": str}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A scheme, and exceptions to it.
+
+    `layers` maps a layer's name, a glob or a parent module's name to a table with `weights`
+    (a scheme, "int8" or "float"), `activations` or both. Later entries win.
+    """
+
+    scheme: str = "ttq"
+    activations: str | None = None
+    quantize_all: bool = False
+    layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_scheme(self.scheme)
+        if self.activations is not None:
+            check_activations(self.activations)
+        for pattern, choice in self.layers.items():
+            _check_table(choice, _LAYER_TYPES, f"layers.'{pattern}'")
+            if choice.get("weights", FLOAT) != FLOAT:
+                check_scheme(choice["weights"])
+            check_activations(choice.get("activations", FLOAT))
+
+    def keeping(self, flags: Iterable[str]) -> "Recipe":
+        """The recipe with `GLOB` layers at 8 bits and `GLOB=float` layers in float."""
+        layers = dict(self.layers)
+        for flag in flags:
+            pattern, equals, precision = flag.partition("=")
+            if equals and precision not in (FLOAT, INT8):
+                raise InputError(f"Cannot keep '{flag}'. Write {pattern} or {pattern}=float.")
+            layers.pop(pattern, None)
+            layers[pattern] = {"weights": precision or INT8, "activations": FLOAT}
+        return replace(self, layers=layers)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        table: dict[str, Any] = {"version": RECIPE_VERSION, "scheme": self.scheme}
+        if self.activations is not None:
+            table["activations"] = self.activations
+        table["quantize_all"] = self.quantize_all
+        table["layers"] = {pattern: dict(choice) for pattern, choice in self.layers.items()}
+        with replacing(path) as draft:
+            draft.write_text(tomli_w.dumps(table), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        try:
+            content = Path(path).read_bytes()
+            # Windows editors write a byte-order mark, and PowerShell writes UTF-16.
+            encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            table = tomllib.loads(content.decode(encoding))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+            raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error
+        version = table.get("version")
+        if isinstance(version, int) and version > RECIPE_VERSION:
+            raise InputError(f"{path} is a version {version} recipe. Upgrade quantize-tool.")
+        _check_table(table, _TYPES, str(path))
+        table.pop("version", None)
+        return cls(**table)
+
+
+def _check_table(table: Any, types: Mapping[str, type], where: str) -> None:
+    if not isinstance(table, Mapping):
+        raise InputError(f"{where} must be a table with the keys {', '.join(types)}.")
+    for key, value in table.items():
+        if key not in types:
+            hint = " Put quotes round a name that has dots." if isinstance(value, dict) else ""
+            raise InputError(f"Unknown key '{key}' in {where}. Use {', '.join(types)}.{hint}")
+        if not isinstance(value, types[key]):
+            raise InputError(f"'{key}' in {where} must be a {types[key].__name__}, not {value!r}.")

@@ -1,0 +1,151 @@
+"""Export with validation: the steps that `export`, `validate` and the command share."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantize_tool.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.exporting import writing
+from quantize_tool.exporting.lowering import lower
+from quantize_tool.files import check_writable, replacing
+from quantize_tool.graph.calling import Feed, resize
+from quantize_tool.graph.capture import capture
+from quantize_tool.graph.conversion import build, evaluating
+from quantize_tool.graph.model import QuantizedModel, check_feed
+from quantize_tool.graph.plan import Choice
+from quantize_tool.graph.tracing import FreeAxes
+from quantize_tool.runtime.reader import stored_files
+from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+
+#: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
+_PUBLISHED = ("class_names", "preprocessing")
+
+
+def export(
+    model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], *, target: str = "portable"
+) -> Validation:
+    """Write one ONNX file with packed weights and a dynamic batch, and validate it.
+
+    `model` comes from `convert`, or is built with `quantize_tool.nn` layers. A file that fails
+    validation raises ValidationError and is not kept; an earlier file at `path` then stays.
+    """
+    writing.check_target(target)
+    check_writable(Path(path))
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        return export_feed(quantized, _feed(quantized, example_inputs), Path(path), target)
+
+
+def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Validation:
+    """Check an exported file against the model. A mismatch raises ValidationError."""
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        feed = _feed(quantized, example_inputs)
+        return validate_file(Path(path), quantized, feed, lower(quantized).layers)
+
+
+def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> Validation:
+    """The model must be on the CPU and in eval mode."""
+    lowered = lower(model)
+    captured, facts = model.quantization.capture, model.quantization.metadata
+    metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
+    stale = _earlier_data(path)
+    *preferred, fallback = _axis_choices(model)
+
+    def attempt(free: FreeAxes) -> Validation:
+        names = captured.evaluation.output_names
+        with replacing(path) as draft:
+            onnx_model = writing.to_onnx(
+                lowered, _export_feed(model, feed), free, names, target, metadata
+            )
+            writing.save(onnx_model, draft, path.name)
+            del onnx_model
+            validation = validate_file(draft, model, feed, lowered.layers)
+        for file in set(stale) - set(stored_files(path) if stale else ()):
+            file.unlink(missing_ok=True)
+        return validation
+
+    for free in preferred:
+        try:
+            return attempt(free)
+        except (InputError, ValidationError):
+            pass  # Some operators, such as adaptive pooling, export only at a fixed size.
+    return attempt(fallback)
+
+
+def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
+    """The float model through the same exporter, as the baseline for size and speed."""
+    lowered, names = lower(model), model.quantization.capture.evaluation.output_names
+    *preferred, fallback = _axis_choices(model)
+    for free in (*preferred, fallback):
+        try:
+            onnx_model = writing.to_onnx(lowered, _export_feed(model, feed), free, names)
+            return writing.save(onnx_model, path, path.name)
+        except InputError:
+            if free is fallback:
+                raise
+
+
+def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
+    specs = model.quantization.capture.inputs
+    everything = {spec.name: list(spec.dynamic) for spec in specs}
+    batch_only = {spec.name: [0] if 0 in spec.dynamic else [] for spec in specs}
+    return [everything] if everything == batch_only else [everything, batch_only]
+
+
+def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
+    """At the captured batch size, since export fixes an axis of size 1."""
+    return {
+        spec.name: resize(feed[spec.name], 0, spec.shape[0])
+        if 0 in spec.dynamic
+        else feed[spec.name]
+        for spec in model.quantization.capture.inputs
+    }
+
+
+def _earlier_data(path: Path) -> list[Path]:
+    """External data of ours that the file about to be replaced refers to."""
+    ours = set(path.parent.glob("*.data"))
+    try:
+        found = stored_files(path)[1:] if ours else []
+    except QuantizeError:
+        return []
+    return [file for file in found if file in ours and file.name.startswith(f"{path.name}.")]
+
+
+def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
+    captured = model.quantization.capture
+    feed = captured.calling.feed(example_inputs)
+    check_feed(model, feed)
+    return {
+        spec.name: (feed[spec.name][: max(BATCH_SIZES)] if 0 in spec.dynamic else feed[spec.name])
+        .detach()
+        .to("cpu", getattr(torch, spec.dtype))
+        for spec in captured.inputs
+    }
+
+
+def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
+    if isinstance(model, QuantizedModel):
+        return model
+    captured, state = capture(model, example_inputs, trainable=False)
+    own = captured.own_quantizers
+    plan = {
+        n: Choice(own[s.parameter].scheme) for n, s in captured.sites.items() if s.parameter in own
+    }
+    is_ours = (type(module).__module__.startswith("quantize_tool.nn") for module in model.modules())
+    if not plan and not any(is_ours):
+        raise InputError("The model is not quantized. Call quantize_tool.convert on it first.")
+    return build(captured, state, plan, captured.calling.feed(example_inputs))
+
+
+@contextmanager
+def _on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
+    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in model.parameters()):
+        model = copy.deepcopy(model).to("cpu", torch.float32)
+    with evaluating(model):
+        yield model

@@ -1,0 +1,45 @@
+"""Compare the layers stored in a file with those that the model freezes to.
+
+Running the file cannot do this job alone: one wrong code in millions hides below rounding noise.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantize_tool.errors import ValidationError
+from quantize_tool.layers import PackedLayer
+
+
+def check_contents(
+    stored: Sequence[PackedLayer], expected: Sequence[PackedLayer], complete: bool
+) -> None:
+    """With `complete`, every expected layer must be there; other targets replace some nodes."""
+    wanted = {layer.name: layer for layer in expected}
+    missing = wanted.keys() - {layer.name for layer in stored}
+    if complete and missing:
+        raise ValidationError(f"The file lacks layer {min(missing)}.")
+    for layer in stored:
+        if layer.name not in wanted:
+            raise ValidationError(f"The file has a layer {layer.name} that the model lacks.")
+        _compare(layer, wanted[layer.name])
+
+
+def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:
+    if (layer.op_type, layer.attributes()) != (wanted.op_type, wanted.attributes()):
+        raise ValidationError(
+            f"Layer {layer.name} is {layer.op_type} {layer.attributes()} in the file, "
+            f"but {wanted.op_type} {wanted.attributes()} in the model."
+        )
+    arrays = layer.stored_arrays()
+    for role, array in wanted.stored_arrays().items():
+        found = arrays.get(role)
+        if found is None or found.shape != array.shape or found.dtype != array.dtype:
+            same = False
+        elif role == "packed":
+            same = np.array_equal(found, array)
+        else:
+            # exp() may differ in its last bit between processors.
+            same = np.allclose(found, array, rtol=1e-5, atol=1e-7 * float(np.abs(array).max()))
+        if not same:
+            raise ValidationError(f"Layer {layer.name}: `{role}` differs from the model's.")
