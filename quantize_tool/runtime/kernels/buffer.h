@@ -40,7 +40,7 @@ class Buffer {
 // Working memory, kept from call to call and shared by all layers. Each thread has its own, which
 // is what makes concurrent calls safe.
 struct Scratch {
-  Buffer inputs, channel, sums;
+  Buffer inputs, channel, sums, totals;
 
   static Scratch& of_this_thread() {
     thread_local Scratch scratch;

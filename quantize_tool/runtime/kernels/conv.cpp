@@ -1,5 +1,11 @@
 // Conv1d and Conv2d: quantize the input into planes, then run sum tables over tiles of pixels.
+//
+// With stride 1, every row of the window reads the same inputs, only for different outputs. So the
+// window is folded: each of its rows acts as an output channel of its own, which lets one set of
+// tables serve them all, and their sums are then spread to the pixels that they belong to. That
+// cuts the table building of a 3 x 3 convolution to a third. A window one row high folds by column.
 #include <algorithm>
+#include <cstring>
 
 #include "layer.h"
 #include "planes.h"
@@ -14,11 +20,25 @@ constexpr Index kSlabElements = Index{1} << 18;
 constexpr Index kTaskElements = Index{1} << 13;
 // Workload::setup: building the tables.
 constexpr Index kTileSetup = 64;
+// With fewer weights in a fold than this, spreading its sums costs more than folding saves.
+constexpr Index kMinFoldDepth = 24;
+// Totals are kept for about this many outputs at a time, to stay in the level-2 cache.
+constexpr Index kChunkTotals = Index{1} << 15;
+
+Folding folding_for(const Window& vertical, const Window& horizontal, Index depth) {
+  const Window& folded = vertical.size > 1 ? vertical : horizontal;
+  if (folded.stride > 1 || depth / folded.size < kMinFoldDepth) return {};
+  return {folded.size, vertical.size > 1 ? horizontal.size : 1};
+}
 
 class Conv final : public Layer {
  public:
   Conv(const LayerSpec& spec, const Kernels& kernels)
-      : Layer(spec), kernels_(kernels), weights_(spec), lanes_(lanes_per_tile(weights_.lane())) {}
+      : Layer(spec),
+        kernels_(kernels),
+        folding_(folding_for(vertical_, horizontal_, depth_)),
+        weights_(spec, folding_),
+        lanes_(lanes_per_tile(weights_.lane())) {}
 
   void run(const Tensor<float>& x, const float* residual, float* y,
            const Pool& pool) const override {
@@ -50,6 +70,13 @@ class Conv final : public Layer {
     Index images, area, output_area;
     const float *x, *residual;
     float* y;
+  };
+
+  // How a slab's tiles reach its outputs: fold f at position p belongs to output p - f * shift.
+  struct Walk {
+    std::vector<Index> offsets;
+    Index shift, reach;  // reach is the shift of the last fold
+    Range inputs;        // outside these positions every sum is 0
   };
 
   template <class T>
@@ -84,30 +111,86 @@ class Conv final : public Layer {
     }
   }
 
+  Walk walk_of(const Planes& planes) const {
+    const Index channels = channels_ / groups_, last_fold = folding_.folds - 1;
+    if (last_fold > 0 && vertical_.size > 1) {
+      const Index shift = vertical_.dilation * planes.pitch();
+      return {planes.offsets(channels, 1, horizontal_.size), shift, last_fold * shift,
+              planes.input_rows()};
+    }
+    const Index reach = last_fold * horizontal_.dilation;
+    return {planes.offsets(channels, vertical_.size, horizontal_.size / folding_.folds),
+            horizontal_.dilation, reach, {0, planes.positions() + reach}};
+  }
+
   template <class T>
   void multiply(const Slab& slab, const T* planes, const Pool& pool) const {
-    const Index group_channels = channels_ / groups_, group_outputs = outputs_ / groups_;
-    const std::vector<Index> offsets = slab.planes.offsets(group_channels);
-    const Index tiles = ceil_div(slab.planes.positions(), lanes_);
-    const Workload work{groups_ * tiles, group_outputs, kTileSetup, weights_.lookups()};
-    scheduler_.for_each_block(pool, work, [&](Index tile, Index first, Index outputs) {
-      const Index group = tile / tiles, position = tile % tiles * lanes_;
-      Piece pieces[lanes_per_tile(Lane::kInt8)];
-      const Index count = slab.planes.pieces(position, lanes_, kernels_.floats_per_vector,
-                                             outputs_ * slab.output_area, pieces);
-      if (count == 0) return;
-      const T* inputs = planes + group * group_channels * slab.planes.channel_size() + position;
-      const Index output = group * group_outputs + first;
-      FinishJob job = weights_.sum_tile(kernels_, inputs, offsets.data(), output, outputs);
-      job.residual = slab.residual ? slab.residual + output * slab.output_area : nullptr;
-      job.y = slab.y + output * slab.output_area;
-      job.stride = slab.output_area;
-      kernels_.finish_conv_tile[static_cast<int>(weights_.lane())](job, pieces, count,
-                                                                   weights_.quantizer().step);
+    const Walk walk = walk_of(slab.planes);
+    const Index positions = slab.planes.positions();
+    const Workload work{groups_,
+                        ceil_div(positions, lanes_),
+                        outputs_ / groups_,
+                        ceil_div(walk.reach, lanes_),
+                        kTileSetup / folding_.folds,
+                        weights_.lookups()};
+    scheduler_.share(pool, work, [&](const Share& share) {
+      const Index begin = share.first_tile * lanes_;
+      run_band(slab, walk, planes + share.group * (channels_ / groups_) * slab.planes.channel_size(),
+               {begin, std::min(positions, begin + share.tiles * lanes_)},
+               share.group * work.outputs + share.first_output, share.outputs);
     });
   }
 
+  // Computes the positions `band` of some output channels. Their totals slide along the band, a
+  // chunk at a time: column 0 is the position `origin`, and the columns after the chunk hold what
+  // its tiles have already added to the next one.
+  template <class T>
+  void run_band(const Slab& slab, const Walk& walk, const T* planes, Range band,
+                Index first_output, Index outputs) const {
+    const int lane = static_cast<int>(weights_.lane());
+    const Index wanted = std::max({kChunkTotals / outputs, 2 * walk.reach, 2 * lanes_});
+    const Index chunk = std::min(round_up(wanted, lanes_), band.end - band.begin + walk.reach);
+    const Index carried = walk.reach + lanes_, size = bytes_per_sum(weights_.lane());
+    // An odd number of cache lines, so that the rows fall in different cache sets.
+    const Index row_bytes = (ceil_div((chunk + carried) * size, kLineBytes) | 1) * kLineBytes;
+    const Index rows = weights_.parts() * outputs, part_bytes = outputs * row_bytes;
+    char* totals = Scratch::of_this_thread().totals.reserve<char>(element_count({rows, row_bytes}));
+    std::memset(totals, 0, rows * row_bytes);
+
+    FinishJob finish = weights_.finish_job(first_output, outputs);
+    finish.residual = slab.residual ? slab.residual + first_output * slab.output_area : nullptr;
+    finish.y = slab.y + first_output * slab.output_area;
+    finish.stride = slab.output_area;
+
+    Index position = std::max(band.begin, walk.inputs.begin);
+    for (Index origin = band.begin - walk.reach;; origin += chunk) {
+      const Range done{std::max(origin, band.begin), std::min(origin + chunk, band.end)};
+      for (; position < std::min(done.end + walk.reach, walk.inputs.end); position += lanes_) {
+        const FinishJob tile = weights_.sum_tile(kernels_, planes + position, walk.offsets.data(),
+                                                 first_output, outputs);
+        for (int part = 0; part < tile.parts; ++part) {
+          kernels_.spread[lane]({tile.sums[part], tile.offsets[part], outputs, folding_.folds,
+                                 totals + part * part_bytes + (position - origin) * size,
+                                 row_bytes / size, walk.shift});
+        }
+      }
+      for (int part = 0; part < finish.parts; ++part) {
+        finish.sums[part] = totals + part * part_bytes + (done.begin - origin) * size;
+      }
+      const std::vector<Piece> pieces =
+          slab.planes.pieces(done, kernels_.floats_per_vector, outputs_ * slab.output_area);
+      kernels_.finish_conv[lane](finish, row_bytes / size, pieces.data(), pieces.size(),
+                                 weights_.quantizer().step);
+      if (done.end == band.end) return;
+      for (char* row = totals; row != totals + rows * row_bytes; row += row_bytes) {
+        std::memmove(row, row + chunk * size, carried * size);
+        std::memset(row + carried * size, 0, chunk * size);
+      }
+    }
+  }
+
   const Kernels& kernels_;
+  const Folding folding_;
   const Weights weights_;
   const Index lanes_;
   Scheduler scheduler_;

@@ -15,7 +15,7 @@ constexpr int kLineBytes = 64;
 enum class Lane { kFloat, kInt16, kInt8 };
 
 constexpr int lanes_per_tile(Lane lane) { return 16 << static_cast<int>(lane); }
-constexpr int sum_bytes_per_tile(Lane lane) { return lane == Lane::kFloat ? 64 : 128; }
+constexpr int bytes_per_sum(Lane lane) { return lane == Lane::kInt8 ? 2 : 4; }
 
 // A weight is a digit in base 2 or 3. A table has 2^5 or 3^3 entries, so that an entry's offset
 // divided by kIndexUnit fits a byte, and x86 multiplies it back for free in the address.
@@ -85,9 +85,18 @@ struct FinishJob {
   Index stride;  // in y, from one row of a Linear or one channel of a convolution to the next
 };
 
-// Lanes from `lane` on go to `count` floats from `offset` on, in each output channel.
+// Adds the sums of a convolution's tile, less their offsets, to the totals of its outputs.
+struct SpreadJob {
+  const void* sums;        // [outputs][folds][lane]
+  const int32_t* offsets;  // [outputs][folds]
+  Index outputs, folds;
+  void* totals;  // lane i of fold f goes to totals[output * stride + i - f * shift]
+  Index stride, shift;
+};
+
+// Totals from `column` on go to `count` floats from `offset` on, in each output channel.
 struct Piece {
-  Index lane, offset, count;
+  Index column, offset, count;
 };
 
 struct Kernels {
@@ -112,7 +121,10 @@ struct Kernels {
                       const float* steps);
   // For the sums of a TableJob, indexed by Lane.
   void (*finish_linear_tile[3])(const FinishJob&, Index rows, const float* steps);
-  void (*finish_conv_tile[3])(const FinishJob&, const Piece* pieces, Index count, float step);
+  void (*spread[3])(const SpreadJob&);
+  // The job's sums are a SpreadJob's totals, so its offsets do not apply again.
+  void (*finish_conv[3])(const FinishJob&, Index sums_stride, const Piece* pieces, Index count,
+                         float step);
 };
 
 }  // namespace qt

@@ -19,7 +19,7 @@ class Linear final : public Layer {
   Linear(const LayerSpec& spec, const Kernels& kernels)
       : Layer(spec),
         kernels_(kernels),
-        weights_(spec),
+        weights_(spec, Folding{}),
         lanes_(lanes_per_tile(weights_.lane())),
         offsets_(depth_) {
     for (Index k = 0; k < depth_; ++k) offsets_[k] = k * lanes_;
@@ -31,17 +31,19 @@ class Linear final : public Layer {
     const Index rows = element_count(x.shape) / depth_, spare = rows % lanes_;
     const Index tiled = spare < kMinTileRows[static_cast<int>(weights_.lane())] ? rows - spare : rows;
     if (tiled > 0) {
-      const Workload work{ceil_div(tiled, lanes_), outputs_, kTileSetup, weights_.lookups()};
-      scheduler_.for_each_block(pool, work, [&](Index tile, Index first, Index outputs) {
-        run_tile(call, {tile * lanes_, std::min(lanes_, tiled - tile * lanes_), first, outputs});
+      const Workload work{1, ceil_div(tiled, lanes_), outputs_, 0, kTileSetup, weights_.lookups()};
+      scheduler_.share(pool, work, [&](const Share& share) {
+        for (Index tile = share.first_tile; tile < share.first_tile + share.tiles; ++tile) {
+          const Index row = tile * lanes_;
+          run_tile(call, {row, std::min(lanes_, tiled - row), share.first_output, share.outputs});
+        }
       });
     }
     if (tiled < rows) {
       const Index cycles = ceil_div(spare * depth_ * weights_.parts(), has_floats() ? 8 : 32);
-      scheduler_.for_each_block(pool, {1, outputs_, kDotSetup, cycles},
-                                [&](Index, Index first, Index outputs) {
-                                  run_dots(call, {tiled, spare, first, outputs});
-                                });
+      scheduler_.share(pool, {1, 1, outputs_, 0, kDotSetup, cycles}, [&](const Share& share) {
+        run_dots(call, {tiled, spare, share.first_output, share.outputs});
+      });
     }
   }
 

@@ -59,15 +59,20 @@ Index Planes::positions() const {
   return last_row * horizontal_.extent + horizontal_.outputs;
 }
 
-std::vector<Index> Planes::offsets(Index channels) const {
-  const Index taps = vertical_.taps.size() * horizontal_.taps.size();
+Range Planes::input_rows() const {
+  const PlaneAxis::Phase& rows = vertical_.phases[0];
+  const Index last_row = (images_ - 1) * vertical_.extent + rows.end - 1;
+  return {rows.begin * pitch(), last_row * pitch() + horizontal_.outputs};
+}
+
+std::vector<Index> Planes::offsets(Index channels, Index rows, Index columns) const {
+  const Index taps = rows * columns;
   std::vector<Index> found(channels * taps);
   Index k = 0;
-  for (const PlaneAxis::Tap& v : vertical_.taps) {
-    for (const PlaneAxis::Tap& h : horizontal_.taps) {
-      const Index plane = v.plane * horizontal_.phases.size() + h.plane;
-      found[k++] = plane * plane_size_ + v.shift * horizontal_.extent + h.shift;
-    }
+  for (; k < taps; ++k) {
+    const PlaneAxis::Tap v = vertical_.taps[k / columns], h = horizontal_.taps[k % columns];
+    const Index plane = v.plane * horizontal_.phases.size() + h.plane;
+    found[k] = plane * plane_size_ + v.shift * pitch() + h.shift;
   }
   for (; k < channels * taps; ++k) found[k] = found[k - taps] + channel_size_;
   return found;
@@ -94,10 +99,11 @@ void Planes::scatter(const T* source, Index image, T* planes) const {
 template void Planes::scatter(const float*, Index, float*) const;
 template void Planes::scatter(const int8_t*, Index, int8_t*) const;
 
-Index Planes::pieces(Index position, Index lanes, Index width, Index image_stride,
-                     Piece* pieces) const {
-  const Index pitch = horizontal_.extent, end = std::min(position + lanes, positions());
-  Index count = 0;
+std::vector<Piece> Planes::pieces(Range range, Index width, Index image_stride) const {
+  const auto [position, end] = range;
+  const Index pitch = horizontal_.extent;
+  std::vector<Piece> pieces;
+  pieces.reserve((end - position) / width + (end - position) / pitch + 2);
   for (Index line = position / pitch; line * pitch < end; ++line) {
     const Index image = line / vertical_.extent, row = line % vertical_.extent;
     if (row >= vertical_.outputs) continue;
@@ -107,9 +113,10 @@ Index Planes::pieces(Index position, Index lanes, Index width, Index image_strid
     for (Index at = first; at < last; at += width) {
       // A short last piece moves back to overlap the one before, where the row is long enough.
       const Index start = std::max(first, std::min(at, last - width));
-      pieces[count++] = {start - position, start + to_offset, std::min(width, last - start)};
+      pieces.push_back({start - position, start + to_offset, std::min(width, last - start)});
     }
   }
+  const Index count = pieces.size();
   // Any other short piece may store a whole vector if later pieces overwrite the excess.
   for (Index index = count - 1, covered_from = 0, covered_to = 0; index >= 0; --index) {
     Piece& piece = pieces[index];
@@ -119,7 +126,7 @@ Index Planes::pieces(Index position, Index lanes, Index width, Index image_strid
     covered_from = piece.offset;
     if (piece.offset + width <= covered_to) piece.count = width;
   }
-  return count;
+  return pieces;
 }
 
 }  // namespace qt

@@ -15,6 +15,10 @@
 
 namespace qt {
 
+struct Range {
+  Index begin, end;
+};
+
 struct PlaneAxis {
   // Elements `begin` to `end` of the plane are inputs, from `source` on. The rest is padding.
   struct Phase {
@@ -41,16 +45,21 @@ class Planes {
   Index tail(Index lanes) const;
   // One past the last position that is an output.
   Index positions() const;
-  // From a position to its input for each weight of an output, in the weights' order.
-  std::vector<Index> offsets(Index channels) const;
+  // From a position to its input for each weight of an output, in the weights' order, with only
+  // the first `rows` by `columns` taps of the window.
+  std::vector<Index> offsets(Index channels, Index rows, Index columns) const;
+  // Positions from one row to the next.
+  Index pitch() const { return horizontal_.extent; }
+  // The positions of the rows that are not all padding. The vertical stride must be 1.
+  Range input_rows() const;
 
   // Copies one channel of one image into that channel's planes, which already hold the padding.
   template <class T>
   void scatter(const T* source, Index image, T* planes) const;
 
-  // Where the tile at `position` goes in a channel of y, in pieces of at most `width` floats.
-  // Writes at most `lanes` pieces, which must be stored in order, and returns their number.
-  Index pieces(Index position, Index lanes, Index width, Index image_stride, Piece* pieces) const;
+  // Where some positions go in a channel of y, in pieces of at most `width` floats that must be
+  // stored in order. Columns count from the first position.
+  std::vector<Piece> pieces(Range range, Index width, Index image_stride) const;
 
  private:
   const PlaneAxis &vertical_, &horizontal_;

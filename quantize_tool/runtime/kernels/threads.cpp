@@ -12,8 +12,8 @@ namespace {
 constexpr Index kMinSharedCycles = 30'000;
 // Keeps a block's sums in the level-2 cache.
 constexpr Index kMaxBlockOutputs = 2048;
-// One call in this many plans for twice the threads seen, to find out whether there are more.
-constexpr unsigned kProbeInterval = 61;
+// The first calls, and a few later ones, plan for twice the threads seen, in case there are more.
+constexpr unsigned kFirstProbes = 6, kProbeInterval = 61;
 
 struct Batch {
   const std::function<void(Index)>& task;
@@ -35,15 +35,26 @@ struct Batch {
   }
 };
 
-// The block size with which the last of `threads` finishes first.
-Index best_block(const Workload& work, Index threads) {
-  const Index fewest = ceil_div(work.outputs, kMaxBlockOutputs);
-  Index best = 0, best_time = INT64_MAX;
-  for (Index blocks = fewest; blocks < fewest + threads; ++blocks) {
-    const Index block = round_up(ceil_div(work.outputs, blocks), kBlockOutputs);
-    const Index rounds = ceil_div(work.tiles * ceil_div(work.outputs, block), threads);
-    const Index time = rounds * (work.setup + block);
-    if (time < best_time) best = block, best_time = time;
+// The size of a share.
+struct Cut {
+  Index tiles, outputs;
+};
+
+// The cut with which the last of `threads` finishes first.
+Cut best_cut(const Workload& work, Index threads) {
+  const Index fewest_blocks = ceil_div(work.outputs, kMaxBlockOutputs);
+  Cut best{};
+  Index best_time = INT64_MAX;
+  for (Index blocks = fewest_blocks; blocks < fewest_blocks + threads; ++blocks) {
+    for (const Index bands : {ceil_div(threads, blocks * work.groups), threads}) {
+      const Cut cut{ceil_div(work.tiles, bands),
+                    round_up(ceil_div(work.outputs, blocks), kBlockOutputs)};
+      const Index tasks =
+          work.groups * ceil_div(work.tiles, cut.tiles) * ceil_div(work.outputs, cut.outputs);
+      const Index tiles = std::min(work.tiles, cut.tiles + work.halo);
+      const Index time = ceil_div(tasks, threads) * tiles * (work.setup + cut.outputs);
+      if (time < best_time) best = cut, best_time = time;
+    }
   }
   return best;
 }
@@ -61,16 +72,18 @@ void Scheduler::for_each(const Pool& pool, Index count, Index total_cycles,
   if (batch.error) std::rethrow_exception(batch.error);
 }
 
-void Scheduler::for_each_block(const Pool& pool, const Workload& work,
-                               const std::function<void(Index, Index, Index)>& task) const {
-  const Index cycles = work.tiles * (work.setup + work.outputs) * work.cycles_per_output;
+void Scheduler::share(const Pool& pool, const Workload& work,
+                      const std::function<void(const Share&)>& task) const {
+  const Index cycles =
+      work.groups * work.tiles * (work.setup + work.outputs) * work.cycles_per_output;
   const unsigned call = calls_++;
-  const bool probe = call < 4 || call % kProbeInterval == 0;
-  const Index threads = cycles < kMinSharedCycles ? 1 : threads_seen_ * (probe ? 2 : 1);
-  const Index block = best_block(work, threads), blocks = ceil_div(work.outputs, block);
-  for_each(pool, work.tiles * blocks, cycles, [&](Index index) {
-    const Index first = index % blocks * block;
-    task(index / blocks, first, std::min(block, work.outputs - first));
+  const bool probe = call < kFirstProbes || call % kProbeInterval == 0;
+  const Cut cut = best_cut(work, cycles < kMinSharedCycles ? 1 : threads_seen_ * (probe ? 2 : 1));
+  const Index bands = ceil_div(work.tiles, cut.tiles), blocks = ceil_div(work.outputs, cut.outputs);
+  for_each(pool, work.groups * bands * blocks, cycles, [&](Index index) {
+    const Index tile = index / blocks % bands * cut.tiles, output = index % blocks * cut.outputs;
+    task({index / blocks / bands, tile, std::min(cut.tiles, work.tiles - tile), output,
+          std::min(cut.outputs, work.outputs - output)});
   });
 }
 

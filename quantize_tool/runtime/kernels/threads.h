@@ -17,24 +17,29 @@ class Pool {
   ~Pool() = default;
 };
 
-// Work as `tiles` independent tiles, each of which may be cut into blocks of output channels.
+// A layer's product: for each group, a run of tiles by a number of outputs.
 struct Workload {
-  Index tiles, outputs;
-  Index setup;              // what every block of a tile repeats, as a number of outputs
+  Index groups, tiles, outputs;
+  Index halo;               // tiles that each cut of the run repeats
+  Index setup;              // what each cut of the outputs repeats in a tile, counted in outputs
   Index cycles_per_output;  // a rough figure, to tell whether other threads are worth waking
 };
 
-// Cutting a tile repeats its setup, so it pays only if threads would otherwise idle. onnxruntime
-// does not tell a custom operator how many threads it has, so a scheduler counts how many it has
-// seen at work. The cut never changes a result.
+// One task's part of a Workload. `first_output` is a multiple of kBlockOutputs.
+struct Share {
+  Index group, first_tile, tiles, first_output, outputs;
+};
+
+// A cut repeats some work, so it pays only if threads would otherwise idle. onnxruntime does not
+// tell a custom operator how many threads it has, so a scheduler counts how many it has seen at
+// work. Cuts never change a result.
 class Scheduler {
  public:
   void for_each(const Pool& pool, Index count, Index total_cycles,
                 const std::function<void(Index)>& task) const;
 
-  // Calls task(tile, first output, outputs). A block starts at a multiple of kBlockOutputs.
-  void for_each_block(const Pool& pool, const Workload& work,
-                      const std::function<void(Index, Index, Index)>& task) const;
+  void share(const Pool& pool, const Workload& work,
+             const std::function<void(const Share&)>& task) const;
 
  private:
   mutable std::atomic<int> threads_seen_{1};

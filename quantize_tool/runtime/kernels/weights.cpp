@@ -32,8 +32,8 @@ std::optional<float> common_ratio(const float* positive, const float* negative, 
 
 Lane lane_for(Input input, Index depth) {
   if (input == Input::kFloat) return Lane::kFloat;
-  // Levels of -1 to 1 fit 8 bits for a pass, and the 16-bit sums while depth does.
-  return input != Input::kInt8 && depth <= INT16_MAX ? Lane::kInt8 : Lane::kInt16;
+  // A level less its zero point is at most 2, so the 16-bit sums of 8-bit lanes reach 2 * depth.
+  return input != Input::kInt8 && 2 * depth <= INT16_MAX ? Lane::kInt8 : Lane::kInt16;
 }
 
 void store_words(const int8_t* values, Index blocks, Index output, uint32_t* words) {
@@ -54,11 +54,12 @@ uint8_t table_index(const int8_t* v, int base) {
 
 }  // namespace
 
-Weights::Weights(const LayerSpec& spec)
-    : depth_(spec.depth()),
-      padded_outputs_(round_up(spec.outputs(), kBlockOutputs)),
+Weights::Weights(const LayerSpec& spec, Folding folding)
+    : folding_(folding),
+      depth_(spec.depth() / folding.folds),
+      padded_rows_(round_up(spec.outputs() * folding.folds, kBlockOutputs)),
       activation_(spec.variant.activation),
-      lane_(lane_for(spec.variant.input, depth_)),
+      lane_(lane_for(spec.variant.input, spec.depth())),
       bias_(padded(spec.bias.data, spec.outputs())) {
   choose_form(spec);
   tables_ = round_up(ceil_div(depth_, inputs_per_table(base_)), kTableStep);
@@ -90,33 +91,42 @@ void Weights::repack(const LayerSpec& spec, int index) {
   if (index == 1) {
     for (float& scale : part.scales) scale = -scale;
   }
-  part.offsets.resize(padded_outputs_);
+  part.offsets.resize(padded_rows_);
   const Index blocks = spec.variant.spatial_axes == 0 ? ceil_div(depth_, kBlockDepth) : 0;
-  uint8_t* indices = part.indices.reserve<uint8_t>(padded_outputs_ * tables_);
-  uint32_t* words = part.words.reserve<uint32_t>(padded_outputs_ * blocks);
+  uint8_t* indices = part.indices.reserve<uint8_t>(padded_rows_ * tables_);
+  uint32_t* words = part.words.reserve<uint32_t>(padded_rows_ * blocks);
 
+  const auto [folds, inner] = folding_;
+  std::vector<int8_t> codes(spec.depth());
   std::vector<int8_t> values(std::max(tables_ * inputs_per_table(base_), blocks * kBlockDepth));
   const int8_t marked = index == 0 ? 1 : -1;
-  for (Index output = 0; output < spec.outputs(); ++output) {
-    spec.unpack_row(output, values.data());
+  for (Index row = 0; row < spec.outputs() * folds; ++row) {
+    if (folds == 1) {
+      spec.unpack_row(row, values.data());
+    } else {
+      if (row % folds == 0) spec.unpack_row(row / folds, codes.data());
+      for (Index k = 0; k < depth_; k += inner) {
+        std::copy_n(&codes[k * folds + row % folds * inner], inner, &values[k]);
+      }
+    }
     if (parts_ == 2) {
       for (int8_t& value : values) value = value == marked;
     }
     int32_t total = 0;
     for (const int8_t value : values) total += value;
-    part.offsets[output] = static_cast<int32_t>(spec.zero_point) * total;
-    store_indices(values.data(), output, indices);
-    store_words(values.data(), blocks, output, words);
+    part.offsets[row] = static_cast<int32_t>(spec.zero_point) * total;
+    store_indices(values.data(), row, indices);
+    store_words(values.data(), blocks, row, words);
   }
 }
 
-void Weights::store_indices(const int8_t* values, Index output, uint8_t* indices) const {
+void Weights::store_indices(const int8_t* values, Index row, uint8_t* indices) const {
   const int base = base_;
   for (Index first = 0; first < tables_; first += tables_per_pass(base)) {
     const Index count = std::min<Index>(tables_per_pass(base), tables_ - first);
-    uint8_t* row = indices + first * padded_outputs_ + output * count;
+    uint8_t* of_row = indices + first * padded_rows_ + row * count;
     for (Index table = 0; table < count; ++table, values += inputs_per_table(base)) {
-      row[table] = table_index(values, base);
+      of_row[table] = table_index(values, base);
     }
   }
 }
@@ -125,7 +135,7 @@ FinishJob Weights::finish_job(Index first_output, Index outputs) const {
   FinishJob job{};
   job.parts = parts_;
   for (int part = 0; part < parts_; ++part) {
-    job.offsets[part] = &part_[part].offsets[first_output];
+    job.offsets[part] = &part_[part].offsets[first_output * folding_.folds];
     job.scales[part] = &part_[part].scales[first_output];
   }
   job.bias = &bias_[first_output];
@@ -137,12 +147,14 @@ FinishJob Weights::finish_job(Index first_output, Index outputs) const {
 FinishJob Weights::sum_tile(const Kernels& kernels, const void* inputs, const Index* offsets,
                             Index first_output, Index outputs) const {
   FinishJob finish = finish_job(first_output, outputs);
-  const Index part_bytes = round_up(outputs, kBlockOutputs) * sum_bytes_per_tile(lane_);
+  const Index first_row = first_output * folding_.folds, rows = outputs * folding_.folds;
+  const Index part_bytes =
+      round_up(rows, kBlockOutputs) * lanes_per_tile(lane_) * bytes_per_sum(lane_);
   char* sums = Scratch::of_this_thread().sums.reserve<char>(parts_ * part_bytes);
   for (int part = 0; part < parts_; ++part, sums += part_bytes) {
     kernels.sum_tables[static_cast<int>(lane_)]({inputs, offsets, depth_, base_, low_,
                                                  part_[part].indices.data<uint8_t>(),
-                                                 padded_outputs_, first_output, outputs, sums});
+                                                 padded_rows_, first_row, rows, sums});
     finish.sums[part] = sums;
   }
   return finish;

@@ -6,6 +6,12 @@
 
 namespace qt {
 
+// Cuts each output's weights, seen as [outer][folds][inner], into `folds` rows of [outer][inner].
+// conv.cpp says why.
+struct Folding {
+  Index folds = 1, inner = 1;
+};
+
 // The kernels need w[o][k] = scale[o] * value(code), with the same three values for every output.
 //
 //   equal scales                 value = -1, 0, 1
@@ -14,16 +20,18 @@ namespace qt {
 //                                positive_scale, the other the codes -1 and has -negative_scale
 class Weights {
  public:
-  explicit Weights(const LayerSpec& spec);
+  Weights(const LayerSpec& spec, Folding folding);
   Weights(const Weights&) = delete;
 
   int parts() const { return parts_; }
   Lane lane() const { return lane_; }
   const Quantizer& quantizer() const { return quantizer_; }
   // Table lookups for one output of one tile.
-  Index lookups() const { return parts_ * tables_; }
+  Index lookups() const { return parts_ * folding_.folds * tables_; }
 
-  // Runs the sum tables for some outputs of a tile. `y` and its stride are left to the caller.
+  // Scales and bias for some outputs. The sums and `y` are left to the caller.
+  FinishJob finish_job(Index first_output, Index outputs) const;
+  // Runs the sum tables for some outputs of a tile, and gives their finish_job with its sums.
   FinishJob sum_tile(const Kernels& kernels, const void* inputs, const Index* offsets,
                      Index first_output, Index outputs) const;
   // The same through dot products, for a Linear. `rows` has its inputs, totals, rows and depth.
@@ -38,10 +46,10 @@ class Weights {
 
   void choose_form(const LayerSpec& spec);
   void repack(const LayerSpec& spec, int part);
-  void store_indices(const int8_t* values, Index output, uint8_t* indices) const;
-  FinishJob finish_job(Index first_output, Index outputs) const;
+  void store_indices(const int8_t* values, Index row, uint8_t* indices) const;
 
-  const Index depth_, padded_outputs_;
+  const Folding folding_;
+  const Index depth_, padded_rows_;  // of the rows after folding
   const Activation activation_;
   int parts_ = 1, base_ = 3;
   float low_ = -1;

@@ -187,13 +187,13 @@ void sweep_extremes() {
     for (Variant variant : products(0)) {
       if (variant.input == Input::kFloat) continue;
       variant.activation = Activation::kNone;
-      for (const Index depth : {32767, 32768}) {
+      for (const Index depth : {16383, 16384, 32768}) {
         for (const Index rows : {1, 3, 31}) {
           compare({variant, {2, depth}, {rows, depth}, {}, {}, {}, 1, data});
         }
       }
       variant.spatial_axes = 2;
-      for (const Index channels : {3640, 3641}) {  // 9 * channels straddles 32767
+      for (const Index channels : {1820, 1821}) {  // 2 * 9 * channels straddles 32767
         compare({variant, {2, channels, 3, 3}, {1, channels, 3, 3}, {1, 1}, {1, 1, 1, 1}, {1, 1}, 1,
                  data});
       }
@@ -204,22 +204,25 @@ void sweep_extremes() {
 void sweep_conv_edges() {
   for (Index width = 1; width <= 66; ++width) {
     for (const Variant& variant : products(2)) {
-      compare({variant, {3, 2, 3, 3}, {2, 2, 3, width}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
+      for (const Index channels : {7, 8}) {  // the window is folded from 8 on
+        compare({variant, {3, channels, 3, 3}, {2, channels, 3, width}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
+      }
     }
   }
   for (const Variant& variant : products(2)) {
-    // Several blocks of outputs, a single output channel, and a batch of several slabs.
+    // Several blocks of outputs, several chunks, one output channel, and several slabs.
     compare({variant, {150, 40, 3, 3}, {1, 40, 4, 4}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
+    compare({variant, {130, 8, 3, 3}, {2, 8, 21, 20}, {1, 1}, {2, 1, 5, 1}, {2, 1}});
     compare({variant, {1, 2, 1, 1}, {9, 2, 2, 3}, {1, 1}, {0, 0, 0, 0}, {1, 1}});
     compare({variant, {2, 3, 1, 1}, {3, 3, 180, 170}, {4, 4}, {0, 0, 0, 0}, {1, 1}});
   }
 }
 
 void sweep_conv_geometry() {
-  for (int trial = 0; trial < 250; ++trial) {
+  for (int trial = 0; trial < 150; ++trial) {
     const int axes = trial % 4 == 0 ? 1 : 2;
     for (const Variant& variant : products(axes)) {
-      const Index group = between(1, 3), channels = between(1, 6);
+      const Index group = between(1, 3), channels = between(0, 1) ? between(1, 6) : between(20, 30);
       Case c{variant, {group * between(1, 5), channels}, {between(1, 3), group * channels}};
       c.group = group;
       c.pads.resize(2 * axes);
@@ -229,7 +232,7 @@ void sweep_conv_geometry() {
         const Index smallest = std::max<Index>(1, (size - 1) * dilation + 1 - padding);
         c.weight_shape.push_back(size);
         c.dilations.push_back(dilation);
-        c.strides.push_back(between(1, 4));
+        c.strides.push_back(std::max<Index>(1, between(-1, 4)));
         c.input_shape.push_back(smallest + between(0, axes == 1 ? 90 : 10));
       }
       compare(c);

@@ -23,8 +23,9 @@ constexpr Kernels assemble_kernels() {
       F::rows,
       {F::template linear_tile<float, Lane::kFloat>, F::template linear_tile<int32_t, Lane::kInt16>,
        F::template linear_tile<int16_t, Lane::kInt8>},
-      {F::template conv_tile<float, Lane::kFloat>, F::template conv_tile<int32_t, Lane::kInt16>,
-       F::template conv_tile<int16_t, Lane::kInt8>},
+      {F::template spread<float, Lane::kFloat>, F::template spread<int32_t, Lane::kInt16>,
+       F::template spread<int16_t, Lane::kInt8>},
+      {F::template conv<float>, F::template conv<int32_t>, F::template conv<int16_t>},
   };
 }
 

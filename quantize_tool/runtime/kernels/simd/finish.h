@@ -51,22 +51,38 @@ class Finish {
   }
 
   template <class Sum, Lane kLane>
-  static void conv_tile(const FinishJob& shared, const Piece* pieces, Index count, float step) {
-    const FinishJob job = shared;  // a private copy stays in registers across stores to y
+  static void spread(const SpreadJob& shared) {
+    using V = Vector<Sum, Isa>;
+    constexpr int kLanes = lanes_per_tile(kLane), kStep = Isa::kBytes / sizeof(Sum);
+    const SpreadJob job = shared;  // a private copy stays in registers across stores
+    // Folds may overlap, and reloading part of a vector that was just stored would stall.
+    for (Index fold = 0; fold < job.folds; ++fold) {
+      for (Index output = 0; output < job.outputs; ++output) {
+        const Index row = output * job.folds + fold;
+        const Sum* sums = static_cast<const Sum*>(job.sums) + row * kLanes;
+        Sum* totals = static_cast<Sum*>(job.totals) + (output * job.stride - fold * job.shift);
+        const V offset = kLane == Lane::kFloat ? V{} : splat<V>(static_cast<Sum>(job.offsets[row]));
+        QT_UNROLL for (int i = 0; i < kLanes; i += kStep) {
+          store(totals + i, load<V>(totals + i) + (load<V>(sums + i) - offset));
+        }
+      }
+    }
+  }
+
+  template <class Sum>
+  static void conv(const FinishJob& shared, Index sums_stride, const Piece* pieces, Index count,
+                   float step) {
+    const FinishJob job = shared;
+    const int last = job.parts - 1;
     for (Index output = 0; output < job.outputs; ++output) {
-      const int last = job.parts - 1;
-      const Index first_sum = output * lanes_per_tile(kLane);
-      const Sum* sums = static_cast<const Sum*>(job.sums[0]) + first_sum;
-      const Sum* more = static_cast<const Sum*>(job.sums[last]) + first_sum;
-      const Ints offset = splat<Ints>(job.offsets[0][output]);
+      const Sum* sums = static_cast<const Sum*>(job.sums[0]) + output * sums_stride;
+      const Sum* more = static_cast<const Sum*>(job.sums[last]) + output * sums_stride;
       const Floats scale = splat<Floats>(job.scales[0][output]);
+      const Floats more_scale = splat<Floats>(job.scales[last][output]);
       const Floats bias = splat<Floats>(job.bias[output]);
       for (const Piece* piece = pieces; piece != pieces + count; ++piece) {
-        Floats value = scaled(sums + piece->lane, offset, scale);
-        if (last) {
-          value += scaled(more + piece->lane, splat<Ints>(job.offsets[1][output]),
-                          splat<Floats>(job.scales[1][output]));
-        }
+        Floats value = scaled(sums + piece->column, Ints{}, scale);
+        if (last) value += scaled(more + piece->column, Ints{}, more_scale);
         write(job, value * step + bias, output * job.stride + piece->offset, piece->count);
       }
     }

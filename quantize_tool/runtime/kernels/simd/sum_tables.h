@@ -99,9 +99,14 @@ class SumTables {
     }
     for (const uint8_t* end = indices + outputs * kCount; indices != end; indices += kCount) {
       V total[kVectors];
+      size_t word = 0;
       QT_UNROLL for (int table = 0; table < kCount; ++table) {
-        const char* entry = reinterpret_cast<const char*>(tables + table * kEntries) +
-                            size_t{indices[table]} * kIndexUnit;
+        // Loads are the bottleneck, so one load fetches four indices.
+        if (table % 4 == 0) word = load<uint32_t>(indices + table);
+        if (table % 4 == 2) word = Isa::upper_half(word);
+        const size_t index = word >> 8 * (table % 2) & 0xff;
+        const char* entry =
+            reinterpret_cast<const char*>(tables + table * kEntries) + index * kIndexUnit;
         QT_UNROLL for (int v = 0; v < kVectors; ++v) {
           const V value = reinterpret_cast<const V*>(entry)[v];
           total[v] = table == 0 ? value : total[v] + value;
