@@ -9,6 +9,7 @@ from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import explained
 
 FETCH_AGAIN = "Download or save it again."
+ZIP_MAGIC = b"PK\x03\x04"
 #: Before the zip format, `torch.save` began with this number, pickled.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -37,7 +38,7 @@ def file_kind(path: Path) -> FileKind:
     with explained(f"Cannot read {path}", "Check its permissions."), path.open("rb") as file:
         head = file.read(256)
     _refuse_placeholder(path, head)
-    if head.startswith(b"PK\x03\x04"):
+    if head.startswith(ZIP_MAGIC):
         return _zip_kind(path)
     if head.startswith(b"\x93NUMPY"):
         return FileKind.NPY

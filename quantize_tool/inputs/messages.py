@@ -8,6 +8,8 @@ from quantize_tool.errors import InputError, first_line
 #: Receives one sentence for each thing that a reader converts, skips or imports.
 Notify = Callable[[str], None]
 
+TRUST_FIX = "If you trust its source, add --trust."
+
 
 def some(names: Iterable[object], shown: int = 3) -> str:
     """List the first few names and count the rest."""

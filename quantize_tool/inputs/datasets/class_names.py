@@ -1,6 +1,8 @@
 """Turn class names, from folders or a label column, into the model's class indices."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -32,6 +34,16 @@ def index_labels(
     return torch.tensor([indices[label] for label in labels]), names
 
 
+def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[str]:
+    """Typed by hand, one class may be both Spam and spam. The commonest spelling stands for all."""
+    usual: dict[str, str] = {}
+    counted = Counter(labels).most_common()
+    unified = {name: usual.setdefault(_simplified(name), name) for name, _ in counted}
+    if merged := [f"'{name}' as '{kept}'" for name, kept in unified.items() if name != kept]:
+        notify(f"{source}: read the label {some(merged)}.")
+    return [unified[label] for label in labels]
+
+
 def _match(found: list[str], model_names: list[str]) -> dict[str, int]:
     exact = {name: index for index, name in enumerate(model_names)}
     loose: dict[str, int] = {}
@@ -44,4 +56,7 @@ def _match(found: list[str], model_names: list[str]) -> dict[str, int]:
 
 
 def _simplified(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+    if len(name) == 1:  # In a set of characters, A and a are two classes.
+        return name
+    plain = unicodedata.normalize("NFKC", name).casefold().replace("_", " ")
+    return " ".join(plain.removesuffix(".").split())

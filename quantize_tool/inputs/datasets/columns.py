@@ -11,12 +11,15 @@ from quantize_tool.inputs.messages import Notify, some
 
 _MAX_TITLE_ROWS = 20
 _SAMPLE_ROWS = 200
+_TOTAL_WORDS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
     columns: list[Column]
+    #: The lower-case names of the columns left out for having no values.
+    empty_names: tuple[str | None, ...]
 
     def named(self, names: tuple[str, ...]) -> Column | None:
         """The column with the earliest of these lower-case names."""
@@ -42,10 +45,15 @@ def find_table(records: list[Record], path: Path, known_names: set[str], notify:
     header, rows = None, records[start:]
     if _is_header(rows, known_names):
         header = rows[0].cells
+        notify(f"{path}: line {rows[0].line} is the header ({some(header, 4)[:80]}).")
         body = [row for row in rows if row.cells != header]
         if repeats := len(rows) - len(body) - 1:
             notify(f"{path}: skipped {repeats} repeat(s) of the header.")
         rows = body
+    totals = [row for row in rows if row.cells[0].casefold().rstrip(":") in _TOTAL_WORDS]
+    if totals and totals == rows[-1:]:
+        notify(f"{path}: skipped line {rows[-1].line}, a row of totals.")
+        rows = rows[:-1]
     if not rows:
         raise InputError(f"{path} has a header but no rows. Check that it is the right file.")
     for row in (records[start], *rows):
@@ -63,7 +71,9 @@ def find_table(records: list[Record], path: Path, known_names: set[str], notify:
     ]
     if empty := [column for column in columns if not any(column.cells)]:
         notify(f"{path}: left out the empty {some(empty)}.")
-    return Table(path, [column for column in columns if any(column.cells)])
+    return Table(
+        path, [column for column in columns if any(column.cells)], tuple(each.key for each in empty)
+    )
 
 
 def _width(record: Record) -> int:
@@ -92,8 +102,12 @@ def _title_rows(records: list[Record], width: int, known_names: set[str]) -> int
         count += 1
     if _is_header(records[count:], known_names):
         return count
-    lone_text = (_width(row) == 1 and not looks_numeric(row.cells[0]) for row in records[:count])
-    return count if all(lone_text) else 0
+    return count if all(_is_lone_text(row) for row in records[:count]) else 0
+
+
+def _is_lone_text(row: Record) -> bool:
+    # With exactly one empty cell after it, it may be a sentence that lacks its label.
+    return _width(row) == 1 and len(row.cells) != 2 and not looks_numeric(row.cells[0])
 
 
 def _is_header(rows: list[Record], known_names: set[str]) -> bool:

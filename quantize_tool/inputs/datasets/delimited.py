@@ -30,14 +30,13 @@ class Record:
 
 
 def read_records(path: Path, notify: Notify, *, may_be_prose: bool) -> list[Record]:
-    """Records that are not blank. With `may_be_prose`, only a tab divides a .txt or .tsv line."""
+    """Records that are not blank. With `may_be_prose`, a line may be one undivided text."""
     limits.check_table(path)
     lines = io.StringIO(_decode(path, notify), newline=None).readlines()
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\n', lines[0])):  # Excel's hint.
         records = _split(["\n", *lines[1:]], stated[1], path)
     else:
-        tabs_only = may_be_prose and path.suffix.lower() in (".txt", ".tsv")
-        delimiter = _find_delimiter(lines, "\t" if tabs_only else _DELIMITERS)
+        delimiter = _find_delimiter(lines, may_be_prose and path.suffix.lower() != ".csv")
         if delimiter is None and not may_be_prose:  # As numpy.savetxt writes by default.
             records = [Record(number, line.split()) for number, line in enumerate(lines, 1)]
         else:
@@ -64,21 +63,23 @@ def _decode(path: Path, notify: Notify) -> str:
     return text.replace("\ufeff", "").removesuffix("\x1a")
 
 
-def _find_delimiter(lines: list[str], candidates: str) -> str | None:
+def _find_delimiter(lines: list[str], may_be_prose: bool) -> str | None:
     """The one that gives most lines the same number of cells."""
     sample = list(islice((line for line in lines if line.strip()), _SAMPLE_LINES))
     shares = {}
-    for delimiter in candidates:
-        quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    for delimiter in _DELIMITERS:
+        quote = None if delimiter == "\t" else '"'
         try:
-            reader = csv.reader(sample, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+            reader = csv.reader(sample, delimiter=delimiter, quotechar=quote, skipinitialspace=True)
             widths = Counter(map(len, reader))
         except csv.Error:
             continue
         total = widths.total()
         del widths[1]
-        if widths and widths.total() >= total / 3:
-            shares[delimiter] = max(widths.values()) / total
+        share = max(widths.values(), default=0) / max(total, 1)
+        # Many sentences hold a comma, but hardly ever do all hold the same number.
+        if share >= (0.9 if may_be_prose and delimiter != "\t" else 0.3):
+            shares[delimiter] = share
     best = max(shares.values(), default=0)
     return next((delimiter for delimiter in shares if shares[delimiter] >= 0.7 * best), None)
 

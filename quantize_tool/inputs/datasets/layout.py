@@ -11,10 +11,11 @@ MAX_IMAGE_CHANNELS = 4
 
 
 def image_channels(options: DataOptions) -> int | None:
+    channels = options.channels
     if options.sample_shape and len(options.sample_shape) == 3:
-        channels: int | None = options.sample_shape[0]
-    else:
-        channels = options.channels or (options.preprocessing and options.preprocessing.channels)
+        channels = options.sample_shape[0]
+    elif channels is None and options.preprocessing:
+        channels = options.preprocessing.channels
     return channels if channels and channels <= MAX_IMAGE_CHANNELS else None
 
 

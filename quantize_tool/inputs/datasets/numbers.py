@@ -13,6 +13,7 @@ from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"}
+_FAILED_CALCULATION = re.compile(r"(?i:[-+]?inf(inity)?)|#[A-Z/0]+[!?]")
 _TRUTH = {"true": "1", "false": "0"}
 #: The minus sign of typeset text, and the spaces and apostrophes that group thousands.
 _PLAIN = str.maketrans({"\u2212": "-", **dict.fromkeys("\u00a0\u202f\u2009'\u2019", " ")})
@@ -51,11 +52,13 @@ class Column:
         for row, cell in enumerate(self.cells):
             if not cell or (not allow_words and is_missing(cell)):
                 found = f" ('{cell}')" if cell else ""
-                raise InputError(f"{self.place(row)} has no value{found}. Fill or remove the row.")
+                raise InputError(
+                    f"{self.place(row)} has no usable value{found}. Fill or remove the row."
+                )
 
 
 def is_missing(cell: str) -> bool:
-    return cell.casefold() in _MISSING
+    return cell.casefold() in _MISSING or bool(_FAILED_CALCULATION.fullmatch(cell))
 
 
 def looks_numeric(cell: str) -> bool:
@@ -115,7 +118,7 @@ def _read_carefully(column: Column, decimal_comma: bool) -> NDArray[np.float32]:
             if looks_numeric(cell):
                 problem = "whose decimal mark differs from the rest. Use one mark throughout."
             else:
-                problem = "which is not a number. Text needs a model with a tokenizer (hf:NAME)."
+                problem = "which is text. Remove the column, or use a model with a tokenizer."
                 if any(map(looks_numeric, column.cells)) or re.search(r"\d", cell):
                     problem = "which is not a plain number. Correct it, or remove the row."
             raise InputError(f"{column.place(row)} holds '{cell[:40]}', {problem}")

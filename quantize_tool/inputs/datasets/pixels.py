@@ -18,8 +18,7 @@ def white_level(values: Tensor, options: DataOptions) -> int | None:
     if values.dtype == torch.uint8:
         if options.integer_input or options.tokenizer is not None:
             return None
-        if values.max() > 1:
-            return 255
+        return 255 if values.max() > 1 else 1
     if options.preprocessing is None or values.dtype == torch.bool or values.min() < 0:
         return None  # Normalised pixels always include negative ones.
     if values.max() <= 1:
@@ -34,8 +33,10 @@ class PixelRows(Rows):
         is_image = pixels.dim() == 4 and pixels.shape[1] <= MAX_IMAGE_CHANNELS
         channels = pixels.shape[1] if is_image else 1
         self.repeats_grey = is_image and channels == 1 and image_channels(options) == 3
-        if not is_image or given.size == tuple(pixels.shape[2:]):
+        if not is_image:
             given = replace(given, size=None, crop_ratio=None)
+        elif given.size == tuple(pixels.shape[2:]):
+            given = replace(given, crop_ratio=None)
         self.preprocessing = given.for_channels(3 if self.repeats_grey else channels)
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class PixelRows(Rows):
 
     def take(self, indices: Sequence[int]) -> Batch:
         images = self._pixels[torch.as_tensor(indices, dtype=torch.int64)].float() / self._white
-        if self.preprocessing.size:
+        if self.preprocessing.size not in (None, tuple(images.shape[2:])):
             size, (rows, columns) = self.preprocessing.resize_plan(*images.shape[2:])
             mode = "bicubic" if self.preprocessing.interpolation == "bicubic" else "bilinear"
             images = functional.interpolate(images, size, mode=mode, antialias=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantize_tool.batches import Data
+from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 
 #: What the parts of a set are called, from the best for training to the best for evaluation.
@@ -66,7 +67,9 @@ def fingerprint(facts: Iterable[object]) -> str:
 
 def content_digest(path: Path) -> str:
     """Of a zip file's checksums, or else of the bytes: all of them up to 64 MiB, then a spread."""
-    if zipfile.is_zipfile(path):
+    with path.open("rb") as file:
+        is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+    if is_zip:
         with zipfile.ZipFile(path) as archive:
             # torch.save adds records that vary with the file's name.
             entries = [entry for entry in archive.infolist() if "/." not in entry.filename]

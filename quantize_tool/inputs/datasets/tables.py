@@ -11,7 +11,7 @@ import torch
 from quantize_tool.batches import LABEL_KEYS
 from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
-from quantize_tool.inputs.datasets.class_names import index_labels
+from quantize_tool.inputs.datasets.class_names import index_labels, unify_spellings
 from quantize_tool.inputs.datasets.columns import Table, find_table
 from quantize_tool.inputs.datasets.delimited import read_records
 from quantize_tool.inputs.datasets.labels import with_labels
@@ -51,6 +51,12 @@ def _named_label(table: Table, options: DataOptions) -> Column | None:
     return table.chosen("--label-column", str(options.label_column))
 
 
+def _is_unlabelled(table: Table, label: Column | None, options: DataOptions) -> bool:
+    """A test set often has a label column with nothing in it."""
+    left_blank = label is None and any(name in table.empty_names for name in (*_LABEL_NAMES, "y"))
+    return left_blank or options.label_column == "none"
+
+
 def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData:
     if options.text_column:
         raise InputError("--text-column needs a model with a tokenizer, such as hf:NAME.")
@@ -60,7 +66,7 @@ def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedD
     if row_numbers := [column for column in features if column.key in _ROW_NUMBER_NAMES]:
         notify(f"{table.path}: left out {some(row_numbers)}, taken to number the rows.")
         features = [column for column in features if column not in row_numbers]
-    if options.label_column == "none":
+    if _is_unlabelled(table, label, options):
         label = None
     elif label is None and len(features) > 1 and len(features) != wanted:
         label = _unnamed_label(features, table.path)
@@ -75,15 +81,20 @@ def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedD
             f"{table.path} has {len(features)} input column(s) ({some(features)}), but the model "
             f"takes {wanted} values. Remove the extra columns, or set --label-column."
         )
+    notify(f"{table.path}: the {len(features)} input(s), in order, are {some(features)}.")
     arrays: dict[str, Any] = {"x": np.stack(numbers[: len(features)], axis=1)}
     if label:
-        arrays["y"] = numbers[-1] if numeric_label else _class_names(label)
+        arrays["y"] = numbers[-1] if numeric_label else _class_names(label, notify)
     return rows_from_arrays(arrays, replace(options, input_names=("x",)), str(table.path), notify)
 
 
 def _unnamed_label(columns: list[Column], path: Path) -> Column:
     """The only column of words, or else the last."""
-    words = [column for column in columns if not _holds_numbers(column)]
+    words = [
+        column
+        for column in columns
+        if not _holds_numbers(column) and any(map(str.isalpha, column.cells[0]))
+    ]
     label = words[0] if len(words) == 1 else columns[-1]
     distinct, rows = len(set(label.cells)), len(label.cells)
     if rows > 10 and (distinct == 1 or (label in words and distinct > rows / 2)):
@@ -99,11 +110,9 @@ def _holds_numbers(column: Column) -> bool:
     return sum(map(looks_numeric, sample)) > len(sample) / 2
 
 
-def _class_names(column: Column) -> list[str]:
-    """Typed by hand, one class may be both Spam and spam."""
+def _class_names(column: Column, notify: Notify) -> list[str]:
     column.require_values(allow_words=True)
-    spellings = {cell.casefold(): cell for cell in sorted(set(column.cells))}
-    return [spellings[cell.casefold()] for cell in column.cells]
+    return unify_spellings(column.cells, str(column.path), notify)
 
 
 def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData:
@@ -111,7 +120,7 @@ def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData
     texts = _text_columns(table, label, options)
     others = [column for column in table.columns if column is not label and column not in texts]
     candidates = [column for column in others if column.key not in _ROW_NUMBER_NAMES]
-    if options.label_column == "none":
+    if _is_unlabelled(table, label, options):
         label = None
     elif label is None and len(candidates) > 1:
         raise InputError(
@@ -131,7 +140,9 @@ def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData
         return LoadedData(rows)
     if _holds_numbers(label):
         return LoadedData(with_labels(rows, torch.from_numpy(read_numbers([label], notify)[0])))
-    labels, names = index_labels(_class_names(label), options.class_names, str(table.path), notify)
+    labels, names = index_labels(
+        _class_names(label, notify), options.class_names, str(table.path), notify
+    )
     return LoadedData(with_labels(rows, labels), names)
 
 

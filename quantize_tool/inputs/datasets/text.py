@@ -1,7 +1,6 @@
 """Rows of text, tokenised a batch at a time by the model's own tokenizer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from quantize_tool.batches import Batch, Rows
 from quantize_tool.inputs.datasets.source import DataOptions
@@ -12,7 +11,8 @@ class TextRows(Rows):
 
     def __init__(self, columns: Sequence[Sequence[str]], options: DataOptions) -> None:
         self._columns = columns
-        self._tokenizer: Any = options.tokenizer
+        assert options.tokenizer is not None
+        self._tokenizer = options.tokenizer
         self.max_length: int = min(options.max_length, self._tokenizer.model_max_length)
         self._names = ["input_ids", "attention_mask"]
         # For a single text the segment IDs are all zero, which is their default.

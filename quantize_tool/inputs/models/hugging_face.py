@@ -9,11 +9,10 @@ import torch
 
 from quantize_tool.errors import InputError
 from quantize_tool.inputs.file_kinds import file_kind
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained, some
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import DOWNLOAD_FIX, import_library
-from quantize_tool.inputs.pickles.loading import TRUST_FIX
 
 
 def load_hugging_face(
@@ -32,6 +31,8 @@ def load_hugging_face(
         config = _read_config(transformers, name, arguments, trust)
         model_class, options = _model_class(transformers, config, trust)
         if pretrained:
+            if getattr(config, "dtype", None) not in (None, torch.float32):
+                notify(f"Converted {str(config.dtype).removeprefix('torch.')} weights to float32.")
             module, report = model_class.from_pretrained(
                 name, config=config, dtype=torch.float32, output_loading_info=True, **options
             )

@@ -9,9 +9,8 @@ from torch.export.passes import move_to_device_pass
 
 from quantize_tool.batches import Batch
 from quantize_tool.errors import InputError
-from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
 from quantize_tool.inputs.models.source import LoadedModel
-from quantize_tool.inputs.pickles.loading import TRUST_FIX
 
 
 def load_program(path: Path, *, trust: bool, notify: Notify) -> LoadedModel:

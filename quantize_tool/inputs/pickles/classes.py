@@ -21,6 +21,7 @@ _LIBRARIES = (
     *_LAYER_LIBRARIES,
     *("torch.nn", "torchvision.models", "timm.models"),
     *("transformers.activations", "transformers.pytorch_utils"),
+    *("quantize_tool.nn", "quantize_tool.schemes"),
 )
 #: Not modules, but parts of them.
 _HELPER_CLASSES = (
@@ -44,13 +45,14 @@ def is_module_class(value: object) -> bool:
 
 def library_class(full_name: str, *, may_be_called: bool) -> type | None:
     module_name, _, name = full_name.rpartition(".")
-    if not _is_within(module_name, _LAYER_LIBRARIES if may_be_called else _LIBRARIES):
+    libraries = _LAYER_LIBRARIES if may_be_called else _LIBRARIES
+    if not _is_within(module_name, libraries):
         return None
     library = module_name.partition(".")[0]
     with explained(f"The file needs {module_name}", f"Run `pip install -U {library}`."):
         found = getattr(importlib.import_module(module_name), name, None)
     # A library's module also holds whatever it has imported from elsewhere.
-    if not isinstance(found, type) or not _is_within(found.__module__, _LIBRARIES):
+    if not isinstance(found, type) or not _is_within(found.__module__, libraries):
         return None
     allowed = is_module_class(found) or issubclass(found, Enum) or full_name in _HELPER_CLASSES
     return found if allowed else None

@@ -12,13 +12,12 @@ from torch._weights_only_unpickler import _get_allowed_globals
 
 from quantize_tool.errors import InputError
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
-from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
+from quantize_tool.inputs.pickles.attribute_names import check_attribute_names
 from quantize_tool.inputs.pickles.classes import UserClasses, is_module_class, library_class
 from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
 from quantize_tool.inputs.pickles.scan import Scan, scan_checkpoint
 from quantize_tool.inputs.user_code import add_to_path
-
-TRUST_FIX = "If you trust its source, add --trust."
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,15 @@ def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> A
     ]
     with torch.serialization.safe_globals([*allowed, *UNNAMED_TYPES]):
         try:
-            return _load(path, weights_only=True)
+            value = _load(path, weights_only=True)
         except InputError as error:
             if not isinstance(error.__cause__, pickle.UnpicklingError):
                 raise
             raise InputError(
                 f"{path} holds objects that cannot be read safely, so it was refused. {TRUST_FIX}"
             ) from error
+    check_attribute_names(value, path)
+    return value
 
 
 def _allowed_names(path: Path, scan: Scan, user_classes: UserClasses) -> dict[str, Any]:

@@ -9,13 +9,14 @@ import re
 import types
 from enum import EnumMeta
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from quantize_tool.errors import InputError
+from quantize_tool.inputs.messages import TRUST_FIX
 
 _TENSOR_FUNCTIONS = (
     *("celu", "elu", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh"),
@@ -25,7 +26,6 @@ _TENSOR_FUNCTIONS = (
     *("avg_pool1d", "avg_pool2d", "adaptive_avg_pool2d", "dropout", "interpolate", "normalize"),
 )
 _TORCH_FUNCTION_OWNER = object()
-_NUMPY_ARRAY_TYPE = object()
 
 
 def _restricted_getattr(owner: object, name: str) -> object:
@@ -36,7 +36,7 @@ def _restricted_getattr(owner: object, name: str) -> object:
         return owner.__members__[name]
     raise InputError(
         f"The file looks up the attribute {name!r}, which could run code, so it was refused. "
-        "If you trust its source, add --trust."
+        f"{TRUST_FIX}"
     )
 
 
@@ -47,7 +47,7 @@ class _Dtype:
         if not re.fullmatch(r"[biufcSU]\d+", code):
             raise InputError(
                 f"The file holds a NumPy array of type {code!r}, which is not plain data, so it "
-                "was refused. If you trust its source, add --trust."
+                f"was refused. {TRUST_FIX}"
             )
         self.dtype = np.dtype(code)
 
@@ -65,6 +65,11 @@ class _Array(np.ndarray[Any, Any]):
     def __setstate__(self, state: Any) -> None:
         version, shape, dtype, fortran_order, content = state
         super().__setstate__((version, shape, _real_dtype(dtype), fortran_order, content))
+
+
+def _array_constructor(*_arguments: object) -> NoReturn:
+    """An honest pickle only names ndarray. Called, it can lay an object array over raw bytes."""
+    raise InputError(f"The file calls numpy.ndarray itself, so it was refused. {TRUST_FIX}")
 
 
 def _blank_array(*_ignored: object) -> _Array:
@@ -99,7 +104,7 @@ PLAIN_DATA: dict[str, Any] = {
     "lightning.pytorch.utilities.parsing.AttributeDict": dict,
     "pytorch_lightning.utilities.parsing.AttributeDict": dict,
     "numpy.dtype": _Dtype,
-    "numpy.ndarray": _NUMPY_ARRAY_TYPE,
+    "numpy.ndarray": _array_constructor,
     **{f"numpy.{core}.multiarray._reconstruct": _blank_array for core in ("core", "_core")},
     **{f"numpy.{core}.multiarray.scalar": _scalar for core in ("core", "_core")},
     "torch._VariableFunctionsClass": _TORCH_FUNCTION_OWNER,
