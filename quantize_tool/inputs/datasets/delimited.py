@@ -6,6 +6,7 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from quantize_tool.inputs.messages import Notify
 #: The comma is last because it also occurs inside the numbers and text of the others' files.
 _DELIMITERS = "\t;|,"
 _SAMPLE_LINES = 500
+_SHARED_CELLS = 4096
 #: UTF-32 comes first, as its little-endian mark begins with UTF-16's.
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -105,9 +107,11 @@ def _split_quoted(lines: list[str], delimiter: str, path: Path) -> list[Record]:
     unpadded = (padding.sub('"', line) for line in lines)
     reader = csv.reader(unpadded, delimiter=delimiter, skipinitialspace=True, strict=True)
     records, line = [], 1
+    # Pixels and labels repeat a few values, and a string for each cell would fill the memory.
+    stripped = lru_cache(_SHARED_CELLS)(str.strip)
     try:
         for cells in reader:
-            records.append(Record(line, [cell.strip() for cell in cells]))
+            records.append(Record(line, list(map(stripped, cells))))
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(

@@ -67,8 +67,8 @@ def _as_data(
     is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not is_indexed or isinstance(value, tuple | dict | str):
         raise InputError(
-            f"{spec} gives an object of type {type(value).__name__}. Name a Dataset that has a length, an "
-            "IterableDataset, a DataLoader, or a function that returns one."
+            f"{spec} gives an object of type {type(value).__name__}. Name a Dataset that has a "
+            "length, an IterableDataset, a DataLoader, or a function that returns one."
         )
     return _DatasetRows(value, range(len(value)), torch_data.default_collate, clean, spec)
 

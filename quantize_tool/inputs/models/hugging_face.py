@@ -34,7 +34,12 @@ def load_hugging_face(
             if getattr(config, "dtype", None) not in (None, torch.float32):
                 notify(f"Converted {str(config.dtype).removeprefix('torch.')} weights to float32.")
             module, report = model_class.from_pretrained(
-                name, config=config, dtype=torch.float32, output_loading_info=True, **options
+                name,
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # Refused below, with the names.
+                **options,
             )
             _check_complete(name, report, notify)
         else:
@@ -88,9 +93,10 @@ def _model_class(transformers: Any, config: Any, trust: bool) -> tuple[Any, dict
 
 
 def _check_complete(name: str, report: Mapping[str, Any], notify: Notify) -> None:
-    if missing := sorted(report["missing_keys"]):
+    misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    if missing := sorted([*report["missing_keys"], *misshapen]):
         raise InputError(
-            f"{name} has no weights for {some(missing)}, which would stay random. Check "
+            f"{name} has no weights that fit {some(missing)}, which would stay random. Check "
             "'architectures' in its config.json, and any --model-arg."
         )
     if unused := sorted(report["unexpected_keys"]):

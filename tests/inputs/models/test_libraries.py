@@ -83,10 +83,12 @@ def test_hugging_face_as_the_definition(model_from, text_model):
         model_from("m.pt", "hf:tiny.v1", n_layerz=2)
 
 
-def test_a_missing_head_is_not_left_random(model_from, text_model):
+def test_a_head_is_never_left_random(model_from, text_model):
+    with pytest.raises(InputError, match=r"no weights that fit score\.weight"):
+        model_from("tiny.v1", num_labels=5)
     weights = {key: value for key, value in text_model.state_dict().items() if "score" not in key}
     safetensors.torch.save_file(weights, "tiny.v1/model.safetensors", {"format": "pt"})
-    with pytest.raises(InputError, match=r"no weights for score\.weight"):
+    with pytest.raises(InputError, match=r"no weights that fit score\.weight"):
         model_from("tiny.v1")
 
 
