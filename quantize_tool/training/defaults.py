@@ -1,0 +1,66 @@
+"""The recipe for a run, from the model and the amount of data. docs/training.md says why."""
+
+import math
+from dataclasses import dataclass
+
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.training.anatomy import LAYER_NORMS, is_transformer, tracked_norms, work_per_row
+from quantize_tool.training.feeding import Feeder
+from quantize_tool.training.objective import Objective
+from quantize_tool.training.optimizer import typical_magnitude
+from quantize_tool.training.settings import Settings
+from quantize_tool.training.task import Task
+
+#: Below this many rows the labels would be learnt by heart, and the teacher matters more.
+FEW_ROWS = 4000
+_EPOCHS = 2
+_FEW_ROW_STEPS = 1200
+#: Multiply-adds of forward passes to spend on few rows.
+_FEW_ROW_BUDGET = 2e12
+_MOST_CHECKS = 10
+
+
+@dataclass(frozen=True)
+class Schedule:
+    objective: Objective
+    learning_rate: float
+    steps: int
+    steps_per_check: int
+    augments: bool
+    #: False trains the eval graph: no dropout, and BatchNorm on its calibrated statistics.
+    train_mode: bool
+
+
+def choose_schedule(
+    model: QuantizedModel, feeder: Feeder, task: Task, settings: Settings, distils: bool, features: bool
+) -> Schedule:
+    """`distils` says that there is a teacher, and `features` that its insides can be matched."""
+    labelled = feeder.first.labels is not None
+    per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
+    is_few = feeder.row_count < FEW_ROWS and distils
+    if settings.epochs is not None:
+        steps = settings.epochs * per_epoch
+    else:
+        affordable = _FEW_ROW_BUDGET / (work_per_row(model) * feeder.batch_size * settings.accumulate)
+        steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
+    transformer = is_transformer(model)
+    share_of_magnitude = 0.004 if transformer else 0.04 if tracked_norms(model) else 0.02
+    if is_few:
+        share_of_magnitude *= 0.25
+    matched = LAYER_NORMS if transformer else ()
+    objective = Objective(
+        task,
+        label_weight=0.0 if not labelled else 0.5 if distils else 1.0,
+        teacher_weight=0.0 if not distils else 0.5 if labelled else 1.0,
+        features=matched if features and distils else (),
+        user_loss=settings.loss,
+    )
+    has_floats = any(x.is_floating_point() for x in feeder.first.feed.values())
+    return Schedule(
+        objective,
+        settings.learning_rate or share_of_magnitude * typical_magnitude(model),
+        steps,
+        steps_per_check=per_epoch * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
+        augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
+        train_mode=not transformer or not distils,
+    )

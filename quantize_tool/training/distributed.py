@@ -1,0 +1,80 @@
+"""Several processes under torchrun. Every function also works for a single one."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from quantize_tool.errors import InputError
+
+
+def _active() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if _active() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _active() else 1
+
+
+def choose_device(name: str) -> torch.device:
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    if name == "auto":
+        name = next(kind for kind, found in present.items() if found)
+    if name not in present:
+        raise InputError(f"Unknown device '{name}'. Choose from auto, cpu, cuda, mps.")
+    if not present[name]:
+        raise InputError(f"PyTorch finds no {name} device here. Use --device cpu.")
+    if name == "cuda":
+        return torch.device(name, int(os.environ.get("LOCAL_RANK", "0")))
+    return torch.device(name)
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the group that torchrun describes in the environment, if there is one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or _active():
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def agree(tensors: Iterable[Tensor]) -> None:
+    """Give every process the first one's values."""
+    for tensor in tensors if _active() else ():
+        dist.broadcast(tensor.detach(), 0)
+
+
+def largest(values: Sequence[float]) -> list[float]:
+    """Each value's maximum over the processes, so that all take the same decision."""
+    if not _active():
+        return list(values)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    merged = torch.tensor(values, dtype=torch.float64, device=device)
+    dist.all_reduce(merged, dist.ReduceOp.MAX)
+    return [float(value) for value in merged]
+
+
+def from_first(value: Any) -> Any:
+    """The first process's value. Only it reads and writes files, so nodes need share no disk."""
+    holder = [value]
+    if _active():
+        dist.broadcast_object_list(holder, 0)
+    return holder[0]

@@ -1,0 +1,186 @@
+"""Batches for one model: on its device, under its input names, in a repeatable order."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, TensorDataset, default_collate
+
+from quantize_tool.batches import Batch, Data, Rows, SubsetRows, as_batch, in_order
+from quantize_tool.errors import InputError
+from quantize_tool.graph.calling import Feed
+from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
+from quantize_tool.training import distributed
+
+
+@dataclass(frozen=True)
+class Sample:
+    feed: Feed
+    labels: Tensor | None
+    #: The rows' numbers, where the data has any.
+    rows: Sequence[int] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.feed.values())))
+
+
+def seed_for(*parts: object) -> int:
+    """Randomness depends on the position in the run alone, so a resume has none to restore."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+class Feeder:
+    def __init__(self, model: QuantizedModel, data: Data, batch_size: int) -> None:
+        if isinstance(data, Iterator):
+            raise InputError("The data can be read only once. Pass a DataLoader or a list.")
+        if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
+            raise InputError("The data is not in batches. Wrap it in a torch DataLoader.")
+        self.model, self.data, self.batch_size = model, data, batch_size
+        self.device = device_of(model)
+        self._specs = model.quantization.capture.inputs
+
+    def with_data(self, data: Data) -> "Feeder":
+        return Feeder(self.model, data, self.batch_size)
+
+    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> Sample:
+        calling = self.model.quantization.capture.calling
+        # Synthetic rows are named after the flat inputs, which nested arguments are not.
+        is_flat = not batch.args and batch.kwargs.keys() == set(calling.names)
+        feed = {name: batch.kwargs[name] for name in calling.names} if is_flat else calling.feed(batch)
+        check_feed(self.model, feed)
+        for spec in self._specs:
+            dtype = getattr(torch, spec.dtype)
+            if feed[spec.name].is_floating_point() != dtype.is_floating_point:
+                raise InputError(
+                    f"Input {spec.name} is {feed[spec.name].dtype} in the data, but the model "
+                    f"takes {dtype}. Convert the data."
+                )
+            feed[spec.name] = feed[spec.name].to(self.device, dtype)
+        return Sample(feed, None if batch.labels is None else batch.labels.to(self.device), rows)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for batch in in_order(self.data, self.batch_size, len(self._specs)):
+            yield self.sample(batch)
+
+    @cached_property
+    def first(self) -> Sample:
+        found = next(iter(self), None)
+        if found is None:
+            raise InputError("The data has no rows. Give at least one batch.")
+        return found
+
+    @cached_property
+    def batches_per_epoch(self) -> int:
+        """For each process. Spare rows are spread over the batches, so that none is tiny."""
+        if isinstance(self.data, Rows):
+            return max(1, len(self.data) // (self.batch_size * distributed.world_size()))
+        try:
+            count = len(self.data)  # type: ignore[arg-type]
+        except TypeError:
+            count = sum(1 for _ in self.data)
+        return max(1, count // distributed.world_size())
+
+    @property
+    def row_count(self) -> int:
+        """Exact for rows, an estimate for a loader."""
+        if isinstance(self.data, Rows):
+            return len(self.data)
+        return self.batches_per_epoch * distributed.world_size() * len(self.first)
+
+    def shuffled(self, seed: int, start: int = 0) -> Iterator[Sample]:
+        """This process's batches, epoch after epoch, from batch number `start`."""
+        first_epoch, skip = divmod(start, self.batches_per_epoch)
+        for epoch in itertools.count(first_epoch):
+            yield from self._epoch(seed_for(seed, epoch), skip if epoch == first_epoch else 0)
+
+    def _epoch(self, seed: int, skip: int, shard: bool = True) -> Iterator[Sample]:
+        rank, ranks = (distributed.rank(), distributed.world_size()) if shard else (0, 1)
+        count = self.batches_per_epoch
+        if isinstance(self.data, Rows):
+            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
+            share = order[rank % len(order) :: ranks]
+            for number, rows in list(enumerate(share.tensor_split(count)))[skip:]:
+                _seed_augmentation(seed_for(seed, number, rank))
+                yield self.sample(self.data.take(rows.tolist()), rows.tolist())
+            return
+        _seed_augmentation(seed)
+        batches = in_order(self.data, self.batch_size, len(self._specs))
+        for number in range(count * ranks):
+            _seed_augmentation(seed_for(seed, number))
+            batch = next(batches, None)
+            if batch is None:
+                raise InputError("The loader gave fewer batches than its length says. Correct it.")
+            if number % ranks == rank and number // ranks >= skip:
+                yield self.sample(batch)
+
+    def some(self, rows: int, seed: int) -> Iterator[Sample]:
+        """About `rows` rows from all over the data, the same in every process."""
+        samples: Any = self._epoch(seed_for(seed, "some"), 0, shard=False)
+        if isinstance(self.data, Rows):
+            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
+            _seed_augmentation(seed)
+            samples = self.with_data(SubsetRows(self.data, order[:rows].tolist()))
+        for sample in samples:
+            yield sample
+            if (rows := rows - len(sample)) <= 0:
+                return
+
+
+def _seed_augmentation(seed: int) -> None:
+    """A user's Dataset may draw from any of the three global generators."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Seed the global generators for the block, and hand them back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng():
+        _seed_augmentation(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:
+    """The rows to train on, and those on which to choose the best epoch, if any can be spared."""
+    if not isinstance(data, Rows) or len(data) < 100:
+        return data, None
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)).tolist()
+    count = min(max(len(data) // 20, 10), 1000)
+    return SubsetRows(data, order[count:]), SubsetRows(data, sorted(order[:count]))
+
+
+class LoaderRows(Rows):
+    """The rows behind a plain DataLoader, so that some can be held out."""
+
+    def __init__(self, loader: DataLoader[Any], input_count: int) -> None:
+        self._loader, self._input_count = loader, input_count
+        self.repeatable = type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+
+    @staticmethod
+    def fits(data: Any) -> bool:
+        """A sampler or workers of the user's own choosing are theirs to keep."""
+        if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
+            return False
+        is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)
+        return is_plain and len(data.sampler) == len(data.dataset)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return len(self._loader.dataset)  # type: ignore[arg-type]
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        items = [self._loader.dataset[index] for index in indices]
+        return as_batch(self._loader.collate_fn(items), self._input_count)

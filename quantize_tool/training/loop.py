@@ -1,0 +1,227 @@
+"""The training loop: steps, checks that keep the best state, saving and resuming."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from quantize_tool.errors import QuantizeError
+from quantize_tool.graph.model import QuantizedModel, device_of
+from quantize_tool.training import distributed
+from quantize_tool.training.augmenting import augment
+from quantize_tool.training.defaults import Schedule
+from quantize_tool.training.feeding import Feeder, Sample, seed_for
+from quantize_tool.training.norms import reestimate_norms
+from quantize_tool.training.optimizer import (
+    make_optimizer,
+    optimizer_tensors,
+    restore_optimizer,
+    set_rate,
+)
+from quantize_tool.training.settings import PRECISIONS, Listener, Settings
+from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
+from quantize_tool.training.teacher import Runner, Teacher
+
+SAVE_SECONDS = 180
+_NORM_ROWS = 4096
+
+
+@dataclass
+class History:
+    """How a fine-tuning run went."""
+
+    #: The loss of each step.
+    losses: list[float] = field(default_factory=list)
+    #: (step, score) at each check on held-out rows; higher is better. Step 0 is calibration alone.
+    checks: list[tuple[int, float]] = field(default_factory=list)
+    #: The step whose state the model has.
+    kept_step: int = 0
+    learning_rate: float = 0.0
+
+
+class _StepLoss(nn.Module):
+    """The whole forward pass as one module, which DistributedDataParallel needs."""
+
+    def __init__(self, model: QuantizedModel, teacher: Teacher, schedule: Schedule) -> None:
+        super().__init__()
+        self.model, self._teacher, self._schedule = model, teacher, schedule
+        self._runner = Runner(model)
+
+    def forward(self, sample: Sample) -> Tensor:
+        objective = self._schedule.objective
+        if self._schedule.augments:
+            varied = augment(sample)
+            if objective.label_weight:
+                return (self._loss(sample) + self._loss(varied)) / 2
+            sample = varied
+        return self._loss(sample)
+
+    def _loss(self, sample: Sample) -> Tensor:
+        objective = self._schedule.objective
+        theirs = self._teacher(sample, objective.features) if objective.teacher_weight else None
+        return objective(self.model, sample, self._runner(sample.feed, objective.features), theirs)
+
+
+@dataclass
+class Trainer:
+    model: QuantizedModel
+    teacher: Teacher
+    feeder: Feeder
+    schedule: Schedule
+    settings: Settings
+    listener: Listener
+    store: Store
+    name: str
+    #: Scores the model as it stands; None if no rows are held out.
+    judge: Callable[[], float] | None
+
+    def run(self, saved: Entry | None) -> History:
+        self._history = History(learning_rate=self.schedule.learning_rate)
+        self._optimizer = make_optimizer(self.model, self.schedule.learning_rate)
+        device = device_of(self.model)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.settings.precision == "fp16")
+        self._best: dict[str, Tensor] = {}
+        if saved is None:
+            self._check()
+            self._save()
+        else:
+            self._restore(saved)
+        if saved is None or not saved[1]["finished"]:
+            with _interruptions(self.store.folder is not None) as interrupted:
+                self._train(interrupted)
+            self.model.load_state_dict(self._best)
+            self._save(finished=True)
+        self.model.zero_grad()
+        return self._history
+
+    def _train(self, interrupted: threading.Event) -> None:
+        schedule, losses = self.schedule, self._history.losses
+        if len(losses) == schedule.steps:
+            return
+        repeats = schedule.steps * self.settings.accumulate > self.feeder.batches_per_epoch
+        caches = repeats and not schedule.objective.features and not schedule.augments
+        caches = caches and bool(schedule.objective.teacher_weight)
+        self.teacher.remember(self.feeder if caches and self.settings.deadline == math.inf else None)
+        step_loss: nn.Module = _StepLoss(self.model, self.teacher, schedule)
+        if distributed.world_size() > 1:
+            step_loss = nn.parallel.DistributedDataParallel(
+                step_loss, find_unused_parameters=True, broadcast_buffers=False
+            )
+        samples = self.feeder.shuffled(self.settings.seed, len(losses) * self.settings.accumulate)
+        started = last_save = time.monotonic()
+        first_done = done = len(losses) / schedule.steps
+        while done < 1:
+            set_rate(self._optimizer, done + min(0.5 / schedule.steps, (1 - done) / 2))
+            loss, rows = self._step(step_loss, samples)
+            now = time.monotonic()
+            # Keep the time of the last check free.
+            allowed = max(self.settings.deadline - self._check_seconds - started, 1e-9)
+            by_clock = first_done + (1 - first_done) * (now - started) / allowed
+            by_clock, diverged, must_save, must_stop = distributed.largest(
+                [by_clock, not math.isfinite(loss), now - last_save > SAVE_SECONDS, interrupted.is_set()]
+            )
+            if diverged:
+                self.model.load_state_dict(self._best)
+                raise QuantizeError(
+                    f"The loss is not finite at step {len(losses) + 1}. The model keeps its last "
+                    f"good state, from step {self._history.kept_step}. Lower the learning rate "
+                    f"(it was {schedule.learning_rate:.2g}), and check the data for huge values."
+                )
+            losses.append(loss)
+            done = min(max(len(losses) / schedule.steps, by_clock), 1)
+            self.listener.progress("Fine-tuning", done, loss, rows * distributed.world_size())
+            is_check = len(losses) % schedule.steps_per_check == 0 or done == 1
+            if is_check:
+                self._check()
+            if (is_check or must_save or must_stop) and done < 1:
+                self._save()
+                last_save = time.monotonic()
+            if must_stop and done < 1:
+                raise KeyboardInterrupt
+        self.teacher.remember(None)
+
+    def _step(self, step_loss: nn.Module, samples: Iterator[Sample]) -> tuple[float, int]:
+        settings, step = self.settings, len(self._history.losses)
+        if self.model.training != self.schedule.train_mode:
+            self.model.train(self.schedule.train_mode)
+        self._optimizer.zero_grad()
+        total, rows = 0.0, 0
+        for part in range(settings.accumulate):
+            sample = next(samples)
+            torch.manual_seed(seed_for(settings.seed, step, part, distributed.rank()))
+            is_last = part == settings.accumulate - 1
+            with (contextlib.nullcontext if is_last else getattr(step_loss, "no_sync", contextlib.nullcontext))():
+                dtype = PRECISIONS[settings.precision]
+                with torch.autocast(self.feeder.device.type, dtype, enabled=dtype != torch.float32):
+                    loss = step_loss(sample) / settings.accumulate
+                torch.autograd.backward(self._scaler.scale(loss))
+            total, rows = total + float(loss.detach()), rows + len(sample)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        return total, rows
+
+    def _check(self) -> None:
+        """Refresh BatchNorm, score the model, and keep its state if it is the best so far."""
+        history, started = self._history, time.monotonic()
+        step = len(history.losses)
+        if step and self.schedule.train_mode:
+            rows = min(_NORM_ROWS, max(256, step * self.feeder.batch_size // 8))
+            runner = Runner(self.model)
+            samples = self.feeder.some(rows, self.settings.seed)
+            reestimate_norms(self.model, (runner.prepare(sample.feed) for sample in samples))
+        self.model.eval()
+        state = self.model.state_dict()
+        distributed.agree(state.values())
+        is_best = all(bool(tensor.isfinite().all()) for tensor in self.model.parameters())
+        if self.judge is not None:
+            score = distributed.from_first(self.judge())
+            is_best = is_best and score == score and all(not score < s for _, s in history.checks)
+            history.checks.append((step, score))
+        if is_best or not self._best:
+            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            history.kept_step = step
+        self._check_seconds = 2 * (time.monotonic() - started)
+
+    def _save(self, finished: bool = False) -> None:
+        tensors = with_prefix("best", self._best)
+        if not finished and self._history.losses:
+            tensors |= with_prefix("model", self.model.state_dict())
+            tensors |= with_prefix("optimizer", optimizer_tensors(self._optimizer))
+        facts = {"history": asdict(self._history), "scaler": self._scaler.state_dict()}
+        self.store.save(self.name, tensors, facts | {"finished": finished})
+
+    def _restore(self, saved: Entry) -> None:
+        tensors, facts = saved
+        self._history, self._check_seconds = History(**facts["history"]), 0.0
+        self._history.checks = [(step, score) for step, score in self._history.checks]
+        self._best = under_prefix("best", tensors)
+        self.model.load_state_dict(under_prefix("model", tensors) or self._best)
+        restore_optimizer(self._optimizer, under_prefix("optimizer", tensors))
+        self._scaler.load_state_dict(facts["scaler"])
+
+
+@contextlib.contextmanager
+def _interruptions(catch: bool) -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a flag, so that the step can end and be saved first."""
+    event = threading.Event()
+    if not catch or threading.current_thread() is not threading.main_thread():
+        yield event
+        return
+
+    def flag(*_: object) -> None:
+        if event.is_set():
+            raise KeyboardInterrupt
+        event.set()
+
+    previous = {number: signal.signal(number, flag) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield event
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,73 @@
+"""The training loss: labels, the teacher's outputs and the teacher's features."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.structure import fill_tensors
+from quantize_tool.training.feeding import Sample
+from quantize_tool.training.task import Task, relative_error
+from quantize_tool.training.teacher import Result
+
+
+def structured(model: QuantizedModel, outputs: dict[str, Tensor]) -> Any:
+    """Outputs as the user's forward returns them."""
+    captured = model.quantization.capture
+    return fill_tensors((captured.training if model.training else captured.evaluation).template, outputs)
+
+
+@dataclass(frozen=True)
+class Objective:
+    task: Task
+    label_weight: float
+    teacher_weight: float
+    temperature: float = 2.0
+    #: The operators whose values are matched with the teacher's.
+    features: tuple[str, ...] = ()
+    feature_weight: float = 1.0
+    user_loss: Callable[[Any, Tensor], Tensor] | None = None
+
+    def __call__(
+        self, model: QuantizedModel, sample: Sample, ours: Result, theirs: Result | None
+    ) -> Tensor:
+        terms = []
+        if self.label_weight and sample.labels is not None:
+            if self.user_loss is not None:
+                loss = self.user_loss(structured(model, ours.outputs), sample.labels)
+            else:
+                loss = self.task.label_loss(self.task.main(ours.outputs), sample.labels)
+            terms.append(self.label_weight * loss)
+        if theirs is not None:
+            terms.append(self.teacher_weight * self.distillation(ours, theirs))
+            if ours.features and len(ours.features) == len(theirs.features):
+                pairs = zip(ours.features, theirs.features, strict=True)
+                errors = [relative_error(*_unpadded(pair, sample)) for pair in pairs]
+                terms.append(self.feature_weight * torch.stack(errors).mean())
+        return torch.stack(terms).sum()
+
+    def distillation(self, ours: Result, theirs: Result) -> Tensor:
+        found, expected = self.task.main(ours.outputs), self.task.main(theirs.outputs)
+        terms = []
+        if self.task.kind == "classes":
+            soft, target = ((x / self.temperature).log_softmax(1) for x in (found, expected))
+            divergence = F.kl_div(soft, target, reduction="batchmean", log_target=True)
+            terms.append(divergence * self.temperature**2)
+        if self.task.kind != "classes" or not self.task.is_certain:
+            # The divergence ignores a shift of all outputs, which matters unless they are logits.
+            terms.append(relative_error(found, expected))
+        for name, output in theirs.outputs.items():
+            if name != self.task.output and name in ours.outputs and output.is_floating_point():
+                terms.append(relative_error(ours.outputs[name], output))
+        return torch.stack(terms).sum()
+
+
+def _unpadded(pair: tuple[Tensor, Tensor], sample: Sample) -> tuple[Tensor, Tensor]:
+    mask = sample.feed.get("attention_mask")
+    if mask is None or mask.shape != pair[0].shape[:-1]:
+        return pair
+    return pair[0][mask != 0], pair[1][mask != 0]

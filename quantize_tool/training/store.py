@@ -1,0 +1,82 @@
+"""The saved state of a run, from which it can resume."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from quantize_tool.checkpoint import read_json_header, write_tensors
+from quantize_tool.errors import InputError
+from quantize_tool.training import distributed
+
+STATE_VERSION = 1
+_IDENTITY = "settings"
+Entry = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+class Store:
+    """Named entries of tensors and JSON facts in one folder. Without a folder it keeps nothing."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+
+    def open(self, identity: dict[str, Any], resume: bool) -> bool:
+        """Begin a run; True if it continues a saved one. `identity` is what must not differ."""
+        saved = self.load(_IDENTITY)
+        has_work = distributed.from_first(len(self._entries()) > 1)
+        if saved is not None and has_work:
+            if not resume:
+                raise InputError(
+                    f"{self.folder} holds an unfinished run. Add --resume to continue it, or "
+                    "delete that folder to start again."
+                )
+            for key, value in identity.items():
+                if saved[1].get(key) != value:
+                    raise InputError(
+                        f"Cannot resume: {key} was {saved[1].get(key)}, and is now {value}. Use "
+                        f"the same command, or delete {self.folder} to start again."
+                    )
+            return True
+        self.save(_IDENTITY, {}, identity)
+        return False
+
+    def _entries(self) -> list[Path]:
+        return sorted(self.folder.glob("*.state")) if self.folder else []
+
+    def save(self, name: str, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
+        if self.folder is not None and distributed.rank() == 0:
+            self.folder.mkdir(exist_ok=True)
+            header = {"state_version": STATE_VERSION, "facts": facts}
+            write_tensors(self.folder / f"{name}.state", tensors, header)
+
+    def load(self, name: str) -> Entry | None:
+        if self.folder is None:
+            return None
+        path, entry = self.folder / f"{name}.state", None
+        if distributed.rank() == 0 and path.exists():
+            facts = read_json_header(path, "state", STATE_VERSION)["facts"]
+            entry = safetensors.torch.load_file(path), facts
+        shared: Entry | None = distributed.from_first(entry)
+        return shared
+
+    def remove(self, keep_work: bool = False) -> None:
+        """Delete what a run put in the folder, and the folder if nothing else is there."""
+        if self.folder is None or distributed.rank() or (keep_work and len(self._entries()) > 1):
+            return
+        for entry in self._entries():
+            entry.unlink()
+        for draft in self.folder.glob(".quantize-tool-*"):
+            shutil.rmtree(draft)
+        if self.folder.is_dir() and not any(self.folder.iterdir()):
+            self.folder.rmdir()
+
+
+def with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}/"
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
