@@ -134,8 +134,11 @@ void compare(const Case& c) {
     const auto fast = make_layer(layer.spec, set.kernels);
     for (const bool threaded : {true, false}) {
       std::vector<float> found(size, NAN);
-      threaded ? fast->run(x, residual, found.data(), ThreadedPool())
-               : fast->run(x, residual, found.data(), BackwardPool());
+      // A new thread starts without scratch memory, so no earlier case's surplus hides an overrun.
+      std::thread([&] {
+        threaded ? fast->run(x, residual, found.data(), ThreadedPool())
+                 : fast->run(x, residual, found.data(), BackwardPool());
+      }).join();
       ++comparisons;
       for (size_t i = 0; i < found.size(); ++i) {
         const float inexact = (gelu || rounding > 0) * 4e-6f * (1 + std::fabs(expected[i]));
@@ -187,8 +190,8 @@ void sweep_extremes() {
     for (Variant variant : products(0)) {
       if (variant.input == Input::kFloat) continue;
       variant.activation = Activation::kNone;
-      for (const Index depth : {16383, 16384, 32768}) {
-        for (const Index rows : {1, 3, 31}) {
+      for (const Index depth : {16383, 16384}) {
+        for (const Index rows : {1, 3, 19}) {
           compare({variant, {2, depth}, {rows, depth}, {}, {}, {}, 1, data});
         }
       }

@@ -1,0 +1,68 @@
+"""Sessions on a single layer, through the kernel library or through the layer's function."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from onnxruntime import InferenceSession
+
+from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.runtime import library_path
+from quantize_tool.runtime.session import create_session, session_options
+from tests.layer_models import single_layer_model
+
+ENCODINGS = ["binary", "ternary"]
+INPUT_KINDS = ["float", "int8", "ternary", "binary"]
+VECTOR_SETS = ["avx512", "avx2", "neon"]
+
+
+def kernel_model(layer):
+    """Without its functions the node cannot run at all unless the library takes it."""
+    model = single_layer_model(layer, KERNEL_DOMAIN)
+    del model.functions[:]
+    return model
+
+
+def load(model, instruction_set="", threads=1):
+    options = session_options(threads=threads, kernels=False)
+    options.log_severity_level = 4
+    # .ci/kernels names a sanitized build.
+    library = os.environ.get("KERNEL_LIBRARY_UNDER_TEST") or library_path()
+    options.register_custom_ops_library(library)
+    with mock.patch.dict(os.environ, QUANTIZE_TOOL_ISA=instruction_set):
+        return InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def kernel_session(layer, instruction_set="", threads=1):
+    try:
+        return load(kernel_model(layer), instruction_set, threads)
+    except Exception as error:
+        if "but this processor runs" in str(error):
+            pytest.skip(f"this processor lacks {instruction_set}")
+        raise
+
+
+def function_session(layer):
+    return create_session(single_layer_model(layer, KERNEL_DOMAIN).SerializeToString(), threads=1)
+
+
+def output_shape(layer, shape):
+    outputs, _, *window = layer.weight_shape
+    if layer.kind == "Linear":
+        return (*shape[:-1], outputs)
+    padded = np.add(shape[2:], np.reshape(layer.pads, (2, -1)).sum(0))
+    spans = (np.array(window) - 1) * layer.dilations + 1
+    return (shape[0], outputs, *((padded - spans) // layer.strides + 1))
+
+
+def random_feed(layer, shape, seed=0):
+    rng = np.random.default_rng(seed)
+    feed = {"x": rng.standard_normal(shape, np.float32)}
+    if layer.has_residual:
+        feed["residual"] = rng.standard_normal(output_shape(layer, shape), np.float32)
+    return feed
+
+
+def run(session, feed):
+    return session.run(None, feed)[0]
