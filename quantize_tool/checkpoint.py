@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import safetensors
@@ -10,16 +10,20 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.errors import InputError, QuantizeError, first_line
-from quantize_tool.files import replacing
+from quantize_tool.errors import InputError, first_line
+from quantize_tool.files import replacing, write_failure
 from quantize_tool.graph.calling import Bound, InputSpec
-from quantize_tool.graph.capture import capture
+from quantize_tool.graph.capture import Capture, capture
 from quantize_tool.graph.model import QuantizedModel, copy_state
+from quantize_tool.graph.nodes import arguments, op_name
 from quantize_tool.graph.plan import Choice
 from quantize_tool.graph.structure import Slot, map_leaves
 
 CHECKPOINT_VERSION = 1
 _HEADER_KEY = "quantize_tool"
+_ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
+_ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
+_ADVICE = "Give the architecture that was converted, with the same constructor arguments."
 StrPath = str | os.PathLike[str]
 
 
@@ -30,27 +34,36 @@ class Header:
     arguments: dict[str, Any]
     plan: dict[str, Choice]
     metadata: dict[str, Any]
+    #: What tensor shapes do not tell of an architecture: activations, strides and the like.
+    operators: frozenset[str]
+    #: The layers whose scales and thresholds follow the weights, instead of the stored values.
+    tracking: frozenset[str]
 
 
 def write_tensors(path: StrPath, tensors: dict[str, torch.Tensor], header: dict[str, Any]) -> None:
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        text = json.dumps(header)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot store the model's arguments or metadata in {path} ({error}). "
+            "Use numbers, strings, lists and dicts."
+        ) from error
     with replacing(path) as draft:
         try:
-            safetensors.torch.save_file(stored, draft, {_HEADER_KEY: json.dumps(header)})
+            safetensors.torch.save_file(stored, draft, {_HEADER_KEY: text})
         except safetensors.SafetensorError as error:
-            raise QuantizeError(
-                f"Could not write {path}: {error}. Any earlier file is untouched; free some space."
-            ) from error
+            raise write_failure(path, str(error)) from error
 
 
 def read_json_header(path: StrPath, kind: str, newest: int) -> dict[str, Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header: dict[str, Any] = json.loads((file.metadata() or {})[_HEADER_KEY])
-        version = header[f"{kind}_version"]
+        version = int(header[f"{kind}_version"])
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist. Check the path.") from error
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is not a whole quantize-tool {kind} ({first_line(error)}). "
             "Give the .safetensors file that `convert` or `save` wrote."
@@ -76,6 +89,12 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         "inputs": [asdict(spec) for spec in quantization.capture.inputs],
         "arguments": map_leaves(encode, quantization.capture.calling.arguments),
         "plan": {name: asdict(choice) for name, choice in quantization.plan.items()},
+        "tracking": [
+            name
+            for name in quantization.quantized_sites
+            if quantization.weight_quantizer(name).tracking
+        ],
+        "operators": sorted(_operators(quantization.capture)),
         "metadata": quantization.metadata,
     }
     write_tensors(path, model.state_dict(), header)
@@ -85,13 +104,35 @@ def read_header(path: StrPath) -> Header:
     header = read_json_header(path, "checkpoint", CHECKPOINT_VERSION)
     try:
         inputs = [
-            InputSpec(**{k: tuple(v) if isinstance(v, list) else v for k, v in spec.items()})
+            InputSpec(
+                **spec | {key: tuple(spec[key]) for key in ("shape", "dynamic", "statistics")}
+            )
             for spec in header["inputs"]
         ]
         plan = {name: Choice(**choice) for name, choice in header["plan"].items()}
-        return Header(tuple(inputs), header["arguments"], plan, header["metadata"])
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"The plan in {path} is damaged ({first_line(error)}).") from error
+        operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
+        metadata = dict(header["metadata"])
+        return Header(tuple(inputs), header["arguments"], plan, metadata, operators, tracking)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: StrPath, error: Exception) -> InputError:
+    return InputError(f"The plan in {path} is damaged ({first_line(error)}). Save the model again.")
+
+
+def _operators(captured: Capture) -> set[str]:
+    """Coarse on purpose: a newer release of the model's library must still give the same."""
+    found = set()
+    for node in captured.evaluation.trace.module.graph.nodes:
+        name, named = op_name(node), arguments(node)
+        if name in _ACTIVATIONS:
+            # Libraries write this form of GELU now as one operator, now as a formula.
+            found.add("tanh" if named.get("approximate") == "tanh" else name)
+        elif name.startswith("conv") and "dilation" in named:
+            sizes = {key: named[key] for key in ("stride", "padding", "dilation")}
+            found.add(f"convolution {' '.join(f'{key}={size}' for key, size in sizes.items())}")
+    return found
 
 
 def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
@@ -105,17 +146,33 @@ def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
 def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     """The saved quantized model. `model` gives the architecture; its weights are not used."""
     header = read_header(path)
+    if isinstance(model, QuantizedModel):
+        raise InputError("`load` takes the float model as the architecture, not a converted one.")
     generator = torch.Generator().manual_seed(0)
-    tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}
-    captured, state = capture(model, Bound(_example(header.arguments, tensors)))
-    advice = "Give the architecture that was converted, with the same constructor arguments."
+    try:
+        tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}
+        example = Bound(_example(header.arguments, tensors))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise _damaged(path, error) from error
+    try:
+        captured, state = capture(model, example)
+    except InputError as error:
+        raise InputError(f"{path} does not fit the model. {error} {_ADVICE}") from error
     if unknown := sorted(header.plan.keys() - captured.sites.keys()):
-        raise InputError(f"{path} has a layer {unknown[0]} that the model lacks. {advice}")
-    loaded = QuantizedModel(captured, copy_state(state), header.plan).eval()
+        raise InputError(f"{path} has a layer {unknown[0]} that the model lacks. {_ADVICE}")
+    # The made-up example must not replace what is known of the real one.
+    inputs = zip(captured.inputs, header.inputs, strict=True)
+    specs = tuple(replace(found, statistics=saved.statistics) for found, saved in inputs)
+    loaded = QuantizedModel(replace(captured, inputs=specs), copy_state(state), header.plan).eval()
     try:
         loaded.load_state_dict(safetensors.torch.load_file(path))
     except RuntimeError as error:
         detail = str(error).splitlines()[1].strip()[:300]
-        raise InputError(f"{path} does not fit the model. {detail} {advice}") from error
+        raise InputError(f"{path} does not fit the model. {detail} {_ADVICE}") from error
+    if differing := sorted(header.operators ^ _operators(captured)):
+        owner = "the checkpoint" if differing[0] in header.operators else "the model"
+        raise InputError(f"{path} does not fit: only {owner} uses {differing[0]}. {_ADVICE}")
+    for name in loaded.quantization.quantized_sites:
+        loaded.quantization.weight_quantizer(name).tracking = name in header.tracking
     loaded.quantization.metadata = header.metadata
     return loaded

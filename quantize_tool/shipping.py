@@ -1,9 +1,12 @@
 """Export with validation: the steps that `export`, `validate` and the command share."""
 
 import copy
+import glob
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,8 @@ from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.graph.plan import Choice
 from quantize_tool.graph.tracing import FreeAxes
 from quantize_tool.runtime.reader import stored_files
-from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+from quantize_tool.validation.checks import Validation, validate_file
+from quantize_tool.validation.samples import BATCH_SIZES
 
 #: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
 _PUBLISHED = ("class_names", "preprocessing")
@@ -34,11 +38,15 @@ def export(
 
     `model` comes from `convert`, or is built with `quantize_tool.nn` layers. A file that fails
     validation raises ValidationError and is not kept; an earlier file at `path` then stays.
+    The result's `notes`, such as input sizes that the file fixes, are also issued as warnings.
     """
     writing.check_target(target)
     check_writable(Path(path))
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
-        return export_feed(quantized, _feed(quantized, example_inputs), Path(path), target)
+        validation = export_feed(quantized, _feed(quantized, example_inputs), Path(path), target)
+    for note in validation.notes:
+        warnings.warn(note, stacklevel=2)
+    return validation
 
 
 def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Validation:
@@ -69,12 +77,15 @@ def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> V
             file.unlink(missing_ok=True)
         return validation
 
+    causes = []
     for free in preferred:
         try:
             return attempt(free)
-        except (InputError, ValidationError):
-            pass  # Some operators, such as adaptive pooling, export only at a fixed size.
-    return attempt(fallback)
+        except (InputError, ValidationError) as error:
+            # Some operators, such as adaptive pooling, export only at a fixed size.
+            causes.append(f"The export with free sizes was given up: {error}")
+    validation = attempt(fallback)
+    return replace(validation, notes=(*validation.notes, *causes))
 
 
 def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
@@ -109,12 +120,11 @@ def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
 
 def _earlier_data(path: Path) -> list[Path]:
     """External data of ours that the file about to be replaced refers to."""
-    ours = set(path.parent.glob("*.data"))
+    ours = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
     try:
-        found = stored_files(path)[1:] if ours else []
+        return [file for file in stored_files(path) if file in ours] if ours else []
     except QuantizeError:
         return []
-    return [file for file in found if file in ours and file.name.startswith(f"{path.name}.")]
 
 
 def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
@@ -145,7 +155,8 @@ def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
 
 @contextmanager
 def _on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
-    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in model.parameters()):
+    floats = (p for p in model.parameters() if p.is_floating_point())
+    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
         model = copy.deepcopy(model).to("cpu", torch.float32)
     with evaluating(model):
         yield model

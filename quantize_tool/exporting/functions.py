@@ -1,10 +1,11 @@
 """The ONNX functions that define our nodes in standard operators.
 
 Everything that depends on the weights alone is folded when onnxruntime loads the file, which
-leaves an ordinary float Conv or MatMul for its own optimiser.
+leaves an ordinary float Conv or MatMul for its own optimiser. Folding keeps every intermediate
+tensor of every layer until it ends, so as few steps as possible make four bytes a weight.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx
 import onnx.parser
@@ -15,7 +16,11 @@ from quantize_tool.packing import ALLOWED_CODES, CODES_PER_BYTE, Encoding
 #: The first opset with Gelu. onnxruntime 1.20 reads it, and this IR version.
 OPSET = 20
 IR_VERSION = 9
+#: onnxruntime's own operators.
+CONTRIB_DOMAIN = "com.microsoft"
 
+_WEIGHT_INPUTS = NODE_INPUTS[1:4]
+_WEIGHT_ATTRIBUTES = ("format_version", "weight_shape")
 _ACTIVATIONS = {
     "none": "",
     "relu": "y = Relu({x})",
@@ -33,24 +38,51 @@ _ROW_LENGTH = """shape = Constant<value_ints: ints = @weight_shape>()
 
 def functions_for(layer: PackedLayer, domain: str) -> list[onnx.FunctionProto]:
     """The layer's own function, after the helpers that it calls."""
-    needed = [_codes(layer.encoding)]
+    codes = _codes(layer.encoding)
     if layer.kind == "Embedding":
-        return [*needed, _embedding(layer)]
-    needed.append(_weight(layer.encoding))
+        return [codes, _embedding(layer)]
     if layer.kind == "Weight":
-        return needed
-    body = [_quantize_input(layer), _product(layer)]
-    return [*needed, _function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
+        return [codes, _weight(layer.encoding)]
+    if layer.kind == "Linear":
+        helper = _transposed_weight(layer.encoding)
+        product = "product = MatMul({q}, w) {biased} = Add(product, bias)"
+    else:
+        helper = _weight(layer.encoding)
+        product = """{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
+            dilations: ints = @dilations, group: int = @group>({q}, w, bias)"""
+    weight = f"""w = {STANDARD_DOMAIN}.{helper.name}
+        <format_version: int = @format_version, weight_shape: ints = @weight_shape>
+        (packed, positive_scale, negative_scale)"""
+    body = layer_body(layer, f"{weight} {product}")
+    return [codes, helper, function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
 
 
-def _function(
+def function(
     domain: str, name: str, inputs: Iterable[str], attributes: Iterable[str], body: Iterable[str]
 ) -> onnx.FunctionProto:
-    names = ", ".join(attributes)
-    imports = f'"" : {OPSET}, "{STANDARD_DOMAIN}" : {FORMAT_VERSION}'
+    """A function from statements in ONNX's text syntax that end by defining `y`."""
+    names, statements = ", ".join(attributes), "\n".join(body)
+    versions = {"": OPSET, STANDARD_DOMAIN: FORMAT_VERSION}
+    if f"{CONTRIB_DOMAIN}." in statements:
+        versions[CONTRIB_DOMAIN] = 1
+    imports = ", ".join(f'"{used}" : {version}' for used, version in versions.items())
     header = f'<domain: "{domain}", opset_import: [{imports}]> {name} {names and f"<{names}>"}'
-    statements = "\n".join(body)
     return onnx.parser.parse_function(f"{header} ({', '.join(inputs)}) => (y) {{ {statements} }}")
+
+
+def layer_body(layer: PackedLayer, product: str) -> list[str]:
+    """Quantize the input, multiply, add the residual, apply the activation.
+
+    `product` holds the statements that define `{biased}` from the quantized input `{q}`.
+    """
+    activated = layer.activation != "none"
+    total = biased = "biased" if activated or layer.has_residual else "y"
+    source = "x" if layer.input_kind == "float" else "q"
+    lines = [_quantize_input(layer), product.format(q=source, biased=biased)]
+    if layer.has_residual:
+        total = "total" if activated else "y"
+        lines.append(f"{total} = Add({biased}, residual)")
+    return [*lines, _ACTIVATIONS[layer.activation].format(x=total)]
 
 
 def _codes(encoding: Encoding) -> onnx.FunctionProto:
@@ -81,26 +113,47 @@ def _codes(encoding: Encoding) -> onnx.FunctionProto:
         start = Constant<value_ints = [0]>()
         y = Slice(padded, start, length, last)"""
     body = "y = Cast<to = 3>(packed)" if encoding == "int8" else lookup
-    return _function(STANDARD_DOMAIN, f"Codes_{encoding}", ["packed", "length"], [], [body])
+    return function(STANDARD_DOMAIN, f"Codes_{encoding}", ["packed", "length"], [], [body])
 
 
-def _dequantize(encoding: Encoding, packed: str, positive: str, negative: str, out: str) -> str:
-    return f"""{_ROW_LENGTH}
-        codes = {STANDARD_DOMAIN}.Codes_{encoding}({packed}, length)
-        levels = Cast<to = 1>(codes)
-        zero = Constant<value_float = 0.0>()
-        above = Greater(levels, zero)
-        last = Constant<value_ints = [-1]>()
-        up = Unsqueeze({positive}, last)
-        down = Unsqueeze({negative}, last)
-        scale = Where(above, up, down)
-        {out} = Mul(levels, scale)"""
+def _unpack(encoding: Encoding, packed: str) -> str:
+    return f"{_ROW_LENGTH} codes = {STANDARD_DOMAIN}.Codes_{encoding}({packed}, length)"
+
+
+def _dequantize(encoding: Encoding, operands: Sequence[str], axis: int, out: str) -> str:
+    """`operands` name the codes and the two scales. A channel's codes run along `axis`."""
+    codes, positive, negative = operands
+    scales = f"""along = Constant<value_ints = [{axis}]>()
+        up = Unsqueeze({positive}, along)
+        down = Unsqueeze({negative}, along)"""
+    if encoding == "int8":
+        return f"""{scales}
+            levels = Cast<to = 1>({codes})
+            zero = Constant<value_float = 0.0>()
+            above = Greater(levels, zero)
+            scale = Where(above, up, down)
+            {out} = Mul(levels, scale)"""
+    # A code is an index into its channel's three values; -1 counts from the end.
+    return f"""{scales}
+        zeros = Sub(up, up)
+        below = Neg(down)
+        values = Concat<axis = {axis}>(zeros, up, below)
+        index = Cast<to = 6>({codes})
+        {out} = GatherElements<axis = {axis}>(values, index)"""
 
 
 def _weight(encoding: Encoding) -> onnx.FunctionProto:
-    body = [_dequantize(encoding, *NODE_INPUTS[1:4], "rows"), "y = Reshape(rows, shape)"]
-    attributes = ["format_version", "weight_shape"]
-    return _function(STANDARD_DOMAIN, f"Weight_{encoding}", NODE_INPUTS[1:4], attributes, body)
+    rows = _dequantize(encoding, ["codes", *_WEIGHT_INPUTS[1:]], -1, "rows")
+    body = [_unpack(encoding, "packed"), rows, "y = Reshape(rows, shape)"]
+    return function(STANDARD_DOMAIN, f"Weight_{encoding}", _WEIGHT_INPUTS, _WEIGHT_ATTRIBUTES, body)
+
+
+def _transposed_weight(encoding: Encoding) -> onnx.FunctionProto:
+    """The `[C, O]` operand of MatMul, transposed while it is still one byte a weight."""
+    columns = _dequantize(encoding, ["columns", *_WEIGHT_INPUTS[1:]], 0, "y")
+    body = [_unpack(encoding, "packed"), "columns = Transpose<perm = [1, 0]>(codes)", columns]
+    name = f"TransposedWeight_{encoding}"
+    return function(STANDARD_DOMAIN, name, _WEIGHT_INPUTS, _WEIGHT_ATTRIBUTES, body)
 
 
 def _embedding(layer: PackedLayer) -> onnx.FunctionProto:
@@ -109,9 +162,10 @@ def _embedding(layer: PackedLayer) -> onnx.FunctionProto:
         "rows = Gather(packed, x)",
         "positive = Gather(positive_scale, x)",
         "negative = Gather(negative_scale, x)",
-        _dequantize(layer.encoding, "rows", "positive", "negative", "y"),
+        _unpack(layer.encoding, "rows"),
+        _dequantize(layer.encoding, ["codes", "positive", "negative"], -1, "y"),
     ]
-    return _function(STANDARD_DOMAIN, layer.op_type, NODE_INPUTS[:4], layer.attributes(), body)
+    return function(STANDARD_DOMAIN, layer.op_type, NODE_INPUTS[:4], layer.attributes(), body)
 
 
 def _quantize_input(layer: PackedLayer) -> str:
@@ -158,26 +212,3 @@ def _quantize_input(layer: PackedLayer) -> str:
             {chosen} = Where(under{index}, {below}, value{index})""")
         below = chosen
     return "\n".join(lines)
-
-
-def _product(layer: PackedLayer) -> str:
-    """Multiply, then add the bias and the residual, then apply the activation."""
-    source = "x" if layer.input_kind == "float" else "q"
-    activated = layer.activation != "none"
-    biased = "biased" if activated or layer.has_residual else "y"
-    lines = [
-        f"""w = {STANDARD_DOMAIN}.Weight_{layer.encoding}
-            <format_version: int = @format_version, weight_shape: ints = @weight_shape>
-            (packed, positive_scale, negative_scale)"""
-    ]
-    if layer.kind == "Linear":
-        lines += ["wt = Transpose(w)", f"product = MatMul({source}, wt)"]
-        lines.append(f"{biased} = Add(product, bias)")
-    else:
-        lines.append(f"""{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
-            dilations: ints = @dilations, group: int = @group>({source}, w, bias)""")
-    total = biased
-    if layer.has_residual:
-        total = "total" if activated else "y"
-        lines.append(f"{total} = Add({biased}, residual)")
-    return "\n".join([*lines, _ACTIVATIONS[layer.activation].format(x=total)])

@@ -17,4 +17,4 @@ def write_layer(
 ) -> list[ir.Node]:
     """The nodes for a layer, given its input and residual. The last one gives the result."""
     domain = KERNEL_DOMAIN if uses_kernel(layer, input_shape) else STANDARD_DOMAIN
-    return [writer.node(layer, domain, *(operands or [None]))]
+    return [writer.node(layer, domain, *operands)]

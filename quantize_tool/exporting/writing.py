@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from quantize_tool.errors import InputError
-from quantize_tool.exporting import markers, portable
+from quantize_tool.exporting import markers, ort, portable
 from quantize_tool.exporting.functions import IR_VERSION
 from quantize_tool.exporting.lowering import Lowered
 from quantize_tool.exporting.nodes import NodeWriter
@@ -19,7 +19,7 @@ from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.tracing import FreeAxes
 from quantize_tool.layers import FORMAT_VERSION, TAP_SUFFIX
 
-TARGETS = {"portable": portable.write_layer}
+TARGETS = {"portable": portable.write_layer, "ort": ort.write_layer}
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
 
@@ -40,8 +40,9 @@ def to_onnx(
     model = translate(lowered, feed, free)
     _replace_markers(model, lowered, target)
     _tidy(model, list(feed), output_names)
-    facts = {"format_version": FORMAT_VERSION, "target": target, **(metadata or {})}
-    for key, value in facts.items():
+    shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
+    facts = {"format_version": FORMAT_VERSION, "target": target, "example_shapes": shapes}
+    for key, value in {**facts, **(metadata or {})}.items():
         model.metadata_props[f"quantize_tool.{key}"] = json.dumps(value)
     return model
 

@@ -1,12 +1,13 @@
 """Read the packed layers of an exported file back as arrays."""
 
 import json
+import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from quantize_tool.errors import InputError, first_line
@@ -15,8 +16,21 @@ from quantize_tool.layers import (
     KERNEL_DOMAIN,
     NODE_INPUTS,
     STANDARD_DOMAIN,
+    Activation,
+    InputKind,
+    LayerKind,
     PackedLayer,
 )
+from quantize_tool.packing import CODES_PER_BYTE, row_bytes
+
+#: The fields that an `op_type` spells out, in order, and the words that each may be.
+_OP_TYPE_FIELDS = {
+    "kind": get_args(LayerKind),
+    "encoding": tuple(CODES_PER_BYTE),
+    "input_kind": get_args(InputKind),
+    "activation": get_args(Activation),
+}
+_ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
 
 
 def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -25,18 +39,20 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
         model = onnx.load_model_from_string(Path(path).read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except DecodeError as error:
+    except Exception as error:  # protobuf's DecodeError, from a package that we do not import
         raise InputError(
             f"{path} is not an ONNX file, or is cut short. Export it again."
         ) from error
     if not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph. Export it again.")
-    for opset in model.opset_import:
-        if opset.domain in (KERNEL_DOMAIN, STANDARD_DOMAIN) and opset.version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {opset.version}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade quantize-tool."
-            )
+    ours = (KERNEL_DOMAIN, STANDARD_DOMAIN)
+    versions = [opset.version for opset in model.opset_import if opset.domain in ours]
+    versions += [a.i for n in layer_nodes(model) for a in n.attribute if a.name == "format_version"]
+    if (version := max(versions, default=0)) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade quantize-tool."
+        )
     return model
 
 
@@ -52,7 +68,8 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
     for node in layer_nodes(model):
         try:
             layers.append(_read_layer(node, stored, str(Path(path).parent)))
-        except (KeyError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
+            _check_arrays(layers[-1])
+        except (LookupError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
             raise InputError(
                 f"Layer {node.name} of {path} is damaged ({first_line(error)}). Export it again."
             ) from error
@@ -62,33 +79,78 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
 def _read_layer(
     node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], folder: str
 ) -> PackedLayer:
-    parts = node.op_type.split("_")
-    fields: dict[str, Any] = dict(
-        zip(("kind", "encoding", "input_kind", "activation"), parts, strict=False)
-    )
+    words = node.op_type.split("_")
+    fields: dict[str, Any] = dict(zip(_OP_TYPE_FIELDS, words, strict=False))
+    if any(word not in _OP_TYPE_FIELDS[field] for field, word in fields.items()):
+        raise ValueError(f"{node.op_type} is no layer type")
     roles = NODE_INPUTS[1:] if fields["kind"] == "Weight" else NODE_INPUTS
     for role, name in zip(roles, node.input, strict=False):
         if name and role not in ("x", "residual"):
-            fields[role] = numpy_helper.to_array(stored[name], folder)
+            # Reading external data fills the tensor in, and the model would then hold it twice.
+            tensor = onnx.TensorProto()
+            tensor.CopyFrom(stored[name])
+            fields[role] = numpy_helper.to_array(tensor, folder)
     for attribute in node.attribute:
-        if attribute.name != "format_version":
+        if attribute.name in _ATTRIBUTES:
             fields[attribute.name] = tuple(attribute.ints) or attribute.i
-    return PackedLayer(node.name, has_residual=parts[-1] == "add", **fields)
+    return PackedLayer(node.name, has_residual="add" in words, **fields)
+
+
+def _check_arrays(layer: PackedLayer) -> None:
+    channels, length = layer.weight_shape[0], math.prod(layer.weight_shape[1:])
+    shapes: dict[str, tuple[int, ...]] = {
+        "packed": (channels, row_bytes(length, layer.encoding)),
+        "input_scale": (),
+    }
+    if layer.thresholds is not None:
+        edges = 2 if layer.input_kind == "ternary" else 1
+        shapes["thresholds"] = (edges, layer.weight_shape[1] * layer.group)
+    for role, array in layer.stored_arrays().items():
+        dtype = np.uint8 if role == "packed" else np.float32
+        if array.shape != shapes.get(role, (channels,)) or array.dtype != dtype:
+            raise ValueError(f"`{role}` is {array.dtype} {list(array.shape)}")
+    if layer.encoding == "ternary" and (byte := layer.packed.max(initial=0)) >= 3**5:
+        raise ValueError(f"`packed` holds the byte {byte}, which is not five ternary codes")
 
 
 def read_metadata(model: onnx.ModelProto) -> dict[str, Any]:
     """Our metadata entries, without their prefix."""
     prefix = "quantize_tool."
     ours = (entry for entry in model.metadata_props if entry.key.startswith(prefix))
-    return {entry.key.removeprefix(prefix): json.loads(entry.value) for entry in ours}
+    try:
+        return {entry.key.removeprefix(prefix): json.loads(entry.value) for entry in ours}
+    except ValueError as error:
+        raise InputError(f"The file's metadata is damaged ({error}). Export it again.") from error
+
+
+def read_input_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
+    """Each input's shape, with a name in place of a size that may vary."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    return {
+        value.name: [
+            size.dim_value if size.HasField("dim_value") else size.dim_param or "any"
+            for size in value.type.tensor_type.shape.dim
+        ]
+        for value in model.graph.input
+        if value.name not in constants
+    }
+
+
+def external_files(model: onnx.ModelProto, folder: Path) -> list[Path]:
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return sorted({folder / entry.value for entry in entries if entry.key == "location"})
 
 
 def stored_files(path: str | os.PathLike[str]) -> list[Path]:
     """The file, and the external data that it refers to."""
-    entries = (e for tensor in load_onnx(path).graph.initializer for e in tensor.external_data)
-    locations = {entry.value for entry in entries if entry.key == "location"}
-    return [Path(path), *(Path(path).parent / location for location in sorted(locations))]
+    return [Path(path), *external_files(load_onnx(path), Path(path).parent)]
 
 
 def stored_size(path: str | os.PathLike[str]) -> int:
-    return sum(file.stat().st_size for file in stored_files(path))
+    """The bytes on disk, external data included."""
+    files = stored_files(path)
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(
+            f"{path} keeps its weights in {missing[0]}, which is missing. Copy it too."
+        )
+    return sum(file.stat().st_size for file in files)

@@ -1,12 +1,17 @@
 """onnxruntime sessions, with or without the kernel library."""
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 
 import onnxruntime
 
-from quantize_tool.errors import InputError
+from quantize_tool.errors import InputError, first_line
 from quantize_tool.runtime.library import find_library, library_path
+from quantize_tool.runtime.reader import stored_size
+
+PROVIDERS = ("CPUExecutionProvider",)
 
 
 def open_session(
@@ -34,6 +39,12 @@ def session_options(
     return options
 
 
+def look_for_data_in(options: onnxruntime.SessionOptions, folder: Path) -> None:
+    """Say where the external data is, for a model that is given as bytes."""
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(folder.absolute()))
+
+
 def create_session(
     model: str | os.PathLike[str] | bytes,
     *,
@@ -43,4 +54,21 @@ def create_session(
 ) -> onnxruntime.InferenceSession:
     options = session_options(threads=threads, kernels=kernels, optimize=optimize)
     source = model if isinstance(model, bytes) else os.fspath(model)
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(source, options, providers=PROVIDERS)
+    except Exception as error:  # onnxruntime's errors share no base class
+        name = "the model" if isinstance(source, bytes) else source
+        if isinstance(source, str):
+            stored_size(source)  # Explains a cut-short file, a newer version or missing data.
+        raise InputError(
+            f"onnxruntime {onnxruntime.__version__} cannot load {name} ({first_line(error)}). "
+            "Export it again, or upgrade onnxruntime."
+        ) from error
+    release_freed_memory()
+    return session
+
+
+def release_freed_memory() -> None:
+    """Unpacking weights at load frees many mid-sized blocks, which glibc keeps until asked."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

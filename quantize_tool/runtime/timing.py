@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -18,27 +19,29 @@ def latencies(
     feed: Mapping[str, NDArray[Any]],
     seconds: float = 1.0,
 ) -> dict[str, float]:
-    """The median seconds of one `run` for each session, over about `seconds` in all.
+    """The median seconds of one `run` for each session, over about `seconds` in all."""
+    calls = [partial(session.run, None, dict(feed)) for session in sessions.values()]
+    return dict(zip(sessions, median_times(calls, seconds), strict=True))
 
-    The sessions take turns, so a change in the machine's load falls on all of them alike.
-    """
-    inputs = dict(feed)
-    for session in sessions.values():
-        session.run(None, inputs)  # The first call allocates memory.
-    samples: dict[str, list[float]] = {name: [] for name in sessions}
+
+def median_times(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The calls take turns, so a change in the machine's load falls on all of them alike."""
+    for call in calls:
+        call()  # The first one allocates memory.
+    samples: list[list[float]] = [[] for _ in calls]
     deadline, turns = time.perf_counter() + seconds, 0
-    while sessions and (turns < _LEAST_TURNS or time.perf_counter() < deadline):
-        for name, session in sessions.items():
-            samples[name] += _turn(session, inputs, min(_TURN_SECONDS, seconds / 10))
+    while calls and (turns < _LEAST_TURNS or time.perf_counter() < deadline):
+        for call, times in zip(calls, samples, strict=True):
+            times += _turn(call, min(_TURN_SECONDS, seconds / 10))
         turns += 1
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return [statistics.median(times) for times in samples]
 
 
-def _turn(session: InferenceSession, inputs: dict[str, Any], seconds: float) -> list[float]:
+def _turn(call: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
-        session.run(None, inputs)
+        call()
         times.append(time.perf_counter() - start)
     return times

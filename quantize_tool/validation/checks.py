@@ -1,7 +1,8 @@
 """The whole validation of one file."""
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,33 @@ import onnxruntime
 import torch
 
 from quantize_tool.errors import InputError, ValidationError, first_line
-from quantize_tool.graph.calling import Feed, resize
-from quantize_tool.graph.model import QuantizedModel, run
+from quantize_tool.graph.calling import Feed
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.nodes import op_name
 from quantize_tool.layers import KERNEL_DOMAIN, PackedLayer
+from quantize_tool.runtime import reader
 from quantize_tool.runtime.library import find_library
-from quantize_tool.runtime.reader import load_onnx, read_layers, read_metadata
-from quantize_tool.runtime.session import session_options
+from quantize_tool.runtime.session import (
+    PROVIDERS,
+    look_for_data_in,
+    release_freed_memory,
+    session_options,
+)
 from quantize_tool.validation.contents import check_contents
-from quantize_tool.validation.replay import difference, expose_inputs, replay, run_session
+from quantize_tool.validation.replay import (
+    Difference,
+    expose_inputs,
+    output_differences,
+    replay,
+    run_session,
+)
+from quantize_tool.validation.rounding import rounding_differences, without_rounding
+from quantize_tool.validation.samples import BATCH_SIZES, Sample, make_samples
 
-BATCH_SIZES = (1, 2, 5)
-#: By target. Float32 sums in another order differ by about 1e-6; MatMulNBits rounds to 8 bits.
-TOLERANCES = {"portable": 1e-3, "ort": 1e-1}
+#: Of a tensor's largest magnitude. Float32 sums in another order differ by about 1e-6.
+TOLERANCE = 1e-3
+#: onnxruntime needs 13 bytes a weight to unpack them all at load; see docs/big-models.md.
+MOST_WEIGHTS_TO_FOLD = 75_000_000
 #: Steps of the user's own that can flip on rounding noise, and that the replay cannot pin.
 _DECISIONS = {"sign", "sgn", "round", "floor", "ceil", "gt", "ge", "lt", "le", "topk", "argmax"}
 _RETRIES = 3
@@ -38,119 +53,126 @@ class Validation:
     largest_difference: float
     tolerance: float
     kernels_checked: bool
+    #: The shapes that the file takes; a name, such as "batch", stands for a size that may vary.
+    input_shapes: dict[str, list[int | str]]
+    #: What the user should know although the file passed, such as sizes that it fixes.
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Setting:
+    kernels: bool
+    optimize: bool
+    fold: bool = True
+
+    def open(self, source: Path | bytes, folder: Path) -> Any:
+        release_freed_memory()
+        options = session_options(threads=None, kernels=self.kernels, optimize=self.optimize)
+        options.log_severity_level = 4
+        # Waiting threads would take the cores from PyTorch, which runs between the calls.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_cpu_mem_arena = False
+        if not (self.optimize and self.fold):
+            # Unpack each weight just before its layer runs, and free it after.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = options.enable_mem_reuse = False
+        if isinstance(source, bytes):
+            look_for_data_in(options, folder)
+        skipped = None if self.fold else ["ConstantFolding"]
+        return onnxruntime.InferenceSession(source, options, PROVIDERS, disabled_optimizers=skipped)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        name = f"optimisation {'on' if self.optimize else 'off'}{', our kernels' * self.kernels}"
+        try:
+            yield
+        except ValidationError as error:
+            raise ValidationError(f"{error} ({name})") from error
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ValidationError(f"The file does not run ({name}): {first_line(error)}") from error
 
 
 def validate_file(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
     """`layers` are the model's own. It must be on the CPU, in float32 and in eval mode."""
-    file = load_onnx(path)
-    target = read_metadata(file).get("target")
-    if target not in TOLERANCES:
+    file = reader.load_onnx(path)
+    if "format_version" not in reader.read_metadata(file):
         raise InputError(f"{path} was not written by quantize-tool. Give a file that it exported.")
     try:
         onnx.checker.check_model(path)
-        check_contents(read_layers(path), layers, complete=target == "portable")
+        check_contents(reader.read_layers(path), layers)
     except (onnx.checker.ValidationError, InputError) as error:
         raise ValidationError(f"The file is not valid: {first_line(error)}") from error
-    feeds = _feeds(model, feed, file)
+    if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
+        raise ValidationError("The file does not have as many outputs as the model.")
+    shapes = reader.read_input_shapes(file)
+    notes = _fixed_sizes(model, shapes)
+    samples = make_samples(model, feed, shapes)
     has_kernels = bool(find_library()) and any(n.domain == KERNEL_DOMAIN for n in file.graph.node)
+    weights = sum(math.prod(layer.weight_shape) for layer in layers if layer.kind != "Embedding")
+    fold = weights <= MOST_WEIGHTS_TO_FOLD
+    if not fold:
+        notes.append("To save memory, validation unpacked the weights layer by layer, not at load.")
+    settings = [_Setting(False, True, fold), _Setting(False, False)]
+    if has_kernels:
+        settings += [_Setting(True, True, fold), _Setting(True, False)]
+    with (plain := _Setting(False, True)).blamed():
+        found = rounding_differences(file, lambda source: plain.open(source, path.parent))
+        largest = _largest_allowed(list(found), "with and without rounding")
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
-    source = file.SerializeToString() if exposed else str(path)
+    edited = file.SerializeToString() if without_rounding(file) or exposed else None
     del file
-    largest = 0.0
-    for kernels, optimize in itertools.product({False, has_kernels}, (True, False)):
-        setting = f"optimisation {'on' if optimize else 'off'}{', our kernels' * kernels}"
-        try:
-            session = _open(source, path, kernels, optimize)
-            for sample in feeds:
-                largest = max(
-                    largest, _compare(model, session, sample, exposed, TOLERANCES[target])
-                )
+    for setting in settings:
+        with setting.blamed():
+            session = setting.open(edited or path, path.parent)
+            largest = max(largest, *(_compare(session, sample, exposed) for sample in samples))
             del session
-            if exposed and optimize:
-                _run_untouched(model, _open(str(path), path, kernels, optimize), feeds)
-        except ValidationError as error:
-            raise ValidationError(f"{error} ({setting})") from error
-        except Exception as error:  # onnxruntime's errors share no base class
+            if edited and setting.optimize:
+                _run_as_saved(setting.open(path, path.parent), samples)
+    release_freed_memory()
+    return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
+
+
+def _fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
+    return [
+        f"The file takes {spec.name} only as [{', '.join(map(str, shape))}], although the PyTorch "
+        "model takes other sizes too."
+        for spec, shape in zip(model.quantization.capture.inputs, shapes.values(), strict=False)
+        if any(axis in spec.dynamic and isinstance(size, int) for axis, size in enumerate(shape))
+    ]
+
+
+def _largest_allowed(differences: Sequence[Difference], between: str) -> float:
+    for found in differences:
+        if found.size > TOLERANCE:
             raise ValidationError(
-                f"The file does not run ({setting}): {first_line(error)}"
-            ) from error
-    return Validation(BATCH_SIZES, largest, TOLERANCES[target], has_kernels)
+                f"{found.where} differs {between} by {found.size:.2g} of its range; "
+                f"{TOLERANCE:g} is allowed."
+            )
+    return max((found.size for found in differences), default=0.0)
 
 
-def _open(source: str | bytes, path: Path, kernels: bool, optimize: bool) -> Any:
-    options = session_options(threads=None, kernels=kernels, optimize=optimize)
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    folder_key = "session.model_external_initializers_file_folder_path"
-    if isinstance(source, bytes):
-        options.add_session_config_entry(folder_key, str(path.parent))
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-
-
-def _feeds(model: QuantizedModel, feed: Feed, file: onnx.ModelProto) -> list[Feed]:
-    """The example at each batch size, and at another length or image size if that is free."""
-    specs = model.quantization.capture.inputs
-    if [value.name for value in file.graph.input] != list(feed):
-        raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
-    feeds = [
-        {s.name: resize(feed[s.name], 0, rows) if 0 in s.dynamic else feed[s.name] for s in specs}
-        for rows in BATCH_SIZES
-    ]
-    free = [
-        (value.name, axis)
-        for value in file.graph.input
-        for axis, size in enumerate(value.type.tensor_type.shape.dim)
-        if size.dim_param and (axis or value.name != specs[0].name)
-        if axis or size.dim_param != "batch"
-    ]
-    for change in (lambda size: size + 1, lambda size: size // 2, lambda size: size * 2)[
-        : 3 * bool(free)
-    ]:
-        other = dict(feeds[0])
-        for name, axis in free:
-            other[name] = resize(other[name], axis, change(other[name].shape[axis]))
-        try:
-            with torch.no_grad():
-                run(model, {name: x.clone() for name, x in other.items()})
-        except (RuntimeError, IndexError, ValueError):  # The model itself does not take this size.
-            continue
-        return [*feeds, other]
-    return feeds
-
-
-def _compare(
-    model: QuantizedModel, session: Any, feed: Feed, exposed: dict[str, str], tolerance: float
-) -> float:
+def _compare(session: Any, sample: Sample, exposed: Mapping[str, str]) -> float:
     """A wrong layer fails on every input, a flipped decision only on the one that hit its edge."""
-    graph = model.quantization.eval_graph.trace.module.graph
+    graph = sample.model.quantization.eval_graph.trace.module.graph
     decides = any(op_name(node) in _DECISIONS for node in graph.nodes)
     generator = torch.Generator().manual_seed(0)
     for _ in range(1 + _RETRIES * decides):
-        differences = replay(model, feed, run_session(session, feed), exposed)
-        wrong = next((found for found in differences if found.size > tolerance), None)
-        if wrong is None:
-            return max(found.size for found in differences)
-        feed = {
-            name: x * (1 + 0.01 * torch.randn(x.shape, generator=generator, dtype=x.dtype))
-            if x.is_floating_point()
-            else x
-            for name, x in feed.items()
-        }
-    assert wrong is not None
-    rows = len(next(iter(feed.values())))
-    raise ValidationError(
-        f"{wrong.where} differs between onnxruntime and PyTorch by {wrong.size:.2g} of its range "
-        f"at batch size {rows}; {tolerance:g} is allowed."
-    )
+        results = run_session(session, sample.feed)
+        if exposed:
+            differences = replay(sample.model, sample.feed, results, exposed)
+        else:
+            differences = output_differences(sample.outputs, results)
+        if all(found.size <= TOLERANCE for found in differences):
+            break
+        sample = sample.nudged(generator)
+    return _largest_allowed(differences, f"between onnxruntime and PyTorch for {sample.describe()}")
 
 
-@torch.no_grad()
-def _run_untouched(model: QuantizedModel, session: Any, feeds: Sequence[Feed]) -> None:
-    """Exposed values block some fusions, so the file must also run as it was saved."""
-    for feed in feeds:
-        ours = run(model, {name: x.clone() for name, x in feed.items()})
-        for expected, (name, found) in zip(ours, run_session(session, feed).items(), strict=True):
-            if difference(f"Output '{name}'", expected, found).size == torch.inf:
-                raise ValidationError(f"Output '{name}' is not finite in onnxruntime.")
+def _run_as_saved(session: Any, samples: Sequence[Sample]) -> None:
+    """Exposed values block some fusions, so the file must also run without them."""
+    for sample in samples:
+        for found in output_differences(sample.outputs, run_session(session, sample.feed)):
+            if found.size == torch.inf:
+                raise ValidationError(f"{found.where} is not finite in onnxruntime.")

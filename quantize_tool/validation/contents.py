@@ -11,13 +11,9 @@ from quantize_tool.errors import ValidationError
 from quantize_tool.layers import PackedLayer
 
 
-def check_contents(
-    stored: Sequence[PackedLayer], expected: Sequence[PackedLayer], complete: bool
-) -> None:
-    """With `complete`, every expected layer must be there; other targets replace some nodes."""
+def check_contents(stored: Sequence[PackedLayer], expected: Sequence[PackedLayer]) -> None:
     wanted = {layer.name: layer for layer in expected}
-    missing = wanted.keys() - {layer.name for layer in stored}
-    if complete and missing:
+    if missing := wanted.keys() - {layer.name for layer in stored}:
         raise ValidationError(f"The file lacks layer {min(missing)}.")
     for layer in stored:
         if layer.name not in wanted:

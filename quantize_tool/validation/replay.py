@@ -21,6 +21,8 @@ from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.layers import TAP_SUFFIX
 
+_MASKED = 1e30
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -68,7 +70,9 @@ def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
     )
     if not gap.numel():
         return Difference(where, 0.0)
-    peak = expected.abs().nan_to_num_(0, 0).max().clamp(min=1e-30)
+    magnitudes = expected.abs()
+    # A mask's "minus infinity" is often a huge finite number, and would hide every other gap.
+    peak = magnitudes.masked_fill_(magnitudes > _MASKED, 0).max().clamp(min=1e-30)
     return Difference(where, float(gap.max() / peak))
 
 
@@ -85,6 +89,10 @@ def replay(
             theirs = results[exposed[call]]
             differences.append(difference(f"The input of layer {call}", x, theirs))
             walk.values[node] = model.quantization.input_quantizer(call)(theirs.reshape(x.shape))
-    for ours, (name, theirs) in zip(walk.outputs, results.items(), strict=False):
-        differences.append(difference(f"Output '{name}'", ours, theirs))
-    return differences
+    return differences + output_differences(walk.outputs, results)
+
+
+def output_differences(ours: Sequence[Tensor], results: Mapping[str, Tensor]) -> list[Difference]:
+    """The model's outputs come first in `results`, and exposed values after them."""
+    pairs = zip(ours, results.items(), strict=False)
+    return [difference(f"Output '{name}'", expected, found) for expected, (name, found) in pairs]

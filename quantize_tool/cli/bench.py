@@ -1,0 +1,86 @@
+"""`quantize-tool bench`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from quantize_tool.errors import InputError
+
+if TYPE_CHECKING:
+    from quantize_tool.runtime.bench import Measurement
+
+
+def bench(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="ONNX files to compare.")],
+    threads: Annotated[int, typer.Option(help="Threads for each session.")] = 1,
+    batch: Annotated[int, typer.Option(help="Rows in each run.")] = 1,
+    input_shape: Annotated[
+        str | None,
+        typer.Option(help="Sizes such as 1,128 in place of the example's; --batch sets the first."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
+) -> None:
+    """Measure latency, memory, load time and each layer, with and without the kernel library."""
+    from quantize_tool.runtime.bench import measure
+    from quantize_tool.runtime.library import MISSING, find_library
+
+    results = measure(files, threads, batch, _sizes(input_shape) if input_shape else None)
+    has_library = find_library() is not None
+    if as_json:
+        facts = {"threads": threads, "batch": batch, "kernel_library": has_library}
+        print(json.dumps(facts | {"results": [asdict(result) for result in results]}, indent=2))
+        return
+    console = Console(markup=False, highlight=False)
+    for file in dict.fromkeys(result.file for result in results):
+        console.print(_profile([result for result in results if result.file == file]))
+    console.print(_overview(results, threads))
+    if not has_library:
+        console.print(MISSING)
+
+
+def _sizes(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise InputError(f"--input-shape takes positive sizes, such as 1,3,224,224, not '{text}'.")
+    return [int(part) for part in parts]
+
+
+def _table(title: str, label: str, *numbers: str) -> Table:
+    columns = (Column(heading, justify="right", no_wrap=True) for heading in numbers)
+    return Table(Column(label, overflow="fold"), *columns, title=Text(title), title_justify="left")
+
+
+def _megabytes(size: int | None) -> str:
+    return "n/a" if size is None else f"{size / 1e6:.{2 if size < 1e7 else 0}f}"
+
+
+def _overview(results: Sequence["Measurement"], threads: int) -> Table:
+    headings = ("Kernels", "Run\nms", "Speed", "Load\ns", "File\nMB", "Held\nMB", "Peak\nMB")
+    table = _table(f"{threads} thread(s); speed is relative to the first row", "File", *headings)
+    for result in results:
+        table.add_row(
+            Text(result.file),
+            "yes" if result.kernels else "no",
+            f"{result.latency_seconds * 1e3:.3f}",
+            f"{results[0].latency_seconds / result.latency_seconds:.2f}x",
+            f"{result.load_seconds:.2f}",
+            *map(_megabytes, (result.file_bytes, result.memory_bytes, result.peak_memory_bytes)),
+        )
+    return table
+
+
+def _profile(results: Sequence["Measurement"]) -> Table:
+    inputs = ", ".join(f"{name} {shape}" for name, shape in results[0].input_shapes.items())
+    headings = ("With kernels, ms" if r.kernels else "Without kernels, ms" for r in results)
+    table = _table(f"{results[0].file} on {inputs}", "Layer, or (operator)", *headings)
+    for name in dict.fromkeys(name for result in results for name in result.layer_seconds):
+        times = (result.layer_seconds.get(name) for result in results)
+        table.add_row(Text(name), *("" if t is None else f"{t * 1e3:.3f}" for t in times))
+    return table

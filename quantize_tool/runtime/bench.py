@@ -1,0 +1,113 @@
+"""Latency, memory, load time and a profile of ONNX files, with and without the kernel library."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantize_tool.errors import InputError, first_line
+from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
+from quantize_tool.runtime.bench_loading import measure_loading
+from quantize_tool.runtime.bench_profile import profile
+from quantize_tool.runtime.library import find_library
+from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size
+from quantize_tool.runtime.session import create_session
+from quantize_tool.runtime.timing import median_times
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One file, with or without the kernel library."""
+
+    file: str
+    kernels: bool
+    file_bytes: int
+    input_shapes: dict[str, list[int]]
+    latency_seconds: float
+    load_seconds: float
+    #: What the session adds to a process after a run, and at its peak. None except on Linux.
+    memory_bytes: int | None
+    peak_memory_bytes: int | None
+    #: By layer name; other steps are summed by operator, as `(Softmax)`.
+    layer_seconds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Case:
+    path: Path
+    kernels: bool
+    feed: Feed
+
+
+def measure(
+    paths: Sequence[Path],
+    threads: int = 1,
+    batch: int = 1,
+    input_shape: Sequence[int] | None = None,
+    seconds: float = 1.0,
+) -> list[Measurement]:
+    """Each file without the library, then with it if that is built and the file has a use for it.
+
+    All are timed in alternation, for about `seconds` each.
+    """
+    if batch < 1:
+        raise InputError(f"The batch size must be 1 or more, not {batch}.")
+    cases = _cases(paths, batch, input_shape)
+    calls = [partial(_checked_session(case, threads).run, None, case.feed) for case in cases]
+    latencies = median_times(calls, seconds * len(cases))
+    del calls
+    return [
+        _measurement(case, latency, threads, seconds / 4)
+        for case, latency in zip(cases, latencies, strict=True)
+    ]
+
+
+def _cases(paths: Sequence[Path], batch: int, input_shape: Sequence[int] | None) -> list[_Case]:
+    # A float file from another exporter borrows the example's sizes from the quantized one.
+    known: dict[str, list[int]] = {}
+    for path in paths:
+        known = read_metadata(load_onnx(path)).get("example_shapes", {}) | known
+    cases = []
+    for path in paths:
+        model = load_onnx(path)
+        examples = known | read_metadata(model).get("example_shapes", {})
+        feed = make_feed(model, choose_shapes(model, str(path), batch, examples, input_shape))
+        cases.append(_Case(path, False, feed))
+        if find_library() and any(node.domain == KERNEL_DOMAIN for node in model.graph.node):
+            cases.append(_Case(path, True, feed))
+    return cases
+
+
+def _checked_session(case: _Case, threads: int) -> Any:
+    session = create_session(case.path, threads=threads, kernels=case.kernels)
+    try:
+        session.run(None, case.feed)
+    except Exception as error:  # onnxruntime's errors share no base class
+        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in case.feed.items())
+        raise InputError(
+            f"{case.path} does not run on {shapes} ({first_line(error)}). "
+            "Give sizes that it takes with --batch and --input-shape."
+        ) from error
+    return session
+
+
+def _measurement(case: _Case, latency: float, threads: int, seconds: float) -> Measurement:
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(feed_file := Path(folder, "feed.npz"), *case.feed.values())
+        loading = measure_loading(case.path, feed_file, threads, case.kernels)
+    return Measurement(
+        str(case.path),
+        case.kernels,
+        stored_size(case.path),
+        {name: list(x.shape) for name, x in case.feed.items()},
+        latency,
+        loading.seconds,
+        loading.memory_bytes,
+        loading.peak_memory_bytes,
+        profile(case.path, case.feed, threads, case.kernels, seconds),
+    )

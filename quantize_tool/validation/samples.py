@@ -1,0 +1,79 @@
+"""The inputs that a file is validated on."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from quantize_tool.errors import ValidationError
+from quantize_tool.graph.calling import Feed, resize
+from quantize_tool.graph.model import QuantizedModel, run
+
+BATCH_SIZES = (1, 2, 5)
+
+
+class Sample:
+    """Inputs, and what PyTorch makes of them."""
+
+    def __init__(self, model: QuantizedModel, feed: Feed) -> None:
+        self.model, self.feed = model, feed
+
+    @cached_property
+    def outputs(self) -> list[Tensor]:
+        with torch.no_grad():
+            return run(self.model, {name: x.clone() for name, x in self.feed.items()})
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {list(x.shape)}" for name, x in self.feed.items())
+
+    def nudged(self, generator: torch.Generator) -> "Sample":
+        def nudge(x: Tensor) -> Tensor:
+            return x * (1 - 0.02 * torch.rand(x.shape, generator=generator, dtype=x.dtype))
+
+        feed = {name: nudge(x) if _is_continuous(x) else x for name, x in self.feed.items()}
+        return Sample(self.model, feed)
+
+
+def make_samples(
+    model: QuantizedModel, feed: Feed, file_shapes: Mapping[str, Sequence[int | str]]
+) -> list[Sample]:
+    """The example at each batch size, and at another length or image size if the file allows."""
+    if list(file_shapes) != list(feed):
+        raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
+    batched = {spec.name for spec in model.quantization.capture.inputs if 0 in spec.dynamic}
+    samples = [
+        Sample(model, {n: _with_rows(x, rows) if n in batched else x for n, x in feed.items()})
+        for rows in BATCH_SIZES
+    ]
+    free = [
+        (name, axis)
+        for name, shape in file_shapes.items()
+        for axis, size in enumerate(shape)
+        if isinstance(size, str) and size != "batch"
+    ]
+    for factor, extra in ((1, 1), (0.5, 0), (2, 0)) if free else ():
+        other = Sample(model, dict(samples[0].feed))
+        for name, axis in free:
+            size = int(other.feed[name].shape[axis] * factor) + extra
+            other.feed[name] = resize(other.feed[name], axis, size)
+        try:
+            if not any(output.isnan().any() for output in other.outputs):
+                return [*samples, other]
+        except (RuntimeError, IndexError, ValueError):
+            continue  # The model itself does not take this size.
+    return samples
+
+
+def _is_continuous(x: Tensor) -> bool:
+    """False for token ids and masks, which must keep their values."""
+    return x.is_floating_point() and bool(((x != x.min()) & (x != x.max())).any())
+
+
+def _with_rows(x: Tensor, rows: int) -> Tensor:
+    """Repeated rows are scaled down, as equal ones would hide a file that mixes rows up."""
+    resized = resize(x, 0, rows)
+    if rows > len(x) and _is_continuous(x):
+        repeats = (torch.arange(rows) // len(x)).reshape(-1, *[1] * (x.ndim - 1))
+        return resized * (1 - repeats / (2 * rows)).to(x.dtype)
+    return resized
