@@ -1,0 +1,54 @@
+"""The `quantize-tool` command: flags and printing. Torch loads only once a command runs."""
+
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from quantize_tool.cli.checkpoints import export, validate
+from quantize_tool.cli.convert import convert
+from quantize_tool.cli.inspect import inspect
+from quantize_tool.errors import InputError, QuantizeError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (convert, export, validate, inspect):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("quantize-tool"))
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Turn a trained float PyTorch model into a small, fast ternary or binary ONNX file."""
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 the run or a check failed, 2 bad input, 130 interrupted."""
+    # As an exception, SIGTERM lets drafts be cleared away like Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="quantize-tool")
+    except (QuantizeError, OSError, MemoryError) as error:
+        if os.environ.get("QUANTIZE_TOOL_TRACEBACK"):
+            raise
+        print(f"Error: {error or 'out of memory'}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Summaries and results, for the terminal, JSON and HTML."""

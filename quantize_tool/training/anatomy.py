@@ -16,14 +16,18 @@ def nodes_named(model: QuantizedModel, *names: str) -> list[fx.Node]:
 
 def tracked_norms(model: QuantizedModel) -> list[fx.Node]:
     """The BatchNorm calls that have running statistics."""
-    statistics = {node: arguments(node)["running_mean"] for node in nodes_named(model, "batch_norm")}
+    statistics = {
+        node: arguments(node)["running_mean"] for node in nodes_named(model, "batch_norm")
+    }
     return [node for node, mean in statistics.items() if mean and mean.op == "placeholder"]
 
 
 def is_transformer(model: QuantizedModel) -> bool:
     """Attention, or the LayerNorm stack of a network that is trained like one."""
     has_attention = bool(nodes_named(model, "scaled_dot_product_attention"))
-    return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(1, len(tracked_norms(model)))
+    return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(
+        1, len(tracked_norms(model))
+    )
 
 
 def _per_row(model: QuantizedModel, node: fx.Node) -> float:

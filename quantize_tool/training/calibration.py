@@ -112,7 +112,13 @@ def _round_layer(
         return
     named, most = arguments(call.node), _PATCHES // len(ours.walks)
     quantized, exact = (
-        torch.cat([patches(x, shape, named, most) for x in side.values(arguments(n)[call.role.input or ""])], 1)
+        torch.cat(
+            [
+                patches(x, shape, named, most)
+                for x in side.values(arguments(n)[call.role.input or ""])
+            ],
+            1,
+        )
         for side, n in ((ours, call.node), (theirs, twin))
     )
     if _feeds_norm(call) or _own_bias(call):
@@ -121,7 +127,9 @@ def _round_layer(
     rows = quantized.shape[1]
     gram, cross = (x.transpose(1, 2) @ quantized / rows for x in (quantized, exact))
     weight = state_of(model)[site.parameter]
-    weight.copy_(site.from_rows(fit_layer(quantizer, site.as_rows(weight).contiguous(), gram, cross, rows)))
+    weight.copy_(
+        site.from_rows(fit_layer(quantizer, site.as_rows(weight).contiguous(), gram, cross, rows))
+    )
 
 
 def _correct_bias(call: Call, ours: _Lockstep, theirs: _Lockstep, twin: fx.Node) -> None:

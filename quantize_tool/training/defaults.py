@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.nodes import arguments
 from quantize_tool.training.anatomy import LAYER_NORMS, is_transformer, tracked_norms, work_per_row
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.objective import Objective
 from quantize_tool.training.optimizer import typical_magnitude
-from quantize_tool.training.settings import Settings
+from quantize_tool.training.settings import PRECISIONS, Settings
 from quantize_tool.training.task import Task
 
 #: Below this many rows the labels would be learnt by heart, and the teacher matters more.
@@ -18,6 +21,7 @@ _FEW_ROW_STEPS = 1200
 #: Multiply-adds of forward passes to spend on few rows.
 _FEW_ROW_BUDGET = 2e12
 _MOST_CHECKS = 10
+_BF16_WORK = 5e6
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,16 @@ class Schedule:
     augments: bool
     #: False trains the eval graph: no dropout, and BatchNorm on its calibrated statistics.
     train_mode: bool
+    dtype: torch.dtype
 
 
 def choose_schedule(
-    model: QuantizedModel, feeder: Feeder, task: Task, settings: Settings, distils: bool, features: bool
+    model: QuantizedModel,
+    feeder: Feeder,
+    task: Task,
+    settings: Settings,
+    distils: bool,
+    features: bool,
 ) -> Schedule:
     """`distils` says that there is a teacher, and `features` that its insides can be matched."""
     labelled = feeder.first.labels is not None
@@ -41,7 +51,9 @@ def choose_schedule(
     if settings.epochs is not None:
         steps = settings.epochs * per_epoch
     else:
-        affordable = _FEW_ROW_BUDGET / (work_per_row(model) * feeder.batch_size * settings.accumulate)
+        affordable = _FEW_ROW_BUDGET / (
+            work_per_row(model) * feeder.batch_size * settings.accumulate
+        )
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
     share_of_magnitude = 0.004 if transformer else 0.04 if tracked_norms(model) else 0.02
@@ -60,7 +72,24 @@ def choose_schedule(
         objective,
         settings.learning_rate or share_of_magnitude * typical_magnitude(model),
         steps,
-        steps_per_check=per_epoch * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
+        steps_per_check=per_epoch
+        * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
         augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
         train_mode=not transformer or not distils,
+        dtype=PRECISIONS.get(settings.precision) or _fastest_dtype(model, task, feeder.device),
     )
+
+
+def _fastest_dtype(model: QuantizedModel, task: Task, device: torch.device) -> torch.dtype:
+    """bf16 where the processor has it and the work is in large products.
+
+    Depthwise and small layers run slower in it, and regression needs more than its three digits.
+    """
+    if device.type == "cuda":
+        pays = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        calls = model.quantization.eval_graph.calls
+        is_dense = all(arguments(call.node).get("groups", 1) == 1 for call in calls)
+        pays = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and is_dense
+    is_large = work_per_row(model) >= _BF16_WORK
+    return torch.bfloat16 if pays and is_large and task.kind == "classes" else torch.float32

@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler, TensorDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from quantize_tool.batches import Batch, Data, Rows, SubsetRows, as_batch, in_order
 from quantize_tool.errors import InputError
@@ -54,7 +62,9 @@ class Feeder:
         calling = self.model.quantization.capture.calling
         # Synthetic rows are named after the flat inputs, which nested arguments are not.
         is_flat = not batch.args and batch.kwargs.keys() == set(calling.names)
-        feed = {name: batch.kwargs[name] for name in calling.names} if is_flat else calling.feed(batch)
+        feed = (
+            {name: batch.kwargs[name] for name in calling.names} if is_flat else calling.feed(batch)
+        )
         check_feed(self.model, feed)
         for spec in self._specs:
             dtype = getattr(torch, spec.dtype)
@@ -168,7 +178,9 @@ class LoaderRows(Rows):
 
     def __init__(self, loader: DataLoader[Any], input_count: int) -> None:
         self._loader, self._input_count = loader, input_count
-        self.repeatable = type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+        self.repeatable = (
+            type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+        )
 
     @staticmethod
     def fits(data: Any) -> bool:

@@ -24,7 +24,7 @@ from quantize_tool.training.optimizer import (
     restore_optimizer,
     set_rate,
 )
-from quantize_tool.training.settings import PRECISIONS, Listener, Settings
+from quantize_tool.training.settings import Listener, Settings
 from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
 from quantize_tool.training.teacher import Runner, Teacher
 
@@ -85,7 +85,7 @@ class Trainer:
         self._history = History(learning_rate=self.schedule.learning_rate)
         self._optimizer = make_optimizer(self.model, self.schedule.learning_rate)
         device = device_of(self.model)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=self.settings.precision == "fp16")
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self.schedule.dtype == torch.float16)
         self._best: dict[str, Tensor] = {}
         if saved is None:
             self._check()
@@ -107,7 +107,9 @@ class Trainer:
         repeats = schedule.steps * self.settings.accumulate > self.feeder.batches_per_epoch
         caches = repeats and not schedule.objective.features and not schedule.augments
         caches = caches and bool(schedule.objective.teacher_weight)
-        self.teacher.remember(self.feeder if caches and self.settings.deadline == math.inf else None)
+        if caches and self.settings.deadline == math.inf:
+            with self._autocast():
+                self.teacher.remember(self.feeder)
         step_loss: nn.Module = _StepLoss(self.model, self.teacher, schedule)
         if distributed.world_size() > 1:
             step_loss = nn.parallel.DistributedDataParallel(
@@ -124,7 +126,12 @@ class Trainer:
             allowed = max(self.settings.deadline - self._check_seconds - started, 1e-9)
             by_clock = first_done + (1 - first_done) * (now - started) / allowed
             by_clock, diverged, must_save, must_stop = distributed.largest(
-                [by_clock, not math.isfinite(loss), now - last_save > SAVE_SECONDS, interrupted.is_set()]
+                [
+                    by_clock,
+                    not math.isfinite(loss),
+                    now - last_save > SAVE_SECONDS,
+                    interrupted.is_set(),
+                ]
             )
             if diverged:
                 self.model.load_state_dict(self._best)
@@ -156,15 +163,22 @@ class Trainer:
             sample = next(samples)
             torch.manual_seed(seed_for(settings.seed, step, part, distributed.rank()))
             is_last = part == settings.accumulate - 1
-            with (contextlib.nullcontext if is_last else getattr(step_loss, "no_sync", contextlib.nullcontext))():
-                dtype = PRECISIONS[settings.precision]
-                with torch.autocast(self.feeder.device.type, dtype, enabled=dtype != torch.float32):
+            with (
+                contextlib.nullcontext
+                if is_last
+                else getattr(step_loss, "no_sync", contextlib.nullcontext)
+            )():
+                with self._autocast():
                     loss = step_loss(sample) / settings.accumulate
                 torch.autograd.backward(self._scaler.scale(loss))
             total, rows = total + float(loss.detach()), rows + len(sample)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return total, rows
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self.schedule.dtype
+        return torch.autocast(self.feeder.device.type, dtype, enabled=dtype != torch.float32)
 
     def _check(self) -> None:
         """Refresh BatchNorm, score the model, and keep its state if it is the best so far."""

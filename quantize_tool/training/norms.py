@@ -42,19 +42,27 @@ def reestimate_norms(model: QuantizedModel, feeds: Iterable[Feed]) -> None:
     """On the eval graph, so that dropout adds no noise. Frozen BatchNorm layers stay frozen."""
     model.train()
     updated = {
-        arguments(node)["running_mean"].name for node in tracked_norms(model) if arguments(node)["training"]
+        arguments(node)["running_mean"].name
+        for node in tracked_norms(model)
+        if arguments(node)["training"]
     }
     model.eval()
-    norms = {node for node in tracked_norms(model) if arguments(node)["running_mean"].name in updated}
+    norms = {
+        node for node in tracked_norms(model) if arguments(node)["running_mean"].name in updated
+    }
     found: dict[str, tuple[Moments, Tensor, Tensor]] = {}
     for feed in feeds if norms else ():
         walk = Walk(model, feed)
         for node in filter(norms.__contains__, walk):
             named = walk.value(arguments(node))
             x, statistics = named["input"], (named["running_mean"], named["running_var"])
-            found.setdefault(arguments(node)["running_mean"].name, (Moments(), *statistics))[0].add(x, 1)
+            found.setdefault(arguments(node)["running_mean"].name, (Moments(), *statistics))[0].add(
+                x, 1
+            )
             if x.numel() > x.shape[1]:
-                walk.values[node] = F.batch_norm(x, None, None, named["weight"], named["bias"], True, 0, named["eps"])
+                walk.values[node] = F.batch_norm(
+                    x, None, None, named["weight"], named["bias"], True, 0, named["eps"]
+                )
     for moments, mean, variance in found.values():
         mean.copy_(moments.mean)
         variance.copy_(moments.variance)

@@ -18,7 +18,9 @@ from quantize_tool.training.teacher import Result
 def structured(model: QuantizedModel, outputs: dict[str, Tensor]) -> Any:
     """Outputs as the user's forward returns them."""
     captured = model.quantization.capture
-    return fill_tensors((captured.training if model.training else captured.evaluation).template, outputs)
+    return fill_tensors(
+        (captured.training if model.training else captured.evaluation).template, outputs
+    )
 
 
 @dataclass(frozen=True)

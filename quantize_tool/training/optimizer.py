@@ -43,7 +43,10 @@ def make_optimizer(model: QuantizedModel, rate: float) -> torch.optim.Optimizer:
         if parameter.requires_grad:
             groups.setdefault(factor, []).append(parameter)
     return torch.optim.Adam(
-        [{"params": found, "lr": rate * factor, "peak": rate * factor} for factor, found in groups.items()],
+        [
+            {"params": found, "lr": rate * factor, "peak": rate * factor}
+            for factor, found in groups.items()
+        ],
         betas=(0.9, 0.99),
         fused=device_of(model).type in ("cpu", "cuda"),
     )
@@ -58,7 +61,9 @@ def set_rate(optimizer: torch.optim.Optimizer, done: float) -> None:
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     state = optimizer.state_dict()["state"]
-    return {f"{index}.{key}": value for index, entry in state.items() for key, value in entry.items()}
+    return {
+        f"{index}.{key}": value for index, entry in state.items() for key, value in entry.items()
+    }
 
 
 def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:

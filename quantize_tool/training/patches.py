@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def patches(x: Tensor, weight_shape: tuple[int, ...], named: Mapping[str, Any], most: int) -> Tensor:
+def patches(
+    x: Tensor, weight_shape: tuple[int, ...], named: Mapping[str, Any], most: int
+) -> Tensor:
     """`[groups, rows, length]`: at most `most` rows, the same ones for tensors of one shape.
 
     `named` holds the operator's arguments.

@@ -12,7 +12,9 @@ from quantize_tool.schemes.weights import WeightQuantizer
 _BLOCK = 128
 
 
-def fit_layer(quantizer: WeightQuantizer, weight: Tensor, gram: Tensor, cross: Tensor, rows: int) -> Tensor:
+def fit_layer(
+    quantizer: WeightQuantizer, weight: Tensor, gram: Tensor, cross: Tensor, rows: int
+) -> Tensor:
     """Fit the quantizer, and return latent weights whose codes best give the float outputs.
 
     `gram` is E[q qᵀ] and `cross` E[x qᵀ], for the float model's inputs x and this model's inputs q.
@@ -28,19 +30,25 @@ def fit_layer(quantizer: WeightQuantizer, weight: Tensor, gram: Tensor, cross: T
     quantizer.fit(target.flatten(0, 1))
     order = gram.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
     compensated = torch.empty_like(target)
-    compensated[..., order] = _compensate(quantizer, target[..., order], inverse[:, order][..., order])
+    compensated[..., order] = _compensate(
+        quantizer, target[..., order], inverse[:, order][..., order]
+    )
 
     def refit(latent: Tensor) -> tuple[Tensor, Tensor]:
         """The best factor on each row's scale, and the error that is left."""
         rounded = quantizer(latent.flatten(0, 1)).view_as(target)
         projected = rounded @ damped
         shape = quantizer.log_scale.shape if quantizer.log_scale.requires_grad else (1, 1)
-        overlap, power = ((x * projected).flatten(0, 1).sum_to_size(shape) for x in (target, rounded))
+        overlap, power = (
+            (x * projected).flatten(0, 1).sum_to_size(shape) for x in (target, rounded)
+        )
         factor = torch.where(power > 0, overlap / power, 1).clamp(0.25, 4)
         return factor, (factor**2 * power - 2 * factor * overlap).sum()
 
     # A scheme whose codes depend on whole rows cannot be steered column by column.
-    latent, factor, _ = min(((x, *refit(x)) for x in (compensated, target)), key=lambda c: float(c[2]))
+    latent, factor, _ = min(
+        ((x, *refit(x)) for x in (compensated, target)), key=lambda c: float(c[2])
+    )
     quantizer.log_scale += factor.log()
     return latent.flatten(0, 1)
 
@@ -61,7 +69,9 @@ def _compensate(quantizer: WeightQuantizer, weight: Tensor, inverse: Tensor) -> 
                 codes = quantizer.encode(column, quantizer.threshold)
             except (RuntimeError, IndexError):
                 return weight
-            error = (column - codes * torch.where(codes > 0, positive, negative)).view(groups, 1, -1)
+            error = (column - codes * torch.where(codes > 0, positive, negative)).view(
+                groups, 1, -1
+            )
             errors[:, index - start] = error[:, 0]
             columns[:, index + 1 : end] -= spread[:, index, index + 1 : end, None] * error
         columns[:, end:] -= spread[:, start:end, end:].transpose(1, 2) @ errors

@@ -52,7 +52,9 @@ class _Tally:
     @property
     def error(self) -> float:
         count = max(self._count, 1)
-        return self._wrong / (count if self._exact else max(self._squares - self._sum**2 / count, 1e-30))
+        return self._wrong / (
+            count if self._exact else max(self._squares - self._sum**2 / count, 1e-30)
+        )
 
     @property
     def points(self) -> float:
@@ -61,7 +63,11 @@ class _Tally:
 
 @torch.no_grad()
 def score(
-    task: Task, samples: Iterable[Sample], ours: Predict, theirs: Predict, metric: Metric | None = None
+    task: Task,
+    samples: Iterable[Sample],
+    ours: Predict,
+    theirs: Predict,
+    metric: Metric | None = None,
 ) -> Score:
     exact = task.kind != "values"
     tallies, agreement, error = (_Tally(exact), _Tally(exact)), _Tally(exact), _Tally(False)

@@ -22,7 +22,7 @@ class Settings:
     learning_rate: float | None = None
     batch_size: int | None = None
     seed: int = 0
-    precision: str = "fp32"
+    precision: str = "auto"
     accumulate: int = 1
     loss: Callable[[Any, Tensor], Tensor] | None = None
     metric: Callable[[Any, Tensor], float | Tensor] | None = None
@@ -36,8 +36,8 @@ class Settings:
                 raise InputError(f"{name} must be a whole number of {least} or more, not {value}.")
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise InputError(f"The learning rate must be above 0, not {self.learning_rate}.")
-        if self.precision not in PRECISIONS:
-            raise InputError(f"Unknown precision '{self.precision}'. Use {', '.join(PRECISIONS)}.")
+        if self.precision not in ("auto", *PRECISIONS):
+            raise InputError(f"Unknown precision '{self.precision}'. Use auto, {', '.join(PRECISIONS)}.")
 
     def deadline_for(self, share: float) -> float:
         """When a stage that may take this share of the time left must end."""

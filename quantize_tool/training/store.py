@@ -1,5 +1,7 @@
 """The saved state of a run, from which it can resume."""
 
+import itertools
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from torch import Tensor
 from quantize_tool.checkpoint import read_json_header, write_tensors
 from quantize_tool.errors import InputError
 from quantize_tool.training import distributed
+from quantize_tool.training.settings import Listener
 
 STATE_VERSION = 1
 _IDENTITY = "settings"
@@ -22,25 +25,26 @@ class Store:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
 
-    def open(self, identity: dict[str, Any], resume: bool) -> bool:
-        """Begin a run; True if it continues a saved one. `identity` is what must not differ."""
-        saved = self.load(_IDENTITY)
+    def open(self, identity: dict[str, Any], resume: bool, listener: Listener) -> None:
+        """Begin a run, or go on with a saved one. `identity` is what must not differ."""
+        identity = json.loads(json.dumps(identity))
         has_work = distributed.from_first(len(self._entries()) > 1)
-        if saved is not None and has_work:
-            if not resume:
-                raise InputError(
-                    f"{self.folder} holds an unfinished run. Add --resume to continue it, or "
-                    "delete that folder to start again."
-                )
+        if resume and has_work and (saved := self.load(_IDENTITY)):
             for key, value in identity.items():
                 if saved[1].get(key) != value:
                     raise InputError(
                         f"Cannot resume: {key} was {saved[1].get(key)}, and is now {value}. Use "
-                        f"the same command, or delete {self.folder} to start again."
+                        "the same command, or leave out --resume to start again."
                     )
-            return True
+            listener.note(f"Resuming from {self.folder}.")
+            return
+        if resume:
+            listener.note("There is no saved state to resume, so the run starts afresh.")
+        if has_work and self.folder is not None and distributed.rank() == 0:
+            names = (self.folder.with_name(f"{self.folder.name}.{n}") for n in itertools.count(1))
+            aside = self.folder.rename(next(name for name in names if not name.exists()))
+            listener.note(f"Starting afresh without --resume; the unfinished run is now {aside}.")
         self.save(_IDENTITY, {}, identity)
-        return False
 
     def _entries(self) -> list[Path]:
         return sorted(self.folder.glob("*.state")) if self.folder else []

@@ -58,9 +58,15 @@ def _vocabularies(model: QuantizedModel) -> dict[str, int]:
     for call in graph.calls:
         site = captured.sites[call.site]
         if call.role.kind == "embedding" and not site.is_positional:
-            sources = reachable([arguments(call.node)["indices"]], lambda node: node.all_input_nodes[:1])
+            sources = reachable(
+                [arguments(call.node)["indices"]], lambda node: node.all_input_nodes[:1]
+            )
             for spec in (specs[node] for node in sources & specs.keys()):
-                if spec.dtype.startswith("int") and "mask" not in spec.name and "type" not in spec.name:
+                if (
+                    spec.dtype.startswith("int")
+                    and "mask" not in spec.name
+                    and "type" not in spec.name
+                ):
                     sizes.setdefault(spec.name, site.shape[0])
     return sizes
 

@@ -28,7 +28,9 @@ class Task:
     gives_probabilities: bool = False
 
     @classmethod
-    def of(cls, model: QuantizedModel, outputs: Mapping[str, Tensor], labels: Tensor | None) -> "Task":
+    def of(
+        cls, model: QuantizedModel, outputs: Mapping[str, Tensor], labels: Tensor | None
+    ) -> "Task":
         floats = [name for name, output in outputs.items() if output.is_floating_point()]
         if not floats:
             raise InputError(
@@ -37,7 +39,9 @@ class Task:
             )
         name = "logits" if "logits" in floats else floats[0]
         output, mode = outputs[name], model.quantization.capture.evaluation
-        nodes = dict(zip(mode.output_names, mode.trace.module.graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+        nodes = dict(
+            zip(mode.output_names, mode.trace.module.graph.output_node().args[0], strict=True)
+        )  # type: ignore[arg-type]
         last_step = op_name(nodes.get(name))
         is_softmax, is_sigmoid = last_step == "softmax", last_step == "sigmoid"
         has_choices = output.ndim >= 2 and output.shape[-1] > 1

@@ -58,7 +58,9 @@ class Tuner:
         with own_randomness(settings.seed):
             if data is None:
                 specs = model.quantization.capture.inputs
-                sample = _feeder(model, [], settings).sample(Batch(kwargs={s.name: s.sample() for s in specs}))
+                sample = _feeder(model, [], settings).sample(
+                    Batch(kwargs={s.name: s.sample() for s in specs})
+                )
             else:
                 sample = _feeder(model, data, settings).first
             teacher = Teacher.of(model, float_model, sample)
@@ -92,7 +94,9 @@ class Tuner:
                 metric if user_metric else None,
             )
 
-    def calibrate(self, model: QuantizedModel, rows: int, listener: Listener, deadline: float) -> None:
+    def calibrate(
+        self, model: QuantizedModel, rows: int, listener: Listener, deadline: float
+    ) -> None:
         with own_randomness(self.settings.seed):
             feeds = [sample.feed for sample in self.feeder(model).some(rows, self.settings.seed)]
             calibrate(model.eval(), self.teacher.reference, feeds, listener, deadline)
@@ -111,13 +115,22 @@ class Tuner:
             return found.quantized if counts or found.measure == "metric" else -found.output_error
 
         with own_randomness(settings.seed), torch.enable_grad():
-            schedule = choose_schedule(model, feeder, self.task, settings, self.distils, self.teacher.has_features)
+            schedule = choose_schedule(
+                model, feeder, self.task, settings, self.distils, self.teacher.has_features
+            )
             if saved is None and not model.quantization.calibrated:
                 deadline = settings.deadline_for(0.3 if schedule.steps else 1)
                 self.calibrate(model, calibration_rows(model), self.listener, deadline)
             can_judge = self.held_out is not None and schedule.steps > 0
             trainer = Trainer(
-                model, self.teacher, feeder, schedule, settings, self.listener, self.store, name,
+                model,
+                self.teacher,
+                feeder,
+                schedule,
+                settings,
+                self.listener,
+                self.store,
+                name,
                 judge if can_judge else None,
             )
             history = trainer.run(saved)
@@ -129,12 +142,16 @@ def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
     return Feeder(model, data, settings.batch_size or default_batch_size(model))
 
 
-def _synthetic_rows(reference: QuantizedModel, settings: Settings, listener: Listener, store: Store) -> Rows:
+def _synthetic_rows(
+    reference: QuantizedModel, settings: Settings, listener: Listener, store: Store
+) -> Rows:
     if saved := store.load("synthetic"):
         feed = saved[0]
     else:
         with torch.enable_grad():
-            feed = distributed.from_first(synthesise(reference, listener, settings.deadline_for(0.4)))
+            feed = distributed.from_first(
+                synthesise(reference, listener, settings.deadline_for(0.4))
+            )
         store.save("synthetic", feed, {})
     return TensorRows(Batch(kwargs=feed))
 
@@ -155,7 +172,7 @@ def finetune(
     seed: int = 0,
     loss: Callable[[Any, Tensor], Tensor] | None = None,
     metric: Callable[[Any, Tensor], float | Tensor] | None = None,
-    precision: str = "fp32",
+    precision: str = "auto",
     accumulate: int = 1,
     time_limit: float | None = None,
 ) -> History:
@@ -173,7 +190,8 @@ def finetune(
         seed: Makes a run on the CPU repeatable.
         loss: `loss(outputs, labels)`, in place of cross-entropy or the squared error.
         metric: `metric(outputs, labels)`, a batch's mean with higher being better.
-        precision: fp32, or bf16 or fp16 for autocast. The weights stay in fp32.
+        precision: fp32, or bf16 or fp16 for autocast; auto takes bf16 where it is faster.
+            The weights stay in fp32.
         accumulate: The number of batches for each optimiser step.
         time_limit: Seconds into which the schedule is fitted.
     """

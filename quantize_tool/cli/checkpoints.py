@@ -1,0 +1,60 @@
+"""The `export` and `validate` commands, which start from a checkpoint."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from quantize_tool.cli import options
+from quantize_tool.cli.printing import print_json, print_view
+
+
+def export(
+    checkpoint: Annotated[Path, Argument(help="The .safetensors file that convert wrote.")],
+    definition: options.Definition = None,
+    model_arguments: options.ModelArguments = None,
+    trust: options.Trust = False,
+    target: options.Target = "portable",
+    output: options.Output = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a validated ONNX file from a checkpoint."""
+    from quantize_tool.cli.display import working
+    from quantize_tool.pipeline.reopening import export_job
+    from quantize_tool.pipeline.subject import Sources
+    from quantize_tool.report.terminal import outcome_view
+
+    sources = Sources(str(checkpoint), definition, model_arguments or (), trust)
+    with working() as display:
+        outcome = export_job(sources, output, target, display)
+    if as_json:
+        print_json(outcome.as_json())
+    else:
+        print_view(outcome_view(outcome))
+
+
+def validate(
+    file: Annotated[Path, Argument(help="An exported .onnx file.")],
+    checkpoint: Annotated[
+        Path | None, Option(help="By default the .safetensors file beside it.")
+    ] = None,
+    definition: options.Definition = None,
+    model_arguments: options.ModelArguments = None,
+    trust: options.Trust = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check an ONNX file against the checkpoint that it came from."""
+    from quantize_tool.cli.display import working
+    from quantize_tool.pipeline.reopening import validate_job
+    from quantize_tool.pipeline.subject import Sources
+    from quantize_tool.report.wording import validation_text
+
+    with working() as display:
+        validation = validate_job(
+            file, checkpoint, Sources("", definition, model_arguments or (), trust), display
+        )
+    if as_json:
+        print_json(asdict(validation))
+    else:
+        print(f"Validation {validation_text(validation)}.")

@@ -1,0 +1,1 @@
+"""The jobs behind the commands: from files on disk to files on disk."""

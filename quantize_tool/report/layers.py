@@ -1,0 +1,102 @@
+"""What became of each layer of a converted model."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantize_tool.errors import InputError
+from quantize_tool.graph.model import QuantizedModel, state_of
+from quantize_tool.graph.nodes import op_name
+from quantize_tool.graph.walk import latent_weights
+from quantize_tool.packing import row_bytes
+from quantize_tool.schemes.presets import FLOAT
+
+#: What the functions, and then each node with its names, add to a file. Read off real exports.
+_FIXED_BYTES, _NODE_BYTES = 5000, 200
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    #: A scheme's name, "int8" or "float".
+    scheme: str
+    activations: str
+    #: Why the layer does not follow the chosen scheme; empty if it does.
+    reason: str
+    weights: int
+    #: The share of codes that are zero; None for a float layer.
+    zeros: float | None
+    #: Codes, scales and bias as stored.
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Printing it gives a table."""
+
+    layers: tuple[LayerSummary, ...]
+    float_bytes: int
+    #: An estimate of the exported file's size.
+    predicted_bytes: int
+    #: Parameters that no gradient reaches.
+    unreached: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        from quantize_tool.report.terminal import plain_text, plan_view
+
+        return plain_text(plan_view(self))
+
+
+@torch.no_grad()
+def summary(model: QuantizedModel) -> Summary:
+    """Each layer's scheme or why it was left, its weights, share of zeros and bytes."""
+    if not isinstance(model, QuantizedModel):
+        raise InputError("Only a converted model has a summary. Call convert first.")
+    quantization, captured = model.quantization, model.quantization.capture
+    measured = {name: _measure(model, name, weight) for name, weight in latent_weights(model)}
+    layers = []
+    for name, choice in quantization.plan.items():
+        site = captured.sites[name]
+        zeros, size = measured.get(name, (None, 4 * site.size))
+        layers.append(
+            LayerSummary(
+                name, choice.weights, choice.activations, choice.reason, site.size, zeros, size
+            )
+        )
+    for name, (count, reason) in captured.left_alone.items():
+        if name not in quantization.plan:
+            layers.append(LayerSummary(name, FLOAT, FLOAT, reason, count, None, 4 * count))
+    state, trace = state_of(model), quantization.eval_graph.trace
+    packed = {captured.sites[name].parameter for name in measured}
+    fused = {call.node for call in quantization.eval_graph.calls if call.site in measured}
+    used = {
+        n: node for n, node in zip(trace.state_names, trace.state_nodes, strict=True) if node.users
+    }
+    loose = [
+        name
+        for name, node in used.items()
+        if name not in packed
+        and not all(user in fused or op_name(user) == "batch_norm" for user in node.users)
+    ]
+    stored = sum(size for _, size in measured.values()) + sum(state[name].nbytes for name in loose)
+    notes = list(captured.notes)
+    if all(quantization.weight_quantizer(name).encoding == "int8" for name in measured):
+        notes.append("No layer is below 8 bits. --quantize-all includes the first and the last.")
+    return Summary(
+        tuple(layers),
+        sum(state[name].nbytes for name in used),
+        stored + _FIXED_BYTES + _NODE_BYTES * len(fused),
+        captured.unreached,
+        tuple(notes),
+    )
+
+
+def _measure(model: QuantizedModel, name: str, weight: Tensor) -> tuple[float, int]:
+    quantizer = model.quantization.weight_quantizer(name)
+    codes, positive, negative = quantizer.freeze(weight)
+    has_bias = model.quantization.capture.sites[name].kind in ("conv", "linear")
+    floats = 1 + (not torch.equal(positive, negative)) + has_bias
+    size = len(codes) * (row_bytes(codes.shape[1], quantizer.encoding) + 4 * floats)
+    return 1 - int(codes.count_nonzero()) / codes.numel(), size

@@ -1,0 +1,21 @@
+"""A plain table. Names from a model are shown as text, never read as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+_NUMERIC = {"Weights", "Zeros", "Bytes", "Float", "Quantized"}
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    built = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        is_numeric = column in _NUMERIC
+        built.add_column(
+            column, justify="right" if is_numeric else "left", overflow="fold", no_wrap=is_numeric
+        )
+    for row in rows:
+        built.add_row(*map(Text, row))
+    return built

@@ -1,0 +1,46 @@
+"""Summaries for the terminal."""
+
+import io
+
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+from quantize_tool.report.layers import Summary
+from quantize_tool.report.outcome import Outcome
+from quantize_tool.report.tables import table
+from quantize_tool.report.wording import (
+    LAYER_COLUMNS,
+    comparison_rows,
+    layer_cells,
+    size_text,
+    validation_text,
+)
+
+
+def plan_view(summary: Summary) -> RenderableType:
+    ratio = summary.float_bytes / summary.predicted_bytes
+    lines = [
+        f"Predicted size: {size_text(summary.predicted_bytes)}, from "
+        f"{size_text(summary.float_bytes)} in float ({ratio:.1f}x smaller)."
+    ]
+    if summary.unreached:
+        lines.append(f"No gradient reaches: {', '.join(summary.unreached)}.")
+    layers = table(LAYER_COLUMNS, map(layer_cells, summary.layers))
+    return Group(layers, *map(Text, [*lines, *summary.notes]))
+
+
+def outcome_view(outcome: Outcome) -> RenderableType:
+    lines = [*(f"Note: {note}" for note in outcome.notes)]
+    lines.append(f"Validation {validation_text(outcome.validation)}.")
+    lines += [f"Wrote {path}" for path in outcome.files.values()]
+    return Group(
+        table(LAYER_COLUMNS, map(layer_cells, outcome.summary.layers)),
+        table(("", "Float", "Quantized", ""), comparison_rows(outcome)),
+        *map(Text, lines),
+    )
+
+
+def plain_text(view: RenderableType) -> str:
+    stream = io.StringIO()
+    Console(file=stream, width=160, color_system=None).print(view)
+    return stream.getvalue()
