@@ -1,29 +1,23 @@
-"""Freeze a quantized model into packed layers and a graph that only refers to them.
+"""A quantized model as packed layers and a graph that only refers to them.
 
 The weights never pass through the PyTorch exporter, so its optimiser cannot fold them to float.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from quantize_tool.errors import QuantizeError
-from quantize_tool.exporting import markers
-from quantize_tool.exporting.epilogue import find_epilogue
-from quantize_tool.exporting.geometry import convolution_geometry
-from quantize_tool.graph.gradients import pass_gradient
+from quantize_tool.exporting import markers, recurrent
+from quantize_tool.exporting.freezing import Freezer
+from quantize_tool.graph.batch_axis import BatchAxes
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.nodes import arguments, example_shape, op_name, reachable
+from quantize_tool.graph.nodes import arguments, op_name, upkeep_of
+from quantize_tool.graph.repair import pass_gradient
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight
-from quantize_tool.graph.sites import Call, Site
-from quantize_tool.graph.walk import Walk, latent_weights
-from quantize_tool.layers import Floats, LayerKind, PackedLayer
-from quantize_tool.packing import pack
+from quantize_tool.layers import PackedLayer
 from quantize_tool.schemes.activations import apply_frozen
-from quantize_tool.schemes.weights import FrozenWeight
 
 
 @dataclass(frozen=True)
@@ -34,10 +28,7 @@ class Lowered:
     layers: list[PackedLayer]
     #: Each layer's input shape for the example; empty for a bare weight.
     input_shapes: list[tuple[int, ...]]
-
-
-def _floats(tensor: Tensor | None) -> Floats | None:
-    return None if tensor is None else np.array(tensor.detach().float().numpy(), order="C")
+    batch_axes: BatchAxes = field(default_factory=dict)
 
 
 @torch.no_grad()
@@ -49,159 +40,42 @@ def lower(model: QuantizedModel) -> Lowered:
 class _Lowering:
     def __init__(self, model: QuantizedModel) -> None:
         self.quantization = model.quantization
-        self.source = model.quantization.eval_graph
-        self.walk = Walk(model, {})
-        self.varying = reachable(self.source.trace.input_nodes, lambda node: node.users)
-        self.frozen = {
-            name: self.quantization.weight_quantizer(name).freeze(weight)
-            for name, weight in latent_weights(model)
-        }
-        self.layers: list[PackedLayer] = []
-        self.input_shapes: list[tuple[int, ...]] = []
+        self.trace = model.quantization.eval_graph.trace
+        self.freezer = Freezer(model)
+        self.walk, self.layers, self.fused = (
+            self.freezer.walk,
+            self.freezer.layers,
+            self.freezer.fused,
+        )
         self.graph = fx.Graph()
         self.copies: dict[fx.Node, Any] = {}
-        #: For the last node that a layer absorbs: the layer's index, its input and its residual.
-        self.fused: dict[fx.Node, tuple[int, fx.Node, fx.Node | None]] = {}
-        self.absorbed: set[fx.Node] = set()
+        self.bare_weights: dict[str, fx.Node] = {}
         self.holder = nn.Module()
 
     def run(self) -> Lowered:
-        for call in self.source.calls:
-            if call.site in self.frozen and call.role.input:
-                self._fuse(call)
-        trace = self.source.trace
-        for node in trace.input_nodes:
+        for node in self.trace.input_nodes:
             self.copies[node] = self.graph.placeholder(node.name)
-        for node in trace.module.graph.nodes:
-            if node not in self.copies and not self._is_on_demand(node):
+        # Freezing has done these once, and they would drag the float weight into the file.
+        upkeep = {
+            step
+            for call in self.quantization.eval_graph.calls
+            if call.site in self.freezer.frozen
+            for step in upkeep_of(call.root)
+        }
+        for node in self.trace.module.graph.nodes:
+            if node not in self.copies and node not in upkeep and not self._is_on_demand(node):
                 self.copies[node] = self._translate(node)
         self.graph.eliminate_dead_code()
-        return Lowered(fx.GraphModule(self.holder, self.graph), self.layers, self.input_shapes)
-
-    def _constant(self, argument: Any) -> Any:
-        if isinstance(argument, fx.Node):
-            sources = reachable([argument], lambda node: node.all_input_nodes)
-            # A constant that something fills in place is not what its own node computed.
-            is_written = any(
-                user not in sources and op_name(user) in ("copy", "fill", "index_put")
-                for source in sources
-                for view in (source, *source.users)
-                for user in view.users
-            )
-            if argument in self.varying or is_written:
-                return None
-        return self.walk.value(argument)
-
-    def _add_layer(self, layer: PackedLayer, x: fx.Node | None) -> int:
-        for role, array in layer.stored_arrays().items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise QuantizeError(
-                    f"The {role} of layer {layer.name} is not finite. Training has diverged; "
-                    "train again with a lower learning rate."
-                )
-        self.layers.append(layer)
-        self.input_shapes.append(example_shape(x) if x else ())
-        return len(self.layers) - 1
-
-    def _packed(
-        self, name: str, site: str, kind: LayerKind, shape: tuple[int, ...], weight: FrozenWeight
-    ) -> PackedLayer:
-        encoding = self.quantization.weight_quantizer(site).encoding
-        try:
-            packed = pack(weight.codes.numpy(), encoding)
-        except ValueError as error:
-            raise QuantizeError(f"Layer {name}: {error}. Correct the scheme's `encode`.") from error
-        positive, negative = _floats(weight.positive_scale), _floats(weight.negative_scale)
-        assert positive is not None and negative is not None
-        return PackedLayer(name, kind, encoding, shape, packed, positive, negative)
-
-    def _operand_weight(self, call: Call, site: Site) -> FrozenWeight | None:
-        """The call's weight with output channels first; None if its scales run across them."""
-        weight = self.frozen[call.site]
-        operand = arguments(call.node)[call.role.weight]
-        if operand.target is quantize_weight and site.channel_axis == call.role.channel_axis:
-            return weight
-
-        def as_operand(rows: Tensor, node: fx.Node = operand) -> Any:
-            if node.target is quantize_weight:
-                return site.from_rows(rows).contiguous()
-            viewed = as_operand(rows, node.all_input_nodes[0])
-            if op_name(node) in ("to", "type_as"):
-                return viewed
-            assert callable(node.target)
-            return node.target(viewed, *node.args[1:], **node.kwargs)
-
-        row_numbers = torch.arange(site.channels, dtype=torch.int32)[:, None].expand_as(
-            weight.codes
-        )
-        codes, rows = (
-            as_operand(values).movedim(call.role.channel_axis, 0).flatten(1)
-            for values in (weight.codes, row_numbers)
-        )
-        if not (rows == rows[:, :1]).all():
-            return None
-        return FrozenWeight(codes, *(scale[rows[:, 0]] for scale in weight[1:]))
-
-    def _fuse(self, call: Call) -> None:
-        """Describe the call as one node. Where that fails, it keeps its operator and a Weight."""
-        named, site = arguments(call.node), self.quantization.capture.sites[call.site]
-        x, shape = named[call.role.input or ""], example_shape(call.operand)
-        is_plain = named.get("alpha", 1) == named.get("beta", 1) == 1
-        if call.role.kind == "transposed conv" or not is_plain:
-            return
-        if call.role.kind != "embedding" and call.name not in site.input_layouts:
-            return
-        weight = self._operand_weight(call, site)
-        if weight is None:
-            return
-        if call.role.kind == "embedding":
-            layer = self._packed(call.name, call.site, "Embedding", shape, weight)
-            self.fused[call.node] = self._add_layer(layer, x), x, None
-            return
-        given_bias = named["self"] if op_name(call.node) == "addmm" else named.get("bias")
-        channels = len(weight.codes)
-        bias = torch.zeros(channels) if given_bias is None else self._constant(given_bias)
-        if bias is None or bias.shape != (channels,):
-            return
-        x, fields = self._input_fields(call, x)
-        is_conv = call.role.kind == "conv"
-        after = find_epilogue(
-            call.node, x, bias, 1 if is_conv else -1, self._constant, self.absorbed
-        )
-        weight = FrozenWeight(weight.codes, *(scale * after.gain for scale in weight[1:]))
-        kind: Any = f"Conv{len(shape) - 2}d" if is_conv else "Linear"
-        layer = replace(
-            self._packed(
-                call.name, call.site, kind, shape if is_conv else tuple(weight.codes.shape), weight
-            ),
-            bias=_floats(after.bias),
-            activation=after.activation,
-            has_residual=after.residual is not None,
-            **fields,
-            **(convolution_geometry(named, shape[2:]) if is_conv else {}),
-        )
-        self.fused[after.nodes[-1]] = self._add_layer(layer, x), x, after.residual
-        self.absorbed.update(after.nodes)
-
-    def _input_fields(self, call: Call, x: fx.Node) -> tuple[fx.Node, dict[str, Any]]:
-        if x.target is not quantize_input:
-            return x, {}
-        frozen = self.quantization.input_quantizer(call.name).freeze()
-        if frozen is None:
-            return x, {}
-        return x.all_input_nodes[-1], {
-            "input_kind": frozen.kind,
-            "input_scale": _floats(frozen.scale),
-            "thresholds": _floats(frozen.thresholds),
-            "zero_point": frozen.zero_point,
-        }
+        module = fx.GraphModule(self.holder, self.graph)
+        batch_axes = self.quantization.capture.batch_axes
+        return Lowered(module, self.layers, self.freezer.input_shapes, batch_axes)
 
     def _is_on_demand(self, node: fx.Node) -> bool:
         """Nodes that enter the new graph only if something there still reads them."""
         if node in self.fused:
             return False
         is_ours = node.target in (quantize_weight, quantize_input) or node in self.walk.lazy
-        return node.op == "placeholder" or is_ours or node in self.absorbed
+        return node.op == "placeholder" or is_ours or node in self.freezer.absorbed
 
     def _copy_of(self, node: fx.Node) -> Any:
         if node not in self.copies:
@@ -227,7 +101,10 @@ class _Lowering:
                 markers.layer(index, self.layers[index]), tuple(operands)
             )
         if node.target is quantize_weight:
-            return self._bare_weight(str(node.args[1]))
+            site = str(node.args[1])
+            if site not in self.bare_weights:
+                self.bare_weights[site] = self._bare_weight(site)
+            return self.bare_weights[site]
         if node.target is quantize_input:
             return self._bare_input(str(node.args[1]), self._copy_of(node.all_input_nodes[-1]))
         if node.target is pass_gradient:
@@ -236,14 +113,16 @@ class _Lowering:
             return self._copy_of(value)
         if node.op == "output":
             return self.graph.output(fx.node.map_arg(node.args[0], self._copy_of))
+        if op_name(node) in recurrent.OPERATORS:
+            named = fx.node.map_arg(arguments(node), self._copy_of)
+            return self.graph.call_function(recurrent.recurrent_layers, (op_name(node), named))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._copy_of)
         assert callable(node.target)
         return self.graph.call_function(node.target, args, dict(kwargs))
 
     def _bare_weight(self, name: str) -> fx.Node:
-        site, weight = self.quantization.capture.sites[name], self.frozen[name]
-        layer = self._packed(f"{name}#weight", name, "Weight", tuple(weight.codes.shape), weight)
-        marker = markers.layer(self._add_layer(layer, None), layer)
+        site, index = self.quantization.capture.sites[name], self.freezer.add_bare_weight(name)
+        marker = markers.layer(index, self.layers[index])
 
         def bare_weight() -> Tensor:
             return site.from_rows(marker())

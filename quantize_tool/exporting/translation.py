@@ -1,5 +1,6 @@
 """Translate a lowered graph's standard operators with the PyTorch exporter."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from quantize_tool.errors import InputError, first_line
 from quantize_tool.exporting.functions import OPSET
 from quantize_tool.exporting.lowering import Lowered
-from quantize_tool.graph.calling import Feed
+from quantize_tool.graph.calling import Feed, resize
 from quantize_tool.graph.tracing import FreeAxes, dynamic_shapes, quiet_export
 
 
@@ -22,8 +23,29 @@ class _Variadic(nn.Module):
         return self.module(*tensors)
 
 
+def _exportable(tensor: Tensor, free: Sequence[int]) -> Tensor:
+    """Export fixes an axis of size 1, and marks the tensor that it is given."""
+    for axis in free:
+        tensor = resize(tensor, axis, max(2, tensor.shape[axis]))
+    return tensor.clone()
+
+
+def _name_batch(model: ir.Model, batch_axes: Sequence[int | None]) -> None:
+    """The exporter names a size anew for each input, unless some operator ties the two."""
+    graph = model.graph
+    sizes = [
+        value.shape[axis]
+        for value, axis in zip(graph.inputs, batch_axes, strict=True)
+        if value.shape is not None and axis is not None
+    ]
+    symbols = [size for size in sizes if not isinstance(size, int)]
+    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape(["batch" if size in symbols else size for size in value.shape])
+
+
 def translate(lowered: Lowered, feed: Feed, free: FreeAxes) -> ir.Model:
-    tensors = tuple(tensor.clone() for tensor in feed.values())
+    tensors = tuple(_exportable(tensor, free[name]) for name, tensor in feed.items())
     try:
         with quiet_export(), torch.no_grad():
             program = torch.export.export(
@@ -39,4 +61,5 @@ def translate(lowered: Lowered, feed: Feed, free: FreeAxes) -> ir.Model:
             "Replace that operator with ones that torch.onnx supports."
         ) from error
     assert exported is not None
+    _name_batch(exported.model, [lowered.batch_axes.get(name) for name in feed])
     return exported.model

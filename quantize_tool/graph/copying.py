@@ -4,9 +4,10 @@ import copy
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from quantize_tool.errors import InputError, first_line
+from quantize_tool.graph.programs import free_program, is_program
 from quantize_tool.schemes.weights import WeightQuantizer
 
 
@@ -43,11 +44,19 @@ def copy_model(model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str,
             f"The model cannot be copied ({first_line(error)}). Remove the attribute that "
             "copy.deepcopy refuses, such as an open file or a lock."
         ) from error
+    if is_program(model):
+        assert isinstance(copied, fx.GraphModule)
+        free_program(copied)
+        notes.append("An exported program trains in the mode that it was saved in.")
     own = {}
     for name, module in list(copied.named_modules()):
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None:
             module.momentum = 0.1
             notes.append(f"{name} trains with momentum 0.1, as a graph cannot count its batches.")
+        if isinstance(module, nn.Embedding) and module.max_norm is not None:
+            module.weight.data = module.weight.data.renorm(module.norm_type, 0, module.max_norm)
+            module.max_norm = None
+            notes.append(f"The max_norm of {name} is applied once, and not again in training.")
         if getattr(getattr(module, "config", None), "use_cache", False):
             vars(module)["config"].use_cache = False
             notes.append("The key-value cache is switched off: the file takes whole sequences.")

@@ -1,7 +1,7 @@
 """Find out which input axes a captured graph really leaves free."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,7 @@ class FreeSize:
     """Axes that share one size, and the bounds that the model's code put on it."""
 
     axes: tuple[tuple[str, int], ...]
+    is_batch: bool
     example: int
     lowest: int
     highest: int | None
@@ -38,20 +39,21 @@ class FreeSize:
             yield self.highest + 1
 
 
-def free_sizes(trace: Trace, feed: Feed) -> list[FreeSize]:
+def free_sizes(trace: Trace, feed: Feed, batch_axes: Mapping[str, int]) -> list[FreeSize]:
     axes: dict[tuple[bool, int], list[tuple[str, int]]] = {}
     bounds: dict[tuple[bool, int], tuple[int, int | None]] = {}
     for name, node in zip(feed, trace.input_nodes, strict=True):
         for axis, size in enumerate(node.meta["val"].shape):
             if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
                 # Equal sizes move together: a mask is as long as its tokens, an image square.
-                key = (axis == 0, feed[name].shape[axis])
+                key = (axis == batch_axes.get(name), feed[name].shape[axis])
                 axes.setdefault(key, []).append((name, axis))
                 span = size.node.shape_env.bound_sympy(size.node.expr)
                 upper = int(span.upper) if span.upper < _LARGEST_PROBE else None
                 lowest, highest = bounds.get(key, (2, None))
-                bounds[key] = max(lowest, int(span.lower)), highest or upper
-    return [FreeSize(tuple(axes[key]), key[1], *bounds[key]) for key in axes]
+                limits = [limit for limit in (highest, upper) if limit is not None]
+                bounds[key] = max(lowest, int(span.lower)), min(limits, default=None)
+    return [FreeSize(tuple(axes[key]), *key, *bounds[key]) for key in axes]
 
 
 def agree(expected: list[Tensor], found: list[Tensor]) -> bool:

@@ -58,6 +58,29 @@ def reachable(
     return found
 
 
+def aliases_of(node: fx.Node) -> set[fx.Node]:
+    """The node and the views of its memory, without those that `detach` has cut off."""
+
+    def views(source: fx.Node) -> list[fx.Node]:
+        return [
+            user
+            for user in source.users
+            if isinstance(user.target, torch._ops.OpOverload) and user.target.is_view
+            if user.args[0] is source and op_name(user) != "detach"
+        ]
+
+    return reachable([node], views)
+
+
+def upkeep_of(parameter: fx.Node) -> set[fx.Node]:
+    """The steps by which forward itself changes a parameter, as in `weight.data.clamp_(-1, 1)`."""
+    steps: set[fx.Node] = set()
+    for detached in (user for user in parameter.users if op_name(user) == "detach"):
+        if writers := [u for u in detached.users if mutates(u) and u.args[0] is detached]:
+            steps |= {detached, *writers}
+    return steps
+
+
 def value_users(node: fx.Node) -> list[fx.Node]:
     """Users that read more than the node's shape."""
     return [user for user in node.users if op_name(user) not in _SHAPE_READERS]

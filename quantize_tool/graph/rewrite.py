@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from quantize_tool.graph.nodes import arguments, copy_module, mutates, op_name, value_users
+from quantize_tool.graph.nodes import (
+    arguments,
+    copy_module,
+    mutates,
+    op_name,
+    upkeep_of,
+    value_users,
+)
 from quantize_tool.graph.sites import Call, Site, find_calls
 from quantize_tool.graph.tracing import Trace
 from quantize_tool.schemes.activations import InputQuantizer
@@ -47,14 +54,15 @@ def rewrite(
     graph = trace.module.graph
     context = next(iter(graph.nodes))
     calls = find_calls(trace, {site.parameter: site.size for site in sites.values()})
-    quantizer_of: dict[fx.Node, fx.Node] = {}
+    routed: set[fx.Node] = set()
     for call in calls:
-        if call.site in quantized_sites and call.root not in quantizer_of:
-            first_user = min(call.root.users)
-            quantizer = _insert(first_user, quantize_weight, context, call.site, call.root)
-            call.root.replace_all_uses_with(quantizer, lambda user, q=quantizer: user is not q)
-            quantizer_of[call.root] = quantizer
-        if call.name in inputs and call.role.input:
+        if call.site in quantized_sites and call.root not in routed:
+            readers = call.root.users.keys() - upkeep_of(call.root)
+            quantizer = _insert(min(readers), quantize_weight, context, call.site, call.root)
+            for reader in readers:
+                reader.replace_input_with(call.root, quantizer)
+            routed.add(call.root)
+        if call.name in inputs and call.role.input and call.role.kind != "embedding":
             x = arguments(call.node)[call.role.input]
             quantizer = _insert(call.node, quantize_input, context, call.name, x)
             call.node.replace_input_with(x, quantizer)

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, fx, nn
 
@@ -13,7 +14,6 @@ from quantize_tool.graph.nodes import (
     example_shape,
     op_name,
     reachable,
-    tensor_of,
     value_users,
 )
 from quantize_tool.graph.operators import VIEWS, Kind, Role, weight_operands
@@ -89,10 +89,16 @@ def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
     varying = reachable(trace.input_nodes, lambda node: node.users)
     calls: list[Call] = []
     counts: Counter[str] = Counter()
-    for node in [node for node in graph.nodes if node in varying]:
-        for role, operand in weight_operands(node):
-            if operand in varying:
-                continue
+    operands = [
+        (node, role, operand)
+        for node in graph.nodes
+        for role, operand in weight_operands(node)
+        # A position table of fixed length is looked up without a glance at the inputs.
+        if operand not in varying and (node in varying or role.kind == "embedding")
+    ]
+    inside_weights = reachable([found[2] for found in operands], lambda n: n.all_input_nodes)
+    for node, role, operand in operands:
+        if node not in inside_weights:
             root = operand
             while is_view(root):
                 root = root.all_input_nodes[0]
@@ -132,7 +138,7 @@ def find_sites(
         # A table tied to the output head follows the embedding rule.
         main = min(uses, key=lambda c: (c.role.kind != "embedding", c.role.kind == "elementwise"))
         shape = example_shape(main.root)
-        if any(example_shape(use.root) != shape for use in uses):
+        if not all(_computes_the_same(use.root, main.root) for use in uses):
             continue
         parameter_names = [alias for alias, first in aliases.items() if first == main.parameter]
         stack = list(main.node.meta.get("nn_module_stack", {}).values())
@@ -152,6 +158,17 @@ def find_sites(
             owner_class=str(stack[-1][1]) if stack else "",
         )
     return sites
+
+
+def _computes_the_same(left: Any, right: Any) -> bool:
+    """Each call of a layer under weight_norm computes the weight anew, by the same steps."""
+    if isinstance(left, fx.Node) and isinstance(right, fx.Node) and left is not right:
+        return left.target == right.target and _computes_the_same(
+            (*left.args, *left.kwargs.values()), (*right.args, *right.kwargs.values())
+        )
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return len(left) == len(right) and all(map(_computes_the_same, left, right))
+    return bool(left == right)
 
 
 def _value_sources(node: fx.Node) -> list[fx.Node]:
@@ -183,34 +200,3 @@ def _input_layout(call: Call) -> InputLayout | None:
     if call.role.kind == "linear":
         return InputLayout(shape[-1], -1)
     return InputLayout(shape[1], 1) if len(shape) == len(example_shape(call.operand)) else None
-
-
-def unquantizable(
-    trace: Trace, state: Mapping[str, Tensor], sites: Mapping[str, Site]
-) -> dict[str, tuple[int, str]]:
-    """Matrices that are no layer's weight, each with its size and the reason."""
-    taken = {site.parameter for site in sites.values() if site.kind != "elementwise"}
-    nodes = dict(zip(trace.state_names, trace.state_nodes, strict=True))
-    found = {}
-    for name, tensor in state.items():
-        if name in taken or not tensor.is_floating_point() or name not in nodes:
-            continue
-        if sum(size > 1 for size in tensor.shape) < 2:
-            continue
-        views = reachable([nodes[name]], lambda n: filter(is_view, n.users))
-        users = {user for view in views for user in view.users if tensor_of(user) is not None}
-        operators = sorted({op_name(user) for user in users - views})
-        if not isinstance(tensor, nn.Parameter):
-            if not any(
-                role.kind != "elementwise" and operand in views
-                for user in users
-                for role, operand in weight_operands(user)
-            ):
-                continue
-            reason = "a constant, not a parameter"
-        elif not nodes[name].users:
-            reason = "not used at inference, so not in the file"
-        else:
-            reason = f"used by {', '.join(operators) or 'a nested graph'}, not as a layer's weight"
-        found[layer_name(name)] = (tensor.numel(), reason)
-    return found

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import Dim, _patches
+from torch.export import Dim
 
 from quantize_tool.errors import InputError, first_line
+from quantize_tool.graph import tracer_patches as patches
 from quantize_tool.graph.calling import Calling, Feed
 from quantize_tool.graph.cleanup import CONTEXT, clean
 from quantize_tool.graph.structure import tensors_in
@@ -51,41 +52,29 @@ class Trace:
 
 @contextlib.contextmanager
 def quiet_export() -> Iterator[None]:
-    """Silence the exporters' advice to torch's own developers, and keep RNN lengths free."""
+    """Silence the exporters' advice to torch's own developers."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with (
-            warnings.catch_warnings(),
-            contextlib.redirect_stderr(io.StringIO()),
-            _patches.register_lstm_while_loop_decomposition(),
-            _patches.register_gru_while_loop_decomposition(),
-        ):
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(level)
 
 
-@contextlib.contextmanager
-def plain_attention() -> Iterator[None]:
-    """Without gradients, attention takes a fused path that hides its layers."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
-
-
 class _FlatCall(nn.Module):
-    def __init__(self, model: nn.Module, calling: Calling) -> None:
+    def __init__(self, model: nn.Module, calling: Calling, free_len: bool) -> None:
         super().__init__()
-        self.model, self.calling = model, calling
+        self.model, self.calling, self.free_len = model, calling, free_len
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         feed = dict(zip(self.calling.names, tensors, strict=True))
-        return tuple(tensors_in(self.calling.call(self.model, feed)))
+        with (
+            patches.DataAsDetach(),
+            patches.symbolic_len() if self.free_len else contextlib.nullcontext(),
+        ):
+            return tuple(tensors_in(self.calling.call(self.model, feed)))
 
 
 def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
@@ -93,16 +82,16 @@ def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
 
 
 def export_program(
-    model: nn.Module, calling: Calling, feed: Feed, free: FreeAxes, strict: bool
+    model: nn.Module, calling: Calling, feed: Feed, free: FreeAxes, free_len: bool
 ) -> torch.export.ExportedProgram:
     # Fresh tensors, since export marks its inputs and merges those that are one object.
     tensors = tuple(tensor.clone() for tensor in feed.values())
-    with quiet_export(), plain_attention(), torch.enable_grad():
+    with quiet_export(), patches.free_recurrent_length(), torch.enable_grad():
         return torch.export.export(
-            _FlatCall(model, calling),
+            _FlatCall(model, calling, free_len),
             tensors,
             dynamic_shapes=dynamic_shapes(feed, free),
-            strict=strict,
+            strict=False,
         )
 
 
@@ -131,11 +120,16 @@ def trace_of(
 
 def explain_failure(error: Exception) -> InputError:
     own = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
-    frames = [*traceback.extract_tb(error.__traceback__), *getattr(error, "real_stack", [])]
+    frames = traceback.extract_tb(error.__traceback__)
     theirs = [
         f for f in frames if not f.filename.startswith(own) and "contextlib" not in f.filename
     ]
     where = f" at {theirs[-1].filename}:{theirs[-1].lineno} (`{theirs[-1].line}`)" if theirs else ""
+    if isinstance(error, patches.DataAssignmentError):
+        return InputError(
+            f"The model assigns to `.data`{where}, which a graph cannot hold. Write "
+            "x = x + (value - x).detach(), or use the layers of quantize_tool.nn."
+        )
     if "data-dependent" in str(error).lower() or "DataDependent" in type(error).__name__:
         return InputError(
             f"The model branches on a tensor's values{where}, which a fixed graph cannot do. "

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
-from quantize_tool.graph.nodes import reachable
+from quantize_tool.graph.nodes import reachable, upkeep_of
 from quantize_tool.graph.rewrite import quantize_weight
 from quantize_tool.graph.sites import is_view
 
@@ -73,4 +73,6 @@ def latent_weights(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     model.training = was_training
     roots = {call.site: call.root for call in quantization.eval_graph.calls}
     for name in quantization.quantized_sites:
+        for step in sorted(upkeep_of(roots[name])):
+            walk.result(step)
         yield name, quantization.capture.sites[name].as_rows(walk.value(roots[name]).detach())

@@ -1,0 +1,79 @@
+"""Changes to torch's behaviour that last for one trace, so that more models can be captured."""
+
+import builtins
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class DataAssignmentError(Exception):
+    """Forward assigned to a tensor's `.data`."""
+
+
+class DataAsDetach(TorchFunctionMode):
+    """The tracer loses track of `x.data`, which hand-written quantizers often use."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is not Tensor.data:
+            return func(*args, **(kwargs or {}))
+        if func.__name__ == "__get__":
+            return args[0].detach()
+        raise DataAssignmentError
+
+
+@contextlib.contextmanager
+def plain_attention() -> Iterator[None]:
+    """Without gradients, attention takes a fused path that hides its layers."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+@contextlib.contextmanager
+def symbolic_len() -> Iterator[None]:
+    """The built-in `len` insists on an int, which fixes the batch. Torch treats `max` likewise."""
+    plain = builtins.len
+
+    def length(value: Any, /) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain(value)
+
+    builtins.len = length
+    try:
+        yield
+    finally:
+        builtins.len = plain
+
+
+def _recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
+    *_, bidirectional, batch_first = options
+    states = [state] if isinstance(state, Tensor) else state
+    steps, rows = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
+    output = x.new_empty(steps, rows, states[0].shape[-1] * (1 + bidirectional))
+    return output.transpose(0, 1) if batch_first else output, *map(torch.empty_like, states)
+
+
+@contextlib.contextmanager
+def free_recurrent_length() -> Iterator[None]:
+    """Torch finds a recurrent layer's shapes by unrolling it: slow, and it fixes the length."""
+    operators = [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
+    saved = [dict(operator.py_kernels) for operator in operators]
+    for operator in operators:
+        operator.py_kernels[_COMPOSITE] = _recurrent_shapes
+        operator._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for operator, kernels in zip(operators, saved, strict=True):
+            operator.py_kernels.clear()
+            operator.py_kernels.update(kernels)
+            operator._dispatch_cache.clear()

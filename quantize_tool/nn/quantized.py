@@ -1,0 +1,107 @@
+"""Ternary and binary layers for training from scratch.
+
+Each takes the arguments of its torch.nn namesake, and `scheme` by keyword.
+"""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quantize_tool.errors import InputError
+from quantize_tool.packing import Encoding
+from quantize_tool.schemes.presets import weight_quantizer
+from quantize_tool.schemes.weights import WeightQuantizer
+
+_DEFAULT_SCHEMES = {"ternary": "ttq", "binary": "binary"}
+
+
+class _Quantized(nn.Module):
+    _encoding: ClassVar[Encoding]
+    weight: Tensor
+
+    def __init__(self, *args: Any, scheme: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        default = _DEFAULT_SCHEMES[self._encoding]
+        self.scheme = scheme or default
+        self.weight_quantizer = weight_quantizer(self.scheme, len(self.weight))
+        if self.weight_quantizer.encoding != self._encoding:
+            raise InputError(
+                f"{type(self).__name__} needs a {self._encoding} scheme such as '{default}', "
+                f"but '{self.scheme}' is {self.weight_quantizer.encoding}."
+            )
+        self.weight_quantizer.to(self.weight.device, self.weight.dtype)
+        self.weight_quantizer.tracking = True
+        self._fit_scales()
+        self._freeze_idle_scales()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        if "weight_quantizer" in self._modules:
+            self._fit_scales()
+
+    def _fit_scales(self) -> None:
+        self.weight_quantizer.fit(self.weight.detach().flatten(1))
+
+    def _freeze_idle_scales(self) -> None:
+        """A scale that follows the weights is not learned, and distributed training must know."""
+        if type(self.weight_quantizer).forward is WeightQuantizer.forward:
+            self.weight_quantizer.log_scale.requires_grad_(False)
+
+    def _quantized_weight(self) -> Tensor:
+        rows: Tensor = self.weight_quantizer(self.weight.flatten(1))
+        return rows.reshape(self.weight.shape)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scheme={self.scheme!r}"
+
+
+class _Linear(_Quantized, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self._quantized_weight(), self.bias)
+
+
+class _Conv1d(_Quantized, nn.Conv1d):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self._quantized_weight(), self.bias)
+
+
+class _Conv2d(_Quantized, nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self._quantized_weight(), self.bias)
+
+
+class TernaryLinear(_Linear):
+    """nn.Linear with ternary weights: "ttq", "ttq:threshold=0.05", "twn" or "bitnet"."""
+
+    _encoding = "ternary"
+
+
+class TernaryConv1d(_Conv1d):
+    """nn.Conv1d with the weights of `TernaryLinear`."""
+
+    _encoding = "ternary"
+
+
+class TernaryConv2d(_Conv2d):
+    """nn.Conv2d with the weights of `TernaryLinear`."""
+
+    _encoding = "ternary"
+
+
+class BinaryLinear(_Linear):
+    """nn.Linear with the weights mean|w| * sign(w) in each output channel."""
+
+    _encoding = "binary"
+
+
+class BinaryConv1d(_Conv1d):
+    """nn.Conv1d with the weights of `BinaryLinear`."""
+
+    _encoding = "binary"
+
+
+class BinaryConv2d(_Conv2d):
+    """nn.Conv2d with the weights of `BinaryLinear`."""
+
+    _encoding = "binary"

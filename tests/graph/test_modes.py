@@ -1,0 +1,132 @@
+"""Forward methods as people write them."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import quantize_tool as qt
+from tests.conversion_checks import Net, check_conversion, flat, free_axes, notes
+
+
+@dataclasses.dataclass
+class Result:
+    logits: torch.Tensor
+    extra: dict
+    missing: None = None
+
+
+class Busy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix, self.head = nn.Embedding(20, 8), nn.Linear(6, 8), nn.Linear(8, 3)
+
+    def forward(self, ids, features, mask=None, *, scale=1.0, unused=None):
+        if features.dim() == 2 and features.shape[-1] == 6:
+            features = features[:, None]
+        hidden = self.table(ids) + self.mix(features)
+        if mask is not None:
+            hidden = hidden * mask[..., None]
+        hidden = F.dropout(hidden, 0.5, self.training)
+        logits = self.head(hidden.mean(1)) * scale
+        return Result(logits, {"pair": (hidden, logits.argmax(1))})
+
+
+def test_keywords_several_inputs_and_structured_outputs(path):
+    ids, features, mask = torch.randint(20, (1, 5)), torch.randn(1, 6), torch.ones(1, 5)
+    example = {"ids": ids, "features": features, "mask": mask, "scale": 2.0}
+    converted = check_conversion(Busy(), example, path, modes_agree=False)
+    assert free_axes(path) == [[0, 1], [0], [0, 1]]
+    session = qt.open_session(path)
+    assert [value.shape[0] for value in session.get_inputs()] == ["batch"] * 3
+    assert [v.name for v in session.get_outputs()] == ["logits", "extra_pair_0", "extra_pair_1"]
+
+    result = converted(ids, features, mask, scale=2.0)
+    assert isinstance(result, Result) and result.missing is None
+    assert (result.extra["pair"][0] != 0).all()
+    assert (converted.train()(**example).extra["pair"][0] == 0).any()
+    with pytest.raises(qt.InputError, match=r"scale=2\.0, which cannot change"):
+        converted(ids, features, mask, scale=3.0)
+    with pytest.raises(qt.InputError, match=r"converted for the inputs \(ids, features, mask\)"):
+        converted(ids, features, scale=2.0)
+
+
+def test_len_keeps_the_batch_free(path):
+    model = Net(
+        lambda m, x: m.head(F.dropout(m.norm(m.conv(x)), 0.1, m.training).view(len(x), -1)),
+        conv=nn.Conv2d(1, 4, 3),
+        norm=nn.BatchNorm2d(4),
+        head=nn.Linear(64, 3),
+    )
+    converted = check_conversion(model, (torch.randn(1, 1, 6, 6),), path, modes_agree=False)
+    assert free_axes(path) == [[0]]
+    assert converted.norm.num_batches_tracked == 1
+    with pytest.raises(qt.InputError, match=r"converted for \[any, 1, 6, 6\]"):
+        converted(torch.randn(1, 1, 7, 7))
+
+
+def test_a_branch_on_a_size_fixes_that_size():
+    model = Net(lambda m, x: m.a(x) * (2 if x.shape[1] > 8 else 1), a=nn.Linear(4, 4))
+    converted = qt.convert(model, (torch.randn(2, 5, 4),))
+    assert converted.quantization.capture.inputs[0].dynamic == (0,)
+    assert "axis 1 of args_0 is fixed" in notes(converted)
+
+
+def test_adaptive_pooling_exports(path):
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(36, 2)
+    )
+    check_conversion(model, (torch.randn(2, 1, 9, 9),), path)
+
+
+def test_a_branch_on_values_names_the_line():
+    def forward(m, x):
+        if x.sum() > 0:
+            x = -x
+        return m.a(x)
+
+    line = forward.__code__.co_firstlineno + 1
+    message = f"branches on a tensor's values at {__file__}:{line} (`if x.sum() > 0:`)"
+    with pytest.raises(qt.InputError, match=re.escape(message)):
+        qt.convert(Net(forward, a=nn.Linear(4, 4)), (torch.randn(2, 4),))
+
+
+def assigns_data(m, x):
+    x = m.a(x)
+    x.data = x.data.sign()
+    return x
+
+
+class OldStyle(torch.autograd.Function):
+    def forward(self, x):
+        return x.sign()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda m, x: m.a(x.view(2, 4)), "runs only at the example's batch size"),
+        (lambda m, x: torch.stack([m.a(row) for row in x]), "fixes its batch size"),
+        (lambda m, x: m.a(x) * (2 if x.shape[0] > 16 else 1), "for a batch of 17"),
+        (lambda m, x: m.a(x.T), r"does not run on inputs of this shape \(args_0 \[2, 4\]"),
+        (lambda m, x: (m.a(x), object()), "returns a object"),
+        (assigns_data, r"assigns to `.data` at .*test_modes.py"),
+        (lambda m, x: OldStyle()(m.a(x)), "@staticmethod"),
+    ],
+)
+def test_what_cannot_be_captured_is_explained(forward, message):
+    with pytest.raises(qt.InputError, match=message):
+        qt.convert(Net(forward, a=nn.Linear(4, 4)), (torch.randn(2, 4),))
+
+
+def test_train_mode_falls_back_with_a_note():
+    def forward(m, x):
+        return x if m.training and torch.rand([]) < 0.1 else m.a(x)
+
+    converted = qt.convert(Net(forward, a=nn.Linear(4, 4)), example := (torch.randn(2, 4),))
+    assert "Training uses eval mode" in notes(converted)
+    assert torch.equal(flat(converted.train(), example), flat(converted.eval(), example))
