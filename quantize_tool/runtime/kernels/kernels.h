@@ -112,7 +112,8 @@ struct Kernels {
                            int8_t* levels);
   // One row of a Linear. Returns its step.
   float (*quantize_row)(const Quantizer&, const float* x, Index depth, int8_t* levels);
-  // Rows of a Linear to `tile[depth][lanes]`, as floats or levels, and their steps.
+  // Rows of a Linear to `tile[depth][lanes]`, as floats or levels, and their steps. The tile has
+  // room for a depth rounded up to kBlockDepth.
   void (*quantize_tile)(const Quantizer&, const float* x, Index rows, Index depth, Index lanes,
                         void* tile, float* steps);
 

@@ -68,7 +68,7 @@ class Linear final : public Layer {
   }
 
   void run_tile(const Call& call, const Block& block) const {
-    const Index bytes = depth_ * lanes_ * (has_floats() ? sizeof(float) : 1);
+    const Index bytes = round_up(depth_, kBlockDepth) * lanes_ * (has_floats() ? sizeof(float) : 1);
     char* tile = Scratch::of_this_thread().inputs.reserve<char>(bytes);
     if (block.rows < lanes_) std::fill_n(tile, bytes, 0);
     float steps[kMaxRows];

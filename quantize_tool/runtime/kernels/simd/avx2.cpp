@@ -22,8 +22,9 @@ struct Avx2 {
 
   // Stops the compiler from reordering a chain of additions, which would spill registers.
   template <class V>
-  static QT_INLINE void pin(V& value) {
+  static QT_INLINE V pinned(V value) {
     asm("" : "+x"(value));
+    return value;
   }
 
   // Bits 16 to 31, in a register whose two low bytes each take one instruction to extract.
@@ -93,9 +94,11 @@ struct DotLevels {
     const Index depth = job.depth;
     const int8_t* x = static_cast<const int8_t*>(job.inputs) + row * depth;
     const uint32_t* words = words_of(job, output);
-    Ints sums[kRows][2] = {};
+    Ints sums[kRows][2];
+    clear(sums);
     for (Index k = 0; k < depth;) {
-      Shorts partial[kRows][2][2] = {};
+      Shorts partial[kRows][2][2];
+      clear(partial);
       for (const Index end = std::min(depth, k + kRun); k < end; k += kBlockDepth) {
         const Words block[2] = {load<Words>(words), load<Words>(words + 8)};
         words += kBlockOutputs;
@@ -108,8 +111,8 @@ struct DotLevels {
           QT_UNROLL for (int r = 0; r < kRows; ++r) {
             const __m256i levels = _mm256_set1_epi32(load<int32_t>(x + r * depth + k + 4 * f));
             QT_UNROLL for (int v = 0; v < 2; ++v) {
-              partial[r][v][odd] += (Shorts)_mm256_maddubs_epi16(fields[v], levels);
-              Avx2::pin(partial[r][v][odd]);
+              const Shorts products = (Shorts)_mm256_maddubs_epi16(fields[v], levels);
+              partial[r][v][odd] = Avx2::pinned(partial[r][v][odd] + products);
             }
           }
         }

@@ -23,8 +23,9 @@ struct Avx512 {
   using Bytes = VectorOf<int8_t, kBytes>::Type;
 
   template <class V>
-  static QT_INLINE void pin(V& value) {
+  static QT_INLINE V pinned(V value) {
     asm("" : "+v"(value));
+    return value;
   }
 
   static QT_INLINE size_t upper_half(size_t word) {
@@ -68,15 +69,15 @@ struct DotLevels {
     const Index depth = job.depth;
     const int8_t* x = static_cast<const int8_t*>(job.inputs) + row * depth;
     const uint32_t* words = words_of(job, output);
-    Ints sums[kRows][4] = {};
+    Ints sums[kRows][4];
+    clear(sums);
     for (Index k = 0; k < depth; k += kBlockDepth, words += kBlockOutputs) {
       const Words block = load<Words>(words);
       QT_UNROLL for (int f = 0; f < 4; ++f) {
         const __m512i fields = (__m512i)(block >> 4 * (f / 2) & 0x03030303u << 2 * (f % 2));
         QT_UNROLL for (int r = 0; r < kRows; ++r) {
           const __m512i levels = _mm512_set1_epi32(load<int32_t>(x + r * depth + k + 4 * f));
-          sums[r][f] = (Ints)_mm512_dpbusd_epi32((__m512i)sums[r][f], fields, levels);
-          Avx512::pin(sums[r][f]);
+          sums[r][f] = Avx512::pinned((Ints)_mm512_dpbusd_epi32((__m512i)sums[r][f], fields, levels));
         }
       }
     }

@@ -47,7 +47,8 @@ struct DotFloats {
     for (int i = 0; i < kWidth; i += 4) values[i] = job.low, values[i + 2] = 1;
     const float* x = static_cast<const float*>(job.inputs) + row * job.depth;
     const uint32_t* words = words_of(job, output);
-    Floats sums[kRows][kVectors][kChains] = {};
+    Floats sums[kRows][kVectors][kChains];
+    clear(sums);
     for (Index first = 0; first < job.depth; first += kBlockDepth, words += kBlockOutputs) {
       Words fields[kVectors];
       QT_UNROLL for (int v = 0; v < kVectors; ++v) fields[v] = load<Words>(words + v * kWidth);

@@ -79,11 +79,16 @@ class Finish {
       const Sum* more = static_cast<const Sum*>(job.sums[last]) + output * sums_stride;
       const Floats scale = splat<Floats>(job.scales[0][output]);
       const Floats more_scale = splat<Floats>(job.scales[last][output]);
+      const Index ahead = output + 1 < job.outputs ? job.stride : 0;
       const Floats bias = splat<Floats>(job.bias[output]);
       for (const Piece* piece = pieces; piece != pieces + count; ++piece) {
         Floats value = scaled(sums + piece->column, Ints{}, scale);
         if (last) value += scaled(more + piece->column, Ints{}, more_scale);
-        write(job, value * step + bias, output * job.stride + piece->offset, piece->count);
+        const Index at = output * job.stride + piece->offset;
+        // The processor's own prefetcher does not foresee the jump to the next channel.
+        __builtin_prefetch(job.y + at + ahead, 1);
+        if (job.residual) __builtin_prefetch(job.residual + at + ahead);
+        write(job, value * step + bias, at, piece->count);
       }
     }
   }

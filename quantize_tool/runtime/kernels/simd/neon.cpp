@@ -18,8 +18,9 @@ struct Neon {
   using Bytes = VectorOf<int8_t, kBytes>::Type;
 
   template <class V>
-  static QT_INLINE void pin(V& value) {
+  static QT_INLINE V pinned(V value) {
     asm("" : "+w"(value));
+    return value;
   }
 
   static QT_INLINE size_t upper_half(size_t word) { return word >> 16; }
@@ -66,9 +67,11 @@ struct DotLevels {
     // Eight outputs at a time, so that the sums of four rows fit in registers.
     for (int half = 0; half < kBlockOutputs; half += 8) {
       const uint32_t* words = words_of(job, output) + half;
-      Neon::Ints sums[kRows][2] = {};
+      Neon::Ints sums[kRows][2];
+      clear(sums);
       for (Index k = 0; k < depth;) {
-        int16x8_t partial[kRows][2][2] = {};
+        int16x8_t partial[kRows][2][2];
+        clear(partial);
         for (const Index end = std::min(depth, k + kRun); k < end; k += kBlockDepth) {
           QT_UNROLL for (int f = 0; f < 4; ++f) {
             QT_UNROLL for (int v = 0; v < 2; ++v) {

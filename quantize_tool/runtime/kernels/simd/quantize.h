@@ -104,15 +104,21 @@ class Quantize {
   template <Input kInput, class T>
   static void columns(const Quantizer q, Floats step, const float* const* rows, Index depth,
                       Index lanes, T* tile) {
+    float last_square[kWidth][kWidth] = {};
+    const Index whole = depth / kWidth * kWidth;
+    for (int i = 0; i < kWidth && whole < depth; ++i) {
+      std::memcpy(last_square[i], rows[i] + whole, (depth - whole) * sizeof(float));
+    }
     for (Index first = 0; first < depth; first += kWidth) {
       Floats square[kWidth];
-      QT_UNROLL for (int i = 0; i < kWidth; ++i) {
-        square[i] = load_up_to<Floats>(rows[i] + first, depth - first);
+      if (first < whole) {
+        QT_UNROLL for (int i = 0; i < kWidth; ++i) square[i] = load<Floats>(rows[i] + first);
+      } else {
+        QT_UNROLL for (int i = 0; i < kWidth; ++i) square[i] = load<Floats>(last_square[i]);
       }
       Isa::transpose(square);
       QT_UNROLL for (int i = 0; i < kWidth; ++i) {
         const Index k = first + i;
-        if (k >= depth) break;
         if constexpr (kInput == Input::kFloat) {
           store(tile + k * lanes, square[i]);
         } else if constexpr (kInput == Input::kInt8) {

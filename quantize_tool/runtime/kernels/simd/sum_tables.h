@@ -18,16 +18,19 @@ namespace {
 template <class Isa, class T, int kBase>
 class SumTables {
  public:
-  static void run(const TableJob& job) {
+  static void run(const TableJob& shared) {
+    const TableJob job = shared;  // a private copy stays in registers across stores
+    const V low_factor = splat<V>(static_cast<T>(job.low));
     Line tables[kTables][kEntries];
     const uint8_t* indices = job.indices;
-    std::memset(job.sums, 0, job.outputs * kLineBytes * (kFloats ? 1 : 2));
     for (Index k = 0; k < job.depth; k += kTables * kInputs) {
       const Index needed = round_up(ceil_div(job.depth - k, kInputs), kTableStep);
       const Index count = needed < kTables ? needed : kTables;
-      for (Index table = 0; table < count; ++table) build(job, k + table * kInputs, tables[table]);
+      for (Index table = 0; table < count; ++table) {
+        build(job, k + table * kInputs, low_factor, tables[table]);
+      }
       look_up<kTables>(count, tables[0], indices + job.first_output * count, job.outputs,
-                       static_cast<char*>(job.sums));
+                       k == 0, static_cast<char*>(job.sums));
       indices += job.total_outputs * count;
     }
   }
@@ -35,68 +38,75 @@ class SumTables {
  private:
   using V = Vector<T, Isa>;
   static constexpr bool kFloats = std::is_same_v<T, float>;
+  using Source = std::conditional_t<kFloats, float, int8_t>;
   static constexpr int kVectors = kLineBytes / Isa::kBytes, kWidth = Isa::kBytes / sizeof(T);
   static constexpr int kInputs = inputs_per_table(kBase), kTables = tables_per_pass(kBase);
-  static constexpr int kEntries = kBase == 2 ? 32 : 27;
+  static constexpr int kEntries = kBase == 2 ? 32 : 27, kSumBytes = kLineBytes * (kFloats ? 1 : 2);
 
   struct alignas(kLineBytes) Line {
     V vectors[kVectors];
   };
 
-  static QT_INLINE Line add(const Line& a, const Line& b) {
-    Line sum;
-    QT_UNROLL for (int v = 0; v < kVectors; ++v) sum.vectors[v] = a.vectors[v] + b.vectors[v];
-    return sum;
-  }
-
-  static QT_INLINE V load_input(const TableJob& job, Index at) {
-    if constexpr (kFloats) {
-      return load<V>(static_cast<const float*>(job.inputs) + at);
-    } else if constexpr (sizeof(T) == 2) {
-      return Isa::load_widened(static_cast<const int8_t*>(job.inputs) + at);
+  static QT_INLINE V load_input(const Source* source) {
+    if constexpr (sizeof(T) == 2) {
+      return Isa::load_widened(source);
     } else {
-      return load<V>(static_cast<const int8_t*>(job.inputs) + at);
+      return load<V>(source);
     }
   }
 
-  static QT_INLINE void build(const TableJob& job, Index first, Line* table) {
-    Line high[kInputs], low[kInputs];
+  // One vector of every entry at a time, which is as much as the registers hold.
+  static QT_INLINE void build(const TableJob& job, Index first, V low_factor, Line* table) {
+    static constexpr Source kZeros[kVectors * kWidth] = {};
+    const Source* sources[kInputs];
     QT_UNROLL for (int i = 0; i < kInputs; ++i) {
-      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const V x = first + i < job.depth ? load_input(job, job.offsets[first + i] + v * kWidth) : V{};
-        high[i].vectors[v] = x;
+      const Source* inputs = static_cast<const Source*>(job.inputs);
+      sources[i] = first + i < job.depth ? inputs + job.offsets[first + i] : kZeros;
+    }
+    QT_PRAGMA(GCC unroll 1) for (int v = 0; v < kVectors; ++v) {
+      V high[kInputs], low[kInputs];
+      QT_UNROLL for (int i = 0; i < kInputs; ++i) {
+        high[i] = Isa::pinned(load_input(sources[i] + v * kWidth));
         if constexpr (kFloats) {
-          low[i].vectors[v] = x * job.low;
+          low[i] = Isa::pinned(high[i] * low_factor);
         } else {
-          low[i].vectors[v] = -x & splat<V>(static_cast<T>(job.low));  // low is -1 or 0
+          low[i] = Isa::pinned(-high[i] & low_factor);  // the factor is -1 or 0
         }
       }
+      constexpr int kTop = kInputs - 1, kSpan = kEntries / kBase;
+      fill<kTop - 1, kSpan / kBase>(low[kTop], low, high, table, v);
+      if constexpr (kBase == 3) fill<kTop - 1, kSpan / kBase>(V{}, low, high, table + kSpan, v);
+      fill<kTop - 1, kSpan / kBase>(high[kTop], low, high, table + (kBase - 1) * kSpan, v);
     }
-    constexpr int kTop = kInputs - 1, kSpan = kEntries / kBase;
-    fill<kTop - 1, kSpan / kBase>(low[kTop], low, high, table);
-    if constexpr (kBase == 3) fill<kTop - 1, kSpan / kBase>(Line{}, low, high, table + kSpan);
-    fill<kTop - 1, kSpan / kBase>(high[kTop], low, high, table + (kBase - 1) * kSpan);
   }
 
   // Writes `sum` plus every combination of inputs 0 to kInput, whose digit has the place kPlace.
   template <int kInput, int kPlace>
-  static QT_INLINE void fill(const Line& sum, const Line* low, const Line* high, Line* entries) {
+  static QT_INLINE void fill(V sum, const V* low, const V* high, Line* entries, int v) {
     if constexpr (kInput < 0) {
-      QT_UNROLL for (int v = 0; v < kVectors; ++v) entries->vectors[v] = sum.vectors[v];
+      entries->vectors[v] = sum;
+      asm volatile("" ::: "memory");  // or the compiler computes every entry first, and spills
     } else {
       constexpr int kNext = kInput - 1, kNextPlace = kPlace / kBase;
-      fill<kNext, kNextPlace>(add(sum, low[kInput]), low, high, entries);
-      if constexpr (kBase == 3) fill<kNext, kNextPlace>(sum, low, high, entries + kPlace);
-      fill<kNext, kNextPlace>(add(sum, high[kInput]), low, high, entries + (kBase - 1) * kPlace);
+      fill<kNext, kNextPlace>(sum + low[kInput], low, high, entries, v);
+      if constexpr (kBase == 3) fill<kNext, kNextPlace>(sum, low, high, entries + kPlace, v);
+      fill<kNext, kNextPlace>(sum + high[kInput], low, high, entries + (kBase - 1) * kPlace, v);
     }
   }
 
   template <int kCount>
   static __attribute__((noinline)) void look_up(Index count, const Line* tables,
-                                                const uint8_t* indices, Index outputs, char* sums) {
+                                                const uint8_t* indices, Index outputs,
+                                                bool is_first, char* sums) {
     if constexpr (kCount > kTableStep) {
-      if (count < kCount) return look_up<kCount - kTableStep>(count, tables, indices, outputs, sums);
+      if (count < kCount) {
+        return look_up<kCount - kTableStep>(count, tables, indices, outputs, is_first, sums);
+      }
     }
+    // The first pass adds to a line of zeros, so the sums need no clearing.
+    alignas(kLineBytes) static constexpr char kZeros[kSumBytes] = {};
+    const char* earlier = is_first ? kZeros : sums;
+    const Index earlier_step = is_first ? 0 : kSumBytes;
     for (const uint8_t* end = indices + outputs * kCount; indices != end; indices += kCount) {
       V total[kVectors];
       size_t word = 0;
@@ -109,25 +119,24 @@ class SumTables {
             reinterpret_cast<const char*>(tables + table * kEntries) + index * kIndexUnit;
         QT_UNROLL for (int v = 0; v < kVectors; ++v) {
           const V value = reinterpret_cast<const V*>(entry)[v];
-          total[v] = table == 0 ? value : total[v] + value;
-          Isa::pin(total[v]);
+          total[v] = Isa::pinned(table == 0 ? value : total[v] + value);
         }
       }
       QT_UNROLL for (int v = 0; v < kVectors; ++v) {
         if constexpr (kFloats) {
-          accumulate(sums, total[v]);
+          accumulate(earlier, sums, v, total[v]);
         } else {
-          accumulate(sums, Isa::widen_low(total[v]));
-          accumulate(sums, Isa::widen_high(total[v]));
+          accumulate(earlier, sums, 2 * v, Isa::widen_low(total[v]));
+          accumulate(earlier, sums, 2 * v + 1, Isa::widen_high(total[v]));
         }
       }
+      earlier += earlier_step, sums += kSumBytes;
     }
   }
 
   template <class Wide>
-  static QT_INLINE void accumulate(char*& sums, Wide value) {
-    store(sums, load<Wide>(sums) + value);
-    sums += sizeof value;
+  static QT_INLINE void accumulate(const char* earlier, char* sums, int v, Wide value) {
+    store(sums + v * sizeof value, load<Wide>(earlier + v * sizeof value) + value);
   }
 };
 

@@ -34,6 +34,17 @@ QT_INLINE V splat(T value) {
   return value - V{};  // unlike + 0, this changes no float and so costs nothing
 }
 
+// Zeroes a vector or an array of them. Unlike `= {}`, this lets an array stay in registers.
+template <class V>
+QT_INLINE void clear(V& vector) {
+  vector = V{};
+}
+
+template <class T, int kSize>
+QT_INLINE void clear(T (&array)[kSize]) {
+  QT_UNROLL for (int i = 0; i < kSize; ++i) clear(array[i]);
+}
+
 // Reads no more than `count` floats, and fills the vector up with zeros.
 template <class V>
 QT_INLINE V load_up_to(const float* source, Index count) {
