@@ -24,11 +24,13 @@ from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.graph.plan import Choice
 from quantize_tool.graph.tracing import FreeAxes
 from quantize_tool.runtime.reader import stored_files
-from quantize_tool.validation.checks import Validation, validate_file
-from quantize_tool.validation.samples import BATCH_SIZES
+from quantize_tool.runtime.session import release_freed_memory
+from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
 
 #: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
 _PUBLISHED = ("class_names", "preprocessing")
+#: One file takes two more copies of the weights in memory to write, and external data none.
+_BASELINE_FILE_LIMIT = 100_000_000
 
 
 def export(
@@ -44,6 +46,7 @@ def export(
     check_writable(Path(path))
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
         validation = export_feed(quantized, _feed(quantized, example_inputs), Path(path), target)
+    release_freed_memory()
     for note in validation.notes:
         warnings.warn(note, stacklevel=2)
     return validation
@@ -89,13 +92,16 @@ def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> V
 
 
 def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
-    """The float model through the same exporter, as the baseline for size and speed."""
+    """The float model through the same exporter, as the baseline for size and speed.
+
+    A large one gets external data beside `path`, so give it a folder of its own.
+    """
     lowered, names = lower(model), model.quantization.capture.evaluation.output_names
     *preferred, fallback = _axis_choices(model)
     for free in (*preferred, fallback):
         try:
             onnx_model = writing.to_onnx(lowered, _export_feed(model, feed), free, names)
-            return writing.save(onnx_model, path, path.name)
+            return writing.save(onnx_model, path, path.name, _BASELINE_FILE_LIMIT)
         except InputError:
             if free is fallback:
                 raise

@@ -44,17 +44,17 @@ def functions_for(layer: PackedLayer, domain: str) -> list[onnx.FunctionProto]:
     if layer.kind == "Weight":
         return [codes, _weight(layer.encoding)]
     if layer.kind == "Linear":
-        helper = _transposed_weight(layer.encoding)
+        helpers = [_transposed_weight(layer.encoding)]
         product = "product = MatMul({q}, w) {biased} = Add(product, bias)"
     else:
-        helper = _weight(layer.encoding)
+        helpers = [codes, _weight(layer.encoding)]
         product = """{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
             dilations: ints = @dilations, group: int = @group>({q}, w, bias)"""
-    weight = f"""w = {STANDARD_DOMAIN}.{helper.name}
+    weight = f"""w = {STANDARD_DOMAIN}.{helpers[-1].name}
         <format_version: int = @format_version, weight_shape: ints = @weight_shape>
         (packed, positive_scale, negative_scale)"""
     body = layer_body(layer, f"{weight} {product}")
-    return [codes, helper, function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
+    return [*helpers, function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
 
 
 def function(
@@ -85,34 +85,40 @@ def layer_body(layer: PackedLayer, product: str) -> list[str]:
     return [*lines, _ACTIVATIONS[layer.activation].format(x=total)]
 
 
-def _codes(encoding: Encoding) -> onnx.FunctionProto:
-    """Bytes `[..., n]` to int8 codes `[..., length]`, through a table of every valid byte."""
+def _table(encoding: Encoding, bytes_axis: int) -> str:
+    """Define `table`, the int8 codes of every valid byte, with the bytes along axis 0 or 1."""
     allowed, per_byte = ALLOWED_CODES[encoding], CODES_PER_BYTE[encoding]
     base = len(allowed)
-    lookup = f"""
-        zero = Constant<value_int = 0>()
+    return f"""first = Constant<value_int = 0>()
         step = Constant<value_int = 1>()
         count = Constant<value_int = {base**per_byte}>()
-        bytes = Range(zero, count, step)
-        last = Constant<value_ints = [-1]>()
-        column = Unsqueeze(bytes, last)
+        bytes = Range(first, count, step)
         places = Constant<value_ints = {[base**place for place in range(per_byte)]}>()
-        shifted = Div(column, places)
+        across = Constant<value_ints = [1]>()
+        column = Unsqueeze({"places" if bytes_axis else "bytes"}, across)
+        shifted = Div({"bytes, column" if bytes_axis else "column, places"})
         base = Constant<value_int = {base}>()
         digits = Mod(shifted, base)
         alphabet = Constant<value = int8[{base}] {{{", ".join(map(str, allowed))}}}>()
         table = Gather(alphabet, digits)
-        index = Cast<to = 6>(packed)
-        groups = Gather(table, index)
-        outer = Shape<end = -1>(packed)
-        width = Shape<start = -1>(packed)
-        per_byte = Constant<value_int = {per_byte}>()
-        slots = Mul(width, per_byte)
-        shape = Concat<axis = 0>(outer, slots)
-        padded = Reshape<allowzero = 1>(groups, shape)
-        start = Constant<value_ints = [0]>()
-        y = Slice(padded, start, length, last)"""
-    body = "y = Cast<to = 3>(packed)" if encoding == "int8" else lookup
+        per_byte = Constant<value_int = {per_byte}>()"""
+
+
+def _codes(encoding: Encoding) -> onnx.FunctionProto:
+    """Bytes `[..., n]` to int8 codes `[..., length]`."""
+    body = "y = Cast<to = 3>(packed)"
+    if encoding != "int8":
+        body = f"""{_table(encoding, 0)}
+            index = Cast<to = 6>(packed)
+            groups = Gather(table, index)
+            outer = Shape<end = -1>(packed)
+            width = Shape<start = -1>(packed)
+            slots = Mul(width, per_byte)
+            shape = Concat<axis = 0>(outer, slots)
+            padded = Reshape<allowzero = 1>(groups, shape)
+            start = Constant<value_ints = [0]>()
+            last = Constant<value_ints = [-1]>()
+            y = Slice(padded, start, length, last)"""
     return function(STANDARD_DOMAIN, f"Codes_{encoding}", ["packed", "length"], [], [body])
 
 
@@ -120,15 +126,15 @@ def _unpack(encoding: Encoding, packed: str) -> str:
     return f"{_ROW_LENGTH} codes = {STANDARD_DOMAIN}.Codes_{encoding}({packed}, length)"
 
 
-def _dequantize(encoding: Encoding, operands: Sequence[str], axis: int, out: str) -> str:
-    """`operands` name the codes and the two scales. A channel's codes run along `axis`."""
-    codes, positive, negative = operands
+def _dequantize(encoding: Encoding, scale_names: Sequence[str], axis: int, out: str) -> str:
+    """Scale `codes`, in which each output channel runs along `axis`."""
+    positive, negative = scale_names
     scales = f"""along = Constant<value_ints = [{axis}]>()
         up = Unsqueeze({positive}, along)
         down = Unsqueeze({negative}, along)"""
     if encoding == "int8":
         return f"""{scales}
-            levels = Cast<to = 1>({codes})
+            levels = Cast<to = 1>(codes)
             zero = Constant<value_float = 0.0>()
             above = Greater(levels, zero)
             scale = Where(above, up, down)
@@ -138,20 +144,34 @@ def _dequantize(encoding: Encoding, operands: Sequence[str], axis: int, out: str
         zeros = Sub(up, up)
         below = Neg(down)
         values = Concat<axis = {axis}>(zeros, up, below)
-        index = Cast<to = 6>({codes})
+        index = Cast<to = 6>(codes)
         {out} = GatherElements<axis = {axis}>(values, index)"""
 
 
 def _weight(encoding: Encoding) -> onnx.FunctionProto:
-    rows = _dequantize(encoding, ["codes", *_WEIGHT_INPUTS[1:]], -1, "rows")
+    rows = _dequantize(encoding, _WEIGHT_INPUTS[1:], -1, "rows")
     body = [_unpack(encoding, "packed"), rows, "y = Reshape(rows, shape)"]
     return function(STANDARD_DOMAIN, f"Weight_{encoding}", _WEIGHT_INPUTS, _WEIGHT_ATTRIBUTES, body)
 
 
 def _transposed_weight(encoding: Encoding) -> onnx.FunctionProto:
-    """The `[C, O]` operand of MatMul, transposed while it is still one byte a weight."""
-    columns = _dequantize(encoding, ["columns", *_WEIGHT_INPUTS[1:]], 0, "y")
-    body = [_unpack(encoding, "packed"), "columns = Transpose<perm = [1, 0]>(codes)", columns]
+    """The `[C, O]` operand of MatMul, transposed while it is still packed."""
+    codes = "codes = Cast<to = 3>(columns)"
+    if encoding != "int8":
+        # Row k of the codes is `planes[k % per_byte][k / per_byte]`.
+        codes = f"""{_table(encoding, 1)}
+            lookup = Cast<to = 6>(columns)
+            planes = Gather<axis = 1>(table, lookup)
+            shape = Constant<value_ints: ints = @weight_shape>()
+            length = Gather(shape, step)
+            positions = Range(first, length, step)
+            k = Unsqueeze(positions, across)
+            place = Mod(k, per_byte)
+            byte = Div(k, per_byte)
+            pairs = Concat<axis = 1>(place, byte)
+            codes = GatherND(planes, pairs)"""
+    weight = _dequantize(encoding, _WEIGHT_INPUTS[1:], 0, "y")
+    body = ["columns = Transpose<perm = [1, 0]>(packed)", codes, weight]
     name = f"TransposedWeight_{encoding}"
     return function(STANDARD_DOMAIN, name, _WEIGHT_INPUTS, _WEIGHT_ATTRIBUTES, body)
 
@@ -163,7 +183,7 @@ def _embedding(layer: PackedLayer) -> onnx.FunctionProto:
         "positive = Gather(positive_scale, x)",
         "negative = Gather(negative_scale, x)",
         _unpack(layer.encoding, "rows"),
-        _dequantize(layer.encoding, ["codes", "positive", "negative"], -1, "y"),
+        _dequantize(layer.encoding, ["positive", "negative"], -1, "y"),
     ]
     return function(STANDARD_DOMAIN, layer.op_type, NODE_INPUTS[:4], layer.attributes(), body)
 

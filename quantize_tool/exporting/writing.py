@@ -104,10 +104,11 @@ def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:
         value.shape = ir.Shape([renamed(size) for size in value.shape])
 
 
-def save(model: ir.Model, draft: Path, name: str) -> None:
+def save(model: ir.Model, draft: Path, name: str, limit: int | None = None) -> None:
     """One file where it fits. Else the tensors go beside it, in a file named after `name`."""
     tensors = [value.const_value for value in model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= SINGLE_FILE_LIMIT:
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    if size <= (limit or SINGLE_FILE_LIMIT):
         ir.save(model, draft, format="protobuf")
         return
     ir.save(model, draft, format="protobuf", external_data=data_file_name(model, name))

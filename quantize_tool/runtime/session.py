@@ -54,6 +54,7 @@ def create_session(
 ) -> onnxruntime.InferenceSession:
     options = session_options(threads=threads, kernels=kernels, optimize=optimize)
     source = model if isinstance(model, bytes) else os.fspath(model)
+    release_freed_memory()
     try:
         session = onnxruntime.InferenceSession(source, options, providers=PROVIDERS)
     except Exception as error:  # onnxruntime's errors share no base class

@@ -33,12 +33,13 @@ from quantize_tool.validation.replay import (
     run_session,
 )
 from quantize_tool.validation.rounding import rounding_differences, without_rounding
-from quantize_tool.validation.samples import BATCH_SIZES, Sample, make_samples
+from quantize_tool.validation.samples import Sample, make_samples
 
+BATCH_SIZES = (1, 2, 5)
 #: Of a tensor's largest magnitude. Float32 sums in another order differ by about 1e-6.
 TOLERANCE = 1e-3
-#: onnxruntime needs 13 bytes a weight to unpack them all at load; see docs/big-models.md.
-MOST_WEIGHTS_TO_FOLD = 75_000_000
+#: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/big-models.md.
+MOST_WEIGHTS_TO_FOLD = 64_000_000
 #: Steps of the user's own that can flip on rounding noise, and that the replay cannot pin.
 _DECISIONS = {"sign", "sgn", "round", "floor", "ceil", "gt", "ge", "lt", "le", "topk", "argmax"}
 _RETRIES = 3
@@ -106,9 +107,10 @@ def validate_file(
         raise ValidationError(f"The file is not valid: {first_line(error)}") from error
     if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
         raise ValidationError("The file does not have as many outputs as the model.")
+    release_freed_memory()
     shapes = reader.read_input_shapes(file)
     notes = _fixed_sizes(model, shapes)
-    samples = make_samples(model, feed, shapes)
+    samples = make_samples(model, feed, shapes, BATCH_SIZES)
     has_kernels = bool(find_library()) and any(n.domain == KERNEL_DOMAIN for n in file.graph.node)
     weights = sum(math.prod(layer.weight_shape) for layer in layers if layer.kind != "Embedding")
     fold = weights <= MOST_WEIGHTS_TO_FOLD
@@ -130,7 +132,6 @@ def validate_file(
             del session
             if edited and setting.optimize:
                 _run_as_saved(setting.open(path, path.parent), samples)
-    release_freed_memory()
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
 
 
@@ -159,11 +160,12 @@ def _compare(session: Any, sample: Sample, exposed: Mapping[str, str]) -> float:
     decides = any(op_name(node) in _DECISIONS for node in graph.nodes)
     generator = torch.Generator().manual_seed(0)
     for _ in range(1 + _RETRIES * decides):
-        results = run_session(session, sample.feed)
         if exposed:
+            results = run_session(session, sample.feed)
             differences = replay(sample.model, sample.feed, results, exposed)
         else:
-            differences = output_differences(sample.outputs, results)
+            differences = output_differences(sample.outputs, run_session(session, sample.feed))
+        release_freed_memory()
         if all(found.size <= TOLERANCE for found in differences):
             break
         sample = sample.nudged(generator)

@@ -21,7 +21,10 @@ from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.layers import TAP_SUFFIX
 
+#: A mask's "minus infinity" is often a huge finite number, and would hide every other gap.
 _MASKED = 1e30
+#: Values compared at a time, since a language model's logits can be as large as its weights.
+_PART = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -62,18 +65,19 @@ def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
             f"{where} has shape {list(found.shape)} in onnxruntime, "
             f"but {list(expected.shape)} in PyTorch."
         )
-    expected, found = expected.flatten().float(), found.flatten().float()
-    if expected.isnan().any():
-        raise ValidationError(f"{where} is NaN in PyTorch itself, so nothing can be compared.")
-    gap = (
-        torch.where(expected == found, 0, expected - found).abs_().nan_to_num_(torch.inf, torch.inf)
+    gap = peak = 0.0
+    parts = (
+        tensor.flatten().split(_PART) if tensor.numel() else () for tensor in (expected, found)
     )
-    if not gap.numel():
-        return Difference(where, 0.0)
-    magnitudes = expected.abs()
-    # A mask's "minus infinity" is often a huge finite number, and would hide every other gap.
-    peak = magnitudes.masked_fill_(magnitudes > _MASKED, 0).max().clamp(min=1e-30)
-    return Difference(where, float(gap.max() / peak))
+    for ours, theirs in zip(*parts, strict=True):
+        ours, theirs = ours.float(), theirs.float()
+        if ours.isnan().any():
+            raise ValidationError(f"{where} is NaN in PyTorch itself, so nothing can be compared.")
+        gaps = torch.where(ours == theirs, 0, ours - theirs).abs_()
+        gap = max(gap, float(gaps.nan_to_num_(torch.inf, torch.inf).max()))
+        magnitudes = ours.abs()
+        peak = max(peak, float(magnitudes.masked_fill_(magnitudes > _MASKED, 0).max()))
+    return Difference(where, gap / max(peak, 1e-30))
 
 
 @torch.no_grad()

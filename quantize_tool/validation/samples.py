@@ -10,8 +10,6 @@ from quantize_tool.errors import ValidationError
 from quantize_tool.graph.calling import Feed, resize
 from quantize_tool.graph.model import QuantizedModel, run
 
-BATCH_SIZES = (1, 2, 5)
-
 
 class Sample:
     """Inputs, and what PyTorch makes of them."""
@@ -36,7 +34,10 @@ class Sample:
 
 
 def make_samples(
-    model: QuantizedModel, feed: Feed, file_shapes: Mapping[str, Sequence[int | str]]
+    model: QuantizedModel,
+    feed: Feed,
+    file_shapes: Mapping[str, Sequence[int | str]],
+    batch_sizes: Sequence[int],
 ) -> list[Sample]:
     """The example at each batch size, and at another length or image size if the file allows."""
     if list(file_shapes) != list(feed):
@@ -44,7 +45,7 @@ def make_samples(
     batched = {spec.name for spec in model.quantization.capture.inputs if 0 in spec.dynamic}
     samples = [
         Sample(model, {n: _with_rows(x, rows) if n in batched else x for n, x in feed.items()})
-        for rows in BATCH_SIZES
+        for rows in batch_sizes
     ]
     free = [
         (name, axis)

@@ -146,7 +146,9 @@ def test_a_product_that_is_wrong_only_when_rounding_is_caught(tmp_path, monkeypa
 
 
 def test_samples_have_distinct_rows_and_another_size(exported):
-    samples = make_samples(exported[0], {"image": images(1)}, {"image": ["batch", 2, "h", "w"]})
+    samples = make_samples(
+        exported[0], {"image": images(1)}, {"image": ["batch", 2, "h", "w"]}, (1, 2, 5)
+    )
     shapes = [tuple(sample.feed["image"].shape) for sample in samples]
     assert shapes == [(1, 2, 6, 6), (2, 2, 6, 6), (5, 2, 6, 6), (1, 2, 7, 7)]
     assert len(samples[2].feed["image"].unique(dim=0)) == 5
