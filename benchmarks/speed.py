@@ -1,7 +1,7 @@
 """Speed of exported files against float and onnxruntime's own quantization, as Markdown.
 
-python benchmarks/speed.py build FOLDER   # writes the files that FOLDER lacks; needs the hubs extra
-python benchmarks/speed.py time FOLDER    # under three minutes; wants a quiet machine
+python -m benchmarks.speed build FOLDER   # writes the missing files; needs the hubs extra
+python -m benchmarks.speed time FOLDER    # under three minutes; wants a quiet machine
 """
 
 import argparse
@@ -195,7 +195,7 @@ def main() -> None:
     if arguments.step == "time":
         report(arguments)
         return
-    import speed_models  # Imports torch, which the timing step must not have loaded.
+    from benchmarks import speed_models  # Imports torch, which the timing step must not load.
 
     for name in arguments.cases:
         speed_models.build(name, list(CASES[name].schemes), arguments.folder / name)

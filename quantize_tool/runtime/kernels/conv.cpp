@@ -16,6 +16,9 @@ namespace {
 
 // A batch is cut into slabs of about this many input elements, to stay in the cache.
 constexpr Index kSlabElements = Index{1} << 18;
+// Planes this many times the size of the input and output mean a damaged node. Refusing it is
+// better than running out of memory.
+constexpr Index kMaxGrowth = 256;
 // Input elements that one task quantizes.
 constexpr Index kTaskElements = Index{1} << 13;
 // Workload::setup: building the tables.
@@ -42,7 +45,8 @@ class Conv final : public Layer {
 
   void run(const Tensor<float>& x, const float* residual, float* y,
            const Pool& pool) const override {
-    const PlaneAxis vertical(vertical_, height_of(x.shape)), horizontal(horizontal_, x.shape.back());
+    const PlaneAxis vertical(vertical_, height_of(x.shape));
+    const PlaneAxis horizontal(horizontal_, x.shape.back());
     const Index batch = x.shape[0], area = vertical.inputs * horizontal.inputs;
     const Index output_area = vertical.outputs * horizontal.outputs;
     const Index slab_images = ceil_div(batch, ceil_div(batch * channels_ * area, kSlabElements));
@@ -83,6 +87,10 @@ class Conv final : public Layer {
   const T* fill_planes(const Slab& slab, const Pool& pool) const {
     const Index channel_size = slab.planes.channel_size(), tail = slab.planes.tail(lanes_);
     const Index size = element_count({channels_, channel_size});
+    if (size > kSlabElements * kMaxGrowth &&
+        size / kMaxGrowth > slab.images * channels_ * (slab.area + slab.output_area)) {
+      throw std::invalid_argument("pads and dilations are far too large for this input");
+    }
     T* planes = Scratch::of_this_thread().inputs.reserve<T>(size + tail);
     const T padding = static_cast<T>(weights_.quantizer().zero_point);
     std::fill_n(planes + size, tail, padding);
@@ -120,7 +128,9 @@ class Conv final : public Layer {
     }
     const Index reach = last_fold * horizontal_.dilation;
     return {planes.offsets(channels, vertical_.size, horizontal_.size / folding_.folds),
-            horizontal_.dilation, reach, {0, planes.positions() + reach}};
+            horizontal_.dilation,
+            reach,
+            {0, planes.positions() + reach}};
   }
 
   template <class T>
@@ -135,7 +145,8 @@ class Conv final : public Layer {
                         weights_.lookups()};
     scheduler_.share(pool, work, [&](const Share& share) {
       const Index begin = share.first_tile * lanes_;
-      run_band(slab, walk, planes + share.group * (channels_ / groups_) * slab.planes.channel_size(),
+      run_band(slab, walk,
+               planes + share.group * (channels_ / groups_) * slab.planes.channel_size(),
                {begin, std::min(positions, begin + share.tiles * lanes_)},
                share.group * work.outputs + share.first_output, share.outputs);
     });
@@ -145,8 +156,8 @@ class Conv final : public Layer {
   // chunk at a time: column 0 is the position `origin`, and the columns after the chunk hold what
   // its tiles have already added to the next one.
   template <class T>
-  void run_band(const Slab& slab, const Walk& walk, const T* planes, Range band,
-                Index first_output, Index outputs) const {
+  void run_band(const Slab& slab, const Walk& walk, const T* planes, Range band, Index first_output,
+                Index outputs) const {
     const int lane = static_cast<int>(weights_.lane());
     const Index wanted = std::max({kChunkTotals / outputs, 2 * walk.reach, 2 * lanes_});
     const Index chunk = std::min(round_up(wanted, lanes_), band.end - band.begin + walk.reach);

@@ -40,8 +40,8 @@ const InstructionSet& chosen_instruction_set() {
     if (requested.empty() || requested == set.name) return set;
     names += (names.empty() ? "" : ", ") + std::string(set.name);
   }
-  throw std::runtime_error("QUANTIZE_TOOL_ISA is " + requested + ", but this processor runs: " +
-                           names);
+  throw std::runtime_error("QUANTIZE_TOOL_ISA is " + requested +
+                           ", but this processor runs: " + names);
 }
 
 bool kernels_are_worthwhile() {

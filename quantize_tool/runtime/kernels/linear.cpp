@@ -9,7 +9,7 @@ namespace qt {
 namespace {
 
 // By Lane: the fewest rows for which a tile, though partly empty, beats dot products.
-constexpr Index kMinTileRows[] = {6, 18, 14};
+constexpr Index kMinTileRows[] = {5, 22, 18};
 constexpr Index kMaxRows = lanes_per_tile(Lane::kInt8);
 // Workload::setup: quantizing the rows and, for a tile, building the tables.
 constexpr Index kTileSetup = 128, kDotSetup = 24;
@@ -29,7 +29,8 @@ class Linear final : public Layer {
            const Pool& pool) const override {
     const Call call{x.data, residual, y};
     const Index rows = element_count(x.shape) / depth_, spare = rows % lanes_;
-    const Index tiled = spare < kMinTileRows[static_cast<int>(weights_.lane())] ? rows - spare : rows;
+    const Index tiled =
+        spare < kMinTileRows[static_cast<int>(weights_.lane())] ? rows - spare : rows;
     if (tiled > 0) {
       const Workload work{1, ceil_div(tiled, lanes_), outputs_, 0, kTileSetup, weights_.lookups()};
       scheduler_.share(pool, work, [&](const Share& share) {

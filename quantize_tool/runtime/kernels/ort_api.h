@@ -55,30 +55,30 @@ struct CustomOp {
 };
 
 // ENTRY(position in the table, name, result, parameters...)
-#define QT_ORT_ENTRIES(ENTRY)                                                                     \
-  ENTRY(0, CreateStatus, Status*, int, const char*)                                               \
-  ENTRY(2, GetErrorMessage, const char*, const Status*)                                           \
-  ENTRY(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                 \
-  ENTRY(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                \
-  ENTRY(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                 \
-  ENTRY(51, GetTensorMutableData, Status*, Value*, void**)                                        \
-  ENTRY(60, GetTensorElementType, Status*, const TensorInfo*, int*)                               \
-  ENTRY(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                              \
-  ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                          \
-  ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                           \
-  ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)      \
-  ENTRY(88, KernelContext_GetInputCount, Status*, const Context*, size_t*)                        \
-  ENTRY(90, KernelContext_GetInput, Status*, const Context*, size_t, const Value**)               \
-  ENTRY(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**)  \
-  ENTRY(93, ReleaseStatus, void, Status*)                                                         \
-  ENTRY(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                     \
-  ENTRY(163, KernelInfoGetAttributeArray_int64, Status*, const KernelInfo*, const char*,          \
-        int64_t*, size_t*)                                                                        \
-  ENTRY(230, KernelInfo_GetInputCount, Status*, const KernelInfo*, size_t*)                       \
-  ENTRY(244, KernelInfo_GetNodeName, Status*, const KernelInfo*, char*, size_t*)                  \
-  ENTRY(249, KernelInfoGetConstantInput_tensor, Status*, const KernelInfo*, size_t, int*,         \
-        const Value**)                                                                            \
-  ENTRY(274, KernelContext_ParallelFor, Status*, const Context*, void (*)(void*, size_t), size_t, \
+#define QT_ORT_ENTRIES(ENTRY)                                                                      \
+  ENTRY(0, CreateStatus, Status*, int, const char*)                                                \
+  ENTRY(2, GetErrorMessage, const char*, const Status*)                                            \
+  ENTRY(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                  \
+  ENTRY(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                 \
+  ENTRY(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                  \
+  ENTRY(51, GetTensorMutableData, Status*, Value*, void**)                                         \
+  ENTRY(60, GetTensorElementType, Status*, const TensorInfo*, int*)                                \
+  ENTRY(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                               \
+  ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                           \
+  ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                            \
+  ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)       \
+  ENTRY(88, KernelContext_GetInputCount, Status*, const Context*, size_t*)                         \
+  ENTRY(90, KernelContext_GetInput, Status*, const Context*, size_t, const Value**)                \
+  ENTRY(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**)   \
+  ENTRY(93, ReleaseStatus, void, Status*)                                                          \
+  ENTRY(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                      \
+  ENTRY(163, KernelInfoGetAttributeArray_int64, Status*, const KernelInfo*, const char*, int64_t*, \
+        size_t*)                                                                                   \
+  ENTRY(230, KernelInfo_GetInputCount, Status*, const KernelInfo*, size_t*)                        \
+  ENTRY(244, KernelInfo_GetNodeName, Status*, const KernelInfo*, char*, size_t*)                   \
+  ENTRY(249, KernelInfoGetConstantInput_tensor, Status*, const KernelInfo*, size_t, int*,          \
+        const Value**)                                                                             \
+  ENTRY(274, KernelContext_ParallelFor, Status*, const Context*, void (*)(void*, size_t), size_t,  \
         size_t, void*)
 
 // The entries above, copied out of onnxruntime's table.

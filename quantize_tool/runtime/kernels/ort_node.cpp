@@ -86,7 +86,9 @@ LayerSpec read_spec(const NodeReader& node, const Variant& variant) {
   spec.negative_scale = node.constant<float>(kNegativeScale, "negative_scale");
   spec.bias = node.constant<float>(kBias, "bias");
   if (variant.input != Input::kFloat) spec.zero_point = node.integer("zero_point");
-  if (variant.has_input_scale()) spec.input_scale = node.constant<float>(kInputScale, "input_scale");
+  if (variant.has_input_scale()) {
+    spec.input_scale = node.constant<float>(kInputScale, "input_scale");
+  }
   if (variant.threshold_rows()) spec.thresholds = node.constant<float>(kThresholds, "thresholds");
   if (variant.spatial_axes > 0) {
     spec.strides = node.integers("strides");

@@ -41,7 +41,8 @@ class Reference final : public Layer {
       for (Index i = 0; i < size; ++i) levels[i] = level(image[i], i / (height * width), step);
       for (Index output = 0; output < outputs_; ++output) {
         for (Index pixel = 0; pixel < rows * columns; ++pixel) {
-          const float sum = product(levels, height, width, output, pixel / columns, pixel % columns);
+          const float sum =
+              product(levels, height, width, output, pixel / columns, pixel % columns);
           const float biased = sum * step + bias_[output];
           *y++ = activate(residual ? biased + *residual++ : biased);
         }
@@ -63,14 +64,13 @@ class Reference final : public Layer {
   float level(float x, Index channel, float step) const {
     switch (variant_.input) {
       case Input::kInt8:
-        return std::fmin(std::fmax(std::nearbyint(x / step), -127 - zero_point_), 127 - zero_point_);
+        return std::fmin(std::fmax(std::nearbyint(x / step), -127 - zero_point_),
+                         127 - zero_point_);
       case Input::kTernary:
         if (!(x < thresholds_[channels_ + channel])) return 1 - zero_point_;
         return (x < thresholds_[channel] ? -1 : 0) - zero_point_;
-      case Input::kBinary:
-        return (x < thresholds_[channel] ? -1 : 1) - zero_point_;
-      default:
-        return x;
+      case Input::kBinary: return (x < thresholds_[channel] ? -1 : 1) - zero_point_;
+      default: return x;
     }
   }
 
@@ -100,14 +100,10 @@ class Reference final : public Layer {
 
   float activate(float value) const {
     switch (variant_.activation) {
-      case Activation::kRelu:
-        return std::max(value, 0.0f);
-      case Activation::kRelu6:
-        return std::clamp(value, 0.0f, 6.0f);
-      case Activation::kGelu:
-        return 0.5f * value * std::erfc(-value / std::sqrt(2.0f));
-      default:
-        return value;
+      case Activation::kRelu: return std::max(value, 0.0f);
+      case Activation::kRelu6: return std::clamp(value, 0.0f, 6.0f);
+      case Activation::kGelu: return 0.5f * value * std::erfc(-value / std::sqrt(2.0f));
+      default: return value;
     }
   }
 

@@ -40,9 +40,8 @@ void require_list(const Shape& values, int count, Index least, Index most, const
   const auto in_range = [&](Index value) { return least <= value && value <= most; };
   require(values.size() == static_cast<size_t>(count) &&
               std::all_of(values.begin(), values.end(), in_range),
-          std::string(name) + " is " + describe(values) + ", but must be " +
-              std::to_string(count) + " numbers from " + std::to_string(least) + " to " +
-              std::to_string(most));
+          std::string(name) + " is " + describe(values) + ", but must be " + std::to_string(count) +
+              " numbers from " + std::to_string(least) + " to " + std::to_string(most));
 }
 
 void validate_quantizer(const LayerSpec& spec) {

@@ -46,9 +46,9 @@ void store_words(const int8_t* values, Index blocks, Index output, uint32_t* wor
 }
 
 uint8_t table_index(const int8_t* v, int base) {
-  const int entry = base == 3 ? (v[0] + 1) + 3 * (v[1] + 1) + 9 * (v[2] + 1)
-                              : (v[0] > 0) + 2 * (v[1] > 0) + 4 * (v[2] > 0) + 8 * (v[3] > 0) +
-                                    16 * (v[4] > 0);
+  const int entry =
+      base == 3 ? (v[0] + 1) + 3 * (v[1] + 1) + 9 * (v[2] + 1)
+                : (v[0] > 0) + 2 * (v[1] > 0) + 4 * (v[2] > 0) + 8 * (v[3] > 0) + 16 * (v[4] > 0);
   return static_cast<uint8_t>(entry * (kLineBytes / kIndexUnit));
 }
 
@@ -87,7 +87,8 @@ void Weights::choose_form(const LayerSpec& spec) {
 
 void Weights::repack(const LayerSpec& spec, int index) {
   Part& part = part_[index];
-  part.scales = padded((index == 0 ? spec.positive_scale : spec.negative_scale).data, spec.outputs());
+  part.scales =
+      padded((index == 0 ? spec.positive_scale : spec.negative_scale).data, spec.outputs());
   if (index == 1) {
     for (float& scale : part.scales) scale = -scale;
   }
@@ -153,8 +154,8 @@ FinishJob Weights::sum_tile(const Kernels& kernels, const void* inputs, const In
   char* sums = Scratch::of_this_thread().sums.reserve<char>(parts_ * part_bytes);
   for (int part = 0; part < parts_; ++part, sums += part_bytes) {
     kernels.sum_tables[static_cast<int>(lane_)]({inputs, offsets, depth_, base_, low_,
-                                                 part_[part].indices.data<uint8_t>(),
-                                                 padded_rows_, first_row, rows, sums});
+                                                 part_[part].indices.data<uint8_t>(), padded_rows_,
+                                                 first_row, rows, sums});
     finish.sums[part] = sums;
   }
   return finish;

@@ -48,12 +48,12 @@ SAME_TYPE(OrtStatus, Status)
 SAME_TYPE(OrtTensorTypeAndShapeInfo, TensorInfo)
 SAME_TYPE(OrtValue, Value)
 
-#define CHECK_ENTRY(position, name, ...)                              \
+#define CHECK_ENTRY(position, name, ...)                             \
   static_assert(offsetof(OrtApi, name) == position * sizeof(void*)); \
   static_assert(std::is_same_v<AsOurs<decltype(OrtApi::name)>, decltype(ours::Functions::name)>);
 QT_ORT_ENTRIES(CHECK_ENTRY)
 
-#define CHECK_FIELD(type, name)                                            \
+#define CHECK_FIELD(type, name)                                           \
   static_assert(offsetof(Ort##type, name) == offsetof(ours::type, name)); \
   static_assert(std::is_same_v<AsOurs<decltype(Ort##type::name)>, decltype(ours::type::name)>);
 CHECK_FIELD(ApiBase, GetApi)

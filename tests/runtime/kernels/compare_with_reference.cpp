@@ -179,7 +179,8 @@ void sweep_linear_edges() {
     for (const Index depth : around({2, 5, 8, 12, 16, 20, 24, 36, 40, 48, 60, 128, 256, 512})) {
       compare_linear(rows, depth, 5);
     }
-    for (const Index outputs : around({2, 4, 8, 16, 32, 128, 2048})) compare_linear(rows, 7, outputs);
+    for (const Index outputs : around({2, 4, 8, 16, 32, 128, 2048}))
+      compare_linear(rows, 7, outputs);
   }
   compare_linear(70, 300, 200);
   compare_linear(3, 1000, 700);
@@ -191,13 +192,19 @@ void sweep_extremes() {
       if (variant.input == Input::kFloat) continue;
       variant.activation = Activation::kNone;
       for (const Index depth : {16383, 16384}) {
-        for (const Index rows : {1, 3, 19}) {
+        for (const Index rows : {1, 3, 22}) {
           compare({variant, {2, depth}, {rows, depth}, {}, {}, {}, 1, data});
         }
       }
       variant.spatial_axes = 2;
       for (const Index channels : {1820, 1821}) {  // 2 * 9 * channels straddles 32767
-        compare({variant, {2, channels, 3, 3}, {1, channels, 3, 3}, {1, 1}, {1, 1, 1, 1}, {1, 1}, 1,
+        compare({variant,
+                 {2, channels, 3, 3},
+                 {1, channels, 3, 3},
+                 {1, 1},
+                 {1, 1, 1, 1},
+                 {1, 1},
+                 1,
                  data});
       }
     }
@@ -208,7 +215,8 @@ void sweep_conv_edges() {
   for (Index width = 1; width <= 66; ++width) {
     for (const Variant& variant : products(2)) {
       for (const Index channels : {7, 8}) {  // the window is folded from 8 on
-        compare({variant, {3, channels, 3, 3}, {2, channels, 3, width}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
+        compare(
+            {variant, {3, channels, 3, 3}, {2, channels, 3, width}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
       }
     }
   }
@@ -231,7 +239,8 @@ void sweep_conv_geometry() {
       c.pads.resize(2 * axes);
       for (int axis = 0; axis < axes; ++axis) {
         const Index size = between(1, 5), dilation = between(1, 3);
-        const Index padding = (c.pads[axis] = between(0, 4)) + (c.pads[axes + axis] = between(0, 4));
+        const Index padding =
+            (c.pads[axis] = between(0, 4)) + (c.pads[axes + axis] = between(0, 4));
         const Index smallest = std::max<Index>(1, (size - 1) * dilation + 1 - padding);
         c.weight_shape.push_back(size);
         c.dilations.push_back(dilation);

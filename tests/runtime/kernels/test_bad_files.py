@@ -90,6 +90,12 @@ def test_weights_that_are_a_graph_input():
         load(model)
 
 
+def test_padding_that_would_exhaust_memory():
+    layer = replace(CONV, pads=(50_000,) * 4, dilations=(50_000,) * 2)
+    with pytest.raises(Exception, match="far too large"):
+        run(kernel_session(layer), random_feed(layer, (1, 3, 5, 5)))
+
+
 def test_add_node_without_its_residual():
     model = kernel_model(CONV)
     del model.graph.node[0].input[-1]

@@ -47,10 +47,16 @@ struct Avx2 {
 
   static QT_INLINE __m128i low(__m256i x) { return _mm256_castsi256_si128(x); }
   static QT_INLINE __m128i high(__m256i x) { return _mm256_extracti128_si256(x, 1); }
-  static QT_INLINE Shorts widen_low(Bytes x) { return (Shorts)_mm256_cvtepi8_epi16(low((__m256i)x)); }
-  static QT_INLINE Shorts widen_high(Bytes x) { return (Shorts)_mm256_cvtepi8_epi16(high((__m256i)x)); }
+  static QT_INLINE Shorts widen_low(Bytes x) {
+    return (Shorts)_mm256_cvtepi8_epi16(low((__m256i)x));
+  }
+  static QT_INLINE Shorts widen_high(Bytes x) {
+    return (Shorts)_mm256_cvtepi8_epi16(high((__m256i)x));
+  }
   static QT_INLINE Ints widen_low(Shorts x) { return (Ints)_mm256_cvtepi16_epi32(low((__m256i)x)); }
-  static QT_INLINE Ints widen_high(Shorts x) { return (Ints)_mm256_cvtepi16_epi32(high((__m256i)x)); }
+  static QT_INLINE Ints widen_high(Shorts x) {
+    return (Ints)_mm256_cvtepi16_epi32(high((__m256i)x));
+  }
   static QT_INLINE Shorts load_widened(const int8_t* source) {
     return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(source));
   }
@@ -73,7 +79,8 @@ struct Avx2 {
     }
     QT_UNROLL for (int i = 0; i < 4; ++i) {
       const Floats a = rows[i], b = rows[i + 4];
-      rows[i] = _mm256_permute2f128_ps(a, b, 0x20), rows[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
+      rows[i] = _mm256_permute2f128_ps(a, b, 0x20);
+      rows[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
     }
   }
 };
@@ -125,7 +132,8 @@ struct DotLevels {
       }
     }
     QT_UNROLL for (int r = 0; r < kRows; ++r) {
-      QT_UNROLL for (int v = 0; v < 2; ++v) store_level_sums(job, row + r, output + 8 * v, sums[r][v]);
+      QT_UNROLL for (int v = 0; v < 2; ++v)
+          store_level_sums(job, row + r, output + 8 * v, sums[r][v]);
     }
   }
 };

@@ -77,7 +77,8 @@ struct DotLevels {
         const __m512i fields = (__m512i)(block >> 4 * (f / 2) & 0x03030303u << 2 * (f % 2));
         QT_UNROLL for (int r = 0; r < kRows; ++r) {
           const __m512i levels = _mm512_set1_epi32(load<int32_t>(x + r * depth + k + 4 * f));
-          sums[r][f] = Avx512::pinned((Ints)_mm512_dpbusd_epi32((__m512i)sums[r][f], fields, levels));
+          sums[r][f] =
+              Avx512::pinned((Ints)_mm512_dpbusd_epi32((__m512i)sums[r][f], fields, levels));
         }
       }
     }

@@ -109,7 +109,8 @@ class Finish {
     } else {
       // Unsigned, since lanes that are never stored may hold anything.
       using Words = Vector<uint32_t, Isa>;
-      return __builtin_convertvector((Ints)((Words)load_sums(sums) - (Words)offset), Floats) * scale;
+      return __builtin_convertvector((Ints)((Words)load_sums(sums) - (Words)offset), Floats) *
+             scale;
     }
   }
 
@@ -129,7 +130,8 @@ class Finish {
   }
 
   template <class Sum>
-  static QT_INLINE Floats scaled_part(const FinishJob& job, int part, Index row_start, Index output) {
+  static QT_INLINE Floats scaled_part(const FinishJob& job, int part, Index row_start,
+                                      Index output) {
     return scaled(static_cast<const Sum*>(job.sums[part]) + row_start + output,
                   load<Ints>(job.offsets[part] + output), load<Floats>(job.scales[part] + output));
   }

@@ -78,7 +78,8 @@ struct DotLevels {
               const Neon::Words block = load<Neon::Words>(words + k + 4 * v);
               const int8x16_t fields = (int8x16_t)(block >> 2 * f & 0x03030303u);
               QT_UNROLL for (int r = 0; r < kRows; ++r) {
-                const auto levels = (int8x16_t)vdupq_n_s32(load<int32_t>(x + r * depth + k + 4 * f));
+                const auto levels =
+                    (int8x16_t)vdupq_n_s32(load<int32_t>(x + r * depth + k + 4 * f));
                 int16x8_t(&pair)[2] = partial[r][v];
                 pair[0] = vmlal_s8(pair[0], vget_low_s8(fields), vget_low_s8(levels));
                 pair[1] = vmlal_high_s8(pair[1], fields, levels);

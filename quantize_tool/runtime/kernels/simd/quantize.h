@@ -40,7 +40,9 @@ class Quantize {
       int8_t* levels = static_cast<int8_t*>(tile) + first;
       switch (q.input) {
         case Input::kInt8: columns<Input::kInt8>(q, step, sources, depth, lanes, levels); break;
-        case Input::kTernary: columns<Input::kTernary>(q, step, sources, depth, lanes, levels); break;
+        case Input::kTernary:
+          columns<Input::kTernary>(q, step, sources, depth, lanes, levels);
+          break;
         case Input::kBinary: columns<Input::kBinary>(q, step, sources, depth, lanes, levels); break;
         default:
           columns<Input::kFloat>(q, step, sources, depth, lanes, static_cast<float*>(tile) + first);

@@ -29,8 +29,8 @@ class SumTables {
       for (Index table = 0; table < count; ++table) {
         build(job, k + table * kInputs, low_factor, tables[table]);
       }
-      look_up<kTables>(count, tables[0], indices + job.first_output * count, job.outputs,
-                       k == 0, static_cast<char*>(job.sums));
+      look_up<kTables>(count, tables[0], indices + job.first_output * count, job.outputs, k == 0,
+                       static_cast<char*>(job.sums));
       indices += job.total_outputs * count;
     }
   }

@@ -1,0 +1,46 @@
+"""Layers that clearly win or lose with the library, as measured against their ONNX function."""
+
+import pytest
+
+from quantize_tool.exporting.kernel_rule import uses_kernel
+from tests.layer_models import random_layer
+
+
+@pytest.mark.parametrize(
+    ("weight_shape", "size", "fields", "with_float", "with_int8"),
+    [
+        ((64, 64, 3, 3), 56, {}, True, True),
+        ((512, 512, 3, 3), 7, {}, True, True),
+        ((128, 64, 3, 3), 56, {"strides": (2, 2)}, True, True),
+        ((256, 1024, 1, 1), 14, {}, True, True),
+        ((256, 64, 3, 3), 14, {"group": 4}, True, True),
+        ((16, 16, 3, 3), 32, {}, False, True),
+        ((24, 96, 1, 1), 56, {}, False, True),
+        ((96, 1, 3, 3), 56, {"group": 96}, False, False),
+        ((256, 256, 3, 3), 2, {}, False, False),
+        ((256, 64, 1, 1), 1, {}, False, False),
+    ],
+)
+@pytest.mark.parametrize("batch", [1, 64])
+def test_convolution(weight_shape, size, fields, with_float, with_int8, batch):
+    for input_kind, expected in [("float", with_float), ("int8", with_int8)]:
+        pads = (weight_shape[2] // 2,) * 4
+        layer = random_layer("Conv2d", "ternary", weight_shape, input_kind, pads=pads, **fields)
+        assert uses_kernel(layer, (batch, weight_shape[1] * layer.group, size, size)) == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "input_shape", "expected"),
+    [
+        (random_layer("Linear", "ternary", (256, 256)), (1, 256), True),
+        (random_layer("Linear", "ternary", (10, 256)), (1, 256), False),
+        (random_layer("Linear", "ternary", (10, 256), "int8"), (1, 256), True),
+        (random_layer("Linear", "int8", (256, 256), "int8"), (1, 256), False),
+        (random_layer("Conv1d", "binary", (64, 64, 9)), (1, 64, 64), True),
+        (random_layer("Conv1d", "binary", (16, 16, 5)), (1, 16, 256), False),
+        (random_layer("Conv3d", "binary", (64, 64, 3, 3, 3)), (1, 64, 9, 9, 9), False),
+        (random_layer("Embedding", "ternary", (256, 256)), (1, 8), False),
+    ],
+)
+def test_other_layers(layer, input_shape, expected):
+    assert uses_kernel(layer, input_shape) == expected
