@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantize_tool.errors import InputError
@@ -34,6 +35,7 @@ def combine_choices(
     ).keeping([keep] if isinstance(keep, str) else keep)
 
 
+@torch.inference_mode(False)
 def convert(
     model: nn.Module,
     example_inputs: Any,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quantize_tool.batches import Batch
 from quantize_tool.errors import InputError
-from quantize_tool.graph.structure import fill_tensors, take_tensors
+from quantize_tool.graph.structure import fill_tensors, map_leaves, take_tensors
 
 #: Tensors by input name, in the order of the model's inputs.
 Feed = dict[str, Tensor]
@@ -34,6 +34,13 @@ def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         f"Example inputs of type {type(example).__name__} cannot be used. Pass a tuple of "
         "tensors, or a dict named after the forward arguments."
     )
+
+
+def _leaves(value: Any) -> dict[str, Any]:
+    """A structure's contents by path, so that a list equals a tuple."""
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, value)
+    return found
 
 
 class Calling:
@@ -83,7 +90,7 @@ class Calling:
             given, fixed = arguments.get(name), self.arguments.get(name)
             if given is None and fixed_may_be_absent:
                 continue
-            if given != fixed and not isinstance(given, tuple | list):
+            if _leaves(given) != _leaves(fixed):
                 raise InputError(
                     f"The model was converted with {name}={self.arguments.get(name, 'its default')}"
                     ", which cannot change. Convert it with an example of this call."

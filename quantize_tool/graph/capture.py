@@ -13,6 +13,7 @@ from quantize_tool.graph.copying import OwnQuantizer, copy_model
 from quantize_tool.graph.left_alone import unquantizable
 from quantize_tool.graph.modes import Mode, ModeTracer
 from quantize_tool.graph.probing import Probe
+from quantize_tool.graph.randomness import remove_randomness
 from quantize_tool.graph.sites import Site, find_sites
 from quantize_tool.graph.tracer_patches import plain_attention
 
@@ -46,7 +47,8 @@ def capture(
     """The capture, and the model's tensors by name. Parameters still share the model's memory."""
     notes: list[str] = []
     model, own_quantizers = copy_model(model, notes)
-    probe = Probe(model.eval(), Calling(model, example))
+    # Some models cache a function of their parameters in eval mode, and drop it in train mode.
+    probe = Probe(model.train().eval(), Calling(model, example))
     state = probe.state
     device = next((tensor.device for tensor in state.values()), torch.device("cpu"))
     feed = {name: x.detach().to(device) for name, x in probe.calling.feed(example).items()}
@@ -60,6 +62,7 @@ def capture(
             for mode in (evaluation,) if training is evaluation else (evaluation, training):
                 notes += repair.repair_gradients(mode.trace, state, functions)
             notes += custom_functions.lost_rules(probe, evaluation.trace, tracer.feed, functions)
+    notes += remove_randomness(evaluation.trace)
     sites = find_sites(evaluation.trace, state, probe.aliases)
     captured = Capture(
         probe.calling,

@@ -99,8 +99,8 @@ class ModeTracer:
         expected = self.probe.outputs(self.feed)
         if not dynamic.agree(expected, self.probe.trace_outputs(trace, self.feed)):
             return InputError(
-                "The captured graph does not compute what the model does. Remove Python-side "
-                "state and randomness from forward in eval mode."
+                "The captured graph does not compute what the model does. Compute with "
+                "torch operators alone, and not through NumPy or Python numbers."
             )
         batch = next((size for size in sizes if size.is_batch), None)
         if batch is None or set(batch.axes) != set(self.batch_axes.items()):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,14 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
+def set_argument(node: fx.Node, name: str, value: Any) -> None:
+    position = list(arguments(node)).index(name)
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)
+
+
 def tensor_of(node: Any) -> torch.Tensor | None:
     """The shape-and-type stand-in that capture recorded for the node's value."""
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
@@ -44,6 +53,11 @@ def example_shape(node: fx.Node) -> tuple[int, ...]:
 def source_frames(node: fx.Node) -> list[tuple[str, int]]:
     trace = node.meta.get("stack_trace") or ""
     return [(file, int(line)) for file, line in re.findall(r'File "(.+?)", line (\d+)', trace)]
+
+
+def source_line(node: fx.Node) -> str:
+    """The words " at FILE:LINE" for the innermost forward method, if that is known."""
+    return "".join(f" at {Path(file).name}:{line}" for file, line in source_frames(node)[-1:])
 
 
 def reachable(

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quantize_tool.errors import InputError, first_line
 from quantize_tool.graph.calling import Calling, Feed
 from quantize_tool.graph.copying import named_state
+from quantize_tool.graph.dynamic import agree
 from quantize_tool.graph.old_style import NEW_STYLE, is_old_style_call
 from quantize_tool.graph.structure import tensors_in
 from quantize_tool.graph.tracing import Trace
@@ -44,15 +45,23 @@ class Probe:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Undo what the block writes: BatchNorm statistics, or a weight clamped in forward."""
+        """Undo what the block writes: BatchNorm statistics, a clamped weight, a cache."""
         parameters: list[Tensor] = [t for t in self.state.values() if isinstance(t, nn.Parameter)]
         saved = {t: t.clone() for t in self.state.values() if not isinstance(t, nn.Parameter)}
+        attributes = [vars(module) for module in self.model.modules()]
+        attributes += [
+            value for found in attributes for value in found.values() if type(value) is dict
+        ]
+        contents = [dict(found) for found in attributes]
         try:
             with _SaveBeforeWriting(parameters, saved):
                 yield
         finally:
             for tensor, values in saved.items():
                 tensor.data.copy_(values)
+            for found, content in zip(attributes, contents, strict=True):
+                found.clear()
+                found.update(content)
 
     def call(self, feed: Feed) -> Any:
         """The model's result, with the same random numbers as `call_trace` draws."""
@@ -80,7 +89,8 @@ class Probe:
         if not all(tensor.numel() for tensor in feed.values()):
             raise InputError(f"The example inputs are empty ({shapes}). Give at least one row.")
         try:
-            self.result(feed)
+            with torch.no_grad(), self.restoring():
+                first, second = ([x.clone() for x in tensors_in(self.call(feed))] for _ in range(2))
         except Exception as error:
             if is_old_style_call(error):
                 raise InputError(f"The model calls an old-style Function. {NEW_STYLE}") from error
@@ -88,3 +98,8 @@ class Probe:
                 f"The model does not run on inputs of this shape ({shapes}): {first_line(error)} "
                 "Give inputs shaped like those it was trained on, with the batch axis."
             ) from error
+        if not agree(first, second):
+            raise InputError(
+                "In eval mode the model gives another result when it is called again, which a file "
+                "cannot do. Pass its state in as an input, and return the new state."
+            )

@@ -4,10 +4,8 @@ import operator
 
 from torch import fx, nn
 
-from quantize_tool.graph.nodes import arguments, op_name
-
-#: Arguments that are zero or false in eval mode.
-_MODE_ARGUMENTS = ("train", "training", "dropout_p")
+from quantize_tool.graph.nodes import arguments, op_name, set_argument
+from quantize_tool.graph.randomness import SWITCHES
 
 
 def is_program(model: nn.Module) -> bool:
@@ -34,14 +32,11 @@ def _follow_mode(node: fx.Node) -> None:
     named = arguments(node)
     if op_name(node) == "batch_norm" and named["running_mean"] is None:
         return
-    for name in _MODE_ARGUMENTS:
+    for name in SWITCHES:
         if not named.get(name):
             continue
         with node.graph.inserting_before(node):
             value = node.graph.create_node("get_attr", "training")
             if name == "dropout_p":
                 value = node.graph.call_function(operator.mul, (named[name], value))
-        if name in node.kwargs:
-            node.update_kwarg(name, value)
-        else:
-            node.update_arg(list(named).index(name), value)
+        set_argument(node, name, value)

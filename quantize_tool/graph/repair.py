@@ -1,7 +1,6 @@
 """Give a straight-through estimator to each hard decision that cuts parameters off."""
 
 from collections.abc import Container, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from quantize_tool.graph.nodes import (
     arguments,
     op_name,
     reachable,
-    source_frames,
+    source_line,
     tensor_of,
     value_users,
 )
@@ -156,5 +155,5 @@ def _attach_estimator(node: fx.Node, decision: _Decision) -> fx.Node:
 
 def _note(node: fx.Node, decision: _Decision) -> str:
     what = op_name(node) if op_name(node) in ROUNDING | SIGNS else "comparison"
-    where = "".join(f" at {Path(file).name}:{line}" for file, line in source_frames(node)[-1:])
+    where = source_line(node)
     return f"Repaired a dead gradient: the {what}{where} got the {decision.estimator} estimator."

@@ -100,6 +100,11 @@ def assigns_data(m, x):
     return x
 
 
+def remembers(m, x):
+    m.total = getattr(m, "total", 0) + 1
+    return m.a(x) * m.total
+
+
 class OldStyle(torch.autograd.Function):
     def forward(self, x):
         return x.sign()
@@ -114,6 +119,8 @@ class OldStyle(torch.autograd.Function):
         (lambda m, x: m.a(x) * (2 if x.shape[0] > 16 else 1), "for a batch of 17"),
         (lambda m, x: m.a(x.T), r"does not run on inputs of this shape \(args_0 \[2, 4\]"),
         (lambda m, x: (m.a(x), object()), "returns a object"),
+        (lambda m, x: m.a(x) + torch.randn_like(x), r"random numbers in eval mode \(randn_like"),
+        (remembers, "another result when it is called again"),
         (assigns_data, r"assigns to `.data` at .*test_modes.py"),
         (lambda m, x: OldStyle()(m.a(x)), "@staticmethod"),
     ],
@@ -121,6 +128,33 @@ class OldStyle(torch.autograd.Function):
 def test_what_cannot_be_captured_is_explained(forward, message):
     with pytest.raises(qt.InputError, match=message):
         qt.convert(Net(forward, a=nn.Linear(4, 4)), (torch.randn(2, 4),))
+
+
+def test_dropout_that_ignores_the_mode_is_off_in_eval_mode():
+    model = Net(lambda m, x: F.dropout(m.a(x)), a=nn.Linear(4, 40))
+    converted = qt.convert(model, example := (torch.randn(2, 4),))
+    assert flat(converted.eval(), example).all() and not flat(converted.train(), example).all()
+    assert "is now off in eval mode" in notes(converted)
+
+
+def test_a_cache_does_not_freeze_a_parameter():
+    def forward(m, x):
+        return m.a(x) + m.cache.setdefault("shift", m.shift.exp())
+
+    model = Net(forward, a=nn.Linear(4, 4), shift=nn.Parameter(torch.zeros(4)), cache={})
+    converted = qt.convert(model.eval(), (x := torch.randn(2, 4),))
+    before = converted(x)
+    converted.shift.data.fill_(-torch.inf)
+    torch.testing.assert_close(converted(x), before - 1)
+
+
+def test_a_tuple_argument_cannot_change_in_silence():
+    model = Net(lambda m, x, axes: m.a(x).sum(axes), a=nn.Linear(4, 4))
+    with torch.inference_mode():
+        converted = qt.convert(model, (x := torch.randn(2, 4, 4), (1,)))
+    converted(x.clone(), [1]).sum().backward()
+    with pytest.raises(qt.InputError, match="cannot change"):
+        converted(x, (2,))
 
 
 def test_train_mode_falls_back_with_a_note():

@@ -18,7 +18,7 @@ def test_it_is_quantized_only_when_a_recipe_asks(path):
         linear=nn.Linear(5, 6),
         norm=nn.LayerNorm(6),
         layer_scale=nn.Parameter(torch.rand(6)),
-        gate=qt.nn.Hadamard((4, 6)),
+        gate=qt.nn.Hadamard((4, 6), bias=False),
     )
     nn.init.normal_(model.gate.weight)
     example = (torch.randn(2, 4, 5),)

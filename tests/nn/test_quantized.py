@@ -23,7 +23,7 @@ def trained():
         qt.nn.Step("bireal"),
         qt.nn.BinaryConv1d(6, 4, 3, stride=2),
         nn.Flatten(),
-        qt.nn.TernaryLinear(24, 16, scheme="ttq:zeros=0.5"),
+        qt.nn.TernaryLinear(24, 16, scheme="bitnet"),
         qt.nn.TopK(8),
         qt.nn.TernaryLinear(16, 16),
         qt.nn.Hadamard(16),

@@ -1,0 +1,3 @@
+from tests.graph.conftest import path, seeded
+
+__all__ = ["path", "seeded"]
