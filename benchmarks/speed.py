@@ -42,6 +42,10 @@ CASES = {
 }
 RIVALS = {"ort-int8": "ORT int8", "ort-4bit": "ORT 4-bit", "ort-2bit": "ORT 2-bit"}
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
+STATISTICS: dict[str, Callable[[list[float]], float]] = {
+    "median": statistics.median,
+    "fastest": min,
+}
 MEMORY_CASE = "distilbert"
 
 _TURN_SECONDS = 0.03
@@ -160,7 +164,7 @@ def report(arguments: argparse.Namespace) -> None:
     folders = [arguments.folder / name for name in arguments.cases]
     first_file = folders[0] / f"{CASES[folders[0].name].schemes[0]}.onnx"
     instruction_sets = supported_instruction_sets(first_file)
-    summarise = {"median": statistics.median, "fastest": min}[arguments.statistic]
+    summarise = STATISTICS[arguments.statistic]
     print(f"{processor()}, {os.cpu_count()} logical cores, onnxruntime {onnxruntime.__version__}.")
     print(f"Speed relative to float, from the {arguments.statistic} time of `session.run`.")
     ours = [f"Ours, {INSTRUCTION_SETS[name]}" for name in instruction_sets]
@@ -187,7 +191,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="for each case and thread count")
     parser.add_argument(
         "--statistic",
-        choices=["median", "fastest"],
+        choices=list(STATISTICS),
         default="median",
         help="fastest is steadier on a busy machine",
     )

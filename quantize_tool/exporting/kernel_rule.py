@@ -15,6 +15,9 @@ from quantize_tool.layers import InputKind, PackedLayer
 _MIN_LINEAR_OUTPUTS = 64
 _MIN_LINEAR_INPUTS = 16
 
+#: The estimates are rough, so a near tie goes to onnxruntime.
+_LEAST_GAIN = 1.08
+
 _LANES: dict[InputKind, int] = {"float": 16, "int8": 32, "ternary": 64, "binary": 64}
 _MIN_FOLD_DEPTH = 24
 _TABLE_STEP = 4
@@ -22,7 +25,7 @@ _TABLE_STEP = 4
 # Cycles in the kernel.
 _LOOKUP = 1.6
 _BUILD_TABLE = 90
-_CALL = 4000
+_CALL = 12000
 #: For each element of the input and the output. It includes the change of layout that
 #: onnxruntime's own convolutions before and after ours then need.
 _MOVE_ELEMENT = 1.3
@@ -32,7 +35,7 @@ _MULTIPLY_ADD = 1 / 16
 _QUANTIZE_ELEMENT: dict[InputKind, float] = {"float": 0, "int8": 2, "ternary": 7, "binary": 3}
 #: Standard operators that quantize also force onnxruntime to change the layout.
 _CHANGE_LAYOUT = 0.6
-_QUANTIZE_CALLS = 8000
+_QUANTIZE_CALLS = 14000
 
 
 def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
@@ -45,7 +48,7 @@ def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
         return is_wide or layer.input_kind != "float"
     if layer.kind in ("Conv1d", "Conv2d"):
         image = input_shape[2:]
-        return _kernel_cycles(layer, image) < _function_cycles(layer, image)
+        return _LEAST_GAIN * _kernel_cycles(layer, image) < _function_cycles(layer, image)
     return False
 
 
