@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.graph.nodes import arguments, mutates, op_name, tensor_of
+from quantize_tool.graph.nodes import arguments, mutates, op_name, tensor_of, writers_of
 from quantize_tool.layers import Activation
 
 #: The value of an argument that does not depend on the model's inputs; None for one that does.
@@ -35,9 +35,11 @@ def find_epilogue(
 ) -> Epilogue:
     """`axis` is the output's channel axis. Folding is in float64, so it is the same everywhere."""
     found = Epilogue(torch.ones_like(bias, dtype=torch.float64), bias.double(), [layer])
+    # The fused node runs where the last of its parts stood, so its inputs must last till then.
+    written = {writer for writer in writers_of(x) if writer > layer}
     while found.activation == "none" and len(found.nodes[-1].users) == 1:
         last, node = found.nodes[-1], next(iter(found.nodes[-1].users))
-        if node in taken:
+        if node in taken or any(writer < node for writer in written):
             break
         if _is_identity(node):
             pass
@@ -47,8 +49,9 @@ def find_epilogue(
             break
         elif affine := _affine(node, last, axis, constant):
             found.gain, found.bias = found.gain * affine[0], found.bias * affine[0] + affine[1]
-        elif (residual := _residual(node, last)) and not _changed_after(x, layer):
+        elif residual := _residual(node, last):
             found.residual = residual
+            written |= {writer for writer in writers_of(residual) if writer > node}
         else:
             break
         found.nodes.append(node)
@@ -112,9 +115,4 @@ def _residual(node: fx.Node, last: fx.Node) -> fx.Node | None:
     if theirs is None or theirs.dtype != ours.dtype or str(theirs.shape) != str(ours.shape):
         return None
     assert isinstance(other, fx.Node)
-    return None if _changed_after(other, node) else other
-
-
-def _changed_after(value: fx.Node, position: fx.Node) -> bool:
-    """A fused node runs where the last of its parts stood, so its inputs must last till then."""
-    return any(mutates(user) and user.args[0] is value and user > position for user in value.users)
+    return other

@@ -48,6 +48,7 @@ def free_sizes(trace: Trace, feed: Feed, batch_axes: Mapping[str, int]) -> list[
                 # Equal sizes move together: a mask is as long as its tokens, an image square.
                 key = (axis == batch_axes.get(name), feed[name].shape[axis])
                 axes.setdefault(key, []).append((name, axis))
+                assert size.node.shape_env is not None
                 span = size.node.shape_env.bound_sympy(size.node.expr)
                 upper = int(span.upper) if span.upper < _LARGEST_PROBE else None
                 lowest, highest = bounds.get(key, (2, None))

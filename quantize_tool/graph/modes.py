@@ -1,6 +1,5 @@
 """Trace a model in eval and in train mode, and check each graph against the model."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -55,9 +54,12 @@ class ModeTracer:
             name: [axis for axis, size in enumerate(x.shape) if size > 1]
             for name, x in self.feed.items()
         }
-        if everything != batch_only:
-            with contextlib.suppress(Exception):
-                return self._trace(everything)
+        try:
+            return self._trace(everything)
+        except Exception as error:
+            if everything == batch_only:
+                raise explain_failure(error) from error
+            self.notes.append(f"Only the batch size is free. {explain_failure(error)}")
         try:
             return self._trace(batch_only)
         except Exception as error:

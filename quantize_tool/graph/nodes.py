@@ -86,6 +86,21 @@ def aliases_of(node: fx.Node) -> set[fx.Node]:
     return reachable([node], views)
 
 
+def writers_of(value: fx.Node) -> set[fx.Node]:
+    """The nodes that write to the value's memory, under whatever name."""
+
+    def passes_on(node: fx.Node) -> list[fx.Node]:
+        # In eval mode, dropout returns its input. `getitem` picks from a split's views.
+        is_alias = getattr(node.target, "is_view", False) or "dropout" in op_name(node)
+        is_part = op_name(node) == "getitem" and bool(passes_on(node.all_input_nodes[0]))
+        return node.all_input_nodes[:1] if is_alias or is_part or mutates(node) else []
+
+    def neighbours(node: fx.Node) -> list[fx.Node]:
+        return [*passes_on(node), *(user for user in node.users if node in passes_on(user))]
+
+    return set(filter(mutates, reachable([value], neighbours)))
+
+
 def upkeep_of(parameter: fx.Node) -> set[fx.Node]:
     """The steps by which forward itself changes a parameter, as in `weight.data.clamp_(-1, 1)`."""
     steps: set[fx.Node] = set()

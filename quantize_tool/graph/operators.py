@@ -51,7 +51,7 @@ def weight_operands(node: fx.Node) -> Iterator[tuple[Role, fx.Node]]:
         value = named.get(role.weight)
         for operand in value if isinstance(value, list) else [value]:
             tensor = tensor_of(operand)
-            if tensor is None or not tensor.is_floating_point():
+            if operand is None or tensor is None or not tensor.is_floating_point():
                 continue
             if tensor.ndim == 2 or (tensor.ndim > 0 and role.kind not in ("linear", "recurrent")):
                 yield role, operand

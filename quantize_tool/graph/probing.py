@@ -21,7 +21,7 @@ class _SaveBeforeWriting(TorchDispatchMode):
     """Copies a parameter only when something is about to write to it, as most are never written."""
 
     def __init__(self, parameters: list[Tensor], saved: dict[Tensor, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._saved = saved
         self._owners: dict[int, list[Tensor]] = {}
         for parameter in parameters:

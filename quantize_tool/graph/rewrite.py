@@ -13,8 +13,9 @@ from quantize_tool.graph.nodes import (
     op_name,
     upkeep_of,
     value_users,
+    writers_of,
 )
-from quantize_tool.graph.sites import Call, Site, find_calls
+from quantize_tool.graph.sites import Call, Site, find_calls, is_view
 from quantize_tool.graph.tracing import Trace
 from quantize_tool.schemes.activations import InputQuantizer
 
@@ -85,7 +86,8 @@ def _remove_relus(graph: fx.Graph, eligible: set[str]) -> frozenset[str]:
         source, users = relu.all_input_nodes[0], value_users(relu)
         names = {str(user.args[1]) for user in users if user.target is quantize_input}
         # In place, the ReLU also feeds whatever else reads that memory.
-        shared = any(user is not relu and (mutates(relu) or mutates(user)) for user in source.users)
+        shared = mutates(relu) and (len(source.users) > 1 or is_view(source))
+        shared = shared or any(writer > relu for writer in writers_of(source))
         if users and len(names) == len(users) and names <= eligible and not shared:
             relu.replace_all_uses_with(source)
             graph.erase_node(relu)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
+#: A strided convolution's output has 7 terms, however deep it lies.
+_MOST_TERMS = 60
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -26,6 +28,25 @@ class DataAsDetach(TorchFunctionMode):
         if func.__name__ == "__get__":
             return args[0].detach()
         raise DataAssignmentError
+
+
+class IntricateSizeError(Exception):
+    """A tensor's size has become too long a formula of the input's sizes."""
+
+
+class SimpleSizes(TorchFunctionMode):
+    """Padding computed from the size triples the formula at each stride, and the time with it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for size in result.shape if isinstance(result, Tensor) else ():
+            if isinstance(size, torch.SymInt) and _terms(size.node.expr) > _MOST_TERMS:
+                raise IntricateSizeError
+        return result
+
+
+def _terms(formula: Any) -> int:
+    return 1 + sum(map(_terms, formula.args))
 
 
 @contextlib.contextmanager

@@ -72,6 +72,7 @@ class _FlatCall(nn.Module):
         feed = dict(zip(self.calling.names, tensors, strict=True))
         with (
             patches.DataAsDetach(),
+            patches.SimpleSizes(),
             patches.symbolic_len() if self.free_len else contextlib.nullcontext(),
         ):
             return tuple(tensors_in(self.calling.call(self.model, feed)))
@@ -125,6 +126,8 @@ def explain_failure(error: Exception) -> InputError:
         f for f in frames if not f.filename.startswith(own) and "contextlib" not in f.filename
     ]
     where = f" at {theirs[-1].filename}:{theirs[-1].lineno} (`{theirs[-1].line}`)" if theirs else ""
+    if isinstance(error, patches.IntricateSizeError):
+        return InputError(f"The sizes computed{where} are too intricate to keep free.")
     if isinstance(error, patches.DataAssignmentError):
         return InputError(
             f"The model assigns to `.data`{where}, which a graph cannot hold. Write "

@@ -61,14 +61,10 @@ class _Linear(_Quantized, nn.Linear):
         return functional.linear(input, self._quantized_weight(), self.bias)
 
 
-class _Conv1d(_Quantized, nn.Conv1d):
+class _Conv(_Quantized, nn.modules.conv._ConvNd):
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self._quantized_weight(), self.bias)
-
-
-class _Conv2d(_Quantized, nn.Conv2d):
-    def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self._quantized_weight(), self.bias)
+        output: Tensor = self._conv_forward(input, self._quantized_weight(), self.bias)
+        return output
 
 
 class TernaryLinear(_Linear):
@@ -77,13 +73,13 @@ class TernaryLinear(_Linear):
     _encoding = "ternary"
 
 
-class TernaryConv1d(_Conv1d):
+class TernaryConv1d(_Conv, nn.Conv1d):
     """nn.Conv1d with the weights of `TernaryLinear`."""
 
     _encoding = "ternary"
 
 
-class TernaryConv2d(_Conv2d):
+class TernaryConv2d(_Conv, nn.Conv2d):
     """nn.Conv2d with the weights of `TernaryLinear`."""
 
     _encoding = "ternary"
@@ -95,13 +91,13 @@ class BinaryLinear(_Linear):
     _encoding = "binary"
 
 
-class BinaryConv1d(_Conv1d):
+class BinaryConv1d(_Conv, nn.Conv1d):
     """nn.Conv1d with the weights of `BinaryLinear`."""
 
     _encoding = "binary"
 
 
-class BinaryConv2d(_Conv2d):
+class BinaryConv2d(_Conv, nn.Conv2d):
     """nn.Conv2d with the weights of `BinaryLinear`."""
 
     _encoding = "binary"

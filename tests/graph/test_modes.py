@@ -1,6 +1,7 @@
 """Forward methods as people write them."""
 
 import dataclasses
+import math
 import re
 
 import pytest
@@ -73,6 +74,17 @@ def test_a_branch_on_a_size_fixes_that_size():
     converted = qt.convert(model, (torch.randn(2, 5, 4),))
     assert converted.quantization.capture.inputs[0].dynamic == (0,)
     assert "axis 1 of args_0 is fixed" in notes(converted)
+
+
+def test_sizes_too_intricate_to_follow_are_fixed_with_a_note():
+    def forward(m, x):
+        for _ in range(5):
+            x = m.conv(F.pad(x, (0, (math.ceil(x.shape[2] / 2) - 1) * 2 + 3 - x.shape[2])))
+            x = x[..., : max(x.shape[2] - x.shape[2] % 3, 1)]
+        return x
+
+    converted = qt.convert(Net(forward, conv=nn.Conv1d(2, 2, 3, 2)), (torch.randn(2, 2, 400),))
+    assert "Only the batch size is free" in notes(converted) and "intricate" in notes(converted)
 
 
 def test_adaptive_pooling_exports(path):
