@@ -89,6 +89,16 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         "inputs": [asdict(spec) for spec in quantization.capture.inputs],
         "arguments": map_leaves(encode, quantization.capture.calling.arguments),
         "plan": {name: asdict(choice) for name, choice in quantization.plan.items()},
+        # For readers that do not have the architecture.
+        "weights": {
+            name: {
+                "tensor": site.parameter,
+                "channel_axis": site.channel_axis,
+                "computed": site.computed,
+            }
+            for name, site in quantization.capture.sites.items()
+            if name in quantization.plan
+        },
         "tracking": [
             name
             for name in quantization.quantized_sites

@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import nn
 
 from quantize_tool.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.exporting import writing
-from quantize_tool.exporting.lowering import lower
+from quantize_tool.exporting.lowering import Lowered, lower
 from quantize_tool.files import check_writable, replacing
 from quantize_tool.graph.calling import Feed, resize
 from quantize_tool.graph.capture import capture
@@ -62,19 +63,14 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
 def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> Validation:
     """The model must be on the CPU and in eval mode."""
     lowered = lower(model)
-    captured, facts = model.quantization.capture, model.quantization.metadata
+    facts = model.quantization.metadata
     metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
     stale = _earlier_data(path)
     *preferred, fallback = _axis_choices(model)
 
     def attempt(free: FreeAxes) -> Validation:
-        names = captured.evaluation.output_names
         with replacing(path) as draft:
-            onnx_model = writing.to_onnx(
-                lowered, _export_feed(model, feed), free, names, target, metadata
-            )
-            writing.save(onnx_model, draft, path.name)
-            del onnx_model
+            writing.save(_to_onnx(model, lowered, feed, free, target, metadata), draft, path.name)
             validation = validate_file(draft, model, feed, lowered.layers)
         for file in set(stale) - set(stored_files(path) if stale else ()):
             file.unlink(missing_ok=True)
@@ -96,15 +92,27 @@ def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
 
     A large one gets external data beside `path`, so give it a folder of its own.
     """
-    lowered, names = lower(model), model.quantization.capture.evaluation.output_names
+    lowered = lower(model)
     *preferred, fallback = _axis_choices(model)
     for free in (*preferred, fallback):
         try:
-            onnx_model = writing.to_onnx(lowered, _export_feed(model, feed), free, names)
+            onnx_model = _to_onnx(model, lowered, feed, free, "portable", {})
             return writing.save(onnx_model, path, path.name, _BASELINE_FILE_LIMIT)
         except InputError:
             if free is fallback:
                 raise
+
+
+def _to_onnx(
+    model: QuantizedModel,
+    lowered: Lowered,
+    feed: Feed,
+    free: FreeAxes,
+    target: str,
+    metadata: dict[str, Any],
+) -> ir.Model:
+    names = model.quantization.capture.evaluation.output_names
+    return writing.to_onnx(lowered, _export_feed(model, feed), free, names, target, metadata)
 
 
 def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import getpass
 import resource
 import signal
@@ -12,6 +13,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import quantize_tool as qt
 from quantize_tool import shipping
@@ -168,13 +170,17 @@ def test_a_mismatch_at_other_sizes_fixes_them_and_says_so(model, tmp_path, monke
     assert set(result.notes) <= {str(warning.message) for warning in caught}
 
 
-def test_the_float_baseline_is_the_float_model(tmp_path):
+def test_the_float_baseline_is_the_float_model_and_does_not_keep_it_alive(tmp_path):
     original, x = seeded(ConvNet), images()
     converted = qt.convert(original, (x,), "ttq")
     view = float_view(converted.quantization.capture, state_of(converted))
     shipping.export_float(view, {"image": x}, tmp_path / "float.onnx")
     found = qt.open_session(tmp_path / "float.onnx").run(None, {"image": x.numpy()})[0]
     np.testing.assert_allclose(found, original(x).detach(), atol=1e-5)
+    weights = StorageWeakRef(converted.get_parameter("first.weight").untyped_storage())
+    del converted, view
+    gc.collect()
+    assert weights.expired()
 
 
 def test_bad_requests_are_refused_before_any_work(model, tmp_path):

@@ -105,13 +105,16 @@ def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:
 
 
 def save(model: ir.Model, draft: Path, name: str, limit: int | None = None) -> None:
-    """One file where it fits. Else the tensors go beside it, in a file named after `name`."""
+    """One file where it fits. Else the tensors go beside it, in a file named after `name`.
+
+    The model gives up its tensors: onnxscript's rewrite rules keep the last graph that they saw.
+    """
     tensors = [value.const_value for value in model.graph.initializers.values()]
     size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-    if size <= (limit or SINGLE_FILE_LIMIT):
-        ir.save(model, draft, format="protobuf")
-        return
-    ir.save(model, draft, format="protobuf", external_data=data_file_name(model, name))
+    data = None if size <= (limit or SINGLE_FILE_LIMIT) else data_file_name(model, name)
+    ir.save(model, draft, format="protobuf", external_data=data)
+    for value in model.graph.initializers.values():
+        value.const_value = None
 
 
 def data_file_name(model: ir.Model, name: str) -> str:

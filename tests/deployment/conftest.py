@@ -1,0 +1,86 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "fixtures" / "version1"
+
+
+def run(*command, cwd):
+    """Run a program that cannot find the checkout through the environment; return its output."""
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Environment:
+    """A new virtual environment, and a folder outside the checkout to work in."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder / "venv", symlinks=True)
+        self.scripts = folder / "venv" / "bin"
+        (self.packages,) = (folder / "venv").glob("lib/*/site-packages")
+
+    def run(self, program, *arguments):
+        return run(self.scripts / program, *arguments, cwd=self.folder)
+
+    def install(self, *arguments):
+        pip = (sys.executable, "-m", "pip", "--python", self.scripts / "python")
+        run(*pip, "install", "--quiet", "--no-compile", *arguments, cwd=self.folder)
+
+    def borrow_packages(self):
+        """See the test run's packages last. Its .pth files, and so the checkout, stay unseen."""
+        (self.packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A repository of the working tree's files, without anything built."""
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", "-z", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes((ROOT / name).read_bytes())
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "."), (*author, "commit", "-m", "Copy")):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """Today's export of a model with every kind of node, and what PyTorch computes for it."""
+    import torch
+
+    import quantize_tool as qt
+    from tests.fixtures.network import Network
+
+    folder = tmp_path_factory.mktemp("exports")
+    feed = dict(np.load(STORED / "expected.npz"))
+    del feed["output"]
+    inputs = {name: torch.from_numpy(array) for name, array in feed.items()}
+    model = qt.load(STORED / "model.safetensors", Network())
+    for target in ("portable", "ort"):
+        qt.export(model, inputs, folder / f"{target}.onnx", target=target)
+    expected = model(**inputs).detach().numpy()
+
+    def check(target, found):
+        # MatMulNBits rounds its inputs to 8 bits.
+        tolerance = {"portable": 1e-4, "ort": 3e-2}[target] * np.abs(expected).max()
+        np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=tolerance)
+
+    return SimpleNamespace(folder=folder, feed=feed, check=check)
