@@ -170,6 +170,13 @@ def test_a_mismatch_at_other_sizes_fixes_them_and_says_so(model, tmp_path, monke
     assert set(result.notes) <= {str(warning.message) for warning in caught}
 
 
+def test_the_ort_target_says_when_it_changes_nothing(tmp_path):
+    layers = nn.Sequential(nn.Conv2d(2, 2, 1))
+    converted = qt.convert(layers, (images(),), "twn", quantize_all=True)
+    with pytest.warns(UserWarning, match="The ort target gains nothing"):
+        qt.export(converted, (images(),), tmp_path / "m.onnx", target="ort")
+
+
 def test_the_float_baseline_is_the_float_model_and_does_not_keep_it_alive(tmp_path):
     original, x = seeded(ConvNet), images()
     converted = qt.convert(original, (x,), "ttq")

@@ -98,7 +98,8 @@ def validate_file(
 ) -> Validation:
     """`layers` are the model's own. It must be on the CPU, in float32 and in eval mode."""
     file = reader.load_onnx(path)
-    if "format_version" not in reader.read_metadata(file):
+    target = reader.read_metadata(file).get("target")
+    if target is None:
         raise InputError(f"{path} was not written by quantize-tool. Give a file that it exported.")
     try:
         onnx.checker.check_model(path)
@@ -123,7 +124,13 @@ def validate_file(
         found = rounding_differences(file, lambda source: plain.open(source, path.parent))
         largest = _largest_allowed(list(found), "with and without rounding")
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
-    edited = file.SerializeToString() if without_rounding(file) or exposed else None
+    rounds = without_rounding(file)
+    if target == "ort" and not rounds:
+        notes.append(
+            "The ort target gains nothing, as no Linear layer is ternary or binary. "
+            "A portable file can also use the kernel library."
+        )
+    edited = file.SerializeToString() if rounds or exposed else None
     del file
     for setting in settings:
         with setting.blamed():
