@@ -6,6 +6,7 @@ from torch import fx
 
 from quantize_tool.graph.model import QuantizedModel, graph_of
 from quantize_tool.graph.nodes import arguments, example_shape, op_name
+from quantize_tool.schemes.presets import FLOAT, INT8
 
 LAYER_NORMS = ("layer_norm", "rms_norm")
 
@@ -28,6 +29,11 @@ def is_transformer(model: QuantizedModel) -> bool:
     return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(
         1, len(tracked_norms(model))
     )
+
+
+def has_coarse_inputs(model: QuantizedModel) -> bool:
+    """Whether activations are below 8 bits, which changes the network far more than weights do."""
+    return any(c.activations not in (FLOAT, INT8) for c in model.quantization.plan.values())
 
 
 def _per_row(model: QuantizedModel, node: fx.Node) -> float:

@@ -15,7 +15,7 @@ def shifted(images: Tensor) -> Tensor:
 
 def augment(sample: Sample) -> Sample:
     """Blend half of the rows with another row, and shift images. The result has no labels."""
-    share = torch.rand(len(sample)).mul(0.5) * (torch.rand(len(sample)) < TUNE["mix"])
+    share = torch.rand(len(sample)).mul(0.5) * (torch.rand(len(sample)) < 0.5)
 
     def varied(x: Tensor) -> Tensor:
         if not x.is_floating_point() or len(x) != len(sample) or not x.isfinite().all():
@@ -24,6 +24,3 @@ def augment(sample: Sample) -> Sample:
         return shifted(x) if x.ndim >= 4 else x
 
     return Sample({name: varied(x) for name, x in sample.feed.items()}, None)
-
-
-TUNE = {"mix": 0.5}

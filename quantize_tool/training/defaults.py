@@ -7,7 +7,12 @@ import torch
 
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.nodes import arguments
-from quantize_tool.training.anatomy import LAYER_NORMS, is_transformer, tracked_norms, work_per_row
+from quantize_tool.training.anatomy import (
+    LAYER_NORMS,
+    has_coarse_inputs,
+    is_transformer,
+    work_per_row,
+)
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.objective import Objective
 from quantize_tool.training.optimizer import typical_magnitude
@@ -21,6 +26,7 @@ _FEW_ROW_STEPS = 1200
 #: Multiply-adds of forward passes to spend on few rows.
 _FEW_ROW_BUDGET = 2e12
 _MOST_CHECKS = 10
+_LONG_RUN = 1600
 _BF16_WORK = 5e6
 
 
@@ -56,9 +62,13 @@ def choose_schedule(
         )
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
-    share_of_magnitude = 0.004 if transformer else 0.04 if tracked_norms(model) else 0.02
-    if is_few:
-        share_of_magnitude *= 0.25
+    share_of_magnitude = 0.004 if transformer else 0.01 if is_few else 0.02
+    is_coarse = has_coarse_inputs(model)
+    if is_coarse:
+        share_of_magnitude *= 4
+    elif transformer or not is_few:
+        # A short run has no time to recover from the codes that a high rate flips.
+        share_of_magnitude *= min(1, math.sqrt(max(steps, 1) / _LONG_RUN))
     matched = LAYER_NORMS if transformer else ()
     objective = Objective(
         task,
@@ -75,7 +85,7 @@ def choose_schedule(
         steps_per_check=per_epoch
         * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
         augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
-        train_mode=not transformer or not distils,
+        train_mode=not distils or (not transformer and (is_coarse or not is_few)),
         dtype=PRECISIONS.get(settings.precision) or _fastest_dtype(model, task, feeder.device),
     )
 

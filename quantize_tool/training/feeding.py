@@ -28,6 +28,11 @@ from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
 from quantize_tool.training import distributed
 
+#: The input by which Hugging Face models tell tokens from padding.
+PADDING_MASK = "attention_mask"
+#: Batches whose rows are sorted by length among themselves.
+_POOL = 16
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -117,7 +122,7 @@ class Feeder:
         if isinstance(self.data, Rows):
             order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
             share = order[rank % len(order) :: ranks]
-            for number, rows in list(enumerate(share.tensor_split(count)))[skip:]:
+            for number, rows in list(enumerate(self._batches(share, count, seed)))[skip:]:
                 _seed_augmentation(seed_for(seed, number, rank))
                 yield self.sample(self.data.take(rows.tolist()), rows.tolist())
             return
@@ -130,6 +135,26 @@ class Feeder:
                 raise InputError("The loader gave fewer batches than its length says. Correct it.")
             if number % ranks == rank and number // ranks >= skip:
                 yield self.sample(batch)
+
+    def _batches(self, rows: Tensor, count: int, seed: int) -> list[Tensor]:
+        """Texts of like length go together, which about halves the work spent on padding."""
+        batches = list(rows.tensor_split(count))
+        if self._lengths is None:
+            return batches
+        pools = [batches[start : start + _POOL] for start in range(0, count, _POOL)]
+        batches = []
+        for pool in pools:
+            pooled = torch.cat(pool)
+            batches += pooled[self._lengths[pooled].argsort(stable=True)].tensor_split(len(pool))
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+        return [batches[index] for index in order]
+
+    @cached_property
+    def _lengths(self) -> Tensor | None:
+        is_text = any(spec.name == PADDING_MASK and len(spec.shape) == 2 for spec in self._specs)
+        if not (is_text and isinstance(self.data, Rows) and self.data.repeatable):
+            return None
+        return torch.cat([sample.feed[PADDING_MASK].sum(1).cpu() for sample in self])
 
     def some(self, rows: int, seed: int) -> Iterator[Sample]:
         """About `rows` rows from all over the data, the same in every process."""

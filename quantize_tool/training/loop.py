@@ -85,7 +85,9 @@ class Trainer:
         self._history = History(learning_rate=self.schedule.learning_rate)
         self._optimizer = make_optimizer(self.model, self.schedule.learning_rate)
         device = device_of(self.model)
-        self._scaler = torch.amp.GradScaler(device.type, enabled=self.schedule.dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(
+            device.type, enabled=self.schedule.dtype == torch.float16
+        )
         self._best: dict[str, Tensor] = {}
         if saved is None:
             self._check()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.structure import fill_tensors
-from quantize_tool.training.feeding import Sample
+from quantize_tool.training.feeding import PADDING_MASK, Sample
 from quantize_tool.training.task import Task, relative_error
 from quantize_tool.training.teacher import Result
 
@@ -69,7 +69,7 @@ class Objective:
 
 
 def _unpadded(pair: tuple[Tensor, Tensor], sample: Sample) -> tuple[Tensor, Tensor]:
-    mask = sample.feed.get("attention_mask")
+    mask = sample.feed.get(PADDING_MASK)
     if mask is None or mask.shape != pair[0].shape[:-1]:
         return pair
     return pair[0][mask != 0], pair[1][mask != 0]

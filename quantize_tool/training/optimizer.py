@@ -10,6 +10,8 @@ from torch import Tensor
 from quantize_tool.graph.model import QuantizedModel, device_of, state_of
 
 _WARM_UP = 0.05
+#: Activation thresholds and scales are in units near 1, and have far to go.
+_THRESHOLD_FACTOR = 4.0
 
 
 def weight_magnitudes(model: QuantizedModel) -> dict[str, float]:
@@ -37,9 +39,9 @@ def make_optimizer(model: QuantizedModel, rate: float) -> torch.optim.Optimizer:
     }
     groups: dict[float, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
-        factor = min(max(magnitudes[name] / typical, 0.1), 10) if name in low_bit else TUNE["other"]
+        factor = min(max(magnitudes[name] / typical, 0.1), 10) if name in low_bit else 1.0
         if name.startswith("quantization.inputs"):
-            factor = TUNE["act"]
+            factor = _THRESHOLD_FACTOR
         if parameter.requires_grad:
             groups.setdefault(factor, []).append(parameter)
     return torch.optim.Adam(
@@ -72,6 +74,3 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tenso
         index, key = name.split(".")
         state.setdefault(int(index), {})[key] = value
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-
-TUNE = {"other": 1.0, "act": 1.0}

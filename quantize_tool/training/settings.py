@@ -37,7 +37,9 @@ class Settings:
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
             raise InputError(f"The learning rate must be above 0, not {self.learning_rate}.")
         if self.precision not in ("auto", *PRECISIONS):
-            raise InputError(f"Unknown precision '{self.precision}'. Use auto, {', '.join(PRECISIONS)}.")
+            raise InputError(
+                f"Unknown precision '{self.precision}'. Use auto, {', '.join(PRECISIONS)}."
+            )
 
     def deadline_for(self, share: float) -> float:
         """When a stage that may take this share of the time left must end."""

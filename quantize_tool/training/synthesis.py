@@ -20,6 +20,9 @@ from quantize_tool.training.teacher import Runner
 #: Multiply-adds of forward passes to spend: a count, not a time, so that runs are repeatable.
 _BUDGET = 1e12
 _STEPS = 100
+#: In deviations of the input.
+_RATE = 0.25
+_CLASS_WEIGHT = 0.1
 _RESAMPLINGS = 4
 
 
@@ -96,7 +99,7 @@ def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline:
         return feed
     starts = {name: feed[name] if norms else _smoothed(feed[name]) for name in free}
     moving = {name: start.clone().requires_grad_() for name, start in starts.items()}
-    groups = [{"params": [x], "lr": TUNE["lr"] * float(starts[n].std())} for n, x in moving.items()]
+    groups = [{"params": [x], "lr": _RATE * float(starts[n].std())} for n, x in moving.items()]
     optimizer = torch.optim.Adam(groups, betas=(0.5, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     names, targets = model.quantization.capture.evaluation.output_names, None
@@ -108,7 +111,7 @@ def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline:
             logits = task.main(dict(zip(names, walk.outputs, strict=True)))
             if targets is None:
                 targets = torch.randint(logits.shape[1], (len(logits),)).to(logits.device)
-            terms.append(TUNE["ce"] * F.cross_entropy(logits, targets))
+            terms.append(_CLASS_WEIGHT * F.cross_entropy(logits, targets))
         if not norms:
             terms += [(x - starts[n]).square().mean() / starts[n].var() for n, x in moving.items()]
         optimizer.zero_grad()
@@ -135,6 +138,3 @@ def _statistics_gap(norm: Mapping[str, Tensor]) -> Tensor:
     stored = (norm["running_var"] + norm["eps"]).sqrt()
     gaps = torch.stack([(mean - norm["running_mean"]) / stored, deviation / stored - 1])
     return (gaps.square().mean() + 1e-12).sqrt()
-
-
-TUNE = {"lr": 0.25, "ce": 0.1}
