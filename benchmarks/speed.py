@@ -188,7 +188,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=8, help="for each case and thread count")
+    parser.add_argument("--seconds", type=float, default=7, help="for each case and thread count")
     parser.add_argument(
         "--statistic",
         choices=list(STATISTICS),
