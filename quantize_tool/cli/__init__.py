@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from quantize_tool.cli.bench import bench
 from quantize_tool.cli.checkpoints import export, validate
 from quantize_tool.cli.convert import convert
 from quantize_tool.cli.inspect import inspect
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (convert, export, validate, inspect):
+for command in (convert, export, validate, inspect, bench):
     app.command()(command)
 
 

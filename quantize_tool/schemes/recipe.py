@@ -1,5 +1,6 @@
 """The choices for each layer, in code or as a TOML file."""
 
+import io
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -67,7 +68,7 @@ class Recipe:
             content = Path(path).read_bytes()
             # Windows editors write a byte-order mark, and PowerShell writes UTF-16.
             encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            table = tomllib.loads(content.decode(encoding))
+            table = tomllib.loads(io.TextIOWrapper(io.BytesIO(content), encoding).read())
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:

@@ -1,0 +1,1 @@
+"""Accuracy against float, scored from the exported file in plain onnxruntime."""

@@ -1,0 +1,51 @@
+"""Run the command as a user would, and keep each result so that a run can be continued."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def _cpu_seconds() -> float:
+    usage = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return sum(part.ru_utime + part.ru_stime for part in usage)
+
+
+def remembered(folder: Path, name: str, measure: Callable[[], Result]) -> Result:
+    path = folder / f"{name}.json"
+    if not path.exists():
+        cpu, wall = _cpu_seconds(), time.monotonic()
+        result = measure()
+        result |= {"cpu_seconds": _cpu_seconds() - cpu, "wall_seconds": time.monotonic() - wall}
+        path.write_text(json.dumps(result, indent=1))
+    found: Result = json.loads(path.read_text())
+    return found
+
+
+def convert(folder: Path, name: str, flags: Sequence[object]) -> Result:
+    def measure() -> Result:
+        line = ["convert", *map(str, flags), "--json", "-o", str(folder / f"{name}.onnx")]
+        output = subprocess.check_output([sys.executable, "-m", "quantize_tool", *line])
+        result: Result = json.loads(output)
+        return result
+
+    return remembered(folder, name, measure)
+
+
+def points(result: Result) -> float:
+    return float(result["quality"]["quantized"] - result["quality"]["float_model"])
+
+
+def spread(values: Sequence[float]) -> str:
+    mean = f"{sum(values) / len(values):+.2f}"
+    return mean if len(values) == 1 else f"{mean} ({min(values):+.2f} to {max(values):+.2f})"
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import onnx
+import safetensors.torch
+import torch
+
+from tests.trained_models import trained
+
+DEFINITION = "from tests.trained_models import SmallCNN\n\ndef network():\n    return SmallCNN()\n"
+
+
+def test_export_validate_and_inspect_after_the_weights_file_is_gone(command):
+    Path("own_network.py").write_text(DEFINITION)
+    torch.save(trained().state_dict(), "weights.pt")
+    plan = command("inspect weights.pt --model own_network.py:network --scheme xnor --json").json
+    assert (
+        command(
+            "convert weights.pt --model own_network.py:network --scheme xnor --plain-rounding"
+        ).status
+        == 0
+    )
+    Path("weights.pt").unlink()
+    first = Path("weights.xnor.onnx").read_bytes()
+    assert 0.8 < plan["predicted_bytes"] / len(first) < 1.25
+    assert command("export weights.xnor.safetensors -o again.onnx").status == 0
+    assert Path("again.onnx").read_bytes() == first
+    listed = command("inspect again.onnx --json").json["layers"]
+    assert [(layer["name"], layer["bytes"]) for layer in listed][1] == ("1.0", 16 * 9)
+    assert "Conv2d_binary_binary" in command("inspect again.onnx").out
+    assert "passed" in command("validate weights.xnor.onnx").out
+    assert "--checkpoint" in command("validate again.onnx").err
+
+    file = onnx.load("again.onnx")
+    packed = next(t for t in file.graph.initializer if list(t.dims) == [16, 9])
+    packed.raw_data = bytes([packed.raw_data[0] ^ 1]) + packed.raw_data[1:]
+    onnx.save(file, "again.onnx")
+    ran = command("validate again.onnx --checkpoint weights.xnor.safetensors")
+    assert ran.status == 1 and "Layer 1.0" in ran.err
+
+
+def test_a_checkpoint_cannot_name_a_function_to_run(command):
+    source = {"path": "x", "definition": "os:makedirs", "arguments": {"name": "ran"}}
+    header = {
+        "checkpoint_version": 1,
+        "inputs": [],
+        "arguments": {},
+        "plan": {},
+        "metadata": {"source": source},
+    }
+    safetensors.torch.save_file({}, "c.safetensors", {"quantize_tool": json.dumps(header)})
+    ran = command("export c.safetensors")
+    assert ran.status == 2 and "--trust" in ran.err and not Path("ran").exists()
