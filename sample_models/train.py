@@ -31,7 +31,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, epochs: int, rate: float = 4e-
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.02)
     steps = epochs * -(-len(x) // BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=steps)
-    model.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.train().to(memory_format=torch.channels_last)
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(BATCH):
             images = x[rows]
@@ -40,7 +40,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, epochs: int, rate: float = 4e-
             torch.autograd.backward(nn.functional.cross_entropy(model(images), y[rows]))
             optimizer.step()
             schedule.step()
-    model.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    model.eval().to(memory_format=torch.contiguous_format)
 
 
 @torch.no_grad()

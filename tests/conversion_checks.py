@@ -63,7 +63,9 @@ def stored(path, data_type):
     return [t for t in (*graph.initializer, *constants) if t.data_type == data_type]
 
 
-def check_conversion(model, example, path, scheme="ttq", *, modes_agree=True, smooth=True, **options):
+def check_conversion(
+    model, example, path, scheme="ttq", *, modes_agree=True, smooth=True, **options
+):
     """Convert, train a step and export, checking each. The export validates itself."""
     before = copy.deepcopy(model.state_dict())
     converted = qt.convert(model.eval(), example, scheme, quantize_all=True, **options)

@@ -79,6 +79,24 @@ def test_a_quantizer_replaces_only_a_relu_that_feeds_nothing_else(model):
     assert 0.1 < (quantized_inputs(converted)["inner"] > 0).float().mean() < 0.6
 
 
+def test_only_a_shortcut_projection_keeps_an_8_bit_input():
+    def bottleneck(m, x):
+        x = m.stem(x).relu()
+        branch = m.expand(m.spatial(m.reduce(x).relu()).relu())
+        return m.head((branch + m.norm(m.project(x))).relu().mean((2, 3)))
+
+    pointwise = {name: nn.Conv2d(4, 4, 1) for name in ("reduce", "expand", "project")}
+    others = {"spatial": nn.Conv2d(4, 4, 3, padding=1), "norm": nn.BatchNorm2d(4)}
+    model = Net(bottleneck, stem=nn.Conv2d(2, 4, 3), head=nn.Linear(4, 3), **pointwise, **others)
+
+    def fine_inputs(scheme, **options):
+        layers = qt.summary(qt.convert(model, (X,), scheme, **options)).layers
+        return {layer.name: layer.reason for layer in layers if layer.activations == "int8"}
+
+    assert fine_inputs("xnor") == {"project": "8-bit input on a shortcut"}
+    assert fine_inputs("xnor", quantize_all=True) == fine_inputs("ttq") == {}
+
+
 def test_step_activations(model, tmp_path):
     path = tmp_path / "model.onnx"
     converted = check_conversion(model, (X,), path, activations="step", modes_agree=False)

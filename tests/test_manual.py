@@ -27,7 +27,11 @@ def run_line(line):
 
 @pytest.mark.parametrize(
     ("page", "written"),
-    [("README.md", "model.ttq.onnx"), ("docs/getting-started.md", "build/cnn.onnx"), ("docs/library.md", "model.onnx")],
+    [
+        ("README.md", "model.ttq.onnx"),
+        ("docs/getting-started.md", "build/cnn.onnx"),
+        ("docs/library.md", "model.onnx"),
+    ],
 )
 def test_examples(page, written, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
@@ -35,7 +39,9 @@ def test_examples(page, written, tmp_path, monkeypatch):
     if page == "README.md":
         write_files(tmp_path)
     namespace = {}
-    for language, code in re.findall(r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(), re.S):
+    for language, code in re.findall(
+        r"```(bash|python)\n(.*?)```", (ROOT / page).read_text(), re.S
+    ):
         if language == "python":
             exec(code, namespace)
         else:

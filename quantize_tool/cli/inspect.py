@@ -63,6 +63,4 @@ def _inspect_file(path: Path, as_json: bool) -> None:
         for layer in found["layers"]
     ]
     print_view(table(("Layer", "Node", "Shape", "Zeros", "Bytes"), rows))
-    print(
-        f"{found['file_bytes']:,} bytes, format {found['format_version']}, target {found['target']}."
-    )
+    print("{file_bytes:,} bytes, format {format_version}, target {target}.".format(**found))

@@ -11,6 +11,9 @@ from quantize_tool.graph.sites import Site
 from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme
 from quantize_tool.schemes.recipe import Recipe
 
+SHORTCUT = "8-bit input on a shortcut"
+_FEW_LEVELS = ("ternary", "binary", "step")
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -99,4 +102,8 @@ def _default_choice(site: Site, recipe: Recipe, captured: Capture) -> Choice:
             return Choice(INT8, reason="position table")
         if site.kind != "embedding" and (site.is_first or site.is_last):
             return Choice(INT8, reason="first layer" if site.is_first else "last layer")
-    return Choice(recipe.scheme, _activations(site, recipe, recipe.scheme))
+    activations = _activations(site, recipe, recipe.scheme)
+    if site.is_shortcut and activations.startswith(_FEW_LEVELS) and not recipe.quantize_all:
+        # Coarse levels here would cut the only path that carries precise values past the block.
+        return Choice(recipe.scheme, INT8, SHORTCUT)
+    return Choice(recipe.scheme, activations)

@@ -41,6 +41,8 @@ class Site:
     is_last: bool
     #: True for a table that is indexed by position and not by the input's values.
     is_positional: bool
+    #: True for the 1x1 convolution that carries a residual block's input round the block.
+    is_shortcut: bool
     #: The calls whose input can be quantized, by call name.
     input_layouts: Mapping[str, InputLayout]
     owner_class: str
@@ -154,6 +156,7 @@ def find_sites(
             is_last=any(use.node not in before_layer for use in uses),
             is_positional=main.role.kind == "embedding"
             and arguments(main.node)["indices"] not in from_input,
+            is_shortcut=all(_is_shortcut(use, layers) for use in uses),
             input_layouts={c.name: found for c in uses if (found := _input_layout(c))},
             owner_class=str(stack[-1][1]) if stack else "",
         )
@@ -180,6 +183,23 @@ def _reads_input(call: Call) -> bool:
     if call.role.kind != "recurrent":
         return True
     return call.operand is next(weight_operands(call.node))[1] or "ih_l0" in call.site
+
+
+def _is_shortcut(call: Call, layers: set[fx.Node]) -> bool:
+    """Whether the result is added, with no layer between, to a longer branch from its input."""
+    if set(example_shape(call.operand)[2:]) != {1}:
+        return False
+
+    def towards_sum(node: fx.Node) -> list[fx.Node]:
+        return [] if op_name(node) == "add" else [u for u in value_users(node) if u not in layers]
+
+    sums = {node for node in reachable([call.node], towards_sum) if op_name(node) == "add"}
+    source = call.node.all_input_nodes[0]
+    # Some networks pool before the projection.
+    source = source.all_input_nodes[0] if "pool" in op_name(source) else source
+    siblings = [user for user in source.users if user in layers and user is not call.node]
+    deeper = (reachable(siblings, value_users) & layers) - set(siblings)
+    return any(node < end for end in sums for node in deeper)
 
 
 def _channel_axis(call: Call) -> int | None:

@@ -47,7 +47,7 @@ class Choices:
     recipe: Path | None = None
 
     def combined(self) -> Recipe:
-        recipe = self.recipe and Recipe.load(self.recipe)
+        recipe = Recipe.load(self.recipe) if self.recipe else None
         return combine_choices(recipe, self.scheme, self.activations, self.keep, self.quantize_all)
 
 

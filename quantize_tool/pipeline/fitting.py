@@ -116,7 +116,7 @@ def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
     for tensor in subject.state.values():
         digest.update(tensor.detach().contiguous().numpy().tobytes())
     settings = effort.settings
-    data = {role: subject.data.get(role) for role in ("--data", "--val-data")}  # type: ignore[call-overload]
+    data = {role: subject.data.get(role) for role in ("--data", "--val-data")}
     return {
         "the model's checksum": digest.hexdigest()[:16],
         **{f"the checksum of {role}": found and found.fingerprint for role, found in data.items()},

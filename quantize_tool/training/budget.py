@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from quantize_tool.batches import Batch, Data
 from quantize_tool.errors import QuantizeError
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.plan import Choice, Plan
+from quantize_tool.graph.plan import SHORTCUT, Choice, Plan
 from quantize_tool.packing import CODES_PER_BYTE
 from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
 from quantize_tool.training import distributed
@@ -48,7 +48,7 @@ class Attempt:
 
 def _steps_up(choice: Choice) -> list[Choice]:
     """The choice, then each larger one. Layers that were kept or chosen by name stay."""
-    if choice.reason or choice.weights in (FLOAT, INT8):
+    if choice.reason not in ("", SHORTCUT) or choice.weights in (FLOAT, INT8):
         return [choice]
     is_binary = weight_quantizer(choice.weights, 1).encoding == "binary"
     ternary = [replace(choice, weights="ttq", reason=_REASON)] if is_binary else []
@@ -149,7 +149,7 @@ class Search:
                 errors[name].append(tuner.score(model, probe).output_error)
             errors[name].append(0.0)
             tuner.listener.progress("Ranking layers", (number + 1) / len(start))
-        errors = distributed.from_first(errors)
+        errors = dict(distributed.from_first(errors))
         tuner.store.save("sensitivity", {}, errors)
         return errors
 

@@ -6,7 +6,7 @@ all the errors made so far, are fitted to the float model's outputs.
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class _Lockstep:
 
     def __init__(self, model: QuantizedModel, feeds: Sequence[Feed]) -> None:
         self.walks = [Walk(model, {name: x.clone() for name, x in feed.items()}) for feed in feeds]
-        self.nodes = (nodes[0] for nodes in zip(*self.walks, strict=True))
+        self.nodes: Iterator[fx.Node] = (nodes[0] for nodes in zip(*self.walks, strict=True))
 
     def advance_to(self, name: str) -> fx.Node:
         return next(node for node in self.nodes if node.name == name)
@@ -89,8 +89,9 @@ def calibrate(
 def _own_bias(call: Call) -> fx.Node | None:
     named = arguments(call.node)
     bias = named.get("self" if op_name(call.node) == "addmm" else "bias")
-    is_own = isinstance(bias, fx.Node) and bias.op == "placeholder" and len(bias.users) == 1
-    return bias if is_own and len(example_shape(bias)) == 1 else None
+    if not isinstance(bias, fx.Node) or bias.op != "placeholder":
+        return None
+    return bias if len(bias.users) == len(example_shape(bias)) == 1 else None
 
 
 def _feeds_norm(call: Call) -> bool:

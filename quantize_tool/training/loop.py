@@ -23,6 +23,7 @@ from quantize_tool.training.optimizer import (
     optimizer_tensors,
     restore_optimizer,
     set_rate,
+    weight_magnitudes,
 )
 from quantize_tool.training.settings import Listener, Settings
 from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
@@ -83,7 +84,9 @@ class Trainer:
 
     def run(self, saved: Entry | None) -> History:
         self._history = History(learning_rate=self.schedule.learning_rate)
-        self._optimizer = make_optimizer(self.model, self.schedule.learning_rate)
+        # Calibration moves the weights, and a resumed run has not repeated it.
+        self._magnitudes = saved[1]["magnitudes"] if saved else weight_magnitudes(self.model)
+        self._optimizer = make_optimizer(self.model, self.schedule.learning_rate, self._magnitudes)
         device = device_of(self.model)
         self._scaler = torch.amp.GradScaler(
             device.type, enabled=self.schedule.dtype == torch.float16
@@ -165,11 +168,8 @@ class Trainer:
             sample = next(samples)
             torch.manual_seed(seed_for(settings.seed, step, part, distributed.rank()))
             is_last = part == settings.accumulate - 1
-            with (
-                contextlib.nullcontext
-                if is_last
-                else getattr(step_loss, "no_sync", contextlib.nullcontext)
-            )():
+            unsynced = getattr(step_loss, "no_sync", contextlib.nullcontext)
+            with contextlib.nullcontext() if is_last else unsynced():
                 with self._autocast():
                     loss = step_loss(sample) / settings.accumulate
                 torch.autograd.backward(self._scaler.scale(loss))
@@ -209,8 +209,13 @@ class Trainer:
         if not finished and self._history.losses:
             tensors |= with_prefix("model", self.model.state_dict())
             tensors |= with_prefix("optimizer", optimizer_tensors(self._optimizer))
-        facts = {"history": asdict(self._history), "scaler": self._scaler.state_dict()}
-        self.store.save(self.name, tensors, facts | {"finished": finished})
+        facts = {
+            "history": asdict(self._history),
+            "scaler": self._scaler.state_dict(),
+            "magnitudes": self._magnitudes,
+            "finished": finished,
+        }
+        self.store.save(self.name, tensors, facts)
 
     def _restore(self, saved: Entry) -> None:
         tensors, facts = saved

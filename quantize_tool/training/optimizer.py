@@ -25,12 +25,14 @@ def typical_magnitude(model: QuantizedModel) -> float:
     return statistics.median(weight_magnitudes(model).values())
 
 
-def make_optimizer(model: QuantizedModel, rate: float) -> torch.optim.Optimizer:
+def make_optimizer(
+    model: QuantizedModel, rate: float, magnitudes: dict[str, float]
+) -> torch.optim.Optimizer:
     """`rate` is for a layer of typical magnitude; the others move by the same share of theirs.
 
     A code flips when its latent weight has moved by about the layer's scale, whatever that is.
     """
-    quantization, magnitudes = model.quantization, weight_magnitudes(model)
+    quantization = model.quantization
     typical = statistics.median(magnitudes.values())
     low_bit = {
         quantization.capture.sites[name].parameter

@@ -49,7 +49,7 @@ def fit_layer(
     latent, factor, _ = min(
         ((x, *refit(x)) for x in (compensated, target)), key=lambda c: float(c[2])
     )
-    quantizer.log_scale += factor.log()
+    quantizer.log_scale.add_(factor.log())
     return latent.flatten(0, 1)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -39,10 +39,8 @@ class Task:
             )
         name = "logits" if "logits" in floats else floats[0]
         output, mode = outputs[name], model.quantization.capture.evaluation
-        nodes = dict(
-            zip(mode.output_names, mode.trace.module.graph.output_node().args[0], strict=True)
-        )  # type: ignore[arg-type]
-        last_step = op_name(nodes.get(name))
+        results: Any = mode.trace.module.graph.output_node().args[0]
+        last_step = op_name(dict(zip(mode.output_names, results, strict=True)).get(name))
         is_softmax, is_sigmoid = last_step == "softmax", last_step == "sigmoid"
         has_choices = output.ndim >= 2 and output.shape[-1] > 1
         if labels is None:
@@ -62,7 +60,7 @@ class Task:
                 return cls(name, "classes", True, axis, is_softmax)
         raise InputError(
             f"Labels of shape {list(labels.shape)} and type {labels.dtype} do not fit the output "
-            f"of shape {list(output.shape)}. Give integer class numbers, or targets like the output."
+            f"of shape {list(output.shape)}. Give class numbers, or targets like the output."
         )
 
     def main(self, outputs: Mapping[str, Tensor]) -> Tensor:

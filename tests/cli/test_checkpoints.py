@@ -46,6 +46,8 @@ def test_a_checkpoint_cannot_name_a_function_to_run(command):
         "inputs": [],
         "arguments": {},
         "plan": {},
+        "operators": [],
+        "tracking": [],
         "metadata": {"source": source},
     }
     safetensors.torch.save_file({}, "c.safetensors", {"quantize_tool": json.dumps(header)})

@@ -18,7 +18,7 @@ def test_both_scales_and_the_gain_by_finite_differences():
 def test_the_papers_rule_with_the_corrected_sign():
     quantizer, weight = TTQ(5, threshold=0.3), WEIGHT.clone().requires_grad_()
     quantizer.fit(WEIGHT)
-    above, below = WEIGHT > 0.3 * WEIGHT.abs().max(), WEIGHT < -0.3 * WEIGHT.abs().max()
+    above, below = 0.3 * WEIGHT.abs().max() < WEIGHT, -0.3 * WEIGHT.abs().max() > WEIGHT
     positive, negative = WEIGHT[above].mean(), -WEIGHT[below].mean()
     quantized, g = quantizer(weight), torch.randn_like(WEIGHT)
     torch.testing.assert_close(quantized, positive * above - negative * below)

@@ -23,7 +23,7 @@ def test_padded_batches_of_any_length_are_distilled():
             {"input_ids": torch.randint(1, 50, (16, length)) * mask, "attention_mask": mask}
         )
     quantized = qt.convert(model, batches[0], "bitnet")
-    losses = qt.finetune(quantized, batches, model, epochs=4).losses
+    losses = qt.finetune(quantized, batches, model, epochs=4, lr=5e-3).losses
     assert sum(losses[-20:]) < 0.9 * sum(losses[:20])
 
 

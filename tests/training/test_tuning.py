@@ -42,13 +42,7 @@ def test_a_seed_repeats_a_run_and_leaves_the_global_generator_alone():
         quantized = converted(model)
         torch.rand(seed + len(states))
         generator = torch.get_rng_state()
-        qt.finetune(
-            quantized,
-            list(zip(*(t[:400].split(50) for t in split("train")), strict=True)),
-            model,
-            1,
-            seed=seed,
-        )
+        qt.finetune(quantized, loader(400), model, 1, seed=seed, val_data=loader(50))
         assert torch.equal(generator, torch.get_rng_state())
         states.append(quantized.state_dict())
     assert same_state(states[0], states[1]) and not same_state(states[0], states[2])
