@@ -12,8 +12,9 @@ from quantize_tool.graph.walk import latent_weights
 from quantize_tool.packing import row_bytes
 from quantize_tool.schemes.presets import FLOAT
 
-#: What the functions, and then each node with its names, add to a file. Read off real exports.
-_FIXED_BYTES, _NODE_BYTES = 5000, 200
+#: What a file holds beside tensors, read off real exports: the functions for each kind of weights
+#: and of quantized input, and each node with its names.
+_WEIGHT_KIND_BYTES, _INPUT_KIND_BYTES, _NODE_BYTES = 2000, 1200, 400
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,16 @@ def summary(model: QuantizedModel) -> Summary:
         and not all(user in fused or op_name(user) == "batch_norm" for user in node.users)
     ]
     stored = sum(size for _, size in measured.values()) + sum(state[name].nbytes for name in loose)
+    encodings = {quantization.weight_quantizer(name).encoding for name in measured}
+    input_kinds = {layer.activations for layer in layers} - {FLOAT}
+    functions = _WEIGHT_KIND_BYTES * len(encodings) + _INPUT_KIND_BYTES * len(input_kinds)
     notes = list(captured.notes)
-    if all(quantization.weight_quantizer(name).encoding == "int8" for name in measured):
+    if encodings <= {"int8"}:
         notes.append("No layer is below 8 bits. --quantize-all includes the first and the last.")
     return Summary(
         tuple(layers),
         sum(state[name].nbytes for name in used),
-        stored + _FIXED_BYTES + _NODE_BYTES * len(fused),
+        stored + functions + _NODE_BYTES * len(fused),
         captured.unreached,
         tuple(notes),
     )
