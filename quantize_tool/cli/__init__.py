@@ -51,5 +51,5 @@ def main() -> None:
     except (QuantizeError, OSError, MemoryError) as error:
         if os.environ.get("QUANTIZE_TOOL_TRACEBACK"):
             raise
-        print(f"Error: {error or 'out of memory'}", file=sys.stderr)
+        print(f"Error: {str(error) or 'out of memory'}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

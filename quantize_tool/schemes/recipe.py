@@ -73,6 +73,8 @@ class Recipe:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
             raise InputError(f"{path} is not TOML in UTF-8: {error}. Correct it.") from error
+        if not table:
+            raise InputError(f"{path} is empty. Write a line such as scheme = 'ttq' in it.")
         version = table.get("version")
         if isinstance(version, int) and version > RECIPE_VERSION:
             raise InputError(f"{path} is a version {version} recipe. Upgrade quantize-tool.")

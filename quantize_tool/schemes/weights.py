@@ -60,7 +60,7 @@ class WeightQuantizer(nn.Module):
 
     def encode(self, weight: Tensor, threshold: Tensor) -> Tensor:
         """Whole-numbered codes that the encoding allows, in the weight's shape and type."""
-        return weight.sign() * (weight.abs() > threshold)
+        return weight.abs().gt_(threshold).mul_(weight.sign())
 
     def scale_for(self, weight: Tensor, codes: Tensor) -> Tensor:
         """The least-squares scale; for ternary codes, the mean magnitude of the weights kept."""

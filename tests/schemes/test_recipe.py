@@ -36,6 +36,7 @@ def test_files_from_any_editor(tmp_path, encoding, newline):
         ('quantize_all = "yes"', "must be a bool"),
         ("version = 2\nnew = 1", "Upgrade"),
         ("scheme = ttq", "not TOML"),
+        ("# scheme = ttq", "is empty"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, message):
