@@ -17,9 +17,11 @@ if __name__ == "__main__":
     options = parser.parse_args()
     options.results.mkdir(parents=True, exist_ok=True)
     data = ["--data", options.data / "train.tsv", "--eval-data", options.data / "dev.tsv"]
-    result = convert(options.results, "distilbert", [MODEL, "--scheme", "ttq", *data])
+    result = convert(
+        options.results, "distilbert", [MODEL, "--scheme", "ttq", "--time-limit", "30m", *data]
+    )
     scores = "{quantized:.2f} against {float_model:.2f}".format(**result["quality"])
-    cost = f"{result['cpu_seconds']:.0f} s"
+    cost = f"{result['wall_seconds']:.0f} s"
     print_row(
         "DistilBERT", f"{points(result):+.2f} ({scores})", f"{result['size_ratio']:.1f}x", cost
     )

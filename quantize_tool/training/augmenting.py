@@ -14,13 +14,26 @@ def shifted(images: Tensor) -> Tensor:
 
 
 def augment(sample: Sample) -> Sample:
-    """Blend half of the rows with another row, and shift images. The result has no labels."""
-    share = torch.rand(len(sample)).mul(0.5) * (torch.rand(len(sample)) < 0.5)
+    """Blend most rows with another row, and vary images further. The result has no labels."""
+    # Drawn once, so that the inputs of one row stay in step.
+    share, blends, mirrors, contrast = torch.rand(4, len(sample))
 
     def varied(x: Tensor) -> Tensor:
         if not x.is_floating_point() or len(x) != len(sample) or not x.isfinite().all():
             return x
-        x = x.lerp(x.roll(1, 0), share.to(x).reshape(-1, *[1] * (x.ndim - 1)))
-        return shifted(x) if x.ndim >= 4 else x
+
+        def by_row(values: Tensor) -> Tensor:
+            return values.to(x).reshape(-1, *[1] * (x.ndim - 1))
+
+        is_image = x.ndim >= 4
+        if is_image:
+            x = torch.where(by_row(mirrors) < 0.5, x.flip(-1), x)
+        x = x.lerp(x.roll(1, 0), by_row(share / 2 * (blends < 0.75)))
+        if not is_image:
+            return x
+        # Only some: a model of centred images would spend its few bits on what it never sees.
+        x[: len(x) // 3] = shifted(x[: len(x) // 3])
+        darkest = by_row(x.flatten(1).amin(1))
+        return darkest + (x - darkest) * by_row(0.7 + 0.6 * contrast)
 
     return Sample({name: varied(x) for name, x in sample.feed.items()}, None)

@@ -62,10 +62,8 @@ def _bytes_per_weight(choice: Choice) -> float:
 
 
 def _margin(score: Score, max_drop: float) -> float:
-    """One standard error of the drop, so that the budget also holds on rows not seen here."""
-    if score.measure not in ("accuracy", "agreement"):
-        return 0
-    return min(10 * math.sqrt(max(100 - score.agreement, 0) / score.rows), max_drop / 2)
+    """So that the budget also holds on rows not seen here."""
+    return min(score.noise, max_drop / 2)
 
 
 @dataclass

@@ -62,7 +62,7 @@ def choose_schedule(
         )
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
-    share_of_magnitude = 0.004 if transformer else 0.01 if is_few else 0.02
+    share_of_magnitude = 0.002 if transformer else 0.01 if is_few else 0.02
     is_coarse = has_coarse_inputs(model)
     if is_coarse:
         share_of_magnitude *= 4

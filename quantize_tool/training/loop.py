@@ -46,6 +46,15 @@ class History:
     learning_rate: float = 0.0
 
 
+def beats(score: float, noise: float, checks: list[tuple[int, float]]) -> bool:
+    """Whether a state is better than those checked before.
+
+    Tuning nearly always helps, so calibration alone must win by more than luck on a few rows.
+    """
+    bars = (earlier if step else earlier - 2 * noise for step, earlier in checks)
+    return not math.isnan(score) and not any(score < bar for bar in bars)
+
+
 class _StepLoss(nn.Module):
     """The whole forward pass as one module, which DistributedDataParallel needs."""
 
@@ -79,8 +88,8 @@ class Trainer:
     listener: Listener
     store: Store
     name: str
-    #: Scores the model as it stands; None if no rows are held out.
-    judge: Callable[[], float] | None
+    #: Scores the model as it stands, with a standard error; None if no rows are held out.
+    judge: Callable[[], tuple[float, float]] | None
 
     def run(self, saved: Entry | None) -> History:
         self._history = History(learning_rate=self.schedule.learning_rate)
@@ -196,8 +205,8 @@ class Trainer:
         distributed.agree(state.values())
         is_best = all(bool(tensor.isfinite().all()) for tensor in self.model.parameters())
         if self.judge is not None:
-            score = distributed.from_first(self.judge())
-            is_best = is_best and score == score and all(not score < s for _, s in history.checks)
+            score, noise = distributed.from_first(self.judge())
+            is_best = is_best and beats(score, noise, history.checks)
             history.checks.append((step, score))
         if is_best or not self._best:
             self._best = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}

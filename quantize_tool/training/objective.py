@@ -31,7 +31,8 @@ class Objective:
     temperature: float = 2.0
     #: The operators whose values are matched with the teacher's.
     features: tuple[str, ...] = ()
-    feature_weight: float = 1.0
+    #: High, as fitting the outputs alone to a small set forgets what the float model learnt.
+    feature_weight: float = 10.0
     user_loss: Callable[[Any, Tensor], Tensor] | None = None
 
     def __call__(

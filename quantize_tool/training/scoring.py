@@ -1,5 +1,6 @@
 """Score a model against labels, and against the float model."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -31,6 +32,13 @@ class Score:
     @property
     def drop(self) -> float:
         return self.float_model - self.quantized
+
+    @property
+    def noise(self) -> float:
+        """One standard error of the drop, where it is a count of rows."""
+        if self.measure not in ("accuracy", "agreement"):
+            return 0
+        return 10 * math.sqrt(max(100 - self.agreement, 0) / self.rows)
 
 
 class _Tally:

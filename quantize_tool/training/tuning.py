@@ -108,11 +108,13 @@ class Tuner:
         settings = replace(self.settings, deadline=self.settings.deadline_for(time_share))
         feeder, saved = self.feeder(model.eval()), self.store.load(name)
 
-        def judge() -> float:
+        def judge() -> tuple[float, float]:
             assert self.held_out is not None
             found = self.score(model, self.held_out)
             counts = found.rows >= _ROWS_TO_COUNT and found.measure != "agreement"
-            return found.quantized if counts or found.measure == "metric" else -found.output_error
+            if counts or found.measure == "metric":
+                return found.quantized, found.noise
+            return -found.output_error, found.output_error * math.sqrt(2 / found.rows)
 
         with own_randomness(settings.seed), torch.enable_grad():
             schedule = choose_schedule(
