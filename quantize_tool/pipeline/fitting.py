@@ -1,6 +1,7 @@
 """The middle of `convert`: from a captured float model to a tuned quantized one."""
 
 import hashlib
+import math
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -17,11 +18,13 @@ from quantize_tool.graph.plan import Plan
 from quantize_tool.pipeline.subject import Subject
 from quantize_tool.shipping import export
 from quantize_tool.training import distributed
+from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.budget import Search
-from quantize_tool.training.feeding import hold_out
+from quantize_tool.training.feeding import Feeder, hold_out, own_randomness
 from quantize_tool.training.loop import History
 from quantize_tool.training.settings import Listener, Settings
 from quantize_tool.training.store import Store
+from quantize_tool.training.teacher import Teacher
 from quantize_tool.training.tuning import Tuner
 
 #: The final export, the float baseline and their measurement, in trial exports.
@@ -58,6 +61,8 @@ def fit(
         return Fitted(model, History(), _first_rows(subject.rows("--data")), "training rows")
     store.open(_identity(subject, plan, effort), effort.resume, listener)
     closing = _CLOSING_COST * _trial_export(model, subject, target, listener)
+    if effort.settings.deadline < math.inf:
+        closing += _scoring_seconds(subject)
     settings = replace(effort.settings, deadline=effort.settings.deadline - closing)
     if settings.deadline < time.monotonic():
         raise InputError(
@@ -108,6 +113,22 @@ def _trial_export(
             export(model, subject.example, Path(folder, "trial.onnx"), target=target)
     listener.progress("Trying the export", 1)
     return distributed.largest([time.monotonic() - started])[0]
+
+
+def _scoring_seconds(subject: Subject) -> float:
+    """About how long the closing score takes: the float model and the file each see every row."""
+    data = subject.rows("--eval-data") or subject.rows("--val-data")
+    if data is None:
+        return 0
+    reference = subject.reference
+    feeder, teacher = Feeder(reference, data, default_batch_size(reference)), Teacher(reference)
+    with own_randomness(0):
+        teacher(feeder.first)  # The first call also allocates memory.
+        started, rows = time.monotonic(), 0
+        for sample in feeder.some(2 * feeder.batch_size, 0):
+            teacher(sample)
+            rows += len(sample)
+        return distributed.largest([2 * (time.monotonic() - started) * feeder.row_count / rows])[0]
 
 
 def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:

@@ -62,8 +62,8 @@ def _bytes_per_weight(choice: Choice) -> float:
 
 
 def _margin(score: Score, max_drop: float) -> float:
-    """So that the budget also holds on rows not seen here."""
-    return min(score.noise, max_drop / 2)
+    """A one-sided 95% bound, so that the budget also holds on rows not seen here."""
+    return min(1.645 * score.noise, max_drop / 2)
 
 
 @dataclass
