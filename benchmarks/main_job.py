@@ -65,5 +65,5 @@ if __name__ == "__main__":
     print_row("Model", "Scheme", "Bytes", "Smaller", "Latency", "Training step")
     print_row(*["---"] * 6)
     with tempfile.TemporaryDirectory() as scratch:
-        measure("residual CNN", cnn, torch.randn(64, 1, 28, 28), 40, Path(scratch))
+        measure("residual CNN", cnn, torch.randn(64, 1, 28, 28), 200, Path(scratch))
         measure("ResNet-18", resnet, torch.randn(32, 3, 224, 224), 3, Path(scratch))

@@ -8,20 +8,18 @@ import argparse
 import multiprocessing
 import os
 import platform
-import statistics
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 from onnxruntime import InferenceSession
 
 from quantize_tool.runtime.session import create_session, session_options
+from quantize_tool.runtime.timing import median_times
 
 
 @dataclass(frozen=True)
@@ -42,16 +40,7 @@ CASES = {
 }
 RIVALS = {"ort-int8": "ORT int8", "ort-4bit": "ORT 4-bit", "ort-2bit": "ORT 2-bit"}
 INSTRUCTION_SETS = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
-STATISTICS: dict[str, Callable[[list[float]], float]] = {
-    "median": statistics.median,
-    "fastest": min,
-}
 MEMORY_CASE = "distilbert"
-
-_TURN_SECONDS = 0.03
-_LEAST_TURNS = 3
-#: A session's threads spin for a while after a run, and would take a core from the next session.
-_SPIN_SECONDS = 0.06
 
 
 def processor() -> str:
@@ -83,28 +72,8 @@ def supported_instruction_sets(path: Path) -> list[str]:
     return found
 
 
-def turn(session: InferenceSession, x: NDArray[Any]) -> list[float]:
-    feed = {session.get_inputs()[0].name: x}
-    session.run(None, feed)  # Wakes the session's threads and brings its weights into the cache.
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        session.run(None, feed)
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def time_in_turns(
-    sessions: Mapping[str, InferenceSession], x: NDArray[Any], threads: int, seconds: float
-) -> dict[str, list[float]]:
-    samples: dict[str, list[float]] = {name: [] for name in sessions}
-    deadline, turns = time.perf_counter() + seconds, 0
-    while turns < _LEAST_TURNS or time.perf_counter() < deadline:
-        for name, session in sessions.items():
-            time.sleep(_SPIN_SECONDS if threads > 1 else 0)
-            samples[name] += turn(session, x)
-        turns += 1
-    return samples
+def run_of(session: InferenceSession, folder: Path) -> Callable[[], object]:
+    return partial(session.run, None, {session.get_inputs()[0].name: np.load(folder / "input.npy")})
 
 
 def speed_rows(
@@ -112,7 +81,6 @@ def speed_rows(
     threads: int,
     instruction_sets: Sequence[str],
     seconds: float,
-    summarise: Callable[[list[float]], float],
 ) -> Iterable[list[str]]:
     case = CASES[folder.name]
     files = {name: folder / f"{name}.onnx" for name in ("float", *RIVALS)}
@@ -122,8 +90,8 @@ def speed_rows(
     for scheme in case.schemes:
         for name in instruction_sets:
             sessions[f"{scheme} {name}"] = kernel_session(folder / f"{scheme}.onnx", threads, name)
-    samples = time_in_turns(sessions, np.load(folder / "input.npy"), threads, seconds)
-    latency = {name: summarise(times) for name, times in samples.items()}
+    calls = [run_of(session, folder) for session in sessions.values()]
+    latency = dict(zip(sessions, median_times(calls, seconds, threads), strict=True))
     speed = {name: f"{latency['float'] / taken:.2f}x" for name, taken in latency.items()}
     for scheme in case.schemes:
         ours = [speed[f"{scheme} {name}"] for name in instruction_sets]
@@ -137,10 +105,10 @@ def resident_bytes() -> int:
 
 def session_bytes(path: Path, kernels: bool) -> int:
     """What loading a session and running it adds to this process's resident memory."""
-    x = np.load(path.with_name("input.npy"))
     before = resident_bytes()
-    session = create_session(path, threads=1, kernels=kernels)
-    turn(session, x)
+    run = run_of(create_session(path, threads=1, kernels=kernels), path.parent)
+    for _ in range(3):
+        run()
     return resident_bytes() - before
 
 
@@ -164,15 +132,14 @@ def report(arguments: argparse.Namespace) -> None:
     folders = [arguments.folder / name for name in arguments.cases]
     first_file = folders[0] / f"{CASES[folders[0].name].schemes[0]}.onnx"
     instruction_sets = supported_instruction_sets(first_file)
-    summarise = STATISTICS[arguments.statistic]
     print(f"{processor()}, {os.cpu_count()} logical cores, onnxruntime {onnxruntime.__version__}.")
-    print(f"Speed relative to float, from the {arguments.statistic} time of `session.run`.")
+    print("Speed relative to float, from the median time of `session.run`.")
     ours = [f"Ours, {INSTRUCTION_SETS[name]}" for name in instruction_sets]
     rows = (
         row
         for folder in folders
         for threads in arguments.threads
-        for row in speed_rows(folder, threads, instruction_sets, arguments.seconds, summarise)
+        for row in speed_rows(folder, threads, instruction_sets, arguments.seconds)
     )
     print_table(["Case", "Scheme", "Threads", "Float, ms", *ours, *RIVALS.values()], rows)
     if MEMORY_CASE in arguments.cases and platform.system() == "Linux":
@@ -189,12 +156,6 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=7, help="for each case and thread count")
-    parser.add_argument(
-        "--statistic",
-        choices=list(STATISTICS),
-        default="median",
-        help="fastest is steadier on a busy machine",
-    )
     arguments = parser.parse_args()
     if arguments.step == "time":
         report(arguments)

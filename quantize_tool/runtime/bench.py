@@ -59,7 +59,7 @@ def measure(
         raise InputError(f"The batch size must be 1 or more, not {batch}.")
     cases = _cases(paths, batch, input_shape)
     calls = [partial(_checked_session(case, threads).run, None, case.feed) for case in cases]
-    latencies = median_times(calls, seconds * len(cases))
+    latencies = median_times(calls, seconds * len(cases), threads)
     del calls
     return [
         _measurement(case, latency, threads, seconds / 4)

@@ -12,6 +12,8 @@ from onnxruntime import InferenceSession
 _LEAST_TURNS = 3
 #: A turn is several calls, so that a small model is timed with its own weights in the cache.
 _TURN_SECONDS = 0.02
+#: A session's threads spin for a while after a run, and would take cores from the next session.
+_SPIN_SECONDS = 0.1
 
 
 def latencies(
@@ -19,12 +21,14 @@ def latencies(
     feed: Mapping[str, NDArray[Any]],
     seconds: float = 1.0,
 ) -> dict[str, float]:
-    """The median seconds of one `run` for each session, over about `seconds` in all."""
+    """The median seconds of one `run` for each one-thread session, over about `seconds` in all."""
     calls = [partial(session.run, None, dict(feed)) for session in sessions.values()]
-    return dict(zip(sessions, median_times(calls, seconds), strict=True))
+    return dict(zip(sessions, median_times(calls, seconds, threads=1), strict=True))
 
 
-def median_times(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+def median_times(
+    calls: Sequence[Callable[[], object]], seconds: float, threads: int
+) -> list[float]:
     """The calls take turns, so a change in the machine's load falls on all of them alike."""
     for call in calls:
         call()  # The first one allocates memory.
@@ -32,6 +36,9 @@ def median_times(calls: Sequence[Callable[[], object]], seconds: float) -> list[
     deadline, turns = time.perf_counter() + seconds, 0
     while calls and (turns < _LEAST_TURNS or time.perf_counter() < deadline):
         for call, times in zip(calls, samples, strict=True):
+            if threads > 1:
+                time.sleep(_SPIN_SECONDS)
+                call()  # Wakes this session's threads.
             times += _turn(call, min(_TURN_SECONDS, seconds / 10))
         turns += 1
     return [statistics.median(times) for times in samples]
