@@ -43,13 +43,19 @@ def export(
     validation raises ValidationError and is not kept; an earlier file at `path` then stays.
     The result's `notes`, such as input sizes that the file fixes, are also issued as warnings.
     """
-    writing.check_target(target)
-    check_writable(Path(path))
-    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
-        validation = export_feed(quantized, _feed(quantized, example_inputs), Path(path), target)
-    release_freed_memory()
+    validation = export_quietly(model, example_inputs, Path(path), target)
     for note in validation.notes:
         warnings.warn(note, stacklevel=2)
+    return validation
+
+
+def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
+    """For the command, which prints the notes itself."""
+    writing.check_target(target)
+    check_writable(path)
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        validation = export_feed(quantized, _feed(quantized, example_inputs), path, target)
+    release_freed_memory()
     return validation
 
 

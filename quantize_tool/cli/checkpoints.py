@@ -57,4 +57,6 @@ def validate(
     if as_json:
         print_json(asdict(validation))
     else:
+        for note in validation.notes:
+            print(f"Note: {note}")
         print(f"Validation {validation_text(validation)}.")

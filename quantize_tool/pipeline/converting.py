@@ -23,7 +23,7 @@ from quantize_tool.report.outcome import Outcome, Quality
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.shipping import export, export_float
+from quantize_tool.shipping import export_float, export_quietly
 from quantize_tool.training import distributed
 from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.budget import BudgetMissed
@@ -105,6 +105,7 @@ def convert_job(
     layers, histograms = summary(fitted.model), distributions(fitted.model)
     notes = (
         *layers.notes,
+        *validation.notes,
         *_run_notes(subject, fitted, effort),
         *([] if find_library() else [MISSING]),
     )
@@ -158,7 +159,7 @@ def _publish(
     waiting = outputs.state / outputs.checkpoint.name
     checkpoint.save(fitted.model, waiting)
     try:
-        validation = export(fitted.model, subject.example, outputs.onnx, target=target)
+        validation = export_quietly(fitted.model, subject.example, outputs.onnx, target)
     except QuantizeError as error:
         raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
     waiting.replace(outputs.checkpoint)

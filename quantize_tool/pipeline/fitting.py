@@ -16,7 +16,7 @@ from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.pipeline.subject import Subject
-from quantize_tool.shipping import export
+from quantize_tool.shipping import export_quietly
 from quantize_tool.training import distributed
 from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.budget import Search
@@ -110,7 +110,7 @@ def _trial_export(
     listener.progress("Trying the export", 0)
     if distributed.rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
-            export(model, subject.example, Path(folder, "trial.onnx"), target=target)
+            export_quietly(model, subject.example, Path(folder, "trial.onnx"), target)
     listener.progress("Trying the export", 1)
     return distributed.largest([time.monotonic() - started])[0]
 

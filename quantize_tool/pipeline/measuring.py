@@ -69,9 +69,10 @@ def warn_if_near_chance(
 
 def time_files(path: Path, float_path: Path, reference_feed: Feed) -> dict[str, float]:
     """Milliseconds on one thread. Sessions take turns, so that their ratio is fair."""
+    # Unpacking briefly takes three times the weights, so it comes while nothing else is loaded.
     sessions = {
-        "float": create_session(float_path, threads=1),
         "quantized": create_session(path, threads=1),
+        "float": create_session(float_path, threads=1),
     }
     if find_library() and any(
         node.domain == KERNEL_DOMAIN for node in layer_nodes(load_onnx(path))

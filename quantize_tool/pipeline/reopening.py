@@ -78,7 +78,7 @@ def export_job(sources: Sources, output: Path | None, target: str, listener: Lis
         validation,
         {"onnx": str(outputs.onnx), "report": str(outputs.report)},
         stored_size(outputs.onnx),
-        notes=(*layers.notes, *([] if find_library() else [MISSING])),
+        notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
     )
     write_report(outcome, distributions(model))
     return outcome

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import onnx
+import pytest
 import safetensors.torch
 import torch
 
@@ -53,3 +54,13 @@ def test_a_checkpoint_cannot_name_a_function_to_run(command):
     safetensors.torch.save_file({}, "c.safetensors", {"quantize_tool": json.dumps(header)})
     ran = command("export c.safetensors")
     assert ran.status == 2 and "--trust" in ran.err and not Path("ran").exists()
+
+
+@pytest.mark.filterwarnings("error:The ort target")
+def test_every_command_prints_the_notes_of_validation(command):
+    for line in (
+        "convert model.pt --plain-rounding --target ort",
+        "export model.ttq.safetensors --target ort",
+        "validate model.ttq.onnx",
+    ):
+        assert "Note: The ort target gains nothing" in command(line).out

@@ -74,7 +74,7 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
 
     for suffix in ("onnx", "safetensors"):
         Path(f"model.ttq.{suffix}").write_text("earlier")
-    monkeypatch.setattr(converting, "export", fail)
+    monkeypatch.setattr(converting, "export_quietly", fail)
     ran = command("convert model.pt --plain-rounding")
     assert ran.status == 1 and "model.ttq.state/model.ttq.safetensors" in ran.err
     assert {Path(f"model.ttq.{suffix}").read_text() for suffix in ("onnx", "safetensors")} == {
