@@ -121,6 +121,7 @@ def convert_job(
     samples, rows_name = _scoring_rows(subject, fitted)
     # A big model's copies and sessions do not all fit in memory at once, so each goes when done.
     del fitted, loaded
+    gc.collect()
     listener.progress("Measuring", 0)
     with tempfile.TemporaryDirectory() as folder:
         quality = _quality(outputs.onnx, subject, samples, rows_name)

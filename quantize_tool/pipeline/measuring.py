@@ -9,6 +9,7 @@ from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.layers import KERNEL_DOMAIN
 from quantize_tool.report.outcome import Quality
+from quantize_tool.runtime.frugal import can_fold, frugal_session
 from quantize_tool.runtime.library import find_library
 from quantize_tool.runtime.reader import layer_nodes, load_onnx
 from quantize_tool.runtime.session import create_session
@@ -28,7 +29,8 @@ def _task(teacher: Teacher, sample: Sample) -> Task:
 def file_quality(
     path: Path, reference: QuantizedModel, samples: Iterable[Sample], data: str
 ) -> Quality:
-    session, teacher = create_session(path), Teacher(reference)
+    session = frugal_session(path, path.parent, fold=can_fold(load_onnx(path)))
+    teacher = Teacher(reference)
     names = reference.quantization.capture.evaluation.output_names
 
     def predict(sample: Sample) -> Outputs:

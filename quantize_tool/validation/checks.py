@@ -1,6 +1,5 @@
 """The whole validation of one file."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 import torch
 
 from quantize_tool.errors import InputError, ValidationError, first_line
@@ -17,13 +15,9 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.nodes import op_name
 from quantize_tool.layers import KERNEL_DOMAIN, PackedLayer
 from quantize_tool.runtime import reader
+from quantize_tool.runtime.frugal import can_fold, frugal_session
 from quantize_tool.runtime.library import find_library
-from quantize_tool.runtime.session import (
-    PROVIDERS,
-    look_for_data_in,
-    release_freed_memory,
-    session_options,
-)
+from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.replay import (
     Difference,
@@ -38,8 +32,6 @@ from quantize_tool.validation.samples import Sample, make_samples
 BATCH_SIZES = (1, 2, 5)
 #: Of a tensor's largest magnitude. Float32 sums in another order differ by about 1e-6.
 TOLERANCE = 1e-3
-#: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/big-models.md.
-MOST_WEIGHTS_TO_FOLD = 64_000_000
 #: Steps of the user's own that can flip on rounding noise, and that the replay cannot pin.
 _DECISIONS = {"sign", "sgn", "round", "floor", "ceil", "gt", "ge", "lt", "le", "topk", "argmax"}
 _RETRIES = 3
@@ -67,20 +59,9 @@ class _Setting:
     fold: bool = True
 
     def open(self, source: Path | bytes, folder: Path) -> Any:
-        release_freed_memory()
-        options = session_options(threads=None, kernels=self.kernels, optimize=self.optimize)
-        options.log_severity_level = 4
-        # Waiting threads would take the cores from PyTorch, which runs between the calls.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.enable_cpu_mem_arena = False
-        if not (self.optimize and self.fold):
-            # Unpack each weight just before its layer runs, and free it after.
-            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-            options.enable_mem_pattern = options.enable_mem_reuse = False
-        if isinstance(source, bytes):
-            look_for_data_in(options, folder)
-        skipped = None if self.fold else ["ConstantFolding"]
-        return onnxruntime.InferenceSession(source, options, PROVIDERS, disabled_optimizers=skipped)
+        return frugal_session(
+            source, folder, fold=self.fold, kernels=self.kernels, optimize=self.optimize
+        )
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -113,8 +94,7 @@ def validate_file(
     notes = _fixed_sizes(model, shapes)
     samples = make_samples(model, feed, shapes, BATCH_SIZES)
     has_kernels = bool(find_library()) and any(n.domain == KERNEL_DOMAIN for n in file.graph.node)
-    weights = sum(math.prod(layer.weight_shape) for layer in layers if layer.kind != "Embedding")
-    fold = weights <= MOST_WEIGHTS_TO_FOLD
+    fold = can_fold(file)
     if not fold:
         notes.append("To save memory, validation unpacked the weights layer by layer, not at load.")
     settings = [_Setting(False, True, fold), _Setting(False, False)]

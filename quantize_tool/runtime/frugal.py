@@ -1,0 +1,49 @@
+"""Sessions that spare memory, for use while the PyTorch model is loaded too."""
+
+import math
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from quantize_tool.runtime.reader import layer_nodes
+from quantize_tool.runtime.session import (
+    PROVIDERS,
+    look_for_data_in,
+    release_freed_memory,
+    session_options,
+)
+
+#: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/big-models.md.
+MOST_WEIGHTS_TO_FOLD = 64_000_000
+
+
+def can_fold(file: onnx.ModelProto) -> bool:
+    """Whether the weights are few enough to unpack at load. Embedding tables never are unpacked."""
+    weights = sum(
+        math.prod(attribute.ints)
+        for node in layer_nodes(file)
+        for attribute in node.attribute
+        if attribute.name == "weight_shape" and not node.op_type.startswith("Embedding")
+    )
+    return weights <= MOST_WEIGHTS_TO_FOLD
+
+
+def frugal_session(
+    source: Path | bytes, folder: Path, *, fold: bool, kernels: bool = False, optimize: bool = True
+) -> onnxruntime.InferenceSession:
+    """`folder` holds any external data. The caller explains onnxruntime's errors."""
+    release_freed_memory()
+    options = session_options(threads=None, kernels=kernels, optimize=optimize)
+    options.log_severity_level = 4
+    # Waiting threads would take the cores from PyTorch, which runs between the calls.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False
+    if not (optimize and fold):
+        # Unpack each weight just before its layer runs, and free it after.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_pattern = options.enable_mem_reuse = False
+    if isinstance(source, bytes):
+        look_for_data_in(options, folder)
+    skipped = None if fold else ["ConstantFolding"]
+    return onnxruntime.InferenceSession(source, options, PROVIDERS, disabled_optimizers=skipped)
