@@ -11,6 +11,8 @@ from torch import Tensor
 from quantize_tool.errors import InputError
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
+#: What PyTorch's cross-entropy skips, in labels for each token or pixel.
+IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Checkpoints: a safetensors file with a JSON plan in its header. See docs/formats.md."""
 
-import json
-import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,8 +8,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from quantize_tool.archives import StrPath, read_json_header, write_tensors
 from quantize_tool.errors import InputError, first_line
-from quantize_tool.files import replacing, write_failure
 from quantize_tool.graph.calling import Bound, InputSpec
 from quantize_tool.graph.capture import Capture, capture
 from quantize_tool.graph.model import QuantizedModel, copy_state
@@ -20,11 +18,9 @@ from quantize_tool.graph.plan import Choice
 from quantize_tool.graph.structure import Slot, map_leaves
 
 CHECKPOINT_VERSION = 1
-_HEADER_KEY = "quantize_tool"
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
 _ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
 _ADVICE = "Give the architecture that was converted, with the same constructor arguments."
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -38,39 +34,6 @@ class Header:
     operators: frozenset[str]
     #: The layers whose scales and thresholds follow the weights, instead of the stored values.
     tracking: frozenset[str]
-
-
-def write_tensors(path: StrPath, tensors: dict[str, torch.Tensor], header: dict[str, Any]) -> None:
-    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    try:
-        text = json.dumps(header)
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot store the model's arguments or metadata in {path} ({error}). "
-            "Use numbers, strings, lists and dicts."
-        ) from error
-    with replacing(path) as draft:
-        try:
-            safetensors.torch.save_file(stored, draft, {_HEADER_KEY: text})
-        except safetensors.SafetensorError as error:
-            raise write_failure(path, str(error)) from error
-
-
-def read_json_header(path: StrPath, kind: str, newest: int) -> dict[str, Any]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            header: dict[str, Any] = json.loads((file.metadata() or {})[_HEADER_KEY])
-        version = int(header[f"{kind}_version"])
-    except FileNotFoundError as error:
-        raise InputError(f"{path} does not exist. Check the path.") from error
-    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path} is not a whole quantize-tool {kind} ({first_line(error)}). "
-            "Give the .safetensors file that `convert` or `save` wrote."
-        ) from error
-    if version > newest:
-        raise InputError(f"{path} is a version {version} {kind}. Upgrade quantize-tool.")
-    return header
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
@@ -111,7 +74,8 @@ def save(model: QuantizedModel, path: StrPath) -> None:
 
 
 def read_header(path: StrPath) -> Header:
-    header = read_json_header(path, "checkpoint", CHECKPOINT_VERSION)
+    fix = "Give the .safetensors file that `convert` or `save` wrote."
+    header = read_json_header(path, "checkpoint", CHECKPOINT_VERSION, fix)
     try:
         inputs = [
             InputSpec(

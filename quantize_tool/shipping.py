@@ -18,7 +18,8 @@ from quantize_tool.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.exporting import writing
 from quantize_tool.exporting.lowering import Lowered, lower
 from quantize_tool.files import check_writable, replacing
-from quantize_tool.graph.calling import Feed, resize
+from quantize_tool.graph.batch_axis import with_rows
+from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.capture import capture
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
@@ -122,20 +123,15 @@ def _to_onnx(
 
 
 def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
-    specs = model.quantization.capture.inputs
+    specs, axes = model.quantization.capture.inputs, model.quantization.capture.batch_axes
     everything = {spec.name: list(spec.dynamic) for spec in specs}
-    batch_only = {spec.name: [0] if 0 in spec.dynamic else [] for spec in specs}
+    batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
     return [everything] if everything == batch_only else [everything, batch_only]
 
 
 def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
-    """At the captured batch size, since export fixes an axis of size 1."""
-    return {
-        spec.name: resize(feed[spec.name], 0, spec.shape[0])
-        if 0 in spec.dynamic
-        else feed[spec.name]
-        for spec in model.quantization.capture.inputs
-    }
+    """With two rows, since export fixes an axis of size 1."""
+    return with_rows(feed, model.quantization.capture.batch_axes, 2)
 
 
 def _earlier_data(path: Path) -> list[Path]:
@@ -151,10 +147,9 @@ def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
     captured = model.quantization.capture
     feed = captured.calling.feed(example_inputs)
     check_feed(model, feed)
+    feed = with_rows(feed, captured.batch_axes, min(captured.rows_in(feed), max(BATCH_SIZES)))
     return {
-        spec.name: (feed[spec.name][: max(BATCH_SIZES)] if 0 in spec.dynamic else feed[spec.name])
-        .detach()
-        .to("cpu", getattr(torch, spec.dtype))
+        spec.name: feed[spec.name].detach().to("cpu", getattr(torch, spec.dtype))
         for spec in captured.inputs
     }
 

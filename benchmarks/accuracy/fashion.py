@@ -17,7 +17,7 @@ from sample_models.cnn import DepthwiseCNN, ResidualCNN
 
 SEEDS = (0, 1, 2)
 EPOCHS = 2
-PEER_RATES = (1e-3, 3e-3)
+PEER_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
 CNN = ["sample_models/cnn.pt", "--model", "sample_models/cnn.py:ResidualCNN"]
 SCHEMES = ("ttq", "binary", "tnn", "xnor")
 PEERS = ("brevitas-ternary", "brevitas-binary", "float")

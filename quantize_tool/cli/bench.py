@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from quantize_tool.errors import InputError
+from quantize_tool.sizes import parse_sizes
 
 if TYPE_CHECKING:
     from quantize_tool.runtime.bench import Measurement
@@ -23,7 +23,7 @@ def bench(
     batch: Annotated[int, typer.Option(help="Rows in each run.")] = 1,
     input_shape: Annotated[
         str | None,
-        typer.Option(help="Sizes such as 1,128 in place of the example's; --batch sets the first."),
+        typer.Option(help="Sizes such as 1,128 in place of the example's; --batch sets the rows."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
 ) -> None:
@@ -31,7 +31,7 @@ def bench(
     from quantize_tool.runtime.bench import measure
     from quantize_tool.runtime.library import MISSING, find_library
 
-    results = measure(files, threads, batch, _sizes(input_shape) if input_shape else None)
+    results = measure(files, threads, batch, parse_sizes(input_shape) if input_shape else None)
     has_library = find_library() is not None
     if as_json:
         facts = {"threads": threads, "batch": batch, "kernel_library": has_library}
@@ -43,13 +43,6 @@ def bench(
     console.print(_overview(results, threads))
     if not has_library:
         console.print(MISSING)
-
-
-def _sizes(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) for part in parts):
-        raise InputError(f"--input-shape takes positive sizes, such as 1,3,224,224, not '{text}'.")
-    return [int(part) for part in parts]
 
 
 def _table(title: str, label: str, *numbers: str) -> Table:

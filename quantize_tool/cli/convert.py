@@ -103,6 +103,7 @@ def convert(
         max_length,
         label_column,
         text_column,
+        batch_size,
     )
     choices = Choices(scheme, activations, tuple(keep or ()), quantize_all, recipe)
     settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, deadline=deadline)

@@ -75,7 +75,7 @@ def _tidy(model: ir.Model, input_names: Sequence[str], output_names: Sequence[st
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "quantize-tool", ""
     values = [*graph.inputs, *graph.initializers.values()]
     values += [value for node in graph.all_nodes() for value in node.outputs if value.name != ""]
-    symbols: dict[str, str] = {}
+    symbols = {"batch": "batch"}
     for number, value in enumerate(values):
         value.name = f"_{number}"
         value.metadata_props.clear()
@@ -98,7 +98,7 @@ def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:
             return size
         if size.value is None:
             return None
-        return symbols.setdefault(size.value, f"size{len(symbols)}" if symbols else "batch")
+        return symbols.setdefault(size.value, f"size{len(symbols)}")
 
     if value.shape is not None:
         value.shape = ir.Shape([renamed(size) for size in value.shape])

@@ -137,9 +137,8 @@ class InputSpec:
             name, dtype, tuple(example.shape), tuple(dynamic), (float(pair[0]), float(pair[1]))
         )
 
-    def sample(self, rows: int | None = None, generator: torch.Generator | None = None) -> Tensor:
-        dtype = getattr(torch, self.dtype)
-        shape = (rows, *self.shape[1:]) if rows and 0 in self.dynamic else self.shape
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        dtype, shape = getattr(torch, self.dtype), self.shape
         first, second = self.statistics
         if dtype.is_floating_point:
             return (torch.randn(shape, generator=generator) * second + first).to(dtype)

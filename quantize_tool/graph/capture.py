@@ -1,6 +1,6 @@
 """All that conversion needs to know of a model: its graphs, inputs and weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantize_tool.graph import custom_functions, gradients, repair
 from quantize_tool.graph.batch_axis import BatchAxes
-from quantize_tool.graph.calling import Calling, InputSpec
+from quantize_tool.graph.calling import Calling, Feed, InputSpec
 from quantize_tool.graph.copying import OwnQuantizer, copy_model
 from quantize_tool.graph.left_alone import unquantizable
 from quantize_tool.graph.modes import Mode, ModeTracer
@@ -39,6 +39,23 @@ class Capture:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Capture":
         return self
+
+    @property
+    def is_batch_first(self) -> bool:
+        """Whether every input has a batch, on its first axis."""
+        return all(self.batch_axes.get(spec.name) == 0 for spec in self.inputs)
+
+    def rows_in(self, feed: Feed) -> int:
+        name, axis = next(iter(self.batch_axes.items()))
+        return feed[name].shape[axis]
+
+    def random_feed(self, rows: int, generator: torch.Generator | None = None) -> Feed:
+        feed = {}
+        for spec in self.inputs:
+            axis = self.batch_axes.get(spec.name)
+            shape = tuple(rows if at == axis else size for at, size in enumerate(spec.shape))
+            feed[spec.name] = replace(spec, shape=shape).sample(generator)
+        return feed
 
 
 def capture(

@@ -19,13 +19,19 @@ class OwnQuantizer:
     quantizer: WeightQuantizer
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and data-parallel wrappers, in any order."""
+    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
+    while isinstance(model, wrappers) or "_orig_mod" in model._modules:
+        model = next(model.children())
+    return model
+
+
 def copy_model(model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, OwnQuantizer]]:
     """The copy shares tensor memory with the model, but nothing else; do not write to it."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError(f"Cannot convert a {type(model).__name__}. Pass a plain torch.nn.Module.")
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
+    model = unwrapped(model)
     memo: dict[int, object] = {}
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):

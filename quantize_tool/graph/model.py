@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantize_tool.errors import InputError
 from quantize_tool.graph.calling import Feed
-from quantize_tool.graph.capture import Capture
+from quantize_tool.graph.capture import Capture, Mode
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
 from quantize_tool.graph.structure import fill_tensors
@@ -87,9 +87,8 @@ class QuantizedModel(nn.Module):
         self.quantization.to(device_of(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        captured = self.quantization.capture
-        outputs = run(self, captured.calling.feed_of_call(args, kwargs))
-        mode = captured.training if self.training else captured.evaluation
+        outputs = run(self, self.quantization.capture.calling.feed_of_call(args, kwargs))
+        mode = mode_of(self)
         return fill_tensors(mode.template, dict(zip(mode.output_names, outputs, strict=True)))
 
 
@@ -108,6 +107,11 @@ def state_of(model: QuantizedModel) -> dict[str, Tensor]:
             value = value._modules[part] if part in value._modules else getattr(value, part)
         state[name] = value
     return state
+
+
+def mode_of(model: QuantizedModel) -> Mode:
+    captured = model.quantization.capture
+    return captured.training if model.training else captured.evaluation
 
 
 def graph_of(model: QuantizedModel) -> Rewritten:

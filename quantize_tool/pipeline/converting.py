@@ -11,6 +11,7 @@ from quantize_tool.batches import Data
 from quantize_tool.converting import combine_choices
 from quantize_tool.errors import QuantizeError
 from quantize_tool.exporting.writing import check_target
+from quantize_tool.graph.batch_axis import with_rows
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.plan import make_plan, recipe_of
 from quantize_tool.pipeline import measuring
@@ -23,12 +24,13 @@ from quantize_tool.report.outcome import Outcome, Quality
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.seeding import own_randomness
 from quantize_tool.shipping import export_float, export_quietly
 from quantize_tool.training import distributed
 from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.budget import BudgetMissed
 from quantize_tool.training.calibration import calibration_rows
-from quantize_tool.training.feeding import Feeder, Sample, own_randomness
+from quantize_tool.training.feeding import Feeder, Sample
 from quantize_tool.training.settings import Listener
 from quantize_tool.training.store import Store
 from quantize_tool.validation.checks import Validation
@@ -205,7 +207,4 @@ def _quality(path: Path, subject: Subject, samples: Iterable[Sample], name: str)
 
 def _one_row(subject: Subject) -> Feed:
     feed = subject.captured.calling.feed(subject.example)
-    return {
-        s.name: feed[s.name][:1] if 0 in s.dynamic else feed[s.name]
-        for s in subject.captured.inputs
-    }
+    return with_rows(feed, subject.captured.batch_axes, 1)

@@ -16,11 +16,12 @@ from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.pipeline.subject import Subject
+from quantize_tool.seeding import own_randomness
 from quantize_tool.shipping import export_quietly
 from quantize_tool.training import distributed
 from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.budget import Search
-from quantize_tool.training.feeding import Feeder, hold_out, own_randomness
+from quantize_tool.training.feeding import Feeder, hold_out
 from quantize_tool.training.loop import History
 from quantize_tool.training.settings import Listener, Settings
 from quantize_tool.training.store import Store
@@ -136,7 +137,7 @@ def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
     digest = hashlib.sha256()
     for tensor in subject.state.values():
         digest.update(tensor.detach().contiguous().numpy().tobytes())
-    settings = effort.settings
+    settings, sources = effort.settings, subject.sources
     data = {role: subject.data.get(role) for role in ("--data", "--val-data")}
     return {
         "the model's checksum": digest.hexdigest()[:16],
@@ -147,6 +148,10 @@ def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
             f"the scheme of layer {name}": f"{c.weights}/{c.activations}"
             for name, c in plan.items()
         },
+        "--model-arg": sorted(sources.model_arguments),
+        "--label-column": sources.label_column,
+        "--text-column": sources.text_column,
+        "--max-length": sources.max_length,
         "--epochs": settings.epochs,
         "--lr": settings.learning_rate,
         "--batch-size": settings.batch_size,

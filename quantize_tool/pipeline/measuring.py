@@ -7,11 +7,9 @@ from pathlib import Path
 from quantize_tool.errors import QuantizeError, first_line
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.layers import KERNEL_DOMAIN
 from quantize_tool.report.outcome import Quality
 from quantize_tool.runtime.frugal import can_fold, frugal_session
-from quantize_tool.runtime.library import find_library
-from quantize_tool.runtime.reader import layer_nodes, load_onnx
+from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import latencies
 from quantize_tool.training.feeding import Sample
@@ -76,9 +74,7 @@ def time_files(path: Path, float_path: Path, reference_feed: Feed) -> dict[str, 
         "quantized": create_session(path, threads=1),
         "float": create_session(float_path, threads=1),
     }
-    if find_library() and any(
-        node.domain == KERNEL_DOMAIN for node in layer_nodes(load_onnx(path))
-    ):
+    if uses_kernels(load_onnx(path)):
         sessions["kernels"] = create_session(path, threads=1, kernels=True)
     feed = {name: x.numpy() for name, x in reference_feed.items()}
     return {name: 1000 * seconds for name, seconds in latencies(sessions, feed).items()}

@@ -41,7 +41,7 @@ def _source(sources: Sources) -> inputs.ModelSource:
 
 def _check_named_code(source: inputs.ModelSource, name: str) -> None:
     """A checkpoint is data. Unasked, it may only name a library's model or a class near by."""
-    if source.definition is None or source.definition.startswith(("timm:", "torchvision:", "hf:")):
+    if source.definition is None or inputs.names_library_model(source.definition):
         return
     place = source.definition.rpartition(":")[0]
     file = Path(place if place.endswith(".py") else f"{place.replace('.', '/')}.py").resolve()
@@ -60,8 +60,7 @@ def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]
     architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
     model = checkpoint.load(sources.model, architecture)
     generator = torch.Generator().manual_seed(0)
-    specs = model.quantization.capture.inputs
-    return model, {spec.name: spec.sample(max(BATCH_SIZES), generator) for spec in specs}
+    return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
 
 
 def export_job(sources: Sources, output: Path | None, target: str, listener: Listener) -> Outcome:

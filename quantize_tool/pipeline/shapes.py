@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
+from quantize_tool.sizes import parse_sizes
 
 _DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
 _SIDES = (28, 32, 224, 64, 96, 128, 48, 16, 8, 256, 299, 384)
@@ -19,15 +20,12 @@ Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 def parse_shape(text: str) -> tuple[tuple[int, ...], torch.dtype | None]:
     sizes, _, dtype = text.partition(":")
-    parts = sizes.strip("()[] ").replace("x", ",").split(",")
-    if not all(part.strip().isdecimal() and int(part) for part in parts) or (
-        dtype and dtype not in _DTYPES
-    ):
+    if dtype and dtype not in _DTYPES:
         raise InputError(
-            f"Cannot read --input-shape {text}. Give positive sizes with the batch first, as in "
-            f"1,3,224,224, and if need be a type, as in 1,128:int64 ({', '.join(_DTYPES)})."
+            f"Cannot read --input-shape {text}. The type, as in 1,128:int64, must be one of "
+            f"{', '.join(_DTYPES)}."
         )
-    shape = tuple(map(int, parts))
+    shape = parse_sizes(sizes)
     limits.check_tensor("--input-shape", shape, 4)
     return shape, _DTYPES.get(dtype)
 

@@ -20,11 +20,14 @@ from quantize_tool.pipeline.shapes import (
     infer_example,
     parse_shape,
 )
-from quantize_tool.training.feeding import Feeder, own_randomness
+from quantize_tool.seeding import own_randomness
+from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.settings import Listener
+from quantize_tool.training.task import main_output_name
 
 _EXAMPLE_ROWS = 8
 Role = Literal["--data", "--val-data", "--eval-data"]
+_SPLITS: dict[Role, inputs.Split] = {"--data": "train", "--val-data": "val", "--eval-data": "test"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Sources:
     max_length: int = 128
     label_column: str | None = None
     text_column: str | None = None
+    batch_size: int | None = None
 
     def model_source(self) -> inputs.ModelSource:
         arguments = inputs.parse_model_arguments(self.model_arguments)
@@ -53,6 +57,7 @@ class Sources:
 class Subject:
     """A captured float model with its data, whose labels are checked against its output."""
 
+    sources: Sources
     loaded: inputs.LoadedModel
     captured: Capture
     state: dict[str, torch.Tensor]
@@ -85,7 +90,7 @@ def open_subject(
     data: dict[Role, inputs.LoadedData] = {}
     for role, spec in sources.data.items():
         if spec is not None:
-            options = replace(options, split="train" if role == "--data" else "eval")
+            options = replace(options, split=_SPLITS[role])
             data[role] = inputs.load_data(spec, options, trust=sources.trust, notify=listener.note)
             options = replace(options, class_names=options.class_names or data[role].class_names)
             preprocessing = data[role].preprocessing or preprocessing
@@ -97,7 +102,7 @@ def open_subject(
             "class_names": options.class_names,
             "preprocessing": preprocessing and asdict(preprocessing),
         }
-        subject = Subject(loaded, captured, state, example, data, metadata)
+        subject = Subject(sources, loaded, captured, state, example, data, metadata)
         for role, found in data.items():
             found.data = _checked(subject.reference, found.data, f"{role} {sources.data[role]}")
     return subject
@@ -136,6 +141,8 @@ def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOp
         max_length=sources.max_length,
         label_column=sources.label_column,
         text_column=sources.text_column,
+        batch_size=sources.batch_size or inputs.DataOptions.batch_size,
+        features=first.in_features if isinstance(first, nn.Linear) else None,
         integer_input=_takes_integers(loaded.module, dtype),
     )
 
@@ -187,5 +194,6 @@ def _checked(reference: QuantizedModel, data: Data, name: str) -> Data:
     except (InputError, RuntimeError, IndexError) as error:
         raise InputError(f"{name} does not fit the model. {str(error).splitlines()[0]}") from error
     names = reference.quantization.capture.evaluation.output_names
-    main = outputs[names.index("logits") if "logits" in names else 0]
+    named = dict(zip(names, outputs, strict=True))
+    main = named[main_output_name(named) or names[0]]
     return inputs.conform_labels(data, tuple(main.shape[1:]), name)

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from quantize_tool.errors import InputError, first_line
-from quantize_tool.layers import KERNEL_DOMAIN
 from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
 from quantize_tool.runtime.bench_loading import measure_loading
 from quantize_tool.runtime.bench_profile import profile
-from quantize_tool.runtime.library import find_library
-from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size
+from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size, uses_kernels
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import median_times
 
@@ -78,7 +76,7 @@ def _cases(paths: Sequence[Path], batch: int, input_shape: Sequence[int] | None)
         examples = known | read_metadata(model).get("example_shapes", {})
         feed = make_feed(model, choose_shapes(model, str(path), batch, examples, input_shape))
         cases.append(_Case(path, False, feed))
-        if find_library() and any(node.domain == KERNEL_DOMAIN for node in model.graph.node):
+        if uses_kernels(model):
             cases.append(_Case(path, True, feed))
     return cases
 

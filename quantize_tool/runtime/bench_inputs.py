@@ -17,11 +17,13 @@ Feed = dict[str, NDArray[Any]]
 def choose_shapes(
     model: onnx.ModelProto, name: str, batch: int, known: Shapes, given: Sequence[int] | None
 ) -> dict[str, list[int]]:
-    """A free size is `batch` on the first axis; else it comes from `given`, or from `known`."""
+    """The batch is the size so named, or the first. Other free ones are from `given` or `known`."""
     declared = read_input_shapes(model)
     if given and all(len(shape) != len(given) for shape in declared.values()):
         raise InputError(f"--input-shape fits no input of {name}, which takes {declared}.")
     first = next((shape[0] for shape in declared.values() if shape), None)
+    if any("batch" in shape for shape in declared.values()):
+        first = "batch"
     if isinstance(first, int) and first != batch:
         raise InputError(f"{name} takes only a batch of {first}. Give --batch {first}.")
     shapes = {}

@@ -22,6 +22,7 @@ from quantize_tool.layers import (
     PackedLayer,
 )
 from quantize_tool.packing import CODES_PER_BYTE, row_bytes
+from quantize_tool.runtime.library import find_library
 
 #: The fields that an `op_type` spells out, in order, and the words that each may be.
 _OP_TYPE_FIELDS = {
@@ -58,6 +59,11 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def layer_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if node.domain in (KERNEL_DOMAIN, STANDARD_DOMAIN)]
+
+
+def uses_kernels(model: onnx.ModelProto) -> bool:
+    """Whether the kernel library is installed, and would run some of the file's layers."""
+    return bool(find_library()) and any(node.domain == KERNEL_DOMAIN for node in model.graph.node)
 
 
 def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:

@@ -65,7 +65,7 @@ def default_batch_size(model: QuantizedModel) -> int:
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:
-    """That layout trains convolutions a quarter faster, but `view` depends on the usual one."""
+    """That layout trains convolutions a quarter faster, but strided views need the usual one."""
     graphs = model.quantization.eval_graph, model.quantization.train_graph
     names = {op_name(node) for graph in graphs for node in graph.trace.module.graph.nodes}
     return "conv2d" in names and not names & {"view", "view_as", "as_strided"}

@@ -11,9 +11,9 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import SHORTCUT, Choice, Plan
 from quantize_tool.packing import CODES_PER_BYTE
 from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
+from quantize_tool.seeding import own_randomness
 from quantize_tool.training import distributed
 from quantize_tool.training.calibration import calibration_rows
-from quantize_tool.training.feeding import own_randomness
 from quantize_tool.training.loop import History
 from quantize_tool.training.scoring import Score
 from quantize_tool.training.settings import Listener
@@ -148,7 +148,13 @@ class Search:
             errors[name].append(0.0)
             tuner.listener.progress("Ranking layers", (number + 1) / len(start))
         errors = dict(distributed.from_first(errors))
-        tuner.store.save("sensitivity", {}, errors)
+        if distributed.largest([time.monotonic() > deadline])[0]:
+            tuner.listener.note(
+                "The time ran out while the layers were ranked, so the later ones were measured "
+                "with less calibration. A longer --time-limit may find a smaller model."
+            )
+        else:
+            tuner.store.save("sensitivity", {}, errors)
         return errors
 
     def _ladder(self, start: Plan) -> list[_Rung]:

@@ -1,15 +1,11 @@
 """Batches for one model: on its device, under its input names, in a repeatable order."""
 
-import hashlib
 import itertools
-import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -26,6 +22,7 @@ from quantize_tool.batches import Batch, Data, Rows, SubsetRows, as_batch, in_or
 from quantize_tool.errors import InputError
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
+from quantize_tool.seeding import seed_everything, seed_for
 from quantize_tool.training import distributed
 
 #: The input by which Hugging Face models tell tokens from padding.
@@ -40,14 +37,11 @@ class Sample:
     labels: Tensor | None
     #: The rows' numbers, where the data has any.
     rows: Sequence[int] = ()
+    #: How many rows there are, where the first input's first axis may not tell.
+    count: int | None = None
 
     def __len__(self) -> int:
-        return len(next(iter(self.feed.values())))
-
-
-def seed_for(*parts: object) -> int:
-    """Randomness depends on the position in the run alone, so a resume has none to restore."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+        return self.count or len(next(iter(self.feed.values())))
 
 
 class Feeder:
@@ -79,7 +73,20 @@ class Feeder:
                     f"takes {dtype}. Convert the data."
                 )
             feed[spec.name] = feed[spec.name].to(self.device, dtype)
-        return Sample(feed, None if batch.labels is None else batch.labels.to(self.device), rows)
+        labels = None if batch.labels is None else batch.labels.to(self.device)
+        return Sample(feed, labels, rows, self.model.quantization.capture.rows_in(feed))
+
+    def _check_row_axes(self, data: Rows) -> None:
+        """Rows stacked on the first axis would pass for time steps in a sequence-first model."""
+        axes = {n: axis for n, axis in self.model.quantization.capture.batch_axes.items() if axis}
+        for count in (2, 3) if axes and len(data) else ():
+            feed = self.sample(data.take([0] * count)).feed
+            if name := next((n for n, axis in axes.items() if feed[n].shape[axis] != count), None):
+                raise InputError(
+                    f"The model takes the batch of {name} on its second axis, but the data has its "
+                    "rows on the first. Wrap the model in a module that takes the batch first "
+                    "and transposes it."
+                )
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in in_order(self.data, self.batch_size, len(self._specs)):
@@ -87,6 +94,8 @@ class Feeder:
 
     @cached_property
     def first(self) -> Sample:
+        if isinstance(self.data, Rows):
+            self._check_row_axes(self.data)
         found = next(iter(self), None)
         if found is None:
             raise InputError("The data has no rows. Give at least one batch.")
@@ -123,13 +132,13 @@ class Feeder:
             order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
             share = order[rank % len(order) :: ranks]
             for number, rows in list(enumerate(self._batches(share, count, seed)))[skip:]:
-                _seed_augmentation(seed_for(seed, number, rank))
+                seed_everything(seed_for(seed, number, rank))
                 yield self.sample(self.data.take(rows.tolist()), rows.tolist())
             return
-        _seed_augmentation(seed)
+        seed_everything(seed)
         batches = in_order(self.data, self.batch_size, len(self._specs))
         for number in range(count * ranks):
-            _seed_augmentation(seed_for(seed, number))
+            seed_everything(seed_for(seed, number))
             batch = next(batches, None)
             if batch is None:
                 raise InputError("The loader gave fewer batches than its length says. Correct it.")
@@ -161,32 +170,12 @@ class Feeder:
         samples: Any = self._epoch(seed_for(seed, "some"), 0, shard=False)
         if isinstance(self.data, Rows):
             order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
-            _seed_augmentation(seed)
+            seed_everything(seed)
             samples = self.with_data(SubsetRows(self.data, order[:rows].tolist()))
         for sample in samples:
             yield sample
             if (rows := rows - len(sample)) <= 0:
                 return
-
-
-def _seed_augmentation(seed: int) -> None:
-    """A user's Dataset may draw from any of the three global generators."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
-
-
-@contextmanager
-def own_randomness(seed: int) -> Iterator[None]:
-    """Seed the global generators for the block, and hand them back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng():
-        _seed_augmentation(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from quantize_tool.errors import QuantizeError
 from quantize_tool.graph.model import QuantizedModel, device_of
+from quantize_tool.seeding import seed_for
 from quantize_tool.training import distributed
 from quantize_tool.training.augmenting import augment
 from quantize_tool.training.defaults import Schedule
-from quantize_tool.training.feeding import Feeder, Sample, seed_for
+from quantize_tool.training.feeding import Feeder, Sample
 from quantize_tool.training.norms import reestimate_norms
 from quantize_tool.training.optimizer import (
     make_optimizer,

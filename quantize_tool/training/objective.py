@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.model import QuantizedModel, mode_of
 from quantize_tool.graph.structure import fill_tensors
 from quantize_tool.training.feeding import PADDING_MASK, Sample
 from quantize_tool.training.task import Task, relative_error
@@ -17,10 +17,7 @@ from quantize_tool.training.teacher import Result
 
 def structured(model: QuantizedModel, outputs: dict[str, Tensor]) -> Any:
     """Outputs as the user's forward returns them."""
-    captured = model.quantization.capture
-    return fill_tensors(
-        (captured.training if model.training else captured.evaluation).template, outputs
-    )
+    return fill_tensors(mode_of(model).template, outputs)
 
 
 @dataclass(frozen=True)

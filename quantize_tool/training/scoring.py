@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quantize_tool.batches import IGNORED_LABEL
 from quantize_tool.training.feeding import Sample
-from quantize_tool.training.task import IGNORED_LABEL, Task
+from quantize_tool.training.task import Task
 
 Outputs = dict[str, Tensor]
 Predict = Callable[[Sample], Outputs]

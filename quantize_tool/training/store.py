@@ -9,7 +9,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from quantize_tool.checkpoint import read_json_header, write_tensors
+from quantize_tool.archives import read_json_header, write_tensors
 from quantize_tool.errors import InputError
 from quantize_tool.training import distributed
 from quantize_tool.training.settings import Listener
@@ -60,7 +60,8 @@ class Store:
             return None
         path, entry = self.folder / f"{name}.state", None
         if distributed.rank() == 0 and path.exists():
-            facts = read_json_header(path, "state", STATE_VERSION)["facts"]
+            fix = "Leave out --resume to start again."
+            facts = read_json_header(path, "state", STATE_VERSION, fix)["facts"]
             entry = safetensors.torch.load_file(path), facts
         shared: Entry | None = distributed.from_first(entry)
         return shared

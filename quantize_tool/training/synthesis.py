@@ -1,13 +1,15 @@
 """Make inputs from the float model alone."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.batches import Batch, Rows
 from quantize_tool.graph.calling import Feed
+from quantize_tool.graph.capture import Capture
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.nodes import arguments, reachable
 from quantize_tool.graph.walk import Walk
@@ -26,16 +28,34 @@ _CLASS_WEIGHT = 0.1
 _RESAMPLINGS = 4
 
 
+class SyntheticRows(Rows):
+    """Rows along each input's own batch axis. An input without one goes with every batch."""
+
+    def __init__(self, feed: Feed, captured: Capture) -> None:
+        self._feed, self._captured = feed, captured
+        # Remembered outputs are looked up along their first axis.
+        self.repeatable = captured.is_batch_first
+
+    def __len__(self) -> int:
+        return self._captured.rows_in(self._feed)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        rows, axes = torch.as_tensor(indices, dtype=torch.int64), self._captured.batch_axes
+        taken = {name: self._feed[name].index_select(axis, rows) for name, axis in axes.items()}
+        return Batch(kwargs=self._feed | taken)
+
+
 def synthesise(reference: QuantizedModel, listener: Listener, deadline: float) -> Feed:
     """Rows for each batched input, on the CPU. Draws from torch's global generator."""
     runner, size = Runner(reference), default_batch_size(reference)
-    specs = reference.quantization.capture.inputs
+    captured = reference.quantization.capture
+    specs = captured.inputs
     tables = _vocabularies(reference)
     work = work_per_row(reference) * (_RESAMPLINGS if tables else _STEPS)
     batches = int(min(max(_BUDGET / (work * size), 2), 1024 / size))
     made: list[Feed] = []
     for number in range(batches):
-        feed = {spec.name: spec.sample(size) for spec in specs}
+        feed = captured.random_feed(size)
         feed |= {name: torch.randint_like(feed[name], rows) for name, rows in tables.items()}
         feed = {name: x.to(device_of(reference)) for name, x in feed.items()}
         with torch.no_grad():
@@ -43,14 +63,18 @@ def synthesise(reference: QuantizedModel, listener: Listener, deadline: float) -
         free = [s.name for s in specs if feed[s.name].is_floating_point() and s.statistics[1] > 0]
         if free:
             feed = _optimise(runner, task, feed, free, deadline)
-        elif tables:
+        elif tables and captured.is_batch_first:
             feed = _resample_tokens(runner, task, feed, tables)
         made.append(feed)
         listener.progress("Synthesising inputs", (number + 1) / batches, rows=size)
         if time.monotonic() > deadline:
             break
     listener.progress("Synthesising inputs", 1)
-    return {spec.name: torch.cat([feed[spec.name].cpu() for feed in made]) for spec in specs}
+    joined = {
+        name: torch.cat([feed[name] for feed in made], axis)
+        for name, axis in captured.batch_axes.items()
+    }
+    return {name: x.cpu() for name, x in (made[0] | joined).items()}
 
 
 def _vocabularies(model: QuantizedModel) -> dict[str, int]:

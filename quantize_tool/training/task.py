@@ -8,11 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.batches import IGNORED_LABEL
 from quantize_tool.errors import InputError
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.nodes import op_name
 
-IGNORED_LABEL = -100
+
+def main_output_name(outputs: Mapping[str, Tensor]) -> str | None:
+    floats = [name for name, output in outputs.items() if output.is_floating_point()]
+    return "logits" if "logits" in floats else next(iter(floats), None)
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,12 @@ class Task:
     def of(
         cls, model: QuantizedModel, outputs: Mapping[str, Tensor], labels: Tensor | None
     ) -> "Task":
-        floats = [name for name, output in outputs.items() if output.is_floating_point()]
-        if not floats:
+        name = main_output_name(outputs)
+        if name is None:
             raise InputError(
                 "The model has no floating-point output to train on. Return its scores too, or "
                 "use --plain-rounding."
             )
-        name = "logits" if "logits" in floats else floats[0]
         output, mode = outputs[name], model.quantization.capture.evaluation
         results: Any = mode.trace.module.graph.output_node().args[0]
         last_step = op_name(dict(zip(mode.output_names, results, strict=True)).get(name))

@@ -10,9 +10,11 @@ from quantize_tool.batches import Rows
 from quantize_tool.errors import InputError
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.conversion import evaluating
+from quantize_tool.graph.copying import unwrapped
 from quantize_tool.graph.dynamic import agree
-from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, run, state_of
+from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, mode_of, run, state_of
 from quantize_tool.graph.nodes import op_name
+from quantize_tool.graph.programs import is_program
 from quantize_tool.graph.structure import take_tensors
 from quantize_tool.graph.walk import Walk
 from quantize_tool.training.anatomy import suits_channels_last
@@ -47,8 +49,7 @@ class Runner:
         return {name: copied(x) for name, x in feed.items()}
 
     def __call__(self, feed: Feed, features: tuple[str, ...] = ()) -> Result:
-        captured = self.model.quantization.capture
-        names = (captured.training if self.model.training else captured.evaluation).output_names
+        names = mode_of(self.model).output_names
         if not features:
             return Result(dict(zip(names, run(self.model, self.prepare(feed)), strict=True)))
         walk = Walk(self.model, self.prepare(feed))
@@ -75,10 +76,15 @@ class Teacher:
             return cls(model)
         if model is student or not isinstance(model, nn.Module | None):
             raise InputError("The teacher must be the float model that you passed to convert.")
+        model = None if model is None else unwrapped(model)
         if model is not None and (theirs := _matching_state(model, state)):
             twin, direct = cls(float_view(captured, theirs)), cls(student, model)
-            outputs = [list(teacher(sample).outputs.values()) for teacher in (direct, twin)]
-            if agree(*outputs):
+
+            def same(*teachers: Teacher) -> bool:
+                return agree(*(list(teacher(sample).outputs.values()) for teacher in teachers))
+
+            # Only the graphs have a true eval mode for a program, or for dropout that ignores it.
+            if is_program(model) or same(direct, twin) or not same(direct, direct):
                 return twin
         return cls(float_view(captured, copy_state(state)), model)
 

@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.batches import Batch, Data, Rows, TensorRows
+from quantize_tool.batches import Batch, Data, Rows
 from quantize_tool.errors import InputError
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.seeding import own_randomness
 from quantize_tool.training import distributed
 from quantize_tool.training.anatomy import default_batch_size
 from quantize_tool.training.calibration import calibrate, calibration_rows
 from quantize_tool.training.defaults import choose_schedule
-from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out, own_randomness
+from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.training.loop import History, Trainer
 from quantize_tool.training.objective import structured
 from quantize_tool.training.scoring import Score, score
 from quantize_tool.training.settings import Listener, Settings
 from quantize_tool.training.store import Store
-from quantize_tool.training.synthesis import synthesise
+from quantize_tool.training.synthesis import SyntheticRows, synthesise
 from quantize_tool.training.task import Task
 from quantize_tool.training.teacher import Runner, Teacher
 
@@ -155,7 +156,7 @@ def _synthetic_rows(
                 synthesise(reference, listener, settings.deadline_for(0.4))
             )
         store.save("synthetic", feed, {})
-    return TensorRows(Batch(kwargs=feed))
+    return SyntheticRows(feed, reference.quantization.capture)
 
 
 class _Warnings(Listener):

@@ -13,10 +13,9 @@ from quantize_tool.errors import InputError, ValidationError, first_line
 from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.nodes import op_name
-from quantize_tool.layers import KERNEL_DOMAIN, PackedLayer
+from quantize_tool.layers import PackedLayer
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.frugal import can_fold, frugal_session
-from quantize_tool.runtime.library import find_library
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.replay import (
@@ -93,7 +92,7 @@ def validate_file(
     shapes = reader.read_input_shapes(file)
     notes = _fixed_sizes(model, shapes)
     samples = make_samples(model, feed, shapes, BATCH_SIZES)
-    has_kernels = bool(find_library()) and any(n.domain == KERNEL_DOMAIN for n in file.graph.node)
+    has_kernels = reader.uses_kernels(file)
     fold = can_fold(file)
     if not fold:
         notes.append("To save memory, validation unpacked the weights layer by layer, not at load.")

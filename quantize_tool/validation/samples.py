@@ -42,9 +42,9 @@ def make_samples(
     """The example at each batch size, and at another length or image size if the file allows."""
     if list(file_shapes) != list(feed):
         raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
-    batched = {spec.name for spec in model.quantization.capture.inputs if 0 in spec.dynamic}
+    axes = model.quantization.capture.batch_axes
     samples = [
-        Sample(model, {n: _with_rows(x, rows) if n in batched else x for n, x in feed.items()})
+        Sample(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
         for rows in batch_sizes
     ]
     free = [
@@ -71,10 +71,10 @@ def _is_continuous(x: Tensor) -> bool:
     return x.is_floating_point() and bool(((x != x.min()) & (x != x.max())).any())
 
 
-def _with_rows(x: Tensor, rows: int) -> Tensor:
+def _with_rows(x: Tensor, axis: int, rows: int) -> Tensor:
     """Repeated rows are scaled down, as equal ones would hide a file that mixes rows up."""
-    resized = resize(x, 0, rows)
-    if rows > len(x) and _is_continuous(x):
-        repeats = (torch.arange(rows) // len(x)).reshape(-1, *[1] * (x.ndim - 1))
+    resized = resize(x, axis, rows)
+    if rows > x.shape[axis] and _is_continuous(x):
+        repeats = (torch.arange(rows) // x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
         return resized * (1 - repeats / (2 * rows)).to(x.dtype)
     return resized

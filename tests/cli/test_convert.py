@@ -12,6 +12,7 @@ from torch import nn
 from quantize_tool import Recipe, ValidationError
 from quantize_tool.pipeline import converting, fitting
 from quantize_tool.training import budget, defaults, synthesis
+from quantize_tool.training.settings import Settings
 from tests.trained_models import accuracy, split, trained
 
 
@@ -96,6 +97,11 @@ class TestBudget:
         result = command(f"{self.LINE} 1.5 --val-data test.npz").json
         assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.5
         assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
+
+    def test_a_ranking_that_is_cut_short_says_so(self, command, monkeypatch):
+        monkeypatch.setattr(Settings, "deadline_for", lambda *args: 0.0)
+        notes = command(f"{self.LINE} 3 --val-data test.npz").json["notes"]
+        assert any("while the layers were ranked" in note for note in notes)
 
     def test_a_wide_one_stays_binary_and_warns_of_training_rows(self, command):
         result = command(f"{self.LINE} 60").json

@@ -50,6 +50,8 @@ def test_a_run_stopped_three_ways_ends_like_an_unbroken_one(command, monkeypatch
         assert not Path("model.ttq.onnx").exists()
     for changed, named in [
         ("--lr 0.1", "--lr was None"),
+        ("--label-column 2", "--label-column was None"),
+        ("--max-length 9", "--max-length was 128"),
         ("--data test.npz", "checksum of --data"),
     ]:
         ran = command(f"{LINE} --resume {changed}")

@@ -99,7 +99,7 @@ def test_bad_requests(model, options, cause, tmp_path):
 
 def test_sizes_that_are_not_numbers_or_do_not_run(layer_file):
     with pytest.raises(InputError, match="positive sizes"):
-        command(layer_file, "--input-shape", "1x3")
+        command(layer_file, "--input-shape", "1,three")
     with pytest.raises(InputError, match=r"does not run on x \[1, 5, 5\]"):
         command(layer_file, "--input-shape", "1,5,5")
 

@@ -1,9 +1,13 @@
+import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.batches import Batch, TensorRows
 from quantize_tool.training.feeding import Feeder, Sample, hold_out
 from quantize_tool.training.teacher import Teacher
+from tests.conversion_checks import Net
 from tests.trained_models import split, trained
 
 
@@ -19,3 +23,28 @@ def test_remembered_outputs_belong_to_their_rows_and_need_no_input():
     torch.testing.assert_close(remembered, model(sample.feed["input"]), rtol=1e-4, atol=1e-4)
     numbers = [part.take(range(len(part))).labels.tolist() for part in (training, held_out)]
     assert sorted(numbers[0] + numbers[1]) == list(range(200))
+
+
+def _always_dropping(layers, x):
+    return Net(lambda m, x: m.layers(F.dropout(x)), layers=layers)
+
+
+def _program_in_train_mode(layers, x):
+    free = ({0: torch.export.Dim.DYNAMIC},)
+    return torch.export.export(layers.train(), (x,), dynamic_shapes=free).module()
+
+
+def _wrapped_twice(layers, x):
+    return nn.DataParallel(torch.compile(layers))
+
+
+@pytest.mark.parametrize("make", [_always_dropping, _program_in_train_mode, _wrapped_twice])
+def test_the_targets_are_the_float_models_in_eval_mode(make):
+    layers, x = trained(), split("train")[0][:8]
+    expected = layers.eval()(x)
+    model = make(layers, x)
+    student = qt.convert(model, (x,))
+    sample = Feeder(student, [x], 8).first
+    teacher = Teacher.of(student, model, sample)
+    assert teacher.has_features
+    torch.testing.assert_close(teacher(sample).outputs["output"], expected, rtol=1e-4, atol=1e-4)

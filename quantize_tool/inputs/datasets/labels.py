@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantize_tool.batches import Batch, Data, Rows, as_batch
+from quantize_tool.batches import IGNORED_LABEL, Batch, Data, Rows, as_batch
 from quantize_tool.errors import InputError
 
-#: What PyTorch's cross-entropy skips, in labels for each token or pixel.
-_IGNORED = -100
 #: Rows read to decide the task when the labels cannot be had without the inputs.
 _SAMPLE_ROWS = 64
 
@@ -104,7 +102,7 @@ def _as_classes(labels: Tensor, rows: Sequence[int], classes: int, source: str) 
     indices = labels.long()
     valid = (indices >= 0) & (indices < classes)
     if labels.dim() > 1:
-        valid |= indices == _IGNORED
+        valid |= indices == IGNORED_LABEL
     valid &= indices == labels
     if not valid.all():
         position = tuple((~valid).nonzero()[0].tolist())

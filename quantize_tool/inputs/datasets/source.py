@@ -11,8 +11,15 @@ from quantize_tool.batches import Data
 from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 
-#: What the parts of a set are called, from the best for training to the best for evaluation.
-SPLIT_NAMES = ("train", "training", "testing", "test", "eval", "validation", "valid", "val")
+Split = Literal["train", "val", "test"]
+_TRAIN, _VAL, _TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
+#: What the parts of a set are called, the best for each use first.
+_PREFERENCES: dict[Split, tuple[str, ...]] = {
+    "train": (*_TRAIN, *_VAL, "eval", *_TEST),
+    "val": (*_VAL, "eval", *_TEST, *_TRAIN),
+    "test": (*_TEST, "eval", *_VAL, *_TRAIN),
+}
+SPLIT_NAMES = _PREFERENCES["train"]
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
 
@@ -26,6 +33,8 @@ class DataOptions:
     sample_shape: tuple[int, ...] | None = None
     #: The input channels of the first convolution.
     channels: int | None = None
+    #: The inputs of the first layer, where that is a Linear.
+    features: int | None = None
     preprocessing: ImagePreprocessing | None = None
     tokenizer: Any | None = None
     #: The model's classes, to which named labels are matched.
@@ -34,8 +43,8 @@ class DataOptions:
     #: A name, a number counted from 1, or "none".
     label_column: str | None = None
     text_column: str | None = None
-    #: Which part to take from a source that holds both.
-    split: Literal["train", "eval"] = "train"
+    #: Which part to take from a source that holds several.
+    split: Split = "train"
     #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
     integer_input: bool | None = None
     #: For an IterableDataset, the only source that is batched as it is read.
@@ -55,7 +64,7 @@ class LoadedData:
 
 def preferred_split(available: Iterable[str], options: DataOptions) -> str:
     """Choose among some of `SPLIT_NAMES`."""
-    return (min if options.split == "train" else max)(available, key=SPLIT_NAMES.index)
+    return min(available, key=_PREFERENCES[options.split].index)
 
 
 def fingerprint(facts: Iterable[object]) -> str:

@@ -68,7 +68,7 @@ def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedD
         features = [column for column in features if column not in row_numbers]
     if _is_unlabelled(table, label, options):
         label = None
-    elif label is None and len(features) > 1 and len(features) != wanted:
+    elif label is None and len(features) > 1 and len(features) != (wanted or options.features):
         label = _unnamed_label(features, table.path)
         features.remove(label)
         notify(f"{table.path}: took {label} as the label (--label-column chooses another).")

@@ -1,14 +1,10 @@
 """Data from the user's own code: FILE.py:NAME, giving a Dataset or a DataLoader."""
 
 import hashlib
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils import data as torch_data
 
 from quantize_tool.batches import Batch, Data, Rows
@@ -22,13 +18,9 @@ from quantize_tool.inputs.datasets.source import (
 from quantize_tool.inputs.datasets.user_batches import BatchCleaner
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.inputs.user_code import import_object
+from quantize_tool.seeding import own_randomness
 
 _READ_FIX = "Each item must be tensors, arrays or numbers of one shape; images need ToTensor()."
-_WHOLE_SET_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.WeightedRandomSampler,
-)
 
 
 def read_user_data(spec: str, options: DataOptions, notify: Notify) -> LoadedData:
@@ -78,9 +70,12 @@ def _sampled_keys(loader: Any) -> Sequence[Any]:
     batches = loader.batch_sampler
     if type(batches) is not torch_data.BatchSampler:
         return sorted({key for batch in batches for key in batch})
-    if isinstance(batches.sampler, _WHOLE_SET_SAMPLERS):
-        return range(len(loader.dataset))
-    return sorted({int(key) for key in batches.sampler})
+    sampler: Any = batches.sampler
+    if type(sampler) in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is torch_data.WeightedRandomSampler:
+        return [int(key) for key in sampler.weights.nonzero()]
+    return sorted({int(key) for key in sampler})
 
 
 @dataclass
@@ -114,7 +109,7 @@ class _Stream:
 
 
 def _sample_digest(data: Data, spec: str) -> str:
-    with _seeded():
+    with own_randomness(0):
         if isinstance(data, Rows):
             batch = data.take([0, len(data) // 2, len(data) - 1]) if len(data) else None
         else:
@@ -124,18 +119,3 @@ def _sample_digest(data: Data, spec: str) -> str:
     tensors = (*batch.args, *batch.kwargs.values(), batch.labels)
     content = b"".join(tensor.numpy().tobytes() for tensor in tensors if tensor is not None)
     return hashlib.sha256(content).hexdigest()
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Fix the augmentation for a moment, and leave the caller's random state as it was."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

@@ -36,7 +36,7 @@ _GENERAL_FIX = "Pass a file written by torch.save, torch.export.save or safetens
 
 def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
     loaded = _read(source, trust, notify)
-    if loaded.program is None:
+    if not loaded.is_program:
         with explained(f"{source.path} is not a usable model", "Save it again."):
             loaded.module = _prepared(loaded.module, source.path, notify)
             _check_finite(loaded.module, source.path)
@@ -88,7 +88,7 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
     if kind is FileKind.PROGRAM:
         _refuse_definition(source)
         _refuse_arguments(source)
-        return load_program(path, trust=trust, notify=notify)
+        return load_program(path, trust=trust)
     if kind not in TENSOR_FILE_KINDS:
         raise InputError(f"{path} is {kind.value}. {_FIXES.get(kind, _GENERAL_FIX)}")
     code = None

@@ -9,11 +9,11 @@ from torch.export.passes import move_to_device_pass
 
 from quantize_tool.batches import Batch
 from quantize_tool.errors import InputError
-from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
+from quantize_tool.inputs.messages import TRUST_FIX, explained
 from quantize_tool.inputs.models.source import LoadedModel
 
 
-def load_program(path: Path, *, trust: bool, notify: Notify) -> LoadedModel:
+def load_program(path: Path, *, trust: bool) -> LoadedModel:
     if not trust:
         raise InputError(f"{path} is a .pt2 program, and loading one can run code. {TRUST_FIX}")
     fix = f"Export it again on the CPU with torch {torch.__version__}, or pass the model itself."
@@ -26,8 +26,7 @@ def load_program(path: Path, *, trust: bool, notify: Notify) -> LoadedModel:
                 f"{name} in {path} is {weight.dtype}, and a program's types are fixed. Export "
                 "model.float() instead."
             )
-    notify(f"{path} is an exported program: it trains in the mode that it was saved in.")
-    return LoadedModel(module, example=_example(program), program=program)
+    return LoadedModel(module, example=_example(program), is_program=True)
 
 
 def _example(program: ExportedProgram) -> Batch | None:

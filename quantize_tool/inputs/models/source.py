@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.export import ExportedProgram
 
 from quantize_tool.batches import Batch
 from quantize_tool.errors import InputError
@@ -42,8 +41,8 @@ class LoadedModel:
     preprocessing: ImagePreprocessing | None = None
     tokenizer: Any | None = None
     class_names: list[str] | None = None
-    #: Set for a .pt2 file, whose `module` is `program.module()`.
-    program: ExportedProgram | None = None
+    #: True for a .pt2 file, whose `module` is `program.module()`.
+    is_program: bool = False
 
 
 def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:

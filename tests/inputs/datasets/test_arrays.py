@@ -126,7 +126,7 @@ def idx_bytes(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
-@pytest.mark.parametrize(("split", "rows"), [("train", slice(0, 3)), ("eval", slice(3, 4))])
+@pytest.mark.parametrize(("split", "rows"), [("train", slice(0, 3)), ("test", slice(3, 4))])
 def test_an_idx_folder(batch_from, split, rows):
     images, labels = PIXELS[:, 0], Y.astype(np.uint8)
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images[:3])))

@@ -63,7 +63,7 @@ def test_train_and_val_are_not_classes(data_from):
     for name in ("train/cat/1.png", "train/dog/1.png", "train/dog/2.png", "val/dog/1.png"):
         save(f"set/{name}")
     train = data_from("set")
-    held_out = data_from("set", split="eval", class_names=train.class_names)
+    held_out = data_from("set", split="val", class_names=train.class_names)
     assert (len(train.data), train.class_names) == (3, ["cat", "dog"])
     assert len(held_out.data) == 1 and held_out.data.take([0]).labels.tolist() == [1]
 

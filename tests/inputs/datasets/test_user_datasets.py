@@ -29,6 +29,8 @@ class Noisy(Dataset):
 
 records = [{"x": x, "label": y, "file": "a.png"} for x, y in dataset]
 part = DataLoader(dataset, sampler=SubsetRandomSampler([4, 1]))
+head = DataLoader(dataset, sampler=RandomSampler(range(3)))
+weighted = DataLoader(dataset, sampler=WeightedRandomSampler([1, 0, 0, 2, 0, 1], 2))
 doubled = DataLoader(dataset, collate_fn=lambda rows: 2 * default_collate(rows)[0])
 pairs = [((x, -x), y) for x, y in dataset]
 pixels = TensorDataset(torch.full((2, 5, 6, 3), 51, dtype=torch.uint8))
@@ -56,6 +58,8 @@ def test_every_kind_gives_the_same_rows_again_and_again(data_from, name):
 
 def test_a_loaders_sampler_and_collate_function_are_kept(batch_from):
     assert batch_from("mine.py:part").labels.tolist() == [1, 4]
+    assert batch_from("mine.py:head").labels.tolist() == [0, 1, 2]
+    assert batch_from("mine.py:weighted").labels.tolist() == [0, 3, 5]
     assert torch.equal(batch_from("mine.py:doubled").args[0], 2 * X)
 
 

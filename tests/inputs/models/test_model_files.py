@@ -157,7 +157,7 @@ def test_an_exported_program_needs_trust(model_from):
     with pytest.raises(InputError, match="--trust"):
         model_from("m.pt2")
     loaded = model_from("m.pt2", trust=True)
-    assert loaded.program is not None
+    assert loaded.is_program
     assert torch.equal(loaded.module(*loaded.example.args), layer(X))
 
 
