@@ -179,7 +179,12 @@ def _run_notes(subject: Subject, fitted: Fitted, effort: Effort) -> list[str]:
             _NOT_ACCURACY.format("random inputs" if effort.plain_rounding else "synthetic inputs")
         )
     elif "--data" not in subject.data and not effort.plain_rounding:
-        notes.append("No real data was used for tuning, only synthetic inputs. --data does better.")
+        notes.append("No real data was used for tuning, only synthetic inputs.")
+    if "--data" not in subject.data and not effort.plain_rounding:
+        notes.append(
+            "A large network can lose all its accuracy without real data. Check it with "
+            "--eval-data, or give a hundred unlabelled rows with --data."
+        )
     if history.kept_step != len(history.losses):
         notes.append(
             f"The state after step {history.kept_step} of {len(history.losses)} scored best on "

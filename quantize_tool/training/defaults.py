@@ -54,12 +54,10 @@ def choose_schedule(
     labelled = feeder.first.labels is not None
     per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
     is_few = feeder.row_count < FEW_ROWS and distils
+    affordable = _FEW_ROW_BUDGET / (work_per_row(model) * feeder.batch_size * settings.accumulate)
     if settings.epochs is not None:
         steps = settings.epochs * per_epoch
     else:
-        affordable = _FEW_ROW_BUDGET / (
-            work_per_row(model) * feeder.batch_size * settings.accumulate
-        )
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
     share_of_magnitude = 0.002 if transformer else 0.01 if is_few else 0.02
@@ -69,6 +67,9 @@ def choose_schedule(
     elif transformer or not is_few:
         # A short run has no time to recover from the codes that a high rate flips.
         share_of_magnitude *= min(1, math.sqrt(max(steps, 1) / _LONG_RUN))
+    else:
+        # A large network gets few steps, and in eval mode no BatchNorm absorbs a jolt.
+        share_of_magnitude *= min(1, max(steps, affordable) / _FEW_ROW_STEPS)
     matched = LAYER_NORMS if transformer else ()
     objective = Objective(
         task,

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+import quantize_tool as qt
+from quantize_tool.training import defaults
+from quantize_tool.training.feeding import Feeder
+from quantize_tool.training.optimizer import typical_magnitude
+from quantize_tool.training.settings import Settings
+from quantize_tool.training.task import Task
+from tests.trained_models import trained
+
+
+@pytest.mark.parametrize(
+    ("affordable", "epochs", "share"),
+    [(5000, None, 0.01), (5000, 2, 0.01), (30, None, 0.00025), (30, 600, 0.005), (30, 9000, 0.01)],
+)
+def test_a_large_network_on_few_rows_gets_a_rate_in_step_with_its_run(
+    monkeypatch, affordable, epochs, share
+):
+    x = torch.randn(10, 1, 28, 28)
+    model = qt.convert(trained(), (x,))
+    monkeypatch.setattr(
+        defaults, "work_per_row", lambda _: defaults._FEW_ROW_BUDGET / affordable / 10
+    )
+    schedule = defaults.choose_schedule(
+        model, Feeder(model, [x], 10), Task("output", "classes"), Settings(epochs), True, True
+    )
+    assert schedule.learning_rate == pytest.approx(share * typical_magnitude(model))
