@@ -138,11 +138,11 @@ class InputSpec:
         )
 
     def sample(self, generator: torch.Generator | None = None) -> Tensor:
-        dtype, shape = getattr(torch, self.dtype), self.shape
+        dtype = getattr(torch, self.dtype)
         first, second = self.statistics
         if dtype.is_floating_point:
-            return (torch.randn(shape, generator=generator) * second + first).to(dtype)
-        return torch.randint(int(first), int(second) + 1, shape, generator=generator).to(dtype)
+            return (torch.randn(self.shape, generator=generator) * second + first).to(dtype)
+        return torch.randint(int(first), int(second) + 1, self.shape, generator=generator).to(dtype)
 
 
 def resize(tensor: Tensor, axis: int, size: int) -> Tensor:

@@ -178,9 +178,9 @@ def _run_notes(subject: Subject, fitted: Fitted, effort: Effort) -> list[str]:
         notes.append(
             _NOT_ACCURACY.format("random inputs" if effort.plain_rounding else "synthetic inputs")
         )
-    elif "--data" not in subject.data and not effort.plain_rounding:
-        notes.append("No real data was used for tuning, only synthetic inputs.")
     if "--data" not in subject.data and not effort.plain_rounding:
+        if subject.data:
+            notes.append("No real data was used for tuning, only synthetic inputs.")
         notes.append(
             "A large network can lose all its accuracy without real data. Check it with "
             "--eval-data, or give a hundred unlabelled rows with --data."
