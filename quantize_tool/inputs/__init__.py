@@ -3,10 +3,10 @@
 from quantize_tool.inputs.datasets.labels import conform_labels
 from quantize_tool.inputs.datasets.loading import load_data
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, Split
-from quantize_tool.inputs.models.definitions import names_library_model
 from quantize_tool.inputs.models.loading import build_architecture, load_model
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, parse_model_arguments
 from quantize_tool.inputs.preprocessing import ImagePreprocessing, merge_preprocessing
+from quantize_tool.inputs.trust import vetted_source
 
 __all__ = [
     "DataOptions",
@@ -20,6 +20,6 @@ __all__ = [
     "load_data",
     "load_model",
     "merge_preprocessing",
-    "names_library_model",
     "parse_model_arguments",
+    "vetted_source",
 ]

@@ -26,37 +26,17 @@ from quantize_tool.training.settings import Listener
 from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
 
 
-def _source(sources: Sources) -> inputs.ModelSource:
-    """The checkpoint's record of its model, with --model and --model-arg laid over it."""
+def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
     stored = checkpoint.read_header(sources.model).metadata.get("source")
     given = sources.model_source()
     if stored is None and given.definition is None:
         raise InputError(f"{sources.model} does not name its model. Add --model FILE.py:NAME.")
-    source = inputs.ModelSource(**stored) if stored else replace(given, path="")
-    if given.definition is None and not sources.trust:
-        _check_named_code(source, sources.model)
-    definition = given.definition or source.definition
-    return replace(source, definition=definition, arguments=source.arguments | given.arguments)
-
-
-def _check_named_code(source: inputs.ModelSource, name: str) -> None:
-    """A checkpoint is data. Unasked, it may only name a library's model or a class near by."""
-    if source.definition is None or inputs.names_library_model(source.definition):
-        return
-    place = source.definition.rpartition(":")[0]
-    file = Path(place if place.endswith(".py") else f"{place.replace('.', '/')}.py").resolve()
-    if (
-        not (file.is_file() and file.is_relative_to(Path.cwd().resolve()))
-        or "site-packages" in file.parts
-    ):
-        raise InputError(
-            f"{name} was built from {source.definition}, which is not a file under the current "
-            "folder. Name the architecture with --model, or add --trust to run that code."
-        )
+    source = inputs.ModelSource.from_json(stored, given.path) if stored else replace(given, path="")
+    return inputs.vetted_source(source, given, trust=sources.trust, notify=listener.note)
 
 
 def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]:
-    source = _source(sources)
+    source = _source(sources, listener)
     architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
     model = checkpoint.load(sources.model, architecture)
     generator = torch.Generator().manual_seed(0)

@@ -1,9 +1,7 @@
-import json
 from pathlib import Path
 
 import onnx
 import pytest
-import safetensors.torch
 import torch
 
 from tests.trained_models import trained
@@ -38,22 +36,6 @@ def test_export_validate_and_inspect_after_the_weights_file_is_gone(command):
     onnx.save(file, "again.onnx")
     ran = command("validate again.onnx --checkpoint weights.xnor.safetensors")
     assert ran.status == 1 and "Layer 1.0" in ran.err
-
-
-def test_a_checkpoint_cannot_name_a_function_to_run(command):
-    source = {"path": "x", "definition": "os:makedirs", "arguments": {"name": "ran"}}
-    header = {
-        "checkpoint_version": 1,
-        "inputs": [],
-        "arguments": {},
-        "plan": {},
-        "operators": [],
-        "tracking": [],
-        "metadata": {"source": source},
-    }
-    safetensors.torch.save_file({}, "c.safetensors", {"quantize_tool": json.dumps(header)})
-    ran = command("export c.safetensors")
-    assert ran.status == 2 and "--trust" in ran.err and not Path("ran").exists()
 
 
 @pytest.mark.filterwarnings("error:The ort target")

@@ -15,10 +15,6 @@ from quantize_tool.inputs.models.vision_libraries import load_timm, load_torchvi
 from quantize_tool.inputs.user_code import UserObject
 
 
-def names_library_model(spec: str) -> bool:
-    return spec.startswith(("timm:", "torchvision:", "hf:"))
-
-
 def load_library_model(
     spec: str, arguments: Mapping[str, Any], *, pretrained: bool, trust: bool, notify: Notify
 ) -> LoadedModel:

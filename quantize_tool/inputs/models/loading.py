@@ -11,14 +11,10 @@ from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify, explained, some
-from quantize_tool.inputs.models.definitions import (
-    instantiate,
-    load_library_model,
-    names_library_model,
-)
+from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
 from quantize_tool.inputs.models.programs import load_program
-from quantize_tool.inputs.models.source import LoadedModel, ModelSource
+from quantize_tool.inputs.models.source import LoadedModel, ModelSource, names_library_model
 from quantize_tool.inputs.models.state_dicts import find_weights, load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file

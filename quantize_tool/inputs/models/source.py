@@ -26,6 +26,17 @@ class ModelSource:
     definition: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def from_json(cls, stored: Any, checkpoint: str) -> "ModelSource":
+        match stored:
+            case {"path": str(path), "definition": str() | None as code, "arguments": dict(given)}:
+                return cls(path, code, given)
+        raise InputError(f"The record of the model in {checkpoint} is damaged. Save it again.")
+
+
+def names_library_model(spec: str) -> bool:
+    return spec.startswith(("timm:", "torchvision:", "hf:"))
+
 
 @dataclass
 class LoadedModel:

@@ -1,16 +1,13 @@
 """Decide which classes a checkpoint may name, and find them."""
 
-import ast
 import importlib
 from enum import Enum
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 
-from torch import fx, jit, nn
-
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.trust import file_defining_class, is_importable_name, is_module_class
 from quantize_tool.inputs.user_code import import_file, import_root
 
 #: Their constructors only allocate tensors, so a model may also keep such a class as a value,
@@ -32,15 +29,6 @@ _HELPER_CLASSES = (
     "torch.nn.utils.spectral_norm.SpectralNormStateDictHook",
     "timm.models._features.FeatureInfo",
 )
-
-
-def is_module_class(value: object) -> bool:
-    """Graph and script modules do not count: their state is source code."""
-    return (
-        isinstance(value, type)
-        and issubclass(value, nn.Module)
-        and not issubclass(value, fx.GraphModule | jit.ScriptModule)
-    )
 
 
 def library_class(full_name: str, *, may_be_called: bool) -> type | None:
@@ -95,15 +83,7 @@ class UserClasses:
         )
 
     def _defining_file(self, full_name: str) -> Path | None:
-        *parts, name = full_name.split(".")
-        if not parts or not _is_importable_name(parts):
-            return None
-        for root in self._roots(parts[0]):
-            stem = root.joinpath(*parts)
-            for file in (stem.with_suffix(".py"), stem / "__init__.py"):
-                if file.is_file() and _defines_subclass(file, name):
-                    return file
-        return None
+        return file_defining_class(full_name, self._roots(full_name.partition(".")[0]))
 
     def _roots(self, package: str) -> list[Path]:
         if not self._definition or not self._definition.__file__:
@@ -116,23 +96,7 @@ class UserClasses:
         return [root, Path()]
 
 
-def _is_importable_name(parts: list[str]) -> bool:
-    return all(part.isidentifier() and not part.startswith("__") for part in parts)
-
-
 def _is_within(module_name: str, packages: tuple[str, ...]) -> bool:
-    return _is_importable_name(module_name.split(".")) and any(
+    return is_importable_name(module_name.split(".")) and any(
         f"{module_name}.".startswith(f"{package}.") for package in packages
-    )
-
-
-def _defines_subclass(file: Path, name: str) -> bool:
-    """Read, not run: a checkpoint must not be able to start any script that lies nearby."""
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"The saved model needs {file}, which cannot be read: {error}.") from error
-    return any(
-        isinstance(node, ast.ClassDef) and node.name == name and node.bases
-        for node in ast.walk(tree)
     )

@@ -14,9 +14,10 @@ from quantize_tool.errors import InputError
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
 from quantize_tool.inputs.pickles.attribute_names import check_attribute_names
-from quantize_tool.inputs.pickles.classes import UserClasses, is_module_class, library_class
+from quantize_tool.inputs.pickles.classes import UserClasses, library_class
 from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
 from quantize_tool.inputs.pickles.scan import Scan, scan_checkpoint
+from quantize_tool.inputs.trust import is_module_class
 from quantize_tool.inputs.user_code import add_to_path
 
 
