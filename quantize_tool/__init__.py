@@ -6,20 +6,20 @@ Names load on first use, so that importing the package, or only running files, n
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from quantize_tool.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
 
 if TYPE_CHECKING:
     from quantize_tool import nn, runtime
-    from quantize_tool.checkpoint import load, save
-    from quantize_tool.converting import convert
-    from quantize_tool.gradient_check import check_gradients
+    from quantize_tool.api.checkpoints import load, save
+    from quantize_tool.api.converting import convert
+    from quantize_tool.api.exporting import export, validate
+    from quantize_tool.api.gradient_check import check_gradients
     from quantize_tool.graph.model import QuantizedModel
     from quantize_tool.report.layers import summary
     from quantize_tool.runtime import open_session, read_layers
     from quantize_tool.schemes.presets import Scheme
     from quantize_tool.schemes.recipe import Recipe
     from quantize_tool.schemes.weights import WeightQuantizer
-    from quantize_tool.shipping import export, validate
     from quantize_tool.training.tuning import finetune
 
 __all__ = [
@@ -49,16 +49,16 @@ _HOMES = {
     "Recipe": "schemes.recipe",
     "Scheme": "schemes.presets",
     "WeightQuantizer": "schemes.weights",
-    "check_gradients": "gradient_check",
-    "convert": "converting",
-    "export": "shipping",
+    "check_gradients": "api.gradient_check",
+    "convert": "api.converting",
+    "export": "api.exporting",
     "finetune": "training.tuning",
-    "load": "checkpoint",
+    "load": "api.checkpoints",
     "open_session": "runtime",
     "read_layers": "runtime",
-    "save": "checkpoint",
+    "save": "api.checkpoints",
     "summary": "report.layers",
-    "validate": "shipping",
+    "validate": "api.exporting",
 }
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.model import QuantizedModel, copy_state, state_of
 from quantize_tool.graph.plan import Choice
-from quantize_tool.graph.structure import tensors_in
 
 
 class Net(nn.Module):

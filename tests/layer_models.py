@@ -5,10 +5,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantize_tool.exporting.functions import IR_VERSION, OPSET
-from quantize_tool.exporting.nodes import NodeWriter
-from quantize_tool.layers import STANDARD_DOMAIN, PackedLayer
-from quantize_tool.packing import ALLOWED_CODES, pack
+from quantize_tool.formats.layers import STANDARD_DOMAIN, PackedLayer
+from quantize_tool.formats.packing import ALLOWED_CODES, pack
+from quantize_tool.targets.functions import IR_VERSION, OPSET
+from quantize_tool.targets.nodes import NodeWriter
 
 
 def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fields):

@@ -5,7 +5,7 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
-from quantize_tool.layers import NODE_INPUTS
+from quantize_tool.formats.layers import NODE_INPUTS
 
 
 class ConvNet(nn.Module):

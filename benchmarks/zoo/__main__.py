@@ -25,7 +25,7 @@ def result_of(architecture: Architecture, folder: Path) -> dict[str, Any]:
 def run_missing(architectures: Sequence[Architecture], folder: Path) -> None:
     """A process for each, so that its peak memory is its own. Forking saves the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([trial.__name__, "quantize_tool.shipping", "onnxscript"])
+    context.set_forkserver_preload([trial.__name__, "quantize_tool.api.exporting", "onnxscript"])
     for architecture in architectures:
         if "error" in result_of(architecture, folder):
             print(architecture.key, file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import quantize_tool as qt
 from benchmarks.zoo.architectures import Architecture
-from quantize_tool.graph.structure import tensors_in
+from quantize_tool.capture.structure import tensors_in
 
 SCHEME = "ttq"
 _ROWS = 4

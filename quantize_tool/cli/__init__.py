@@ -12,7 +12,7 @@ from quantize_tool.cli.bench import bench
 from quantize_tool.cli.checkpoints import export, validate
 from quantize_tool.cli.convert import convert
 from quantize_tool.cli.inspect import inspect
-from quantize_tool.errors import InputError, QuantizeError
+from quantize_tool.support.errors import InputError, QuantizeError
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from quantize_tool.sizes import parse_sizes
+from quantize_tool.support.sizes import parse_sizes
 
 if TYPE_CHECKING:
     from quantize_tool.runtime.bench import Measurement

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from quantize_tool.cli import options
 from quantize_tool.cli.printing import print_json, print_view
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 
 def convert(
@@ -82,10 +82,10 @@ def convert(
     if plain_rounding and (epochs or max_drop is not None):
         raise InputError("--plain-rounding does no tuning. Leave out --epochs and --max-drop.")
 
+    from quantize_tool.api.fitting import Effort
+    from quantize_tool.api.loading import Sources
+    from quantize_tool.api.quantizing import Choices, convert_job
     from quantize_tool.cli.display import working
-    from quantize_tool.pipeline.converting import Choices, convert_job
-    from quantize_tool.pipeline.fitting import Effort
-    from quantize_tool.pipeline.subject import Sources
     from quantize_tool.report.terminal import outcome_view
     from quantize_tool.training.distributed import choose_device
     from quantize_tool.training.settings import Settings

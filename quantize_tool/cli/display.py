@@ -10,7 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from quantize_tool.training.settings import Listener
+from quantize_tool.support.listener import Listener
 
 #: Where there is no terminal to redraw, a line is logged this often.
 _LOG_SECONDS = 30

@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from typer import Option
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 Number = TypeVar("Number", int, float)
 

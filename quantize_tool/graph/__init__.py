@@ -1,1 +1,1 @@
-"""Capture a model as FX graphs, find its layers and put quantizers in."""
+"""The plan for each layer, and the model rewritten with quantizers."""

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.errors import InputError
-from quantize_tool.graph.calling import Feed
-from quantize_tool.graph.capture import Capture
+from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, copy_state, device_of
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk, latent_weights
+from quantize_tool.support.errors import InputError
 
 
 @contextlib.contextmanager

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.errors import InputError
-from quantize_tool.graph.calling import Feed
-from quantize_tool.graph.capture import Capture, Mode
+from quantize_tool.capture.capture import Capture, Mode
+from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
-from quantize_tool.graph.structure import fill_tensors
 from quantize_tool.schemes import presets
 from quantize_tool.schemes.activations import InputQuantizer
 from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.support.errors import InputError
 
 
 def _key(name: str) -> str:

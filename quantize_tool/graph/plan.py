@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from quantize_tool.errors import InputError
-from quantize_tool.graph.capture import Capture
-from quantize_tool.graph.sites import Site
+from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.sites import Site
 from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme
 from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.support.errors import InputError
 
 SHORTCUT = "8-bit input on a shortcut"
 _FEW_LEVELS = ("ternary", "binary", "step")

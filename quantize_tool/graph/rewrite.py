@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from quantize_tool.graph.nodes import (
+from quantize_tool.capture.nodes import (
     arguments,
     copy_module,
     mutates,
@@ -15,8 +15,8 @@ from quantize_tool.graph.nodes import (
     value_users,
     writers_of,
 )
-from quantize_tool.graph.sites import Call, Site, find_calls, is_view
-from quantize_tool.graph.tracing import Trace
+from quantize_tool.capture.sites import Call, Site, find_calls, is_view
+from quantize_tool.capture.tracing import Trace
 from quantize_tool.schemes.activations import InputQuantizer
 
 

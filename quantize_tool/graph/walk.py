@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.graph.calling import Feed
+from quantize_tool.capture.nodes import reachable, upkeep_of
+from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.sites import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
-from quantize_tool.graph.nodes import reachable, upkeep_of
 from quantize_tool.graph.rewrite import quantize_weight
-from quantize_tool.graph.sites import is_view
 
 
 def _views_of(node: fx.Node) -> list[fx.Node]:

@@ -4,9 +4,9 @@ import zipfile
 from enum import Enum
 from pathlib import Path
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import explained
+from quantize_tool.support.errors import InputError
 
 FETCH_AGAIN = "Download or save it again."
 ZIP_MAGIC = b"PK\x03\x04"

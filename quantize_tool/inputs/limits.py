@@ -5,7 +5,7 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 GIB = 2**30
 MAX_TENSOR_BYTES = 64 * GIB

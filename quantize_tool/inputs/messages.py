@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from quantize_tool.errors import InputError, first_line
+from quantize_tool.support.errors import InputError, first_line
 
 #: Receives one sentence for each thing that a reader converts, skips or imports.
 Notify = Callable[[str], None]

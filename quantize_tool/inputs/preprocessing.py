@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
+from quantize_tool.support.errors import InputError
 
 
 @dataclass(frozen=True)

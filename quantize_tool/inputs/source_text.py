@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.user_code import import_root
+from quantize_tool.support.errors import InputError
 
 #: Whatever is built from these counts as a model, without a look at their source.
 _MODEL_LIBRARIES = ("torch.nn", "torchvision.models", "timm", "transformers", "quantize_tool.nn")

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import fx, jit, nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.source import ModelSource, names_library_model
 from quantize_tool.inputs.source_text import defines_model, defines_subclass, module_file
 from quantize_tool.inputs.user_code import import_file
+from quantize_tool.support.errors import InputError
 
 #: Words in the options by which a library's loader reads, writes or downloads something else.
 _LOCATION_WORDS = {"path", "dir", "folder", "subfolder", "file", "url", "cfg", "config", "map"}

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.support.errors import InputError
 
 _IMPORT_FIX = 'Fix that, and keep script code under `if __name__ == "__main__":`.'
 

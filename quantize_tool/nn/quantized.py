@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quantize_tool.errors import InputError
-from quantize_tool.packing import Encoding
+from quantize_tool.formats.packing import Encoding
 from quantize_tool.schemes.presets import weight_quantizer
 from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.support.errors import InputError
 
 _DEFAULT_SCHEMES = {"ternary": "ttq", "binary": "binary"}
 

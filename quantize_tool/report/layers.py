@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import InputError
+from quantize_tool.capture.nodes import op_name
+from quantize_tool.formats.packing import row_bytes
 from quantize_tool.graph.model import QuantizedModel, state_of
-from quantize_tool.graph.nodes import op_name
 from quantize_tool.graph.walk import latent_weights
-from quantize_tool.packing import row_bytes
 from quantize_tool.schemes.presets import FLOAT
+from quantize_tool.support.errors import InputError
 
 #: What a file holds beside tensors, read off real exports: the functions for each kind of weights
 #: and of quantized input, and each node with its names.

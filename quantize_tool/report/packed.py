@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from quantize_tool.errors import InputError
 from quantize_tool.runtime.reader import load_onnx, read_layers, read_metadata, stored_size
+from quantize_tool.support.errors import InputError
 
 
 def describe_file(path: Path) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from quantize_tool.errors import InputError, first_line
 from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
 from quantize_tool.runtime.bench_loading import measure_loading
 from quantize_tool.runtime.bench_profile import profile
 from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size, uses_kernels
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import median_times
+from quantize_tool.support.errors import InputError, first_line
 
 
 @dataclass(frozen=True)

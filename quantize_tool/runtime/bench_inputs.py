@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from quantize_tool.errors import InputError
 from quantize_tool.runtime.reader import read_input_shapes
+from quantize_tool.support.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
 Feed = dict[str, NDArray[Any]]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from quantize_tool.errors import QuantizeError
 from quantize_tool.runtime.session import create_session
+from quantize_tool.support.errors import QuantizeError
 
 
 @dataclass(frozen=True)

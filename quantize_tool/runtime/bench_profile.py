@@ -15,7 +15,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime.bench_inputs import Feed
 from quantize_tool.runtime.reader import layer_nodes, load_onnx
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantize_tool.errors import QuantizeError
+from quantize_tool.support.errors import QuantizeError
 
 MISSING = (
     "The kernel library was not built, so files run through standard operators at float speed. "

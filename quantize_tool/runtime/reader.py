@@ -10,8 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from quantize_tool.errors import InputError, first_line
-from quantize_tool.layers import (
+from quantize_tool.formats.layers import (
     FORMAT_VERSION,
     KERNEL_DOMAIN,
     NODE_INPUTS,
@@ -21,8 +20,9 @@ from quantize_tool.layers import (
     LayerKind,
     PackedLayer,
 )
-from quantize_tool.packing import CODES_PER_BYTE, row_bytes
+from quantize_tool.formats.packing import CODES_PER_BYTE, row_bytes
 from quantize_tool.runtime.library import find_library
+from quantize_tool.support.errors import InputError, first_line
 
 #: The fields that an `op_type` spells out, in order, and the words that each may be.
 _OP_TYPE_FIELDS = {

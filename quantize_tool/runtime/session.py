@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnxruntime
 
-from quantize_tool.errors import InputError, first_line
 from quantize_tool.runtime.library import find_library, library_path
 from quantize_tool.runtime.reader import stored_size
+from quantize_tool.support.errors import InputError, first_line
 
 PROVIDERS = ("CPUExecutionProvider",)
 

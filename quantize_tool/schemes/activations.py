@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.layers import InputKind
+from quantize_tool.formats.layers import InputKind
 from quantize_tool.schemes import estimators
 
 _FIT_ROWS = 4096

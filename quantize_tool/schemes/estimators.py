@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 
 def _bireal(x: Tensor) -> Tensor:

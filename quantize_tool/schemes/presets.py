@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from quantize_tool.errors import InputError
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
 from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8, WeightQuantizer
+from quantize_tool.support.errors import InputError
 
 FLOAT = "float"
 INT8 = "int8"

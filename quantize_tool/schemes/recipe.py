@@ -10,9 +10,9 @@ from typing import Any
 
 import tomli_w
 
-from quantize_tool.errors import InputError
-from quantize_tool.files import replacing
 from quantize_tool.schemes.presets import FLOAT, INT8, check_activations, check_scheme
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.files import replacing
 
 RECIPE_VERSION = 1
 _TYPES = {"version": int, "scheme": str, "activations": str, "quantize_all": bool, "layers": dict}

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.schemes.weights import SMALLEST_SCALE, WeightQuantizer, mean_magnitude
+from quantize_tool.support.errors import InputError
 
 
 class TwoScales(torch.autograd.Function):

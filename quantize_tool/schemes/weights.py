@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.packing import Encoding
+from quantize_tool.formats.packing import Encoding
 from quantize_tool.schemes.estimators import hard_sign
 
 #: The scale of an all-zero channel: positive, so that its logarithm is finite.

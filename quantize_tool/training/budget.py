@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from quantize_tool.batches import Batch, Data
-from quantize_tool.errors import QuantizeError
+from quantize_tool.fitting.calibration import calibration_rows
+from quantize_tool.formats.packing import CODES_PER_BYTE
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import SHORTCUT, Choice, Plan
-from quantize_tool.packing import CODES_PER_BYTE
 from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
-from quantize_tool.seeding import own_randomness
+from quantize_tool.support.batches import Batch, Data
+from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.scoring import Score
 from quantize_tool.training import distributed
-from quantize_tool.training.calibration import calibration_rows
 from quantize_tool.training.loop import History
-from quantize_tool.training.scoring import Score
-from quantize_tool.training.settings import Listener
 from quantize_tool.training.tuning import Tuner
 
 MOST_ROUNDS = 5

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import torch
 
-from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.nodes import arguments
-from quantize_tool.training.anatomy import (
+from quantize_tool.capture.nodes import arguments
+from quantize_tool.graph.architecture import (
     LAYER_NORMS,
     has_coarse_inputs,
     is_transformer,
     work_per_row,
 )
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.tasks.task import Task
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.objective import Objective
 from quantize_tool.training.optimizer import typical_magnitude
 from quantize_tool.training.settings import PRECISIONS, Settings
-from quantize_tool.training.task import Task
 
 #: Below this many rows the labels would be learnt by heart, and the teacher matters more.
 FEW_ROWS = 4000

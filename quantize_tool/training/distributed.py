@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 
 def _active() -> bool:

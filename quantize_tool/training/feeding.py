@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,30 +17,23 @@ from torch.utils.data import (
     default_collate,
 )
 
-from quantize_tool.batches import Batch, Data, Rows, SubsetRows, as_batch, in_order
-from quantize_tool.errors import InputError
-from quantize_tool.graph.calling import Feed
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
-from quantize_tool.seeding import seed_everything, seed_for
+from quantize_tool.support.batches import (
+    PADDING_MASK,
+    Batch,
+    Data,
+    Rows,
+    Sample,
+    SubsetRows,
+    as_batch,
+    in_order,
+)
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import seed_everything, seed_for
 from quantize_tool.training import distributed
 
-#: The input by which Hugging Face models tell tokens from padding.
-PADDING_MASK = "attention_mask"
 #: Batches whose rows are sorted by length among themselves.
 _POOL = 16
-
-
-@dataclass(frozen=True)
-class Sample:
-    feed: Feed
-    labels: Tensor | None
-    #: The rows' numbers, where the data has any.
-    rows: Sequence[int] = ()
-    #: How many rows there are, where the first input's first axis may not tell.
-    count: int | None = None
-
-    def __len__(self) -> int:
-        return self.count or len(next(iter(self.feed.values())))
 
 
 class Feeder:

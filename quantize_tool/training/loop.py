@@ -11,14 +11,17 @@ from dataclasses import asdict, dataclass, field
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.errors import QuantizeError
+from quantize_tool.fitting.augmenting import augment
+from quantize_tool.fitting.norms import reestimate_norms
 from quantize_tool.graph.model import QuantizedModel, device_of
-from quantize_tool.seeding import seed_for
+from quantize_tool.graph.running import Runner
+from quantize_tool.support.batches import Sample
+from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import seed_for
 from quantize_tool.training import distributed
-from quantize_tool.training.augmenting import augment
 from quantize_tool.training.defaults import Schedule
-from quantize_tool.training.feeding import Feeder, Sample
-from quantize_tool.training.norms import reestimate_norms
+from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.optimizer import (
     make_optimizer,
     optimizer_tensors,
@@ -26,9 +29,9 @@ from quantize_tool.training.optimizer import (
     set_rate,
     weight_magnitudes,
 )
-from quantize_tool.training.settings import Listener, Settings
+from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
-from quantize_tool.training.teacher import Runner, Teacher
+from quantize_tool.training.teacher import Teacher
 
 SAVE_SECONDS = 180
 _NORM_ROWS = 4096

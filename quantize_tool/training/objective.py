@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.model import QuantizedModel, mode_of
-from quantize_tool.graph.structure import fill_tensors
-from quantize_tool.training.feeding import PADDING_MASK, Sample
-from quantize_tool.training.task import Task, relative_error
-from quantize_tool.training.teacher import Result
+from quantize_tool.graph.running import Result
+from quantize_tool.support.batches import PADDING_MASK, Sample
+from quantize_tool.tasks.task import Task, relative_error
 
 
 def structured(model: QuantizedModel, outputs: dict[str, Tensor]) -> Any:

@@ -1,4 +1,4 @@
-"""What a fine-tuning run is told, and what it tells."""
+"""What a fine-tuning run is told."""
 
 import math
 import time
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -45,13 +45,3 @@ class Settings:
         """When a stage that may take this share of the time left must end."""
         now = time.monotonic()
         return now + share * (self.deadline - now)
-
-
-class Listener:
-    """Hears how a run goes. This one stays silent."""
-
-    def note(self, message: str) -> None:
-        """Something that the user should know."""
-
-    def progress(self, stage: str, done: float, loss: float | None = None, rows: int = 0) -> None:
-        """`done` runs from 0 to 1, and `rows` were processed since the last call."""

@@ -9,10 +9,10 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from quantize_tool.archives import read_json_header, write_tensors
-from quantize_tool.errors import InputError
+from quantize_tool.formats.archives import read_json_header, write_tensors
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.listener import Listener
 from quantize_tool.training import distributed
-from quantize_tool.training.settings import Listener
 
 STATE_VERSION = 1
 _IDENTITY = "settings"

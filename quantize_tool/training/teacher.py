@@ -1,61 +1,22 @@
 """The float model, as a source of target outputs and features."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.batches import Rows
-from quantize_tool.errors import InputError
-from quantize_tool.graph.calling import Feed
+from quantize_tool.capture.copying import unwrapped
+from quantize_tool.capture.dynamic import agree
+from quantize_tool.capture.programs import is_program
+from quantize_tool.capture.structure import take_tensors
 from quantize_tool.graph.conversion import evaluating
-from quantize_tool.graph.copying import unwrapped
-from quantize_tool.graph.dynamic import agree
-from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, mode_of, run, state_of
-from quantize_tool.graph.nodes import op_name
-from quantize_tool.graph.programs import is_program
-from quantize_tool.graph.structure import take_tensors
-from quantize_tool.graph.walk import Walk
-from quantize_tool.training.anatomy import suits_channels_last
-from quantize_tool.training.feeding import Feeder, Sample
+from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
+from quantize_tool.graph.running import Result, Runner
+from quantize_tool.support.batches import Rows, Sample
+from quantize_tool.support.errors import InputError
+from quantize_tool.training.feeding import Feeder
 
 _CACHE_BYTES = 1 << 30
-
-
-@dataclass
-class Result:
-    """One forward pass: outputs by name, and the values of the operators asked for."""
-
-    outputs: dict[str, Tensor]
-    features: list[Tensor] = field(default_factory=list)
-
-
-class Runner:
-    """Runs a model's current graph in the fastest layout that it allows."""
-
-    def __init__(self, model: QuantizedModel) -> None:
-        self.model = model
-        self._channels_last = suits_channels_last(model)
-
-    def prepare(self, feed: Feed) -> Feed:
-        """A copy, since a model may write to its input."""
-
-        def copied(x: Tensor) -> Tensor:
-            if self._channels_last and x.ndim == 4:
-                return x.to(memory_format=torch.channels_last, copy=True)
-            return x.clone()
-
-        return {name: copied(x) for name, x in feed.items()}
-
-    def __call__(self, feed: Feed, features: tuple[str, ...] = ()) -> Result:
-        names = mode_of(self.model).output_names
-        if not features:
-            return Result(dict(zip(names, run(self.model, self.prepare(feed)), strict=True)))
-        walk = Walk(self.model, self.prepare(feed))
-        # Copies, as the next step may work in place.
-        found = [walk.result(node).clone() for node in walk if op_name(node) in features]
-        return Result(dict(zip(names, walk.outputs, strict=True)), found)
 
 
 class Teacher:

@@ -10,23 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.batches import Batch, Data, Rows
-from quantize_tool.errors import InputError
+from quantize_tool.fitting.calibration import calibrate, calibration_rows
+from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
+from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.seeding import own_randomness
+from quantize_tool.graph.running import Runner
+from quantize_tool.support.batches import Batch, Data, Rows
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.scoring import Score, score
+from quantize_tool.tasks.task import Task
 from quantize_tool.training import distributed
-from quantize_tool.training.anatomy import default_batch_size
-from quantize_tool.training.calibration import calibrate, calibration_rows
 from quantize_tool.training.defaults import choose_schedule
 from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.training.loop import History, Trainer
 from quantize_tool.training.objective import structured
-from quantize_tool.training.scoring import Score, score
-from quantize_tool.training.settings import Listener, Settings
+from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Store
-from quantize_tool.training.synthesis import SyntheticRows, synthesise
-from quantize_tool.training.task import Task
-from quantize_tool.training.teacher import Runner, Teacher
+from quantize_tool.training.teacher import Teacher
 
 #: On fewer rows a count of right answers is too coarse to choose by; the output error is used.
 _ROWS_TO_COUNT = 300

@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 import torch
 
-from quantize_tool.errors import InputError, ValidationError, first_line
-from quantize_tool.graph.calling import Feed
+from quantize_tool.capture.nodes import op_name
+from quantize_tool.capture.signature import Feed
+from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.nodes import op_name
-from quantize_tool.layers import PackedLayer
 from quantize_tool.runtime import reader
-from quantize_tool.runtime.frugal import can_fold, frugal_session
+from quantize_tool.runtime.low_memory import can_fold, frugal_session
 from quantize_tool.runtime.session import release_freed_memory
+from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.replay import (
     Difference,

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantize_tool.errors import ValidationError
-from quantize_tool.layers import PackedLayer
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.support.errors import ValidationError
 
 
 def check_contents(stored: Sequence[PackedLayer], expected: Sequence[PackedLayer]) -> None:

@@ -14,12 +14,12 @@ import onnx
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import ValidationError
-from quantize_tool.graph.calling import Feed
+from quantize_tool.capture.signature import Feed
+from quantize_tool.formats.layers import TAP_SUFFIX
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
-from quantize_tool.layers import TAP_SUFFIX
+from quantize_tool.support.errors import ValidationError
 
 #: A mask's "minus infinity" is often a huge finite number, and would hide every other gap.
 _MASKED = 1e30

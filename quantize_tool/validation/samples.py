@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import ValidationError
-from quantize_tool.graph.calling import Feed, resize
+from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.graph.model import QuantizedModel, run
+from quantize_tool.support.errors import ValidationError
 
 
 class Sample:

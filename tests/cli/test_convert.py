@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from quantize_tool import Recipe, ValidationError
-from quantize_tool.pipeline import converting, fitting
-from quantize_tool.training import budget, defaults, synthesis
+from quantize_tool.api import fitting
+from quantize_tool.api import quantizing as converting
+from quantize_tool.fitting import synthesis
+from quantize_tool.training import budget, defaults
 from quantize_tool.training.settings import Settings
 from tests.trained_models import accuracy, split, trained
 

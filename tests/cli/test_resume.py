@@ -12,8 +12,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from quantize_tool.pipeline import fitting
-from quantize_tool.training import loop, synthesis, tuning
+from quantize_tool.api import fitting
+from quantize_tool.fitting import synthesis
+from quantize_tool.training import loop, tuning
 from tests.trained_models import same_state
 
 LINE = "convert model.pt --data train.npz --val-data test.npz --epochs 3 --seed 4"

@@ -7,8 +7,8 @@ import onnx
 import pytest
 import torch
 
+from quantize_tool.fitting import synthesis
 from quantize_tool.runtime.reader import read_input_shapes
-from quantize_tool.training import synthesis
 
 CODE = """
 from torch import nn

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime import library_path
 
 pytestmark = pytest.mark.deployment

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits, merge_preprocessing
+from quantize_tool.support.errors import InputError
 
 
 @pytest.mark.parametrize(("rows", "message"), [(2**40, "limit for one"), (2**30, "truncated")])

@@ -10,12 +10,12 @@ import typer
 from typer.testing import CliRunner
 
 from quantize_tool.cli.bench import bench
-from quantize_tool.errors import InputError
-from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime.bench import measure
 from quantize_tool.runtime.bench_inputs import choose_shapes, make_feed
 from quantize_tool.runtime.bench_profile import profile
 from quantize_tool.runtime.library import find_library
+from quantize_tool.support.errors import InputError
 from tests.layer_models import random_layer, single_layer_model
 
 TEXT_MODEL = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 20]>

@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from quantize_tool.errors import InputError
 from quantize_tool.runtime import open_session, read_layers
+from quantize_tool.support.errors import InputError
 from tests.layer_models import random_layer, single_layer_model
 
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 import quantize_tool as qt
+from quantize_tool.tasks.task import Task
 from quantize_tool.training import defaults
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.optimizer import typical_magnitude
 from quantize_tool.training.settings import Settings
-from quantize_tool.training.task import Task
 from tests.trained_models import trained
 
 

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.batches import Batch, TensorRows
-from quantize_tool.training.feeding import Feeder, Sample, hold_out
+from quantize_tool.support.batches import Batch, Sample, TensorRows
+from quantize_tool.training.feeding import Feeder, hold_out
 from quantize_tool.training.teacher import Teacher
 from tests.conversion_checks import Net
 from tests.trained_models import split, trained

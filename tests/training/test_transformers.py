@@ -7,7 +7,8 @@ from transformers import (
 )
 
 import quantize_tool as qt
-from quantize_tool.training import defaults, synthesis
+from quantize_tool.fitting import synthesis
+from quantize_tool.training import defaults
 
 
 def test_padded_batches_of_any_length_are_distilled():

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.training import defaults, synthesis
+from quantize_tool.fitting import synthesis
+from quantize_tool.training import defaults
 from sample_models.mlp import MLP
 from tests.trained_models import accuracy, loader, same_state, split, trained
 

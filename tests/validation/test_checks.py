@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.runtime import frugal
+from quantize_tool.runtime import low_memory as frugal
 from quantize_tool.runtime.session import create_session
 from quantize_tool.validation import checks, rounding
 from quantize_tool.validation.replay import difference

@@ -11,12 +11,12 @@ from numpy.lib import format as npy
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import SPLIT_NAMES, DataOptions, preferred_split
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
 from quantize_tool.inputs.messages import Notify, explained, some
 from quantize_tool.inputs.tensor_files import read_tensor_file
+from quantize_tool.support.errors import InputError
 
 
 def read_arrays(

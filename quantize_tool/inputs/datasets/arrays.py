@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantize_tool.batches import LABEL_KEYS, Batch, Rows, TensorRows
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import with_labels
@@ -17,6 +15,8 @@ from quantize_tool.inputs.datasets.layout import arrange_axes
 from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, white_level
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.support.batches import LABEL_KEYS, Batch, Rows, TensorRows
+from quantize_tool.support.errors import InputError
 
 _INPUT_KEYS = ("x", "inputs", "input", "images", "image", "data", "features")
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.support.errors import InputError
 
 
 def index_labels(

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.delimited import Record
 from quantize_tool.inputs.datasets.numbers import Column, is_missing, looks_numeric
 from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.support.errors import InputError
 
 _MAX_TITLE_ROWS = 20
 _SAMPLE_ROWS = 200

@@ -10,9 +10,9 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.support.errors import InputError
 
 #: The comma is last because it also occurs inside the numbers and text of the others' files.
 _DELIMITERS = "\t;|,"

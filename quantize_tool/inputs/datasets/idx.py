@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN
 from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.support.errors import InputError
 
 _IMAGES_FILE = re.compile(r"images([-.])idx\d(?=-ubyte(\.gz)?$)", re.IGNORECASE)
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

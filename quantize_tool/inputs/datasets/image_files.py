@@ -10,14 +10,14 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from quantize_tool.batches import Batch, Rows
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.layout import arrange_axes
 from quantize_tool.inputs.datasets.pixels import standard_layout
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.messages import explained
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch, Rows
+from quantize_tool.support.errors import InputError
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import with_labels
@@ -22,6 +21,7 @@ from quantize_tool.inputs.datasets.source import (
 )
 from quantize_tool.inputs.messages import Notify, some
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.errors import InputError
 
 _HASHED_IMAGES = 64
 

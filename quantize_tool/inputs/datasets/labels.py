@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantize_tool.batches import IGNORED_LABEL, Batch, Data, Rows, as_batch
-from quantize_tool.errors import InputError
+from quantize_tool.support.batches import IGNORED_LABEL, Batch, Data, Rows, as_batch
+from quantize_tool.support.errors import InputError
 
 #: Rows read to decide the task when the labels cannot be had without the inputs.
 _SAMPLE_ROWS = 64

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.array_files import read_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
 from quantize_tool.inputs.datasets.idx import find_idx_images, is_idx_images, read_idx_pair
@@ -20,6 +19,7 @@ from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
 from quantize_tool.inputs.user_code import names_python_file
+from quantize_tool.support.errors import InputError
 
 
 def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -> LoadedData:

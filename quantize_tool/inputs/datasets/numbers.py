@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.support.errors import InputError
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"}
 _FAILED_CALCULATION = re.compile(r"(?i:[-+]?inf(inity)?)|#[A-Z/0]+[!?]")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantize_tool.batches import Batch, Rows
 from quantize_tool.inputs.datasets.layout import MAX_IMAGE_CHANNELS, image_channels
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch, Rows
 
 
 def white_level(values: Tensor, options: DataOptions) -> int | None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from quantize_tool.batches import Data
 from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Data
 
 Split = Literal["train", "val", "test"]
 _TRAIN, _VAL, _TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")

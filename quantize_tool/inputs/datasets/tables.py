@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from quantize_tool.batches import LABEL_KEYS
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
 from quantize_tool.inputs.datasets.class_names import index_labels, unify_spellings
 from quantize_tool.inputs.datasets.columns import Table, find_table
@@ -19,6 +17,8 @@ from quantize_tool.inputs.datasets.numbers import Column, looks_numeric, read_nu
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.datasets.text import TextRows
 from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.support.batches import LABEL_KEYS
+from quantize_tool.support.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _LABEL_NAMES = (*(key for key in LABEL_KEYS if key != "y"), "class", "sentiment")

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from quantize_tool.batches import Batch, Rows
 from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.support.batches import Batch, Rows
 
 
 class TextRows(Rows):

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantize_tool.batches import Batch
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.array_files import name_arrays
 from quantize_tool.inputs.datasets.arrays import assign_roles, check_finite, is_positional, widened
 from quantize_tool.inputs.datasets.layout import arrange_axes
@@ -15,6 +13,8 @@ from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.messages import Notify, some
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import InputError
 
 
 class BatchCleaner:

@@ -7,8 +7,6 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from quantize_tool.batches import Batch, Data, Rows
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.datasets.source import (
     DataOptions,
     LoadedData,
@@ -18,7 +16,9 @@ from quantize_tool.inputs.datasets.source import (
 from quantize_tool.inputs.datasets.user_batches import BatchCleaner
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.inputs.user_code import import_object
-from quantize_tool.seeding import own_randomness
+from quantize_tool.support.batches import Batch, Data, Rows
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import own_randomness
 
 _READ_FIX = "Each item must be tensors, arrays or numbers of one shape; images need ToTensor()."
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import load_timm, load_torchvision
 from quantize_tool.inputs.user_code import UserObject
+from quantize_tool.support.errors import InputError
 
 
 def load_library_model(

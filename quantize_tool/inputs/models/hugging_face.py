@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.file_kinds import file_kind
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained, some
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import DOWNLOAD_FIX, import_library
+from quantize_tool.support.errors import InputError
 
 
 def load_hugging_face(

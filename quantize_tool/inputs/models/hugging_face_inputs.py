@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from quantize_tool.batches import Batch
-from quantize_tool.errors import first_line
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import example_images
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import first_line
 
 _EXAMPLE_TOKENS = 16
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}

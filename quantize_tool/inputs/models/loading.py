@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify, explained, some
@@ -18,6 +17,7 @@ from quantize_tool.inputs.models.source import LoadedModel, ModelSource, names_l
 from quantize_tool.inputs.models.state_dicts import find_weights, load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
+from quantize_tool.support.errors import InputError
 
 _PASS_THE_ORIGINAL = "Pass the PyTorch model that it was made from"
 _FIXES = {

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from quantize_tool.batches import Batch
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import TRUST_FIX, explained
 from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import InputError
 
 
 def load_program(path: Path, *, trust: bool) -> LoadedModel:

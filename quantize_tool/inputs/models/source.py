@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from quantize_tool.batches import Batch
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import InputError
 
 _LOWER_CASE_LITERALS = {"true": True, "false": False, "null": None}
 

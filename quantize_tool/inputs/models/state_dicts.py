@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.support.errors import InputError
 
 #: In order of preference, where a checkpoint has more than one.
 _WEIGHT_KEYS = (

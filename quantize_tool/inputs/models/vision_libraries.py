@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from quantize_tool.batches import Batch
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import explained, some
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import InputError
 
 DOWNLOAD_FIX = "Check the name, any --model-arg, and the network connection."
 _DEFAULT_SIDE = 224

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import TRUST_FIX
+from quantize_tool.support.errors import InputError
 
 _BREAKS_OUT_OF_QUOTES = re.compile(r"""["'\\\r\n]""")
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch._weights_only_unpickler import _get_allowed_globals
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
 from quantize_tool.inputs.pickles.attribute_names import check_attribute_names
@@ -19,6 +18,7 @@ from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
 from quantize_tool.inputs.pickles.scan import Scan, scan_checkpoint
 from quantize_tool.inputs.trust import is_module_class
 from quantize_tool.inputs.user_code import add_to_path
+from quantize_tool.support.errors import InputError
 
 
 @dataclass(frozen=True)

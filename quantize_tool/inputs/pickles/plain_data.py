@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs.messages import TRUST_FIX
+from quantize_tool.support.errors import InputError
 
 _TENSOR_FUNCTIONS = (
     *("celu", "elu", "gelu", "glu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh"),

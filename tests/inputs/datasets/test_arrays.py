@@ -7,8 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import ImagePreprocessing
+from quantize_tool.support.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
 X = PIXELS.astype(np.float32) / 255

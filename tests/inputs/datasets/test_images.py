@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import ImagePreprocessing, merge_preprocessing
+from quantize_tool.support.errors import InputError
 
 GREY = np.random.default_rng(0).integers(0, 256, (4, 6), dtype=np.uint8)
 CLEAN = Image.fromarray(GREY).convert("RGB")

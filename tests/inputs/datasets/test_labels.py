@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from quantize_tool.batches import Batch, TensorRows, in_order
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import conform_labels
 from quantize_tool.inputs.datasets.labels import LabelledRows
+from quantize_tool.support.batches import Batch, TensorRows, in_order
+from quantize_tool.support.errors import InputError
 
 CLASSES = torch.tensor([2, 0, 1, 2])
 TARGETS = torch.rand(4, 3)

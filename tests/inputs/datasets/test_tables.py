@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 CLEAN = "a,b,label\n1.5,-2,0\n0.25,1000,1\n3,4.5,1\n"
 ROWS = CLEAN.partition("\n")[2]

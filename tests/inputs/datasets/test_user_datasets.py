@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from quantize_tool.batches import Rows, in_order
-from quantize_tool.errors import InputError
+from quantize_tool.support.batches import Rows, in_order
+from quantize_tool.support.errors import InputError
 
 CODE = """
 import torch

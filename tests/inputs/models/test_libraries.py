@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 timm = pytest.importorskip("timm")
 torchvision = pytest.importorskip("torchvision")

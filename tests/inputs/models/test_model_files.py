@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.errors import InputError
 from quantize_tool.inputs import ModelSource, build_architecture, parse_model_arguments
+from quantize_tool.support.errors import InputError
 
 X = torch.randn(5, 4)
 

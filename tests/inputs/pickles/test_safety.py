@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import nn
 
-from quantize_tool.errors import InputError
+from quantize_tool.support.errors import InputError
 
 
 class Calls:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnxruntime import InferenceSession
 
-from quantize_tool.layers import KERNEL_DOMAIN
+from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime import library_path
 from quantize_tool.runtime.session import create_session, session_options
 from tests.layer_models import single_layer_model

@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from quantize_tool.layers import KERNEL_DOMAIN
-from quantize_tool.packing import pack
+from quantize_tool.formats.layers import KERNEL_DOMAIN
+from quantize_tool.formats.packing import pack
 from tests.layer_models import random_layer, single_layer_model
 from tests.runtime.kernels.sessions import (
     ENCODINGS,

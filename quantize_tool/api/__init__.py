@@ -1,0 +1,1 @@
+"""The public calls, and the jobs behind the commands."""

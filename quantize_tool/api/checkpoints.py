@@ -1,0 +1,152 @@
+"""Checkpoints: a safetensors file with a JSON plan in its header. See docs/formats.md."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from quantize_tool.capture.capture import Capture, capture
+from quantize_tool.capture.nodes import arguments, op_name
+from quantize_tool.capture.signature import Bound, InputSpec
+from quantize_tool.capture.structure import Slot, map_leaves
+from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
+from quantize_tool.graph.model import QuantizedModel, copy_state
+from quantize_tool.graph.plan import Choice
+from quantize_tool.support.errors import InputError, first_line
+
+CHECKPOINT_VERSION = 1
+_ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
+_ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
+_ADVICE = "Give the architecture that was converted, with the same constructor arguments."
+
+
+@dataclass(frozen=True)
+class Header:
+    inputs: tuple[InputSpec, ...]
+    #: The forward arguments by name; `{"tensor": NAME}` marks the place of an input.
+    arguments: dict[str, Any]
+    plan: dict[str, Choice]
+    metadata: dict[str, Any]
+    #: What tensor shapes do not tell of an architecture: activations, strides and the like.
+    operators: frozenset[str]
+    #: The layers whose scales and thresholds follow the weights, instead of the stored values.
+    tracking: frozenset[str]
+
+
+def save(model: QuantizedModel, path: StrPath) -> None:
+    """Write a checkpoint that `load` and `quantize-tool export` read. It holds no pickle."""
+    if not isinstance(model, QuantizedModel):
+        raise InputError("Only a converted model can be saved. Call quantize_tool.convert first.")
+    quantization = model.quantization
+
+    def encode(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Slot | int | float | str | None):
+            raise InputError(f"Cannot store the argument {name}. Pass a number, string or tensor.")
+        return {"tensor": leaf.name} if isinstance(leaf, Slot) else leaf
+
+    header = {
+        "checkpoint_version": CHECKPOINT_VERSION,
+        "inputs": [asdict(spec) for spec in quantization.capture.inputs],
+        "arguments": map_leaves(encode, quantization.capture.calling.arguments),
+        "plan": {name: asdict(choice) for name, choice in quantization.plan.items()},
+        # For readers that do not have the architecture.
+        "weights": {
+            name: {
+                "tensor": site.parameter,
+                "channel_axis": site.channel_axis,
+                "computed": site.computed,
+            }
+            for name, site in quantization.capture.sites.items()
+            if name in quantization.plan
+        },
+        "tracking": [
+            name
+            for name in quantization.quantized_sites
+            if quantization.weight_quantizer(name).tracking
+        ],
+        "operators": sorted(_operators(quantization.capture)),
+        "metadata": quantization.metadata,
+    }
+    write_tensors(path, model.state_dict(), header)
+
+
+def read_header(path: StrPath) -> Header:
+    fix = "Give the .safetensors file that `convert` or `save` wrote."
+    header = read_json_header(path, "checkpoint", CHECKPOINT_VERSION, fix)
+    try:
+        inputs = [
+            InputSpec(
+                **spec | {key: tuple(spec[key]) for key in ("shape", "dynamic", "statistics")}
+            )
+            for spec in header["inputs"]
+        ]
+        plan = {name: Choice(**choice) for name, choice in header["plan"].items()}
+        operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
+        metadata = dict(header["metadata"])
+        return Header(tuple(inputs), header["arguments"], plan, metadata, operators, tracking)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: StrPath, error: Exception) -> InputError:
+    return InputError(f"The plan in {path} is damaged ({first_line(error)}). Save the model again.")
+
+
+def _operators(captured: Capture) -> set[str]:
+    """Coarse on purpose: a newer release of the model's library must still give the same."""
+    found = set()
+    for node in captured.evaluation.trace.module.graph.nodes:
+        name, named = op_name(node), arguments(node)
+        if name in _ACTIVATIONS:
+            # Libraries write this form of GELU now as one operator, now as a formula.
+            found.add("tanh" if named.get("approximate") == "tanh" else name)
+        elif name.startswith("conv") and "dilation" in named:
+            sizes = {key: named[key] for key in ("stride", "padding", "dilation")}
+            found.add(f"convolution {' '.join(f'{key}={size}' for key, size in sizes.items())}")
+    return found
+
+
+def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, dict) and value.keys() == {"tensor"} and isinstance(value["tensor"], str):
+        return tensors[value["tensor"]]
+    if isinstance(value, dict):
+        return {key: _example(item, tensors) for key, item in value.items()}
+    return tuple(_example(item, tensors) for item in value) if isinstance(value, list) else value
+
+
+def load(path: StrPath, model: nn.Module) -> QuantizedModel:
+    """The saved quantized model. `model` gives the architecture; its weights are not used."""
+    header = read_header(path)
+    if isinstance(model, QuantizedModel):
+        raise InputError("`load` takes the float model as the architecture, not a converted one.")
+    generator = torch.Generator().manual_seed(0)
+    try:
+        tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}
+        example = Bound(_example(header.arguments, tensors))
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise _damaged(path, error) from error
+    try:
+        captured, state = capture(model, example)
+    except InputError as error:
+        raise InputError(f"{path} does not fit the model. {error} {_ADVICE}") from error
+    if unknown := sorted(header.plan.keys() - captured.sites.keys()):
+        raise InputError(f"{path} has a layer {unknown[0]} that the model lacks. {_ADVICE}")
+    # The made-up example must not replace what is known of the real one.
+    inputs = zip(captured.inputs, header.inputs, strict=True)
+    specs = tuple(replace(found, statistics=saved.statistics) for found, saved in inputs)
+    loaded = QuantizedModel(replace(captured, inputs=specs), copy_state(state), header.plan).eval()
+    try:
+        loaded.load_state_dict(safetensors.torch.load_file(path))
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()[:300]
+        raise InputError(f"{path} does not fit the model. {detail} {_ADVICE}") from error
+    if differing := sorted(header.operators ^ _operators(captured)):
+        owner = "the checkpoint" if differing[0] in header.operators else "the model"
+        raise InputError(f"{path} does not fit: only {owner} uses {differing[0]}. {_ADVICE}")
+    for name in loaded.quantization.quantized_sites:
+        loaded.quantization.weight_quantizer(name).tracking = name in header.tracking
+    loaded.quantization.metadata = header.metadata
+    return loaded

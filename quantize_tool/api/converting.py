@@ -1,0 +1,66 @@
+"""`convert`: a float model in, a quantized copy out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantize_tool.capture.capture import capture
+from quantize_tool.graph.conversion import build
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.plan import make_plan
+from quantize_tool.schemes.presets import Scheme
+from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.support.errors import InputError
+
+
+def combine_choices(
+    recipe: Recipe | None,
+    scheme: str | Scheme | None,
+    activations: str | None,
+    keep: Sequence[str],
+    quantize_all: bool,
+) -> Recipe:
+    """One recipe from a recipe and the separate options, which win over its top-level keys."""
+    recipe = recipe or Recipe()
+    if not isinstance(recipe, Recipe):
+        raise InputError("`recipe` takes a Recipe. Read a file with Recipe.load(path).")
+    return replace(
+        recipe,
+        scheme=scheme.register().name if isinstance(scheme, Scheme) else scheme or recipe.scheme,
+        activations=activations or recipe.activations,
+        quantize_all=quantize_all or recipe.quantize_all,
+    ).keeping([keep] if isinstance(keep, str) else keep)
+
+
+@torch.inference_mode(False)
+def convert(
+    model: nn.Module,
+    example_inputs: Any,
+    scheme: str | Scheme | None = None,
+    *,
+    activations: str | None = None,
+    keep: Sequence[str] = (),
+    quantize_all: bool = False,
+    recipe: Recipe | None = None,
+) -> QuantizedModel:
+    """A copy of `model` with straight-through quantizers, in the same train or eval mode.
+
+    Args:
+        model: The trained float model, which is left as it is.
+        example_inputs: A tuple of forward's arguments, or a dict of them by name, with any batch
+            size. It sets the first activation ranges, so real data serves best.
+        scheme: ttq (the default), twn, bitnet, tnn, binary, xnor, int8 or a Scheme of your own.
+        activations: float, int8, ternary, binary, step or topk:K; by default the scheme's.
+        keep: Layers to keep at 8 bits (`"GLOB"`) or in float (`"GLOB=float"`).
+        quantize_all: Apply the scheme to the first and last layers too.
+        recipe: Choices for single layers.
+    """
+    if isinstance(model, QuantizedModel):
+        raise InputError("The model is already converted. Pass the original float model.")
+    recipe = combine_choices(recipe, scheme, activations, keep, quantize_all)
+    captured, state = capture(model, example_inputs)
+    plan = make_plan(captured, recipe)
+    return build(captured, state, plan, captured.calling.feed(example_inputs)).train(model.training)

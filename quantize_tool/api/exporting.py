@@ -1,0 +1,177 @@
+"""Export with validation: the steps that `export`, `validate` and the command share."""
+
+import copy
+import glob
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from quantize_tool.capture.batch_axis import with_rows
+from quantize_tool.capture.capture import capture
+from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.tracing import FreeAxes
+from quantize_tool.graph.conversion import build, evaluating
+from quantize_tool.graph.model import QuantizedModel, check_feed
+from quantize_tool.graph.plan import Choice
+from quantize_tool.lowering.lowering import Lowered, lower
+from quantize_tool.runtime.reader import stored_files
+from quantize_tool.runtime.session import release_freed_memory
+from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.support.files import check_writable, replacing
+from quantize_tool.targets import writing
+from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+
+#: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
+_PUBLISHED = ("class_names", "preprocessing")
+#: One file takes two more copies of the weights in memory to write, and external data none.
+_BASELINE_FILE_LIMIT = 100_000_000
+
+
+def export(
+    model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], *, target: str = "portable"
+) -> Validation:
+    """Write one ONNX file with packed weights and a dynamic batch, and validate it.
+
+    `model` comes from `convert`, or is built with `quantize_tool.nn` layers. A file that fails
+    validation raises ValidationError and is not kept; an earlier file at `path` then stays.
+    The result's `notes`, such as input sizes that the file fixes, are also issued as warnings.
+    """
+    validation = export_quietly(model, example_inputs, Path(path), target)
+    for note in validation.notes:
+        warnings.warn(note, stacklevel=2)
+    return validation
+
+
+def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
+    """For the command, which prints the notes itself."""
+    writing.check_target(target)
+    check_writable(path)
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        validation = export_feed(quantized, _feed(quantized, example_inputs), path, target)
+    release_freed_memory()
+    return validation
+
+
+def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Validation:
+    """Check an exported file against the model. A mismatch raises ValidationError."""
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        feed = _feed(quantized, example_inputs)
+        return validate_file(Path(path), quantized, feed, lower(quantized).layers)
+
+
+def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> Validation:
+    """The model must be on the CPU and in eval mode."""
+    lowered = lower(model)
+    facts = model.quantization.metadata
+    metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
+    stale = _earlier_data(path)
+    *preferred, fallback = _axis_choices(model)
+
+    def attempt(free: FreeAxes) -> Validation:
+        with replacing(path) as draft:
+            writing.save(_to_onnx(model, lowered, feed, free, target, metadata), draft, path.name)
+            validation = validate_file(draft, model, feed, lowered.layers)
+        for file in set(stale) - set(stored_files(path) if stale else ()):
+            file.unlink(missing_ok=True)
+        return validation
+
+    causes = []
+    for free in preferred:
+        try:
+            return attempt(free)
+        except (InputError, ValidationError) as error:
+            # Some operators, such as adaptive pooling, export only at a fixed size.
+            causes.append(f"The export with free sizes was given up: {error}")
+    validation = attempt(fallback)
+    return replace(validation, notes=(*validation.notes, *causes))
+
+
+def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
+    """The float model through the same exporter, as the baseline for size and speed.
+
+    A large one gets external data beside `path`, so give it a folder of its own.
+    """
+    lowered = lower(model)
+    *preferred, fallback = _axis_choices(model)
+    for free in (*preferred, fallback):
+        try:
+            onnx_model = _to_onnx(model, lowered, feed, free, "portable", {})
+            return writing.save(onnx_model, path, path.name, _BASELINE_FILE_LIMIT)
+        except InputError:
+            if free is fallback:
+                raise
+
+
+def _to_onnx(
+    model: QuantizedModel,
+    lowered: Lowered,
+    feed: Feed,
+    free: FreeAxes,
+    target: str,
+    metadata: dict[str, Any],
+) -> ir.Model:
+    names = model.quantization.capture.evaluation.output_names
+    return writing.to_onnx(lowered, _export_feed(model, feed), free, names, target, metadata)
+
+
+def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
+    specs, axes = model.quantization.capture.inputs, model.quantization.capture.batch_axes
+    everything = {spec.name: list(spec.dynamic) for spec in specs}
+    batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
+    return [everything] if everything == batch_only else [everything, batch_only]
+
+
+def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
+    """With two rows, since export fixes an axis of size 1."""
+    return with_rows(feed, model.quantization.capture.batch_axes, 2)
+
+
+def _earlier_data(path: Path) -> list[Path]:
+    """External data of ours that the file about to be replaced refers to."""
+    ours = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
+    try:
+        return [file for file in stored_files(path) if file in ours] if ours else []
+    except QuantizeError:
+        return []
+
+
+def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
+    captured = model.quantization.capture
+    feed = captured.calling.feed(example_inputs)
+    check_feed(model, feed)
+    feed = with_rows(feed, captured.batch_axes, min(captured.rows_in(feed), max(BATCH_SIZES)))
+    return {
+        spec.name: feed[spec.name].detach().to("cpu", getattr(torch, spec.dtype))
+        for spec in captured.inputs
+    }
+
+
+def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
+    if isinstance(model, QuantizedModel):
+        return model
+    captured, state = capture(model, example_inputs, trainable=False)
+    own = captured.own_quantizers
+    plan = {
+        n: Choice(own[s.parameter].scheme) for n, s in captured.sites.items() if s.parameter in own
+    }
+    is_ours = (type(module).__module__.startswith("quantize_tool.nn") for module in model.modules())
+    if not plan and not any(is_ours):
+        raise InputError("The model is not quantized. Call quantize_tool.convert on it first.")
+    return build(captured, state, plan, captured.calling.feed(example_inputs))
+
+
+@contextmanager
+def _on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
+    floats = (p for p in model.parameters() if p.is_floating_point())
+    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
+        model = copy.deepcopy(model).to("cpu", torch.float32)
+    with evaluating(model):
+        yield model

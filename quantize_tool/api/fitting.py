@@ -1,0 +1,164 @@
+"""The middle of `convert`: from a captured float model to a tuned quantized one."""
+
+import hashlib
+import math
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantize_tool.api.exporting import export_quietly
+from quantize_tool.api.loading import Subject
+from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.graph.conversion import build
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.plan import Plan
+from quantize_tool.support.batches import Data, Rows, SubsetRows
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.training import distributed
+from quantize_tool.training.budget import Search
+from quantize_tool.training.feeding import Feeder, hold_out
+from quantize_tool.training.loop import History
+from quantize_tool.training.settings import Settings
+from quantize_tool.training.store import Store
+from quantize_tool.training.teacher import Teacher
+from quantize_tool.training.tuning import Tuner
+
+#: The final export, the float baseline and their measurement, in trial exports.
+_CLOSING_COST = 2.5
+_TRAINING_ROWS_TO_SCORE = 1000
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The flags that say how the model is tuned."""
+
+    settings: Settings
+    device: torch.device
+    plain_rounding: bool = False
+    max_drop: float | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: QuantizedModel
+    history: History
+    #: The best rows to score on when there is no --eval-data, and what they are in words.
+    rows: Data | None = None
+    rows_name: str = ""
+
+
+def fit(
+    subject: Subject, plan: Plan, effort: Effort, target: str, store: Store, listener: Listener
+) -> Fitted:
+    feed = subject.captured.calling.feed(subject.example)
+    model = build(subject.captured, subject.state, plan, feed)
+    if effort.plain_rounding:
+        return Fitted(model, History(), _first_rows(subject.rows("--data")), "training rows")
+    store.open(_identity(subject, plan, effort), effort.resume, listener)
+    closing = _CLOSING_COST * _trial_export(model, subject, target, listener)
+    if effort.settings.deadline < math.inf:
+        closing += _scoring_seconds(subject)
+    settings = replace(effort.settings, deadline=effort.settings.deadline - closing)
+    if settings.deadline < time.monotonic():
+        raise InputError(
+            f"--time-limit leaves no time to tune: exporting and checking this model take about "
+            f"{closing:.0f} s on their own. Allow more, or use --plain-rounding."
+        )
+    model.to(effort.device)
+    data, validation = subject.rows("--data"), subject.rows("--val-data")
+    tuner = Tuner.prepare(model, subject.loaded.module, data, validation, settings, listener, store)
+    if effort.max_drop is not None and tuner.held_out is None:
+        tuner.data, tuner.held_out = hold_out(tuner.data, settings.seed)
+    rows = _first_rows(tuner.data) if tuner.held_out is None else tuner.held_out
+    rows_name = "training rows" if tuner.held_out is None else "held-out training rows"
+    if validation is not None or data is None:
+        rows_name = "synthetic inputs" if validation is None else "--val-data rows"
+    if effort.max_drop is None:
+        history = tuner.tune(model)
+        return Fitted(model.cpu(), history, rows, rows_name)
+    if validation is None:
+        listener.note(
+            f"Without --val-data, --max-drop is judged on {rows_name}"
+            + (", which the float model has seen." if data is not None else ".")
+        )
+    assert rows is not None
+    del model
+
+    def build_on_device(chosen: Plan) -> QuantizedModel:
+        return build(subject.captured, subject.state, chosen, feed).to(effort.device)
+
+    found = Search(tuner, build_on_device, rows, effort.max_drop).run(plan)
+    return Fitted(found.model.cpu(), found.history, rows, rows_name)
+
+
+def _first_rows(data: Data | None) -> Data | None:
+    if not isinstance(data, Rows):
+        return data
+    return SubsetRows(data, range(0, len(data), -(-len(data) // _TRAINING_ROWS_TO_SCORE)))
+
+
+def _trial_export(
+    model: QuantizedModel, subject: Subject, target: str, listener: Listener
+) -> float:
+    """So that an unsupported operator costs seconds, not hours. Returns how long it took."""
+    started = time.monotonic()
+    listener.progress("Trying the export", 0)
+    if distributed.rank() == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            export_quietly(model, subject.example, Path(folder, "trial.onnx"), target)
+    listener.progress("Trying the export", 1)
+    return distributed.largest([time.monotonic() - started])[0]
+
+
+def _scoring_seconds(subject: Subject) -> float:
+    """About how long the closing score takes: the float model and the file each see every row."""
+    data = subject.rows("--eval-data") or subject.rows("--val-data")
+    if data is None:
+        return 0
+    reference = subject.reference
+    feeder, teacher = Feeder(reference, data, default_batch_size(reference)), Teacher(reference)
+    with own_randomness(0):
+        teacher(feeder.first)  # The first call also allocates memory.
+        started, rows = time.monotonic(), 0
+        for sample in feeder.some(2 * feeder.batch_size, 0):
+            teacher(sample)
+            rows += len(sample)
+        return distributed.largest([2 * (time.monotonic() - started) * feeder.row_count / rows])[0]
+
+
+def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
+    """Everything that decides the result, under the names by which a user knows it."""
+    digest = hashlib.sha256()
+    for tensor in subject.state.values():
+        digest.update(tensor.detach().contiguous().numpy().tobytes())
+    settings, sources = effort.settings, subject.sources
+    data = {role: subject.data.get(role) for role in ("--data", "--val-data")}
+    return {
+        "the model's checksum": digest.hexdigest()[:16],
+        **{f"the checksum of {role}": found and found.fingerprint for role, found in data.items()},
+        "the preprocessing": subject.metadata["preprocessing"],
+        "the input shape": [spec.shape[1:] for spec in subject.captured.inputs],
+        **{
+            f"the scheme of layer {name}": f"{c.weights}/{c.activations}"
+            for name, c in plan.items()
+        },
+        "--model-arg": sorted(sources.model_arguments),
+        "--label-column": sources.label_column,
+        "--text-column": sources.text_column,
+        "--max-length": sources.max_length,
+        "--epochs": settings.epochs,
+        "--lr": settings.learning_rate,
+        "--batch-size": settings.batch_size,
+        "--seed": settings.seed,
+        "--precision": settings.precision,
+        "--accumulate": settings.accumulate,
+        "--max-drop": effort.max_drop,
+        "the number of processes": distributed.world_size(),
+    }

@@ -1,0 +1,199 @@
+"""Load what a command works on: the model, its data, and an example of its inputs."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from quantize_tool import inputs
+from quantize_tool.api.shapes import (
+    Convolution,
+    example_from_flags,
+    infer_example,
+    parse_shape,
+)
+from quantize_tool.capture.capture import Capture, capture
+from quantize_tool.graph.model import QuantizedModel, float_view, run
+from quantize_tool.support.batches import Batch, Data, in_order
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.task import main_output_name
+from quantize_tool.training.feeding import Feeder
+
+_EXAMPLE_ROWS = 8
+Role = Literal["--data", "--val-data", "--eval-data"]
+_SPLITS: dict[Role, inputs.Split] = {"--data": "train", "--val-data": "val", "--eval-data": "test"}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The flags that say where the model and the data come from."""
+
+    model: str
+    definition: str | None = None
+    model_arguments: Sequence[str] = ()
+    trust: bool = False
+    input_shapes: Sequence[str] = ()
+    data: dict[Role, str | None] = field(default_factory=dict)
+    resize: Sequence[int] | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    max_length: int = 128
+    label_column: str | None = None
+    text_column: str | None = None
+    batch_size: int | None = None
+
+    def model_source(self) -> inputs.ModelSource:
+        arguments = inputs.parse_model_arguments(self.model_arguments)
+        return inputs.ModelSource(self.model, self.definition, arguments)
+
+
+@dataclass
+class Subject:
+    """A captured float model with its data, whose labels are checked against its output."""
+
+    sources: Sources
+    loaded: inputs.LoadedModel
+    captured: Capture
+    state: dict[str, torch.Tensor]
+    example: Batch
+    data: dict[Role, inputs.LoadedData]
+    metadata: dict[str, Any]
+
+    @property
+    def reference(self) -> QuantizedModel:
+        return float_view(self.captured, self.state)
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
+
+    def rows(self, role: Role) -> Data | None:
+        return self.data[role].data if role in self.data else None
+
+
+def open_subject(
+    sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool = True
+) -> Subject:
+    preprocessing = inputs.merge_preprocessing(
+        loaded.preprocessing, sources.resize, sources.mean, sources.std
+    )
+    if sources.input_shapes and preprocessing and preprocessing.size and not sources.resize:
+        *_, height, width = (0, *parse_shape(sources.input_shapes[0])[0])
+        preprocessing = replace(preprocessing, size=(height, width))
+    options = replace(_data_options(sources, loaded), preprocessing=preprocessing)
+    data: dict[Role, inputs.LoadedData] = {}
+    for role, spec in sources.data.items():
+        if spec is not None:
+            options = replace(options, split=_SPLITS[role])
+            data[role] = inputs.load_data(spec, options, trust=sources.trust, notify=listener.note)
+            options = replace(options, class_names=options.class_names or data[role].class_names)
+            preprocessing = data[role].preprocessing or preprocessing
+    with own_randomness(0):
+        example = _example(sources, loaded, data, options.required_inputs, listener)
+        captured, state = capture(loaded.module, example, trainable)
+        metadata = {
+            "source": asdict(_absolute(sources.model_source())),
+            "class_names": options.class_names,
+            "preprocessing": preprocessing and asdict(preprocessing),
+        }
+        subject = Subject(sources, loaded, captured, state, example, data, metadata)
+        for role, found in data.items():
+            found.data = _checked(subject.reference, found.data, f"{role} {sources.data[role]}")
+    return subject
+
+
+def _absolute(source: inputs.ModelSource) -> inputs.ModelSource:
+    """So that a checkpoint finds its model from any folder."""
+
+    def resolved(path: str) -> str:
+        return str(Path(path).resolve()) if Path(path).exists() else path
+
+    file, colon, name = (source.definition or "").rpartition(":")
+    definition = f"{resolved(file)}:{name}" if colon and file.endswith(".py") else source.definition
+    return replace(source, path=resolved(source.path), definition=definition)
+
+
+def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOptions:
+    parameters = inspect.signature(loaded.module.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    shape, dtype = parse_shape(sources.input_shapes[0]) if sources.input_shapes else (None, None)
+    first = next(
+        (
+            m
+            for m in loaded.module.modules()
+            if isinstance(m, Convolution | nn.Linear | nn.Embedding)
+        ),
+        None,
+    )
+    return inputs.DataOptions(
+        input_names=tuple(parameter.name for parameter in named) or ("x",),
+        required_inputs=max(1, sum(parameter.default is parameter.empty for parameter in named)),
+        sample_shape=shape and shape[1:],
+        channels=first.in_channels if isinstance(first, Convolution) else None,
+        tokenizer=loaded.tokenizer,
+        class_names=loaded.class_names,
+        max_length=sources.max_length,
+        label_column=sources.label_column,
+        text_column=sources.text_column,
+        batch_size=sources.batch_size or inputs.DataOptions.batch_size,
+        features=first.in_features if isinstance(first, nn.Linear) else None,
+        integer_input=_takes_integers(loaded.module, dtype),
+    )
+
+
+def _takes_integers(model: nn.Module, stated: torch.dtype | None) -> bool | None:
+    if stated is not None:
+        return not stated.is_floating_point
+    return None if any(isinstance(module, nn.Embedding) for module in model.modules()) else False
+
+
+def _example(
+    sources: Sources,
+    loaded: inputs.LoadedModel,
+    data: dict[Role, inputs.LoadedData],
+    input_count: int,
+    listener: Listener,
+) -> Batch:
+    for role, found in data.items():
+        batch = next(in_order(found.data, _EXAMPLE_ROWS, input_count), None)
+        if batch is None:
+            raise InputError(f"{role} {sources.data[role]} has no rows. Check the file.")
+        batch = batch.select(slice(_EXAMPLE_ROWS))
+        if role == "--eval-data":
+            # The example sets activation ranges, and rows kept for scoring must shape nothing.
+            return Batch(
+                tuple(map(_look_alike, batch.args)),
+                {n: _look_alike(x) for n, x in batch.kwargs.items()},
+            )
+        return batch
+    if sources.input_shapes:
+        return Batch(example_from_flags(loaded.module, sources.input_shapes))
+    if loaded.example is not None:
+        return loaded.example
+    example = infer_example(loaded.module)
+    shape = ",".join(map(str, (1, *example.shape[1:])))
+    listener.note(f"Inferred the input shape {shape}. If your inputs differ, give --input-shape.")
+    return Batch((example,))
+
+
+def _look_alike(x: torch.Tensor) -> torch.Tensor:
+    return torch.randn_like(x) if x.is_floating_point() and x.isfinite().all() else x
+
+
+@torch.no_grad()
+def _checked(reference: QuantizedModel, data: Data, name: str) -> Data:
+    try:
+        sample = Feeder(reference, data, _EXAMPLE_ROWS).first
+        outputs = run(reference, {key: x.clone() for key, x in sample.feed.items()})
+    except (InputError, RuntimeError, IndexError) as error:
+        raise InputError(f"{name} does not fit the model. {str(error).splitlines()[0]}") from error
+    names = reference.quantization.capture.evaluation.output_names
+    named = dict(zip(names, outputs, strict=True))
+    main = named[main_output_name(named) or names[0]]
+    return inputs.conform_labels(data, tuple(main.shape[1:]), name)

@@ -1,0 +1,80 @@
+"""Measure an exported file against the float model: quality, size and latency."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.report.outcome import Quality
+from quantize_tool.runtime.low_memory import can_fold, frugal_session
+from quantize_tool.runtime.reader import load_onnx, uses_kernels
+from quantize_tool.runtime.session import create_session
+from quantize_tool.runtime.timing import latencies
+from quantize_tool.support.batches import Sample
+from quantize_tool.support.errors import QuantizeError, first_line
+from quantize_tool.support.listener import Listener
+from quantize_tool.tasks.scoring import Outputs, score
+from quantize_tool.tasks.task import Task
+from quantize_tool.training.teacher import Teacher
+from quantize_tool.validation.replay import run_session
+
+
+def _task(teacher: Teacher, sample: Sample) -> Task:
+    return Task.of(teacher.reference, teacher(sample).outputs, sample.labels)
+
+
+def file_quality(
+    path: Path, reference: QuantizedModel, samples: Iterable[Sample], data: str
+) -> Quality:
+    session = frugal_session(path, path.parent, fold=can_fold(load_onnx(path)))
+    teacher = Teacher(reference)
+    names = reference.quantization.capture.evaluation.output_names
+
+    def predict(sample: Sample) -> Outputs:
+        try:
+            return dict(zip(names, run_session(session, sample.feed).values(), strict=True))
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise QuantizeError(
+                f"{path} does not run on the {data}: {first_line(error)}"
+            ) from error
+
+    rest = iter(samples)
+    first = next(rest)
+    found = score(
+        _task(teacher, first), itertools.chain([first], rest), predict, lambda s: teacher(s).outputs
+    )
+    return Quality(
+        found.measure, found.float_model, found.quantized, found.agreement, found.rows, data
+    )
+
+
+def warn_if_near_chance(
+    reference: QuantizedModel, samples: list[Sample], name: str, listener: Listener
+) -> None:
+    if samples[0].labels is None:
+        return
+    teacher = Teacher(reference)
+    task, outputs = _task(teacher, samples[0]), {id(s): teacher(s).outputs for s in samples}
+    found = score(task, samples, lambda s: outputs[id(s)], lambda s: outputs[id(s)])
+    choices = task.main(outputs[id(samples[0])]).shape[-1] if task.kind == "classes" else 2
+    chance = 0 if task.kind == "values" else 100 / choices
+    if found.float_model < chance + 0.15 * (100 - chance):
+        listener.note(
+            f"The float model's {found.measure} on {name} is {found.float_model:.1f}, near chance "
+            f"({chance:.1f}). The preprocessing or the order of the classes is probably wrong; "
+            "see --resize, --mean and --std."
+        )
+
+
+def time_files(path: Path, float_path: Path, reference_feed: Feed) -> dict[str, float]:
+    """Milliseconds on one thread. Sessions take turns, so that their ratio is fair."""
+    # Unpacking briefly takes three times the weights, so it comes while nothing else is loaded.
+    sessions = {
+        "quantized": create_session(path, threads=1),
+        "float": create_session(float_path, threads=1),
+    }
+    if uses_kernels(load_onnx(path)):
+        sessions["kernels"] = create_session(path, threads=1, kernels=True)
+    feed = {name: x.numpy() for name, x in reference_feed.items()}
+    return {name: 1000 * seconds for name, seconds in latencies(sessions, feed).items()}

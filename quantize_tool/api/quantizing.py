@@ -1,0 +1,216 @@
+"""The `convert` command's job."""
+
+import gc
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantize_tool import inputs
+from quantize_tool.api import checkpoints as checkpoint
+from quantize_tool.api import measuring
+from quantize_tool.api.converting import combine_choices
+from quantize_tool.api.exporting import export_float, export_quietly
+from quantize_tool.api.fitting import Effort, Fitted, fit
+from quantize_tool.api.loading import Sources, Subject, open_subject
+from quantize_tool.api.output_files import Outputs, write_report
+from quantize_tool.capture.batch_axis import with_rows
+from quantize_tool.capture.signature import Feed
+from quantize_tool.fitting.calibration import calibration_rows
+from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.graph.plan import make_plan, recipe_of
+from quantize_tool.report.distributions import distributions
+from quantize_tool.report.layers import summary
+from quantize_tool.report.outcome import Outcome, Quality
+from quantize_tool.runtime.library import MISSING, find_library
+from quantize_tool.runtime.reader import stored_size
+from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.support.batches import Data, Sample
+from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.targets.writing import check_target
+from quantize_tool.training import distributed
+from quantize_tool.training.budget import BudgetMissed
+from quantize_tool.training.feeding import Feeder
+from quantize_tool.training.store import Store
+from quantize_tool.validation.checks import Validation
+
+_NOT_ACCURACY = "No real data was used: the figures come from {} and are not accuracy."
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The flags that say which layer gets which precision."""
+
+    scheme: str | None = None
+    activations: str | None = None
+    keep: tuple[str, ...] = ()
+    quantize_all: bool = False
+    recipe: Path | None = None
+
+    def combined(self) -> Recipe:
+        recipe = Recipe.load(self.recipe) if self.recipe else None
+        return combine_choices(recipe, self.scheme, self.activations, self.keep, self.quantize_all)
+
+
+def load_with_recipe(
+    sources: Sources, choices: Choices, listener: Listener
+) -> tuple[inputs.LoadedModel, Recipe]:
+    if sources.definition is None:
+        choices.combined()  # Fail at once; a --model file may still register the scheme.
+    loaded = inputs.load_model(sources.model_source(), trust=sources.trust, notify=listener.note)
+    return loaded, choices.combined()
+
+
+def convert_job(
+    sources: Sources,
+    choices: Choices,
+    effort: Effort,
+    output: Path | None,
+    target: str,
+    listener: Listener,
+) -> Outcome | None:
+    """None in every process but the first, which alone writes files."""
+    check_target(target)
+    if output is not None:
+        Outputs(output).check([])
+    is_open_search = effort.max_drop is not None and not (choices.scheme or choices.recipe)
+    if is_open_search:
+        choices = replace(choices, scheme="binary")
+    loaded, recipe = load_with_recipe(sources, choices, listener)
+    label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
+    outputs = Outputs(output or loaded.folder / f"{loaded.stem}.{label}.onnx")
+    outputs.check(loaded.files)
+    subject = open_subject(sources, loaded, listener, trainable=not effort.plain_rounding)
+    outputs.check(subject.files)
+    plan = make_plan(subject.captured, recipe)
+    _check_data(subject, listener)
+    store = Store(outputs.state)
+    try:
+        with distributed.process_group(effort.device):
+            fitted = fit(subject, plan, effort, target, store, listener)
+            if distributed.rank():
+                return None
+    except BaseException as error:
+        store.remove(keep_work=not isinstance(error, BudgetMissed))
+        raise
+    fitted.model.quantization.metadata = subject.metadata
+    validation = _publish(fitted, subject, outputs, target, listener)
+    files = {"onnx": outputs.onnx, "checkpoint": outputs.checkpoint, "report": outputs.report}
+    if choices.recipe and outputs.recipe.exists() and choices.recipe.samefile(outputs.recipe):
+        listener.note(f"{outputs.recipe} is an input, so it was left as it is.")
+    else:
+        recipe_of(fitted.model.quantization.plan, recipe).save(outputs.recipe)
+        files["recipe"] = outputs.recipe
+    if not effort.plain_rounding:
+        store.remove()
+    layers, histograms = summary(fitted.model), distributions(fitted.model)
+    notes = (
+        *layers.notes,
+        *validation.notes,
+        *_run_notes(subject, fitted, effort),
+        *([] if find_library() else [MISSING]),
+    )
+    outcome = Outcome(
+        label,
+        layers,
+        validation,
+        {role: str(path) for role, path in files.items()},
+        stored_size(outputs.onnx),
+        notes=notes,
+        losses=tuple(fitted.history.losses),
+    )
+    samples, rows_name = _scoring_rows(subject, fitted)
+    # A big model's copies and sessions do not all fit in memory at once, so each goes when done.
+    del fitted, loaded
+    gc.collect()
+    listener.progress("Measuring", 0)
+    with tempfile.TemporaryDirectory() as folder:
+        quality = _quality(outputs.onnx, subject, samples, rows_name)
+        float_path, feed = Path(folder, "float.onnx"), _one_row(subject)
+        export_float(subject.reference, subject.captured.calling.feed(subject.example), float_path)
+        del subject, samples
+        gc.collect()
+        latency = measuring.time_files(outputs.onnx, float_path, feed)
+        outcome = replace(
+            outcome, quality=quality, float_bytes=stored_size(float_path), latency_ms=latency
+        )
+    listener.progress("Measuring", 1)
+    write_report(outcome, histograms)
+    return outcome
+
+
+def _feeder(subject: Subject, data: Data) -> Feeder:
+    reference = subject.reference
+    return Feeder(reference, data, default_batch_size(reference))
+
+
+def _check_data(subject: Subject, listener: Listener) -> None:
+    rows = min(256, calibration_rows(subject.reference))
+    for role, found in subject.data.items():
+        with own_randomness(0):
+            samples = list(_feeder(subject, found.data).some(rows, 0))
+        measuring.warn_if_near_chance(subject.reference, samples, role, listener)
+
+
+def _publish(
+    fitted: Fitted, subject: Subject, outputs: Outputs, target: str, listener: Listener
+) -> Validation:
+    """The checkpoint is safe before the export starts, and replaces an earlier one only after."""
+    listener.progress("Exporting and validating", 0)
+    outputs.state.mkdir(exist_ok=True)
+    waiting = outputs.state / outputs.checkpoint.name
+    checkpoint.save(fitted.model, waiting)
+    try:
+        validation = export_quietly(fitted.model, subject.example, outputs.onnx, target)
+    except QuantizeError as error:
+        raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
+    waiting.replace(outputs.checkpoint)
+    if not any(outputs.state.iterdir()):
+        outputs.state.rmdir()
+    listener.progress("Exporting and validating", 1)
+    return validation
+
+
+def _run_notes(subject: Subject, fitted: Fitted, effort: Effort) -> list[str]:
+    notes, history = [], fitted.history
+    if not subject.data:
+        notes.append(
+            _NOT_ACCURACY.format("random inputs" if effort.plain_rounding else "synthetic inputs")
+        )
+    if "--data" not in subject.data and not effort.plain_rounding:
+        if subject.data:
+            notes.append("No real data was used for tuning, only synthetic inputs.")
+        notes.append(
+            "A large network can lose all its accuracy without real data. Check it with "
+            "--eval-data, or give a hundred unlabelled rows with --data."
+        )
+    if history.kept_step != len(history.losses):
+        notes.append(
+            f"The state after step {history.kept_step} of {len(history.losses)} scored best on "
+            "the held-out rows, and was kept."
+        )
+    return notes
+
+
+def _scoring_rows(subject: Subject, fitted: Fitted) -> tuple[Iterable[Sample], str]:
+    for role in ("--eval-data", "--val-data"):
+        if (data := subject.rows(role)) is not None:
+            return _feeder(subject, data), f"{role} rows"
+    if fitted.rows is not None:
+        return _feeder(subject, fitted.rows), fitted.rows_name
+    return _feeder(subject, [subject.example]), "random inputs"
+
+
+def _quality(path: Path, subject: Subject, samples: Iterable[Sample], name: str) -> Quality | None:
+    outputs = subject.captured.evaluation.trace.module.graph.output_node().all_input_nodes
+    if not any(node.meta["val"].is_floating_point() for node in outputs):
+        return None
+    with own_randomness(0):
+        return measuring.file_quality(path, subject.reference, samples, name)
+
+
+def _one_row(subject: Subject) -> Feed:
+    feed = subject.captured.calling.feed(subject.example)
+    return with_rows(feed, subject.captured.batch_axes, 1)

@@ -1,0 +1,84 @@
+"""The jobs that start from a checkpoint, and `inspect`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from quantize_tool import inputs
+from quantize_tool.api import checkpoints as checkpoint
+from quantize_tool.api.exporting import export_feed
+from quantize_tool.api.loading import Sources, open_subject
+from quantize_tool.api.output_files import Outputs, write_report
+from quantize_tool.api.quantizing import Choices, load_with_recipe
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.conversion import build
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.plan import make_plan
+from quantize_tool.lowering.lowering import lower
+from quantize_tool.report.distributions import distributions
+from quantize_tool.report.layers import Summary, summary
+from quantize_tool.report.outcome import Outcome
+from quantize_tool.runtime.library import MISSING, find_library
+from quantize_tool.runtime.reader import load_onnx, stored_size
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.listener import Listener
+from quantize_tool.targets.writing import check_target
+from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+
+
+def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
+    stored = checkpoint.read_header(sources.model).metadata.get("source")
+    given = sources.model_source()
+    if stored is None and given.definition is None:
+        raise InputError(f"{sources.model} does not name its model. Add --model FILE.py:NAME.")
+    source = inputs.ModelSource.from_json(stored, given.path) if stored else replace(given, path="")
+    return inputs.vetted_source(source, given, trust=sources.trust, notify=listener.note)
+
+
+def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]:
+    source = _source(sources, listener)
+    architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
+    model = checkpoint.load(sources.model, architecture)
+    generator = torch.Generator().manual_seed(0)
+    return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
+
+
+def export_job(sources: Sources, output: Path | None, target: str, listener: Listener) -> Outcome:
+    check_target(target)
+    path = Path(sources.model)
+    outputs = Outputs(output or path.with_suffix(".onnx"))
+    checkpoint.read_header(path)
+    outputs.check([path], with_checkpoint=False)
+    model, feed = _reopen(sources, listener)
+    validation, layers = export_feed(model, feed, outputs.onnx, target), summary(model)
+    outcome = Outcome(
+        ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
+        layers,
+        validation,
+        {"onnx": str(outputs.onnx), "report": str(outputs.report)},
+        stored_size(outputs.onnx),
+        notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
+    )
+    write_report(outcome, distributions(model))
+    return outcome
+
+
+def validate_job(
+    path: Path, saved: Path | None, sources: Sources, listener: Listener
+) -> Validation:
+    load_onnx(path)
+    saved = saved or path.with_suffix(".safetensors")
+    if not saved.exists():
+        raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")
+    model, feed = _reopen(replace(sources, model=str(saved)), listener)
+    return validate_file(path, model, feed, lower(model).layers)
+
+
+def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summary:
+    loaded, recipe = load_with_recipe(sources, choices, listener)
+    subject = open_subject(sources, loaded, listener)
+    feed = subject.captured.calling.feed(subject.example)
+    return summary(
+        build(subject.captured, subject.state, make_plan(subject.captured, recipe), feed)
+    )

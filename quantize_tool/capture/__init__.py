@@ -1,0 +1,1 @@
+"""From a module to FX graphs, and the weights that they use."""

@@ -1,0 +1,52 @@
+"""Find the parameters that no gradient reaches.
+
+This reads the graph's structure, because a zero-initialised BatchNorm fools a numeric test.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, fx, nn
+
+from quantize_tool.capture.nodes import aliases_of, mutates, op_name, reachable, tensor_of
+from quantize_tool.capture.tracing import Trace
+
+ROUNDING = {"round", "floor", "ceil", "trunc"}
+SIGNS = {"sign", "sgn", "heaviside"}
+CASTS = {"to", "_to_copy", "type_as"}
+_FLAT = ROUNDING | SIGNS | {"detach", "zeros_like", "ones_like", "full_like", "empty_like"}
+_FLAT |= {"rand_like", "randn_like", "new_zeros", "new_ones", "new_full", "new_empty", "bernoulli"}
+#: Their second tensor gives only a type or a shape.
+_FIRST_ONLY = CASTS | {"view_as", "reshape_as", "expand_as"}
+
+
+def differentiable_inputs(node: fx.Node) -> list[fx.Node]:
+    tensor = tensor_of(node)
+    is_discrete = tensor is not None and not (tensor.is_floating_point() or tensor.is_complex())
+    if op_name(node) in _FLAT or is_discrete or isinstance(node.meta.get("val"), torch.SymInt):
+        return []
+    return node.all_input_nodes[:1] if op_name(node) in _FIRST_ONLY else node.all_input_nodes
+
+
+def gradient_sources(node: fx.Node) -> list[fx.Node]:
+    """A write into a view, as in `out[:, t] = h`, passes gradient though its result is unused."""
+    views = aliases_of(node) - {node}
+    writers = [w for view in views for w in view.users if mutates(w) and w.args[0] is view]
+    return [*differentiable_inputs(node), *writers]
+
+
+def reached_nodes(graph: fx.Graph) -> set[fx.Node]:
+    return reachable([graph.output_node()], gradient_sources)
+
+
+def trainable_parameters(trace: Trace, state: Mapping[str, Tensor]) -> dict[fx.Node, str]:
+    return {
+        node: name
+        for node, name in zip(trace.state_nodes, trace.state_names, strict=True)
+        if isinstance(state[name], nn.Parameter) and state[name].requires_grad
+    }
+
+
+def unreached_parameters(trace: Trace, state: Mapping[str, Tensor]) -> dict[fx.Node, str]:
+    reached = reached_nodes(trace.module.graph)
+    return {n: name for n, name in trainable_parameters(trace, state).items() if n not in reached}

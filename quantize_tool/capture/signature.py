@@ -1,0 +1,151 @@
+"""How a model is called: which arguments are tensors, and what such tensors look like."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantize_tool.capture.structure import fill_tensors, map_leaves, take_tensors
+from quantize_tool.support.batches import Batch
+from quantize_tool.support.errors import InputError
+
+#: Tensors by input name, in the order of the model's inputs.
+Feed = dict[str, Tensor]
+
+
+class Bound(dict[str, Any]):
+    """Arguments already matched to their names, `*args` included, as a checkpoint stores them."""
+
+
+def split_example(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and keyword arguments from a tensor, a tuple or a dict."""
+    if isinstance(example, Batch):
+        return example.args, dict(example.kwargs)
+    if isinstance(example, Tensor):
+        return (example,), {}
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    raise InputError(
+        f"Example inputs of type {type(example).__name__} cannot be used. Pass a tuple of "
+        "tensors, or a dict named after the forward arguments."
+    )
+
+
+def _leaves(value: Any) -> dict[str, Any]:
+    """A structure's contents by path, so that a list equals a tuple."""
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, value)
+    return found
+
+
+class Calling:
+    """One way of calling a model. Arguments other than tensors are fixed at the example's."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        self._signature = inspect.signature(model.forward)
+        named = example if isinstance(example, Bound) else self._bind(*split_example(example))
+        self.arguments, tensors = take_tensors(named, "input")
+        self.names = tuple(tensors)
+        if not tensors:
+            raise InputError("The example inputs hold no tensor. Pass what forward takes.")
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments by name, without those left at their default."""
+        try:
+            bound = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = ", ".join(self._signature.parameters)
+            raise InputError(
+                f"The inputs do not fit forward({names}): {error}. Name them after its arguments."
+            ) from error
+        named: dict[str, Any] = {}
+        for name, value in bound.items():
+            parameter = self._signature.parameters[name]
+            if parameter.kind is parameter.VAR_KEYWORD:
+                named |= dict(sorted(value.items()))
+            elif value is not parameter.default:
+                named[name] = value
+        return named
+
+    def feed(self, example: Any) -> Feed:
+        if isinstance(example, Bound):
+            return take_tensors(example, "input")[1]
+        return self.feed_of_call(*split_example(example), fixed_may_be_absent=True)
+
+    def feed_of_call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], fixed_may_be_absent: bool = False
+    ) -> Feed:
+        arguments, tensors = take_tensors(self._bind(args, kwargs), "input")
+        if tuple(tensors) != self.names:
+            raise InputError(
+                f"The model was converted for the inputs ({', '.join(self.names)}) but got "
+                f"({', '.join(tensors)}). Convert it with an example of this call."
+            )
+        for name in arguments.keys() | self.arguments.keys():
+            given, fixed = arguments.get(name), self.arguments.get(name)
+            if given is None and fixed_may_be_absent:
+                continue
+            if _leaves(given) != _leaves(fixed):
+                raise InputError(
+                    f"The model was converted with {name}={self.arguments.get(name, 'its default')}"
+                    ", which cannot change. Convert it with an example of this call."
+                )
+        return tensors
+
+    def call(self, model: nn.Module, feed: Mapping[str, Tensor]) -> Any:
+        named = fill_tensors(self.arguments, feed)
+        args: list[Any] = []
+        for name, parameter in self._signature.parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                args += named.pop(name, ())
+            elif name in named and parameter.kind is not parameter.KEYWORD_ONLY:
+                args.append(named.pop(name))
+            else:
+                break
+        return model(*args, **named)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An input's type, example shape and free axes, with enough statistics to make up values."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    dynamic: tuple[int, ...]
+    #: Mean and deviation of floats; lowest and highest of integers.
+    statistics: tuple[float, float]
+
+    @classmethod
+    def of(cls, name: str, example: Tensor, dynamic: Sequence[int]) -> "InputSpec":
+        values = example.detach().flatten().cpu().double()
+        if example.is_floating_point() and values.isfinite().all():
+            pair = values.mean(), values.std(correction=0)
+        elif example.is_floating_point():
+            pair = values.new_zeros(()), values.new_zeros(())  # an additive mask
+        elif values.min() >= 0 and values.max() <= 1:
+            pair = values[0], values[0]  # a mask: random ones could hide a whole row
+        else:
+            pair = values.min(), values.max()
+        dtype = str(example.dtype).removeprefix("torch.")
+        return cls(
+            name, dtype, tuple(example.shape), tuple(dynamic), (float(pair[0]), float(pair[1]))
+        )
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        dtype = getattr(torch, self.dtype)
+        first, second = self.statistics
+        if dtype.is_floating_point:
+            return (torch.randn(self.shape, generator=generator) * second + first).to(dtype)
+        return torch.randint(int(first), int(second) + 1, self.shape, generator=generator).to(dtype)
+
+
+def resize(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Cut the axis to `size`, or repeat it until it is that long."""
+    index = torch.arange(size, device=tensor.device) % tensor.shape[axis]
+    return tensor.index_select(axis, index)

@@ -1,0 +1,222 @@
+"""Find the weights that layers use, and each call that uses them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from quantize_tool.capture.nodes import (
+    arguments,
+    example_shape,
+    op_name,
+    reachable,
+    value_users,
+)
+from quantize_tool.capture.operators import VIEWS, Kind, Role, weight_operands
+from quantize_tool.capture.tracing import Trace
+from quantize_tool.schemes.activations import InputLayout
+
+_WEIGHT_SUFFIX = re.compile(r"\.(weight(_v|_orig)?|parametrizations\.weight\.original\d*)$")
+
+
+@dataclass(frozen=True)
+class Site:
+    """One weight, however many layers or calls share it."""
+
+    name: str
+    parameter: str
+    #: Every name that a pattern may match: those of all tied layers and of their parameters.
+    aliases: tuple[str, ...]
+    kind: Kind
+    shape: tuple[int, ...]
+    #: None where one scale serves the whole weight.
+    channel_axis: int | None
+    #: True if the weight is computed from the parameter, as by weight_norm.
+    computed: bool
+    is_first: bool
+    is_last: bool
+    #: True for a table that is indexed by position and not by the input's values.
+    is_positional: bool
+    #: True for the 1x1 convolution that carries a residual block's input round the block.
+    is_shortcut: bool
+    #: The calls whose input can be quantized, by call name.
+    input_layouts: Mapping[str, InputLayout]
+    owner_class: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.channel_axis is None else self.shape[self.channel_axis]
+
+    def as_rows(self, weight: Tensor) -> Tensor:
+        if self.channel_axis is None:
+            return weight.reshape(1, -1)
+        return weight.movedim(self.channel_axis, 0).flatten(1)
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        if self.channel_axis is None:
+            return rows.reshape(self.shape)
+        others = [size for axis, size in enumerate(self.shape) if axis != self.channel_axis]
+        return rows.reshape(-1, *others).movedim(0, self.channel_axis)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a site in one graph. The weight goes from `root` through views to `operand`."""
+
+    name: str
+    site: str
+    parameter: str
+    role: Role
+    node: fx.Node
+    root: fx.Node
+    operand: fx.Node
+
+
+def layer_name(parameter: str) -> str:
+    return _WEIGHT_SUFFIX.sub("", parameter)
+
+
+def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
+    """`parameters` gives the size of each tensor that may be a weight."""
+    graph = trace.module.graph
+    names = dict(zip(trace.state_nodes, trace.state_names, strict=True))
+    varying = reachable(trace.input_nodes, lambda node: node.users)
+    calls: list[Call] = []
+    counts: Counter[str] = Counter()
+    operands = [
+        (node, role, operand)
+        for node in graph.nodes
+        for role, operand in weight_operands(node)
+        # A position table of fixed length is looked up without a glance at the inputs.
+        if operand not in varying and (node in varying or role.kind == "embedding")
+    ]
+    inside_weights = reachable([found[2] for found in operands], lambda n: n.all_input_nodes)
+    for node, role, operand in operands:
+        if node not in inside_weights:
+            root = operand
+            while is_view(root):
+                root = root.all_input_nodes[0]
+            sources = {names.get(n) for n in reachable([root], lambda n: n.all_input_nodes)}
+            candidates = [name for name in parameters if name in sources]
+            if not candidates or (role.kind == "elementwise" and root not in names):
+                continue
+            parameter = max(candidates, key=parameters.__getitem__)
+            site = layer_name(parameter)
+            name = f"{site}#{counts[site]}" if counts[site] else site
+            counts[site] += 1
+            calls.append(Call(name, site, parameter, role, node, root, operand))
+    return calls
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node passes on its first input's values as they are, or some of them."""
+    if op_name(node) not in ("to", "type_as"):
+        return op_name(node) in VIEWS
+    return bool(node.meta["val"].dtype == node.all_input_nodes[0].meta["val"].dtype)
+
+
+def find_sites(
+    trace: Trace, state: Mapping[str, Tensor], aliases: Mapping[str, str]
+) -> dict[str, Site]:
+    sizes = {name: t.numel() for name, t in state.items() if isinstance(t, nn.Parameter)}
+    calls = find_calls(trace, sizes)
+    layers = {call.node for call in calls if call.role.kind != "elementwise"}
+    after_layer = reachable([user for n in layers for user in value_users(n)], value_users)
+    before_layer = reachable([s for n in layers for s in n.all_input_nodes], _value_sources)
+    from_input = reachable(trace.input_nodes, value_users)
+    by_site: dict[str, list[Call]] = {}
+    for call in calls:
+        by_site.setdefault(call.site, []).append(call)
+    sites = {}
+    for name, uses in by_site.items():
+        # A table tied to the output head follows the embedding rule.
+        main = min(uses, key=lambda c: (c.role.kind != "embedding", c.role.kind == "elementwise"))
+        shape = example_shape(main.root)
+        if not all(_computes_the_same(use.root, main.root) for use in uses):
+            continue
+        parameter_names = [alias for alias, first in aliases.items() if first == main.parameter]
+        stack = list(main.node.meta.get("nn_module_stack", {}).values())
+        sites[name] = Site(
+            name,
+            main.parameter,
+            tuple(dict.fromkeys([*map(layer_name, parameter_names), *parameter_names])),
+            main.role.kind,
+            shape,
+            _channel_axis(main),
+            computed=main.root.op != "placeholder",
+            is_first=any(_reads_input(c) and c.node not in after_layer for c in uses),
+            is_last=any(use.node not in before_layer for use in uses),
+            is_positional=main.role.kind == "embedding"
+            and arguments(main.node)["indices"] not in from_input,
+            is_shortcut=all(_is_shortcut(use, layers) for use in uses),
+            input_layouts={c.name: found for c in uses if (found := _input_layout(c))},
+            owner_class=str(stack[-1][1]) if stack else "",
+        )
+    return sites
+
+
+def _computes_the_same(left: Any, right: Any) -> bool:
+    """Each call of a layer under weight_norm computes the weight anew, by the same steps."""
+    if isinstance(left, fx.Node) and isinstance(right, fx.Node) and left is not right:
+        return left.target == right.target and _computes_the_same(
+            (*left.args, *left.kwargs.values()), (*right.args, *right.kwargs.values())
+        )
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return len(left) == len(right) and all(map(_computes_the_same, left, right))
+    return bool(left == right)
+
+
+def _value_sources(node: fx.Node) -> list[fx.Node]:
+    return [] if op_name(node) == "sym_size" else node.all_input_nodes
+
+
+def _reads_input(call: Call) -> bool:
+    """Of a recurrent layer's matrices, only the lowest input matrix sees the layer's input."""
+    if call.role.kind != "recurrent":
+        return True
+    return call.operand is next(weight_operands(call.node))[1] or "ih_l0" in call.site
+
+
+def _is_shortcut(call: Call, layers: set[fx.Node]) -> bool:
+    """Whether the result is added, with no layer between, to a longer branch from its input."""
+    if set(example_shape(call.operand)[2:]) != {1}:
+        return False
+
+    def towards_sum(node: fx.Node) -> list[fx.Node]:
+        return [] if op_name(node) == "add" else [u for u in value_users(node) if u not in layers]
+
+    sums = {node for node in reachable([call.node], towards_sum) if op_name(node) == "add"}
+    source = call.node.all_input_nodes[0]
+    # Some networks pool before the projection.
+    source = source.all_input_nodes[0] if "pool" in op_name(source) else source
+    siblings = [user for user in source.users if user in layers and user is not call.node]
+    deeper = (reachable(siblings, value_users) & layers) - set(siblings)
+    return any(node < end for end in sums for node in deeper)
+
+
+def _channel_axis(call: Call) -> int | None:
+    """The root's axis that becomes the operand's output channels; views keep its stride."""
+    root, operand = call.root.meta["val"], call.operand.meta["val"]
+    if root.ndim < 2 or call.role.kind == "elementwise":
+        return None
+    if call.root is call.operand:
+        return call.role.channel_axis
+    stride = operand.stride(call.role.channel_axis)
+    return next((a for a in range(root.ndim) if root.stride(a) == stride and root.size(a) > 1), 0)
+
+
+def _input_layout(call: Call) -> InputLayout | None:
+    if call.role.input is None or call.role.kind == "embedding":
+        return None
+    shape = example_shape(arguments(call.node)[call.role.input])
+    if call.role.kind == "linear":
+        return InputLayout(shape[-1], -1)
+    return InputLayout(shape[1], 1) if len(shape) == len(example_shape(call.operand)) else None

@@ -1,1 +1,0 @@
-"""A quantized model to an ONNX file with packed weights."""

@@ -1,0 +1,1 @@
+"""The gradient-free fit, synthetic inputs and the choice of widths."""

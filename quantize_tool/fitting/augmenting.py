@@ -1,0 +1,39 @@
+"""New inputs from a few, for distillation: the teacher can label anything."""
+
+import torch
+from torch import Tensor
+
+from quantize_tool.support.batches import Sample
+
+
+def shifted(images: Tensor) -> Tensor:
+    """The batch, rolled by up to a fourteenth of each side."""
+    reach = [max(1, size // 14) for size in images.shape[2:]]
+    offsets = [int(torch.randint(-most, most + 1, ())) for most in reach]
+    return images.roll(offsets, tuple(range(2, images.ndim)))
+
+
+def augment(sample: Sample) -> Sample:
+    """Blend most rows with another row, and vary images further. The result has no labels."""
+    # Drawn once, so that the inputs of one row stay in step.
+    share, blends, mirrors, contrast = torch.rand(4, len(sample))
+
+    def varied(x: Tensor) -> Tensor:
+        if not x.is_floating_point() or len(x) != len(sample) or not x.isfinite().all():
+            return x
+
+        def by_row(values: Tensor) -> Tensor:
+            return values.to(x).reshape(-1, *[1] * (x.ndim - 1))
+
+        is_image = x.ndim >= 4
+        if is_image:
+            x = torch.where(by_row(mirrors) < 0.5, x.flip(-1), x)
+        x = x.lerp(x.roll(1, 0), by_row(share / 2 * (blends < 0.75)))
+        if not is_image:
+            return x
+        # Only some: a model of centred images would spend its few bits on what it never sees.
+        x[: len(x) // 3] = shifted(x[: len(x) // 3])
+        darkest = by_row(x.flatten(1).amin(1))
+        return darkest + (x - darkest) * by_row(0.7 + 0.6 * contrast)
+
+    return Sample({name: varied(x) for name, x in sample.feed.items()}, None)

@@ -1,0 +1,68 @@
+"""Re-estimate BatchNorm's running statistics."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize_tool.capture.nodes import arguments
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.architecture import tracked_norms
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.walk import Walk
+
+
+class Moments:
+    """The mean and variance of each channel over several batches."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self.mean = self.variance = torch.zeros(())
+
+    @classmethod
+    def of(cls, batches: Iterable[Tensor], axis: int) -> "Moments":
+        moments = cls()
+        for batch in batches:
+            moments.add(batch, axis)
+        return moments
+
+    def add(self, batch: Tensor, axis: int) -> None:
+        rows = batch.movedim(axis, -1).reshape(-1, batch.shape[axis]).float()
+        mean = rows.mean(0)
+        variance = (rows - mean).square_().mean(0)
+        self._count += len(rows)
+        share, shift = len(rows) / self._count, mean - self.mean
+        self.mean = self.mean + share * shift
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
+
+
+@torch.no_grad()
+def reestimate_norms(model: QuantizedModel, feeds: Iterable[Feed]) -> None:
+    """On the eval graph, so that dropout adds no noise. Frozen BatchNorm layers stay frozen."""
+    model.train()
+    updated = {
+        arguments(node)["running_mean"].name
+        for node in tracked_norms(model)
+        if arguments(node)["training"]
+    }
+    model.eval()
+    norms = {
+        node for node in tracked_norms(model) if arguments(node)["running_mean"].name in updated
+    }
+    found: dict[str, tuple[Moments, Tensor, Tensor]] = {}
+    for feed in feeds if norms else ():
+        walk = Walk(model, feed)
+        for node in filter(norms.__contains__, walk):
+            named = walk.value(arguments(node))
+            x, statistics = named["input"], (named["running_mean"], named["running_var"])
+            found.setdefault(arguments(node)["running_mean"].name, (Moments(), *statistics))[0].add(
+                x, 1
+            )
+            if x.numel() > x.shape[1]:
+                walk.values[node] = F.batch_norm(
+                    x, None, None, named["weight"], named["bias"], True, 0, named["eps"]
+                )
+    for moments, mean, variance in found.values():
+        mean.copy_(moments.mean)
+        variance.copy_(moments.variance)

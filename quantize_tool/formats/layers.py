@@ -1,0 +1,91 @@
+"""A quantized layer as plain arrays: what one node of an exported file holds."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantize_tool.formats.packing import Encoding, unpack
+
+FORMAT_VERSION = 1
+#: The first opset with Gelu. onnxruntime 1.20 reads it.
+OPSET = 20
+#: Nodes that the kernel library runs when it is registered.
+KERNEL_DOMAIN = "quantize_tool"
+#: Nodes that always run as their function of standard operators.
+STANDARD_DOMAIN = "quantize_tool.standard"
+#: Ends the name of an Identity node in front of an input quantizer that has no node of its own.
+TAP_SUFFIX = "#input"
+#: A node's inputs by position. One that a layer does not have is the empty name.
+NODE_INPUTS = (
+    "x",
+    "packed",
+    "positive_scale",
+    "negative_scale",
+    "bias",
+    "input_scale",
+    "thresholds",
+    "residual",
+)
+
+LayerKind = Literal["Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding", "Weight"]
+InputKind = Literal["float", "int8", "ternary", "binary"]
+Activation = Literal["none", "relu", "relu6", "gelu"]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class PackedLayer:
+    """Codes, scales and fused operations of one layer. docs/formats.md defines every field."""
+
+    name: str
+    kind: LayerKind
+    encoding: Encoding
+    weight_shape: tuple[int, ...]
+    packed: NDArray[np.uint8]
+    positive_scale: Floats
+    negative_scale: Floats
+    bias: Floats | None = None
+    input_kind: InputKind = "float"
+    input_scale: Floats | None = None
+    thresholds: Floats | None = None
+    zero_point: int = 0
+    activation: Activation = "none"
+    has_residual: bool = False
+    strides: tuple[int, ...] = ()
+    pads: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    group: int = 1
+
+    @property
+    def op_type(self) -> str:
+        """ONNX functions cannot branch on attributes, so each variant has its own name."""
+        if self.kind in ("Embedding", "Weight"):
+            return f"{self.kind}_{self.encoding}"
+        suffix = "_add" if self.has_residual else ""
+        return f"{self.kind}_{self.encoding}_{self.input_kind}_{self.activation}{suffix}"
+
+    @property
+    def codes(self) -> NDArray[np.int8]:
+        """The unpacked codes, in `weight_shape`."""
+        length = math.prod(self.weight_shape[1:])
+        return unpack(self.packed, length, self.encoding).reshape(self.weight_shape)
+
+    def stored_arrays(self) -> dict[str, NDArray[np.generic]]:
+        """The node inputs that are constants in the file, by their name in `NODE_INPUTS`."""
+        arrays = {name: getattr(self, name) for name in NODE_INPUTS[1:-1]}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def attributes(self) -> dict[str, int | tuple[int, ...]]:
+        found: dict[str, int | tuple[int, ...]] = {
+            "format_version": FORMAT_VERSION,
+            "weight_shape": self.weight_shape,
+        }
+        if self.input_kind != "float":
+            found["zero_point"] = self.zero_point
+        if self.kind.startswith("Conv"):
+            found |= {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
+            found["group"] = self.group
+        return found

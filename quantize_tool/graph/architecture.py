@@ -1,0 +1,71 @@
+"""Facts about a model's graph from which the training defaults follow."""
+
+import math
+
+from torch import fx
+
+from quantize_tool.capture.nodes import arguments, example_shape, op_name
+from quantize_tool.graph.model import QuantizedModel, graph_of
+from quantize_tool.schemes.presets import FLOAT, INT8
+
+LAYER_NORMS = ("layer_norm", "rms_norm")
+
+
+def nodes_named(model: QuantizedModel, *names: str) -> list[fx.Node]:
+    return [node for node in graph_of(model).trace.module.graph.nodes if op_name(node) in names]
+
+
+def tracked_norms(model: QuantizedModel) -> list[fx.Node]:
+    """The BatchNorm calls that have running statistics."""
+    statistics = {
+        node: arguments(node)["running_mean"] for node in nodes_named(model, "batch_norm")
+    }
+    return [node for node, mean in statistics.items() if mean and mean.op == "placeholder"]
+
+
+def is_transformer(model: QuantizedModel) -> bool:
+    """Attention, or the LayerNorm stack of a network that is trained like one."""
+    has_attention = bool(nodes_named(model, "scaled_dot_product_attention"))
+    return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(
+        1, len(tracked_norms(model))
+    )
+
+
+def has_coarse_inputs(model: QuantizedModel) -> bool:
+    """Whether activations are below 8 bits, which changes the network far more than weights do."""
+    return any(c.activations not in (FLOAT, INT8) for c in model.quantization.plan.values())
+
+
+def _per_row(model: QuantizedModel, node: fx.Node) -> float:
+    return abs(math.prod(example_shape(node))) / model.quantization.capture.inputs[0].shape[0]
+
+
+def work_per_row(model: QuantizedModel) -> float:
+    """Roughly the multiply-adds of one forward pass on one row of the example."""
+    total = 1.0
+    for call in model.quantization.eval_graph.calls:
+        site = model.quantization.capture.sites[call.site]
+        if call.role.kind == "recurrent":
+            steps = _per_row(model, call.node.all_input_nodes[0]) / site.shape[1]
+            total += site.size * max(1.0, steps)
+        elif call.role.kind not in ("embedding", "elementwise"):
+            total += _per_row(model, call.node) * site.size / site.channels
+    return total
+
+
+def widest_input(model: QuantizedModel) -> float:
+    """The most values that any layer reads for one row."""
+    calls = [call for call in model.quantization.eval_graph.calls if call.role.input]
+    inputs = [arguments(call.node)[call.role.input or ""] for call in calls]
+    return max((_per_row(model, node) for node in inputs), default=1.0)
+
+
+def default_batch_size(model: QuantizedModel) -> int:
+    return 64 if work_per_row(model) < 1e8 else 32
+
+
+def suits_channels_last(model: QuantizedModel) -> bool:
+    """That layout trains convolutions a quarter faster, but strided views need the usual one."""
+    graphs = model.quantization.eval_graph, model.quantization.train_graph
+    names = {op_name(node) for graph in graphs for node in graph.trace.module.graph.nodes}
+    return "conv2d" in names and not names & {"view", "view_as", "as_strided"}

@@ -1,0 +1,1 @@
+"""From a quantized model to frozen, fused layers."""

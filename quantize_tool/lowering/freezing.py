@@ -1,0 +1,185 @@
+"""Freeze each call of a quantized weight into a packed layer, with what folds into it."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from quantize_tool.capture.nodes import (
+    aliases_of,
+    arguments,
+    example_shape,
+    mutates,
+    op_name,
+    reachable,
+)
+from quantize_tool.capture.sites import Call, Site
+from quantize_tool.formats.layers import Floats, LayerKind, PackedLayer
+from quantize_tool.formats.packing import pack
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.rewrite import quantize_input, quantize_weight
+from quantize_tool.graph.walk import Walk, latent_weights
+from quantize_tool.lowering.epilogue import find_epilogue
+from quantize_tool.lowering.geometry import convolution_geometry
+from quantize_tool.schemes.weights import FrozenWeight
+from quantize_tool.support.errors import QuantizeError
+
+
+class Fused(NamedTuple):
+    """A packed layer's number and its operands in the graph."""
+
+    number: int
+    x: fx.Node
+    residual: fx.Node | None = None
+
+
+def _floats(tensor: Tensor | None) -> Floats | None:
+    return None if tensor is None else np.array(tensor.detach().float().numpy(), order="C")
+
+
+class Freezer:
+    """The packed layers of a model, and the nodes of its eval graph that they replace."""
+
+    def __init__(self, model: QuantizedModel) -> None:
+        self.quantization = model.quantization
+        source = model.quantization.eval_graph
+        self.walk = Walk(model, {})
+        self.varying = reachable(source.trace.input_nodes, lambda node: node.users)
+        self.frozen = {
+            name: self.quantization.weight_quantizer(name).freeze(weight)
+            for name, weight in latent_weights(model)
+        }
+        self.layers: list[PackedLayer] = []
+        self.input_shapes: list[tuple[int, ...]] = []
+        #: By the last node that each layer absorbs.
+        self.fused: dict[fx.Node, Fused] = {}
+        self.absorbed: set[fx.Node] = set()
+        for call in source.calls:
+            if call.site in self.frozen and call.role.input:
+                self._fuse(call)
+
+    def add_bare_weight(self, site: str) -> int:
+        """The number of a new layer that only unpacks the weight, as rows."""
+        weight = self.frozen[site]
+        layer = self._packed(f"{site}#weight", site, "Weight", tuple(weight.codes.shape), weight)
+        return self._add_layer(layer, None)
+
+    def _constant(self, argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            sources = reachable([argument], lambda node: node.all_input_nodes)
+            # A constant that something fills in place is not what its own node computed.
+            is_written = any(
+                user not in sources and mutates(user) and user.args[0] is view
+                for source in sources
+                for view in aliases_of(source)
+                for user in view.users
+            )
+            if argument in self.varying or is_written:
+                return None
+        return self.walk.value(argument)
+
+    def _add_layer(self, layer: PackedLayer, x: fx.Node | None) -> int:
+        for role, array in layer.stored_arrays().items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise QuantizeError(
+                    f"The {role} of layer {layer.name} is not finite. Training has diverged; "
+                    "train again with a lower learning rate."
+                )
+        self.layers.append(layer)
+        self.input_shapes.append(example_shape(x) if x else ())
+        return len(self.layers) - 1
+
+    def _packed(
+        self, name: str, site: str, kind: LayerKind, shape: tuple[int, ...], weight: FrozenWeight
+    ) -> PackedLayer:
+        encoding = self.quantization.weight_quantizer(site).encoding
+        try:
+            packed = pack(weight.codes.numpy(), encoding)
+        except ValueError as error:
+            raise QuantizeError(f"Layer {name}: {error}. Correct the scheme's `encode`.") from error
+        positive, negative = _floats(weight.positive_scale), _floats(weight.negative_scale)
+        assert positive is not None and negative is not None
+        return PackedLayer(name, kind, encoding, shape, packed, positive, negative)
+
+    def _operand_weight(self, call: Call, site: Site) -> FrozenWeight | None:
+        """The call's weight with output channels first; None if its scales run across them."""
+        weight = self.frozen[call.site]
+        operand = arguments(call.node)[call.role.weight]
+        if operand.target is quantize_weight and site.channel_axis == call.role.channel_axis:
+            return weight
+
+        def as_operand(rows: Tensor, node: fx.Node = operand) -> Any:
+            if node.target is quantize_weight:
+                return site.from_rows(rows).contiguous()
+            viewed = as_operand(rows, node.all_input_nodes[0])
+            if op_name(node) in ("to", "type_as"):
+                return viewed
+            assert callable(node.target)
+            return node.target(viewed, *self.walk.value(node.args[1:]), **node.kwargs)
+
+        row_numbers = torch.arange(site.channels, dtype=torch.int32)[:, None].expand_as(
+            weight.codes
+        )
+        codes, rows = (
+            as_operand(values).movedim(call.role.channel_axis, 0).flatten(1)
+            for values in (weight.codes, row_numbers)
+        )
+        if not (rows == rows[:, :1]).all():
+            return None
+        return FrozenWeight(codes, *(scale[rows[:, 0]] for scale in weight[1:]))
+
+    def _fuse(self, call: Call) -> None:
+        """Describe the call as one node. Where that fails, it keeps its operator and a Weight."""
+        named, site = arguments(call.node), self.quantization.capture.sites[call.site]
+        x, shape = named[call.role.input or ""], example_shape(call.operand)
+        is_plain = named.get("alpha", 1) == named.get("beta", 1) == 1
+        if call.role.kind == "transposed conv" or not is_plain:
+            return
+        if call.role.kind != "embedding" and call.name not in site.input_layouts:
+            return
+        weight = self._operand_weight(call, site)
+        if weight is None:
+            return
+        if call.role.kind == "embedding":
+            layer = self._packed(call.name, call.site, "Embedding", shape, weight)
+            self.fused[call.node] = Fused(self._add_layer(layer, x), x)
+            return
+        given_bias = named["self"] if op_name(call.node) == "addmm" else named.get("bias")
+        channels = len(weight.codes)
+        bias = torch.zeros(channels) if given_bias is None else self._constant(given_bias)
+        if bias is None or bias.shape != (channels,):
+            return
+        x, fields = self._input_fields(call, x)
+        is_conv = call.role.kind == "conv"
+        after = find_epilogue(
+            call.node, x, bias, 1 if is_conv else -1, self._constant, self.absorbed
+        )
+        weight = FrozenWeight(weight.codes, *(scale * after.gain for scale in weight[1:]))
+        kind: Any = f"Conv{len(shape) - 2}d" if is_conv else "Linear"
+        layer = replace(
+            self._packed(
+                call.name, call.site, kind, shape if is_conv else tuple(weight.codes.shape), weight
+            ),
+            bias=_floats(after.bias),
+            activation=after.activation,
+            has_residual=after.residual is not None,
+            **fields,
+            **(convolution_geometry(named, shape[2:]) if is_conv else {}),
+        )
+        self.fused[after.nodes[-1]] = Fused(self._add_layer(layer, x), x, after.residual)
+        self.absorbed.update(after.nodes)
+
+    def _input_fields(self, call: Call, x: fx.Node) -> tuple[fx.Node, dict[str, Any]]:
+        if x.target is not quantize_input:
+            return x, {}
+        frozen = self.quantization.input_quantizer(call.name).freeze()
+        if frozen is None:
+            return x, {}
+        return x.all_input_nodes[-1], {
+            "input_kind": frozen.kind,
+            "input_scale": _floats(frozen.scale),
+            "thresholds": _floats(frozen.thresholds),
+            "zero_point": frozen.zero_point,
+        }

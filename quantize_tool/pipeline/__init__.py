@@ -1,1 +1,0 @@
-"""The jobs behind the commands: from files on disk to files on disk."""

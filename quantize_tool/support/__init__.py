@@ -1,0 +1,1 @@
+"""Errors, atomic files, seeding, sizes and batches."""

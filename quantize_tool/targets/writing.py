@@ -1,0 +1,127 @@
+"""Put the packed layers into a translated graph, and save it."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common
+
+from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.tracing import FreeAxes
+from quantize_tool.formats.layers import FORMAT_VERSION, TAP_SUFFIX
+from quantize_tool.lowering import markers
+from quantize_tool.lowering.lowering import Lowered
+from quantize_tool.support.errors import InputError
+from quantize_tool.targets import ort, portable
+from quantize_tool.targets.functions import IR_VERSION
+from quantize_tool.targets.nodes import NodeWriter
+from quantize_tool.targets.translation import translate
+
+TARGETS = {"portable": portable.write_layer, "ort": ort.write_layer}
+#: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
+SINGLE_FILE_LIMIT = 2_000_000_000
+
+
+def check_target(target: str) -> None:
+    if target not in TARGETS:
+        raise InputError(f"Unknown target '{target}'. Choose from {', '.join(TARGETS)}.")
+
+
+def to_onnx(
+    lowered: Lowered,
+    feed: Feed,
+    free: FreeAxes,
+    output_names: Sequence[str],
+    target: str = "portable",
+    metadata: Mapping[str, Any] | None = None,
+) -> ir.Model:
+    model = translate(lowered, feed, free)
+    _replace_markers(model, lowered, target)
+    _tidy(model, list(feed), output_names)
+    shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
+    facts = {"format_version": FORMAT_VERSION, "target": target, "example_shapes": shapes}
+    for key, value in {**facts, **(metadata or {})}.items():
+        model.metadata_props[f"quantize_tool.{key}"] = json.dumps(value)
+    return model
+
+
+def _replace_markers(model: ir.Model, lowered: Lowered, target: str) -> None:
+    writer = NodeWriter(model)
+    for number, node in enumerate(model.graph.all_nodes()):
+        node.name = f"n{number}"
+    for marker in [node for node in model.graph if node.domain == markers.DOMAIN]:
+        operands = [value for value in marker.inputs if value is not None]
+        if marker.op_type == "Tap":
+            name = f"{marker.attributes.get_string('call')}{TAP_SUFFIX}"
+            nodes = [ir.node("Identity", operands, name=name)]
+        else:
+            index = marker.attributes["index"].as_int()
+            layer, shape = lowered.layers[index], lowered.input_shapes[index]
+            nodes = TARGETS[target](writer, layer, shape, operands)
+        ir.convenience.replace_nodes_and_values(
+            model.graph, marker, [marker], nodes, marker.outputs, nodes[-1].outputs
+        )
+    model.graph.opset_imports.pop(markers.DOMAIN, None)
+
+
+def _tidy(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:
+    """Short names and no notes: the exporter's hold stack traces with the user's paths."""
+    graph = model.graph
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
+    onnx_ir.passes.common.OutputFixPass()(model)
+    onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)
+    model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "quantize-tool", ""
+    values = [*graph.inputs, *graph.initializers.values()]
+    values += [value for node in graph.all_nodes() for value in node.outputs if value.name != ""]
+    symbols = {"batch": "batch"}
+    for number, value in enumerate(values):
+        value.name = f"_{number}"
+        value.metadata_props.clear()
+        value.doc_string = None
+        producer = value.producer()
+        # onnxruntime infers the rest, but cannot see through a node that a kernel runs.
+        if value.is_graph_input() or value.is_graph_output() or (producer and producer.domain):
+            _rename_sizes(value, symbols)
+        elif producer is not None:
+            value.type = value.shape = None
+    for value, name in zip(graph.inputs, input_names, strict=True):
+        value.name = name
+    for value, name in zip(graph.outputs, output_names, strict=True):
+        value.name = f"{name}_output" if name in input_names else name
+
+
+def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:
+    def renamed(size: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(size, int):
+            return size
+        if size.value is None:
+            return None
+        return symbols.setdefault(size.value, f"size{len(symbols)}")
+
+    if value.shape is not None:
+        value.shape = ir.Shape([renamed(size) for size in value.shape])
+
+
+def save(model: ir.Model, draft: Path, name: str, limit: int | None = None) -> None:
+    """One file where it fits. Else the tensors go beside it, in a file named after `name`.
+
+    The model gives up its tensors: onnxscript's rewrite rules keep the last graph that they saw.
+    """
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    data = None if size <= (limit or SINGLE_FILE_LIMIT) else data_file_name(model, name)
+    ir.save(model, draft, format="protobuf", external_data=data)
+    for value in model.graph.initializers.values():
+        value.const_value = None
+
+
+def data_file_name(model: ir.Model, name: str) -> str:
+    """Named by content, so that writing it never damages the data of an earlier export."""
+    digest = hashlib.sha256()
+    for value in model.graph.initializers.values():
+        if value.const_value is not None:
+            digest.update(value.const_value.tobytes())
+    return f"{name}.{digest.hexdigest()[:8]}.data"

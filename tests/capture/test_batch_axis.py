@@ -1,0 +1,36 @@
+import pytest
+import torch
+from torch import nn
+
+from quantize_tool.capture.batch_axis import find_batch_axes
+from tests.conversion_checks import Net, check_conversion, free_axes
+
+
+def test_sequence_first_model_with_a_batch_of_one(path):
+    def forward(m, x, state):
+        x = m.gru(x, state)[0]
+        return m.head(m.attention(x, x, x)[0][-1])
+
+    model = Net(
+        forward, gru=nn.GRU(5, 8), attention=nn.MultiheadAttention(8, 2), head=nn.Linear(8, 3)
+    )
+    converted = check_conversion(model, (torch.randn(6, 1, 5), torch.randn(1, 1, 8)), path)
+    assert free_axes(path) == [[0, 1], [1]]
+    assert converted(torch.randn(9, 4, 5), torch.randn(1, 4, 8)).shape == (4, 3)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "expected"),
+    [
+        (lambda x: x.cumsum(1), {"x": (4, 4, 4)}, {"x": 0}),
+        (lambda x: x.cumsum(0), {"x": (4, 4, 4)}, {"x": 1}),
+        (lambda x: x.sum(), {"x": (4, 4)}, {"x": 0}),
+        (lambda x, mask: x @ mask, {"x": (4, 4), "mask": (4, 4)}, {"x": 0}),
+        (lambda mask, x: x @ mask.view(4, 4), {"mask": (4, 4), "x": (3, 4)}, {"x": 0}),
+        (lambda x, h: x + h[1], {"x": (2, 5), "h": (2, 2, 5)}, {"x": 0, "h": 1}),
+        (lambda x, t: x * t[:, None], {"x": (1, 5), "t": (1,)}, {"x": 0, "t": 0}),
+    ],
+)
+def test_the_axis_of_independent_rows_is_the_batch(function, shapes, expected):
+    feed = {name: torch.randn(shape) for name, shape in shapes.items()}
+    assert find_batch_axes(feed, lambda feed: [function(**feed)]) == expected
