@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantize_tool.formats.layers import STANDARD_DOMAIN, PackedLayer
+from quantize_tool.formats.layers import OPSET, STANDARD_DOMAIN, PackedLayer
 from quantize_tool.formats.packing import ALLOWED_CODES, pack
-from quantize_tool.targets.functions import IR_VERSION, OPSET
+from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.nodes import NodeWriter
 
 

@@ -71,7 +71,7 @@ def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
         output = _call(converted.eval(), example)[0]
     if (output[0] - output[1]).abs().max() < 10 * validation.tolerance * output.abs().max():
         raise AssertionError("The output hardly depends on the input, so validation says little.")
-    feed = captured.calling.feed(example)
+    feed = captured.signature.feed(example)
     np.savez(path.with_suffix(".npz"), **{name: x[:1].numpy() for name, x in feed.items()})
     weights: Counter[str] = Counter()
     for name, choice in converted.quantization.plan.items():

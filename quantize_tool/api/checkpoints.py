@@ -50,7 +50,7 @@ def save(model: QuantizedModel, path: StrPath) -> None:
     header = {
         "checkpoint_version": CHECKPOINT_VERSION,
         "inputs": [asdict(spec) for spec in quantization.capture.inputs],
-        "arguments": map_leaves(encode, quantization.capture.calling.arguments),
+        "arguments": map_leaves(encode, quantization.capture.signature.arguments),
         "plan": {name: asdict(choice) for name, choice in quantization.plan.items()},
         # For readers that do not have the architecture.
         "weights": {

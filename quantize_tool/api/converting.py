@@ -63,4 +63,6 @@ def convert(
     recipe = combine_choices(recipe, scheme, activations, keep, quantize_all)
     captured, state = capture(model, example_inputs)
     plan = make_plan(captured, recipe)
-    return build(captured, state, plan, captured.calling.feed(example_inputs)).train(model.training)
+    return build(captured, state, plan, captured.signature.feed(example_inputs)).train(
+        model.training
+    )

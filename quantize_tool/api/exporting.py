@@ -136,16 +136,16 @@ def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
 
 def _earlier_data(path: Path) -> list[Path]:
     """External data of ours that the file about to be replaced refers to."""
-    ours = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
+    written = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
     try:
-        return [file for file in stored_files(path) if file in ours] if ours else []
+        return [file for file in stored_files(path) if file in written] if written else []
     except QuantizeError:
         return []
 
 
 def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
     captured = model.quantization.capture
-    feed = captured.calling.feed(example_inputs)
+    feed = captured.signature.feed(example_inputs)
     check_feed(model, feed)
     feed = with_rows(feed, captured.batch_axes, min(captured.rows_in(feed), max(BATCH_SIZES)))
     return {
@@ -162,10 +162,12 @@ def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
     plan = {
         n: Choice(own[s.parameter].scheme) for n, s in captured.sites.items() if s.parameter in own
     }
-    is_ours = (type(module).__module__.startswith("quantize_tool.nn") for module in model.modules())
-    if not plan and not any(is_ours):
+    is_own_layer = (
+        type(module).__module__.startswith("quantize_tool.nn") for module in model.modules()
+    )
+    if not plan and not any(is_own_layer):
         raise InputError("The model is not quantized. Call quantize_tool.convert on it first.")
-    return build(captured, state, plan, captured.calling.feed(example_inputs))
+    return build(captured, state, plan, captured.signature.feed(example_inputs))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from quantize_tool.api.exporting import export_quietly
-from quantize_tool.api.loading import Subject
+from quantize_tool.api.loading import Job
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
@@ -35,7 +35,7 @@ _TRAINING_ROWS_TO_SCORE = 1000
 
 
 @dataclass(frozen=True)
-class Effort:
+class TuningOptions:
     """The flags that say how the model is tuned."""
 
     settings: Settings
@@ -55,32 +55,32 @@ class Fitted:
 
 
 def fit(
-    subject: Subject, plan: Plan, effort: Effort, target: str, store: Store, listener: Listener
+    job: Job, plan: Plan, tuning: TuningOptions, target: str, store: Store, listener: Listener
 ) -> Fitted:
-    feed = subject.captured.calling.feed(subject.example)
-    model = build(subject.captured, subject.state, plan, feed)
-    if effort.plain_rounding:
-        return Fitted(model, History(), _first_rows(subject.rows("--data")), "training rows")
-    store.open(_identity(subject, plan, effort), effort.resume, listener)
-    closing = _CLOSING_COST * _trial_export(model, subject, target, listener)
-    if effort.settings.deadline < math.inf:
-        closing += _scoring_seconds(subject)
-    settings = replace(effort.settings, deadline=effort.settings.deadline - closing)
+    feed = job.captured.signature.feed(job.example)
+    model = build(job.captured, job.state, plan, feed)
+    if tuning.plain_rounding:
+        return Fitted(model, History(), _first_rows(job.rows("--data")), "training rows")
+    store.open(_identity(job, plan, tuning), tuning.resume, listener)
+    closing = _CLOSING_COST * _trial_export(model, job, target, listener)
+    if tuning.settings.deadline < math.inf:
+        closing += _scoring_seconds(job)
+    settings = replace(tuning.settings, deadline=tuning.settings.deadline - closing)
     if settings.deadline < time.monotonic():
         raise InputError(
             f"--time-limit leaves no time to tune: exporting and checking this model take about "
             f"{closing:.0f} s on their own. Allow more, or use --plain-rounding."
         )
-    model.to(effort.device)
-    data, validation = subject.rows("--data"), subject.rows("--val-data")
-    tuner = Tuner.prepare(model, subject.loaded.module, data, validation, settings, listener, store)
-    if effort.max_drop is not None and tuner.held_out is None:
+    model.to(tuning.device)
+    data, validation = job.rows("--data"), job.rows("--val-data")
+    tuner = Tuner.prepare(model, job.loaded.module, data, validation, settings, listener, store)
+    if tuning.max_drop is not None and tuner.held_out is None:
         tuner.data, tuner.held_out = hold_out(tuner.data, settings.seed)
     rows = _first_rows(tuner.data) if tuner.held_out is None else tuner.held_out
     rows_name = "training rows" if tuner.held_out is None else "held-out training rows"
     if validation is not None or data is None:
         rows_name = "synthetic inputs" if validation is None else "--val-data rows"
-    if effort.max_drop is None:
+    if tuning.max_drop is None:
         history = tuner.tune(model)
         return Fitted(model.cpu(), history, rows, rows_name)
     if validation is None:
@@ -92,9 +92,9 @@ def fit(
     del model
 
     def build_on_device(chosen: Plan) -> QuantizedModel:
-        return build(subject.captured, subject.state, chosen, feed).to(effort.device)
+        return build(job.captured, job.state, chosen, feed).to(tuning.device)
 
-    found = Search(tuner, build_on_device, rows, effort.max_drop).run(plan)
+    found = Search(tuner, build_on_device, rows, tuning.max_drop).run(plan)
     return Fitted(found.model.cpu(), found.history, rows, rows_name)
 
 
@@ -104,47 +104,45 @@ def _first_rows(data: Data | None) -> Data | None:
     return SubsetRows(data, range(0, len(data), -(-len(data) // _TRAINING_ROWS_TO_SCORE)))
 
 
-def _trial_export(
-    model: QuantizedModel, subject: Subject, target: str, listener: Listener
-) -> float:
+def _trial_export(model: QuantizedModel, job: Job, target: str, listener: Listener) -> float:
     """So that an unsupported operator costs seconds, not hours. Returns how long it took."""
     started = time.monotonic()
     listener.progress("Trying the export", 0)
     if distributed.rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
-            export_quietly(model, subject.example, Path(folder, "trial.onnx"), target)
+            export_quietly(model, job.example, Path(folder, "trial.onnx"), target)
     listener.progress("Trying the export", 1)
     return distributed.largest([time.monotonic() - started])[0]
 
 
-def _scoring_seconds(subject: Subject) -> float:
+def _scoring_seconds(job: Job) -> float:
     """About how long the closing score takes: the float model and the file each see every row."""
-    data = subject.rows("--eval-data") or subject.rows("--val-data")
+    data = job.rows("--eval-data") or job.rows("--val-data")
     if data is None:
         return 0
-    reference = subject.reference
+    reference = job.reference
     feeder, teacher = Feeder(reference, data, default_batch_size(reference)), Teacher(reference)
     with own_randomness(0):
         teacher(feeder.first)  # The first call also allocates memory.
         started, rows = time.monotonic(), 0
-        for sample in feeder.some(2 * feeder.batch_size, 0):
+        for sample in feeder.draw(2 * feeder.batch_size, 0):
             teacher(sample)
             rows += len(sample)
         return distributed.largest([2 * (time.monotonic() - started) * feeder.row_count / rows])[0]
 
 
-def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
+def _identity(job: Job, plan: Plan, tuning: TuningOptions) -> dict[str, Any]:
     """Everything that decides the result, under the names by which a user knows it."""
     digest = hashlib.sha256()
-    for tensor in subject.state.values():
+    for tensor in job.state.values():
         digest.update(tensor.detach().contiguous().numpy().tobytes())
-    settings, sources = effort.settings, subject.sources
-    data = {role: subject.data.get(role) for role in ("--data", "--val-data")}
+    settings, sources = tuning.settings, job.sources
+    data = {role: job.data.get(role) for role in ("--data", "--val-data")}
     return {
         "the model's checksum": digest.hexdigest()[:16],
         **{f"the checksum of {role}": found and found.fingerprint for role, found in data.items()},
-        "the preprocessing": subject.metadata["preprocessing"],
-        "the input shape": [spec.shape[1:] for spec in subject.captured.inputs],
+        "the preprocessing": job.metadata["preprocessing"],
+        "the input shape": [spec.shape[1:] for spec in job.captured.inputs],
         **{
             f"the scheme of layer {name}": f"{c.weights}/{c.activations}"
             for name, c in plan.items()
@@ -159,6 +157,6 @@ def _identity(subject: Subject, plan: Plan, effort: Effort) -> dict[str, Any]:
         "--seed": settings.seed,
         "--precision": settings.precision,
         "--accumulate": settings.accumulate,
-        "--max-drop": effort.max_drop,
+        "--max-drop": tuning.max_drop,
         "the number of processes": distributed.world_size(),
     }

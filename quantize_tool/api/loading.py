@@ -26,8 +26,12 @@ from quantize_tool.tasks.task import main_output_name
 from quantize_tool.training.feeding import Feeder
 
 _EXAMPLE_ROWS = 8
-Role = Literal["--data", "--val-data", "--eval-data"]
-_SPLITS: dict[Role, inputs.Split] = {"--data": "train", "--val-data": "val", "--eval-data": "test"}
+DataRole = Literal["--data", "--val-data", "--eval-data"]
+_SPLITS: dict[DataRole, inputs.Split] = {
+    "--data": "train",
+    "--val-data": "val",
+    "--eval-data": "test",
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Sources:
     model_arguments: Sequence[str] = ()
     trust: bool = False
     input_shapes: Sequence[str] = ()
-    data: dict[Role, str | None] = field(default_factory=dict)
+    data: dict[DataRole, str | None] = field(default_factory=dict)
     resize: Sequence[int] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
@@ -54,7 +58,7 @@ class Sources:
 
 
 @dataclass
-class Subject:
+class Job:
     """A captured float model with its data, whose labels are checked against its output."""
 
     sources: Sources
@@ -62,7 +66,7 @@ class Subject:
     captured: Capture
     state: dict[str, torch.Tensor]
     example: Batch
-    data: dict[Role, inputs.LoadedData]
+    data: dict[DataRole, inputs.LoadedData]
     metadata: dict[str, Any]
 
     @property
@@ -73,13 +77,13 @@ class Subject:
     def files(self) -> list[Path]:
         return [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
 
-    def rows(self, role: Role) -> Data | None:
+    def rows(self, role: DataRole) -> Data | None:
         return self.data[role].data if role in self.data else None
 
 
-def open_subject(
+def open_job(
     sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool = True
-) -> Subject:
+) -> Job:
     preprocessing = inputs.merge_preprocessing(
         loaded.preprocessing, sources.resize, sources.mean, sources.std
     )
@@ -87,7 +91,7 @@ def open_subject(
         *_, height, width = (0, *parse_shape(sources.input_shapes[0])[0])
         preprocessing = replace(preprocessing, size=(height, width))
     options = replace(_data_options(sources, loaded), preprocessing=preprocessing)
-    data: dict[Role, inputs.LoadedData] = {}
+    data: dict[DataRole, inputs.LoadedData] = {}
     for role, spec in sources.data.items():
         if spec is not None:
             options = replace(options, split=_SPLITS[role])
@@ -102,10 +106,10 @@ def open_subject(
             "class_names": options.class_names,
             "preprocessing": preprocessing and asdict(preprocessing),
         }
-        subject = Subject(sources, loaded, captured, state, example, data, metadata)
+        job = Job(sources, loaded, captured, state, example, data, metadata)
         for role, found in data.items():
-            found.data = _checked(subject.reference, found.data, f"{role} {sources.data[role]}")
-    return subject
+            found.data = _checked(job.reference, found.data, f"{role} {sources.data[role]}")
+    return job
 
 
 def _absolute(source: inputs.ModelSource) -> inputs.ModelSource:
@@ -156,7 +160,7 @@ def _takes_integers(model: nn.Module, stated: torch.dtype | None) -> bool | None
 def _example(
     sources: Sources,
     loaded: inputs.LoadedModel,
-    data: dict[Role, inputs.LoadedData],
+    data: dict[DataRole, inputs.LoadedData],
     input_count: int,
     listener: Listener,
 ) -> Batch:

@@ -7,11 +7,11 @@ from pathlib import Path
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.report.outcome import Quality
-from quantize_tool.runtime.low_memory import can_fold, frugal_session
+from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import latencies
-from quantize_tool.support.batches import Sample
+from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
 from quantize_tool.support.listener import Listener
 from quantize_tool.tasks.scoring import Outputs, score
@@ -20,18 +20,18 @@ from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.replay import run_session
 
 
-def _task(teacher: Teacher, sample: Sample) -> Task:
+def _task(teacher: Teacher, sample: FeedBatch) -> Task:
     return Task.of(teacher.reference, teacher(sample).outputs, sample.labels)
 
 
 def file_quality(
-    path: Path, reference: QuantizedModel, samples: Iterable[Sample], data: str
+    path: Path, reference: QuantizedModel, samples: Iterable[FeedBatch], data: str
 ) -> Quality:
-    session = frugal_session(path, path.parent, fold=can_fold(load_onnx(path)))
+    session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
     teacher = Teacher(reference)
     names = reference.quantization.capture.evaluation.output_names
 
-    def predict(sample: Sample) -> Outputs:
+    def predict(sample: FeedBatch) -> Outputs:
         try:
             return dict(zip(names, run_session(session, sample.feed).values(), strict=True))
         except Exception as error:  # onnxruntime's errors share no base class
@@ -50,7 +50,7 @@ def file_quality(
 
 
 def warn_if_near_chance(
-    reference: QuantizedModel, samples: list[Sample], name: str, listener: Listener
+    reference: QuantizedModel, samples: list[FeedBatch], name: str, listener: Listener
 ) -> None:
     if samples[0].labels is None:
         return

@@ -12,7 +12,7 @@ from quantize_tool.support.files import check_writable, replacing
 
 
 @dataclass(frozen=True)
-class Outputs:
+class OutputFiles:
     onnx: Path
 
     def __post_init__(self) -> None:

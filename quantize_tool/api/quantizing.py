@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints as checkpoint
-from quantize_tool.api import measuring
+from quantize_tool.api import checkpoints, measuring
 from quantize_tool.api.converting import combine_choices
 from quantize_tool.api.exporting import export_float, export_quietly
-from quantize_tool.api.fitting import Effort, Fitted, fit
-from quantize_tool.api.loading import Sources, Subject, open_subject
-from quantize_tool.api.output_files import Outputs, write_report
+from quantize_tool.api.fitting import Fitted, TuningOptions, fit
+from quantize_tool.api.loading import Job, Sources, open_job
+from quantize_tool.api.output_files import OutputFiles, write_report
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
 from quantize_tool.fitting.calibration import calibration_rows
@@ -25,7 +24,7 @@ from quantize_tool.report.outcome import Outcome, Quality
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.batches import Data, Sample
+from quantize_tool.support.batches import Data, FeedBatch
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
@@ -66,7 +65,7 @@ def load_with_recipe(
 def convert_job(
     sources: Sources,
     choices: Choices,
-    effort: Effort,
+    tuning: TuningOptions,
     output: Path | None,
     target: str,
     listener: Listener,
@@ -74,42 +73,42 @@ def convert_job(
     """None in every process but the first, which alone writes files."""
     check_target(target)
     if output is not None:
-        Outputs(output).check([])
-    is_open_search = effort.max_drop is not None and not (choices.scheme or choices.recipe)
+        OutputFiles(output).check([])
+    is_open_search = tuning.max_drop is not None and not (choices.scheme or choices.recipe)
     if is_open_search:
         choices = replace(choices, scheme="binary")
     loaded, recipe = load_with_recipe(sources, choices, listener)
     label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
-    outputs = Outputs(output or loaded.folder / f"{loaded.stem}.{label}.onnx")
+    outputs = OutputFiles(output or loaded.folder / f"{loaded.stem}.{label}.onnx")
     outputs.check(loaded.files)
-    subject = open_subject(sources, loaded, listener, trainable=not effort.plain_rounding)
-    outputs.check(subject.files)
-    plan = make_plan(subject.captured, recipe)
-    _check_data(subject, listener)
+    job = open_job(sources, loaded, listener, trainable=not tuning.plain_rounding)
+    outputs.check(job.files)
+    plan = make_plan(job.captured, recipe)
+    _check_data(job, listener)
     store = Store(outputs.state)
     try:
-        with distributed.process_group(effort.device):
-            fitted = fit(subject, plan, effort, target, store, listener)
+        with distributed.process_group(tuning.device):
+            fitted = fit(job, plan, tuning, target, store, listener)
             if distributed.rank():
                 return None
     except BaseException as error:
         store.remove(keep_work=not isinstance(error, BudgetMissed))
         raise
-    fitted.model.quantization.metadata = subject.metadata
-    validation = _publish(fitted, subject, outputs, target, listener)
+    fitted.model.quantization.metadata = job.metadata
+    validation = _publish(fitted, job, outputs, target, listener)
     files = {"onnx": outputs.onnx, "checkpoint": outputs.checkpoint, "report": outputs.report}
     if choices.recipe and outputs.recipe.exists() and choices.recipe.samefile(outputs.recipe):
         listener.note(f"{outputs.recipe} is an input, so it was left as it is.")
     else:
         recipe_of(fitted.model.quantization.plan, recipe).save(outputs.recipe)
         files["recipe"] = outputs.recipe
-    if not effort.plain_rounding:
+    if not tuning.plain_rounding:
         store.remove()
     layers, histograms = summary(fitted.model), distributions(fitted.model)
     notes = (
         *layers.notes,
         *validation.notes,
-        *_run_notes(subject, fitted, effort),
+        *_run_notes(job, fitted, tuning),
         *([] if find_library() else [MISSING]),
     )
     outcome = Outcome(
@@ -121,16 +120,16 @@ def convert_job(
         notes=notes,
         losses=tuple(fitted.history.losses),
     )
-    samples, rows_name = _scoring_rows(subject, fitted)
+    samples, rows_name = _scoring_rows(job, fitted)
     # A big model's copies and sessions do not all fit in memory at once, so each goes when done.
     del fitted, loaded
     gc.collect()
     listener.progress("Measuring", 0)
     with tempfile.TemporaryDirectory() as folder:
-        quality = _quality(outputs.onnx, subject, samples, rows_name)
-        float_path, feed = Path(folder, "float.onnx"), _one_row(subject)
-        export_float(subject.reference, subject.captured.calling.feed(subject.example), float_path)
-        del subject, samples
+        quality = _quality(outputs.onnx, job, samples, rows_name)
+        float_path, feed = Path(folder, "float.onnx"), _one_row(job)
+        export_float(job.reference, job.captured.signature.feed(job.example), float_path)
+        del job, samples
         gc.collect()
         latency = measuring.time_files(outputs.onnx, float_path, feed)
         outcome = replace(
@@ -141,29 +140,29 @@ def convert_job(
     return outcome
 
 
-def _feeder(subject: Subject, data: Data) -> Feeder:
-    reference = subject.reference
+def _feeder(job: Job, data: Data) -> Feeder:
+    reference = job.reference
     return Feeder(reference, data, default_batch_size(reference))
 
 
-def _check_data(subject: Subject, listener: Listener) -> None:
-    rows = min(256, calibration_rows(subject.reference))
-    for role, found in subject.data.items():
+def _check_data(job: Job, listener: Listener) -> None:
+    rows = min(256, calibration_rows(job.reference))
+    for role, found in job.data.items():
         with own_randomness(0):
-            samples = list(_feeder(subject, found.data).some(rows, 0))
-        measuring.warn_if_near_chance(subject.reference, samples, role, listener)
+            samples = list(_feeder(job, found.data).draw(rows, 0))
+        measuring.warn_if_near_chance(job.reference, samples, role, listener)
 
 
 def _publish(
-    fitted: Fitted, subject: Subject, outputs: Outputs, target: str, listener: Listener
+    fitted: Fitted, job: Job, outputs: OutputFiles, target: str, listener: Listener
 ) -> Validation:
     """The checkpoint is safe before the export starts, and replaces an earlier one only after."""
     listener.progress("Exporting and validating", 0)
     outputs.state.mkdir(exist_ok=True)
     waiting = outputs.state / outputs.checkpoint.name
-    checkpoint.save(fitted.model, waiting)
+    checkpoints.save(fitted.model, waiting)
     try:
-        validation = export_quietly(fitted.model, subject.example, outputs.onnx, target)
+        validation = export_quietly(fitted.model, job.example, outputs.onnx, target)
     except QuantizeError as error:
         raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
     waiting.replace(outputs.checkpoint)
@@ -173,14 +172,14 @@ def _publish(
     return validation
 
 
-def _run_notes(subject: Subject, fitted: Fitted, effort: Effort) -> list[str]:
+def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:
     notes, history = [], fitted.history
-    if not subject.data:
+    if not job.data:
         notes.append(
-            _NOT_ACCURACY.format("random inputs" if effort.plain_rounding else "synthetic inputs")
+            _NOT_ACCURACY.format("random inputs" if tuning.plain_rounding else "synthetic inputs")
         )
-    if "--data" not in subject.data and not effort.plain_rounding:
-        if subject.data:
+    if "--data" not in job.data and not tuning.plain_rounding:
+        if job.data:
             notes.append("No real data was used for tuning, only synthetic inputs.")
         notes.append(
             "A large network can lose all its accuracy without real data. Check it with "
@@ -194,23 +193,23 @@ def _run_notes(subject: Subject, fitted: Fitted, effort: Effort) -> list[str]:
     return notes
 
 
-def _scoring_rows(subject: Subject, fitted: Fitted) -> tuple[Iterable[Sample], str]:
+def _scoring_rows(job: Job, fitted: Fitted) -> tuple[Iterable[FeedBatch], str]:
     for role in ("--eval-data", "--val-data"):
-        if (data := subject.rows(role)) is not None:
-            return _feeder(subject, data), f"{role} rows"
+        if (data := job.rows(role)) is not None:
+            return _feeder(job, data), f"{role} rows"
     if fitted.rows is not None:
-        return _feeder(subject, fitted.rows), fitted.rows_name
-    return _feeder(subject, [subject.example]), "random inputs"
+        return _feeder(job, fitted.rows), fitted.rows_name
+    return _feeder(job, [job.example]), "random inputs"
 
 
-def _quality(path: Path, subject: Subject, samples: Iterable[Sample], name: str) -> Quality | None:
-    outputs = subject.captured.evaluation.trace.module.graph.output_node().all_input_nodes
+def _quality(path: Path, job: Job, samples: Iterable[FeedBatch], name: str) -> Quality | None:
+    outputs = job.captured.evaluation.trace.module.graph.output_node().all_input_nodes
     if not any(node.meta["val"].is_floating_point() for node in outputs):
         return None
     with own_randomness(0):
-        return measuring.file_quality(path, subject.reference, samples, name)
+        return measuring.file_quality(path, job.reference, samples, name)
 
 
-def _one_row(subject: Subject) -> Feed:
-    feed = subject.captured.calling.feed(subject.example)
-    return with_rows(feed, subject.captured.batch_axes, 1)
+def _one_row(job: Job) -> Feed:
+    feed = job.captured.signature.feed(job.example)
+    return with_rows(feed, job.captured.batch_axes, 1)

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints as checkpoint
+from quantize_tool.api import checkpoints
 from quantize_tool.api.exporting import export_feed
-from quantize_tool.api.loading import Sources, open_subject
-from quantize_tool.api.output_files import Outputs, write_report
+from quantize_tool.api.loading import Sources, open_job
+from quantize_tool.api.output_files import OutputFiles, write_report
 from quantize_tool.api.quantizing import Choices, load_with_recipe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build
@@ -28,7 +28,7 @@ from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_fi
 
 
 def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
-    stored = checkpoint.read_header(sources.model).metadata.get("source")
+    stored = checkpoints.read_header(sources.model).metadata.get("source")
     given = sources.model_source()
     if stored is None and given.definition is None:
         raise InputError(f"{sources.model} does not name its model. Add --model FILE.py:NAME.")
@@ -39,7 +39,7 @@ def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
 def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]:
     source = _source(sources, listener)
     architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
-    model = checkpoint.load(sources.model, architecture)
+    model = checkpoints.load(sources.model, architecture)
     generator = torch.Generator().manual_seed(0)
     return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
 
@@ -47,8 +47,8 @@ def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]
 def export_job(sources: Sources, output: Path | None, target: str, listener: Listener) -> Outcome:
     check_target(target)
     path = Path(sources.model)
-    outputs = Outputs(output or path.with_suffix(".onnx"))
-    checkpoint.read_header(path)
+    outputs = OutputFiles(output or path.with_suffix(".onnx"))
+    checkpoints.read_header(path)
     outputs.check([path], with_checkpoint=False)
     model, feed = _reopen(sources, listener)
     validation, layers = export_feed(model, feed, outputs.onnx, target), summary(model)
@@ -77,8 +77,6 @@ def validate_job(
 
 def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summary:
     loaded, recipe = load_with_recipe(sources, choices, listener)
-    subject = open_subject(sources, loaded, listener)
-    feed = subject.captured.calling.feed(subject.example)
-    return summary(
-        build(subject.captured, subject.state, make_plan(subject.captured, recipe), feed)
-    )
+    job = open_job(sources, loaded, listener)
+    feed = job.captured.signature.feed(job.example)
+    return summary(build(job.captured, job.state, make_plan(job.captured, recipe), feed))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from quantize_tool.capture.dynamic import Runner, agree
+from quantize_tool.capture.dynamic import Forward, outputs_match
 from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.support.errors import InputError
 
@@ -32,10 +32,10 @@ def _guesses(feed: Feed, leader: str, axis: int) -> Iterator[dict[str, int]]:
 
 def _repeats_first_row(two: Tensor, three: Tensor) -> bool:
     grown = [axis for axis in range(min(two.ndim, three.ndim)) if two.size(axis) < three.size(axis)]
-    return len(grown) == 1 and agree([resize(two, grown[0], three.size(grown[0]))], [three])
+    return len(grown) == 1 and outputs_match([resize(two, grown[0], three.size(grown[0]))], [three])
 
 
-def find_batch_axes(feed: Feed, run: Runner) -> dict[str, int]:
+def find_batch_axes(feed: Feed, run: Forward) -> dict[str, int]:
     """The axes along which a repeated input row gives a repeated output row.
 
     Where no output shows that, as with a loss, the first axes that the model lets change.

@@ -13,7 +13,7 @@ from quantize_tool.capture.left_alone import unquantizable
 from quantize_tool.capture.modes import Mode, ModeTracer
 from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.randomness import remove_randomness
-from quantize_tool.capture.signature import Calling, Feed, InputSpec
+from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
 from quantize_tool.capture.sites import Site, find_sites
 from quantize_tool.capture.tracer_patches import plain_attention
 
@@ -24,7 +24,7 @@ __all__ = ["Capture", "Mode", "capture"]
 class Capture:
     """All that is known of a model but its values. It never changes, so copies share it."""
 
-    calling: Calling
+    signature: CallSignature
     inputs: tuple[InputSpec, ...]
     evaluation: Mode
     training: Mode
@@ -65,10 +65,10 @@ def capture(
     notes: list[str] = []
     model, own_quantizers = copy_model(model, notes)
     # Some models cache a function of their parameters in eval mode, and drop it in train mode.
-    probe = Probe(model.train().eval(), Calling(model, example))
+    probe = Probe(model.train().eval(), CallSignature(model, example))
     state = probe.state
     device = next((tensor.device for tensor in state.values()), torch.device("cpu"))
-    feed = {name: x.detach().to(device) for name, x in probe.calling.feed(example).items()}
+    feed = {name: x.detach().to(device) for name, x in probe.signature.feed(example).items()}
     with torch.random.fork_rng(), plain_attention():
         probe.check_example(feed)
         tracer = ModeTracer(probe, feed, notes)
@@ -82,7 +82,7 @@ def capture(
     notes += remove_randomness(evaluation.trace)
     sites = find_sites(evaluation.trace, state, probe.aliases)
     captured = Capture(
-        probe.calling,
+        probe.signature,
         tuple(InputSpec.of(name, x, tracer.free[name]) for name, x in tracer.feed.items()),
         evaluation,
         training,

@@ -12,7 +12,7 @@ from quantize_tool.capture.tracing import Trace
 
 #: Sizes beyond this are not tried, as a single run could exhaust memory.
 _LARGEST_PROBE = 1 << 22
-Runner = Callable[[Feed], list[Tensor]]
+Forward = Callable[[Feed], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def free_sizes(trace: Trace, feed: Feed, batch_axes: Mapping[str, int]) -> list[
     return [FreeSize(tuple(axes[key]), *key, *bounds[key]) for key in axes]
 
 
-def agree(expected: list[Tensor], found: list[Tensor]) -> bool:
+def outputs_match(expected: list[Tensor], found: list[Tensor]) -> bool:
     """Whether values match up to rounding. Shapes may differ, as after `squeeze()` on one row."""
     if [tensor.numel() for tensor in expected] != [tensor.numel() for tensor in found]:
         return False
@@ -69,7 +69,7 @@ def agree(expected: list[Tensor], found: list[Tensor]) -> bool:
 
 
 def first_disagreement(
-    size: FreeSize, feed: Feed, original: Runner, captured: Runner
+    size: FreeSize, feed: Feed, original: Forward, captured: Forward
 ) -> int | None:
     """A size that the model accepts and for which the graph computes something else."""
     elements = max(tensor.numel() for tensor in feed.values())
@@ -84,14 +84,14 @@ def first_disagreement(
         except Exception:  # The model itself does not take this size.
             continue
         try:
-            if not agree(expected, captured(changed)):
+            if not outputs_match(expected, captured(changed)):
                 return probe
         except (RuntimeError, IndexError, ValueError):
             return probe
     return None
 
 
-def accepts_another(size: FreeSize, feed: Feed, original: Runner) -> bool:
+def accepts_another(size: FreeSize, feed: Feed, original: Forward) -> bool:
     """False for sizes that only look free, like an image's sides before a flatten and a Linear."""
     for probe in (size.example + 1, size.example // 2, size.example * 2):
         with contextlib.suppress(Exception):

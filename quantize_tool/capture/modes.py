@@ -83,7 +83,7 @@ class ModeTracer:
 
     def _trace(self, free: FreeAxes) -> Trace:
         probe = self.probe
-        program = export_program(probe.model, probe.calling, self.feed, free, self._free_len)
+        program = export_program(probe.model, probe.signature, self.feed, free, self._free_len)
         return trace_of(program, probe.aliases, probe.state)
 
     def _mode(self, trace: Trace) -> Mode:
@@ -99,7 +99,7 @@ class ModeTracer:
 
     def _batch_problem(self, trace: Trace, sizes: Sequence[dynamic.FreeSize]) -> InputError | None:
         expected = self.probe.outputs(self.feed)
-        if not dynamic.agree(expected, self.probe.trace_outputs(trace, self.feed)):
+        if not dynamic.outputs_match(expected, self.probe.trace_outputs(trace, self.feed)):
             return InputError(
                 "The captured graph does not compute what the model does. Compute with "
                 "torch operators alone, and not through NumPy or Python numbers."

@@ -101,7 +101,7 @@ def writers_of(value: fx.Node) -> set[fx.Node]:
     return set(filter(mutates, reachable([value], neighbours)))
 
 
-def upkeep_of(parameter: fx.Node) -> set[fx.Node]:
+def in_place_updates(parameter: fx.Node) -> set[fx.Node]:
     """The steps by which forward itself changes a parameter, as in `weight.data.clamp_(-1, 1)`."""
     steps: set[fx.Node] = set()
     for detached in (user for user in parameter.users if op_name(user) == "detach"):

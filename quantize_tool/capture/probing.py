@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from quantize_tool.capture.copying import named_state
-from quantize_tool.capture.dynamic import agree
+from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.old_style import NEW_STYLE, is_old_style_call
-from quantize_tool.capture.signature import Calling, Feed
+from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.support.errors import InputError, first_line
@@ -39,8 +39,8 @@ class _SaveBeforeWriting(TorchDispatchMode):
 class Probe:
     """The private copy of a model, whose parameters share the memory of the user's."""
 
-    def __init__(self, model: nn.Module, calling: Calling) -> None:
-        self.model, self.calling = model, calling
+    def __init__(self, model: nn.Module, signature: CallSignature) -> None:
+        self.model, self.signature = model, signature
         self.state, self.aliases = named_state(model)
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ class Probe:
     def call(self, feed: Feed) -> Any:
         """The model's result, with the same random numbers as `call_trace` draws."""
         torch.manual_seed(0)
-        return self.calling.call(self.model, {name: x.clone() for name, x in feed.items()})
+        return self.signature.call(self.model, {name: x.clone() for name, x in feed.items()})
 
     def call_trace(self, trace: Trace, feed: Feed) -> list[Tensor]:
         torch.manual_seed(0)
@@ -98,7 +98,7 @@ class Probe:
                 f"The model does not run on inputs of this shape ({shapes}): {first_line(error)} "
                 "Give inputs shaped like those it was trained on, with the batch axis."
             ) from error
-        if not agree(first, second):
+        if not outputs_match(first, second):
             raise InputError(
                 "In eval mode the model gives another result when it is called again, which a file "
                 "cannot do. Pass its state in as an input, and return the new state."

@@ -43,7 +43,7 @@ def _leaves(value: Any) -> dict[str, Any]:
     return found
 
 
-class Calling:
+class CallSignature:
     """One way of calling a model. Arguments other than tensors are fixed at the example's."""
 
     def __init__(self, model: nn.Module, example: Any) -> None:

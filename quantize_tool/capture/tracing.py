@@ -16,7 +16,7 @@ from torch.export import Dim
 
 from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.cleanup import CONTEXT, clean
-from quantize_tool.capture.signature import Calling, Feed
+from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.support.errors import InputError, first_line
 
@@ -64,18 +64,18 @@ def quiet_export() -> Iterator[None]:
 
 
 class _FlatCall(nn.Module):
-    def __init__(self, model: nn.Module, calling: Calling, free_len: bool) -> None:
+    def __init__(self, model: nn.Module, signature: CallSignature, free_len: bool) -> None:
         super().__init__()
-        self.model, self.calling, self.free_len = model, calling, free_len
+        self.model, self.signature, self.free_len = model, signature, free_len
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        feed = dict(zip(self.calling.names, tensors, strict=True))
+        feed = dict(zip(self.signature.names, tensors, strict=True))
         with (
             patches.DataAsDetach(),
             patches.SimpleSizes(),
             patches.symbolic_len() if self.free_len else contextlib.nullcontext(),
         ):
-            return tuple(tensors_in(self.calling.call(self.model, feed)))
+            return tuple(tensors_in(self.signature.call(self.model, feed)))
 
 
 def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
@@ -83,13 +83,13 @@ def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
 
 
 def export_program(
-    model: nn.Module, calling: Calling, feed: Feed, free: FreeAxes, free_len: bool
+    model: nn.Module, signature: CallSignature, feed: Feed, free: FreeAxes, free_len: bool
 ) -> torch.export.ExportedProgram:
     # Fresh tensors, since export marks its inputs and merges those that are one object.
     tensors = tuple(tensor.clone() for tensor in feed.values())
     with quiet_export(), patches.free_recurrent_length(), torch.enable_grad():
         return torch.export.export(
-            _FlatCall(model, calling, free_len),
+            _FlatCall(model, signature, free_len),
             tensors,
             dynamic_shapes=dynamic_shapes(feed, free),
             strict=False,
@@ -122,10 +122,14 @@ def trace_of(
 def explain_failure(error: Exception) -> InputError:
     own = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
+    user_frames = [
         f for f in frames if not f.filename.startswith(own) and "contextlib" not in f.filename
     ]
-    where = f" at {theirs[-1].filename}:{theirs[-1].lineno} (`{theirs[-1].line}`)" if theirs else ""
+    where = (
+        f" at {user_frames[-1].filename}:{user_frames[-1].lineno} (`{user_frames[-1].line}`)"
+        if user_frames
+        else ""
+    )
     if isinstance(error, patches.IntricateSizeError):
         return InputError(f"The sizes computed{where} are too intricate to keep free.")
     if isinstance(error, patches.DataAssignmentError):

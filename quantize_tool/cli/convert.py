@@ -82,7 +82,7 @@ def convert(
     if plain_rounding and (epochs or max_drop is not None):
         raise InputError("--plain-rounding does no tuning. Leave out --epochs and --max-drop.")
 
-    from quantize_tool.api.fitting import Effort
+    from quantize_tool.api.fitting import TuningOptions
     from quantize_tool.api.loading import Sources
     from quantize_tool.api.quantizing import Choices, convert_job
     from quantize_tool.cli.display import working
@@ -107,10 +107,10 @@ def convert(
     )
     choices = Choices(scheme, activations, tuple(keep or ()), quantize_all, recipe)
     settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, deadline=deadline)
-    effort = Effort(settings, choose_device(device), plain_rounding, max_drop, resume)
+    tuning = TuningOptions(settings, choose_device(device), plain_rounding, max_drop, resume)
     try:
         with working() as display:
-            outcome = convert_job(sources, choices, effort, output, target, display)
+            outcome = convert_job(sources, choices, tuning, output, target, display)
     except KeyboardInterrupt:
         print("Interrupted. The same command with --resume goes on from here.", file=sys.stderr)
         sys.exit(130)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantize_tool.support.batches import Sample
+from quantize_tool.support.batches import FeedBatch
 
 
 def shifted(images: Tensor) -> Tensor:
@@ -13,7 +13,7 @@ def shifted(images: Tensor) -> Tensor:
     return images.roll(offsets, tuple(range(2, images.ndim)))
 
 
-def augment(sample: Sample) -> Sample:
+def augment(sample: FeedBatch) -> FeedBatch:
     """Blend most rows with another row, and vary images further. The result has no labels."""
     # Drawn once, so that the inputs of one row stay in step.
     share, blends, mirrors, contrast = torch.rand(4, len(sample))
@@ -36,4 +36,4 @@ def augment(sample: Sample) -> Sample:
         darkest = by_row(x.flatten(1).amin(1))
         return darkest + (x - darkest) * by_row(0.7 + 0.6 * contrast)
 
-    return Sample({name: varied(x) for name, x in sample.feed.items()}, None)
+    return FeedBatch({name: varied(x) for name, x in sample.feed.items()}, None)

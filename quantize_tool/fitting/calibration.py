@@ -58,29 +58,29 @@ def calibrate(
 ) -> None:
     """Both models must be in eval mode. Layers reached after `deadline` keep plain rounding."""
     quantization = model.quantization
-    ours, theirs = _Lockstep(model, feeds), _Lockstep(reference, feeds)
+    student, teacher = _Lockstep(model, feeds), _Lockstep(reference, feeds)
     calls = quantization.eval_graph.calls
     uses = Counter(call.site for call in calls)
     layers = {c.node: c for c in calls if c.role.kind in ("linear", "conv") and c.role.input}
     norms, seen_statistics = set(tracked_norms(model)), set()
     numbers = {node: number for number, node in enumerate(layers)}
     hurried = False
-    for node in ours.nodes:
+    for node in student.nodes:
         if node.target is quantize_input:
             call = str(node.args[1])
             quantizer = quantization.input_quantizer(call)
-            rows = torch.cat([quantizer.layout.sample(x) for x in ours.values(node.args[2])])
+            rows = torch.cat([quantizer.layout.sample(x) for x in student.values(node.args[2])])
             quantizer.fit(rows, call in quantization.eval_graph.rectifying)
         elif node in layers and uses[layers[node].site] == 1:
             listener.progress("Calibrating", numbers[node] / len(layers))
-            twin = theirs.advance_to(node.name)
+            twin = teacher.advance_to(node.name)
             hurried = hurried or time.monotonic() > deadline
             if not hurried:
-                _round_layer(model, layers[node], ours, theirs, twin)
-            _correct_bias(layers[node], ours, theirs, twin)
+                _round_layer(model, layers[node], student, teacher, twin)
+            _correct_bias(layers[node], student, teacher, twin)
         elif node in norms and arguments(node)["running_mean"] not in seen_statistics:
             seen_statistics.add(arguments(node)["running_mean"])
-            _correct_norm(node, ours, theirs, theirs.advance_to(node.name))
+            _correct_norm(node, student, teacher, teacher.advance_to(node.name))
     if hurried:
         listener.note("The time limit cut calibration short; the last layers are plainly rounded.")
     listener.progress("Calibrating", 1)
@@ -99,7 +99,7 @@ def _feeds_norm(call: Call) -> bool:
 
 
 def _round_layer(
-    model: QuantizedModel, call: Call, ours: _Lockstep, theirs: _Lockstep, twin: fx.Node
+    model: QuantizedModel, call: Call, student: _Lockstep, teacher: _Lockstep, twin: fx.Node
 ) -> None:
     quantization, site = model.quantization, model.quantization.capture.sites[call.site]
     if site.name not in quantization.quantized_sites or call.name not in site.input_layouts:
@@ -111,7 +111,7 @@ def _round_layer(
         return
     if site.size // site.channels > _LONGEST_ROW:
         return
-    named, most = arguments(call.node), _PATCHES // len(ours.walks)
+    named, most = arguments(call.node), _PATCHES // len(student.walks)
     quantized, exact = (
         torch.cat(
             [
@@ -120,7 +120,7 @@ def _round_layer(
             ],
             1,
         )
-        for side, n in ((ours, call.node), (theirs, twin))
+        for side, n in ((student, call.node), (teacher, twin))
     )
     if _feeds_norm(call) or _own_bias(call):
         # The mean error is corrected for free afterwards, so spend no codes on it.
@@ -133,17 +133,17 @@ def _round_layer(
     )
 
 
-def _correct_bias(call: Call, ours: _Lockstep, theirs: _Lockstep, twin: fx.Node) -> None:
+def _correct_bias(call: Call, student: _Lockstep, teacher: _Lockstep, twin: fx.Node) -> None:
     bias = _own_bias(call)
     if bias is None or _feeds_norm(call):
         return
     axis = -len(example_shape(call.operand)) + 1
-    found = Moments.of(ours.values(call.node), axis)
-    expected = Moments.of([walk.result(twin) for walk in theirs.walks], axis)
-    ours.values(bias)[0] += expected.mean - found.mean
+    found = Moments.of(student.values(call.node), axis)
+    expected = Moments.of([walk.result(twin) for walk in teacher.walks], axis)
+    student.values(bias)[0] += expected.mean - found.mean
 
 
-def _correct_norm(node: fx.Node, ours: _Lockstep, theirs: _Lockstep, twin: fx.Node) -> None:
+def _correct_norm(node: fx.Node, student: _Lockstep, teacher: _Lockstep, twin: fx.Node) -> None:
     """Make the layer's output match the float one in mean and spread.
 
     Unlike a fresh estimate, this holds even if the batches are few or unlike the training data.
@@ -154,8 +154,8 @@ def _correct_norm(node: fx.Node, ours: _Lockstep, theirs: _Lockstep, twin: fx.No
         mean, variance = side.values((named["running_mean"], named["running_var"]))[0]
         return Moments.of(side.values(named["input"]), 1), mean, variance
 
-    found, mean, variance = look(ours, node)
-    expected, float_mean, float_variance = look(theirs, twin)
+    found, mean, variance = look(student, node)
+    expected, float_mean, float_variance = look(teacher, twin)
     eps = arguments(node)["eps"]
     ratio = ((found.variance + eps) / (expected.variance + eps)).sqrt()
     mean.copy_(found.mean - (expected.mean - float_mean) * ratio)

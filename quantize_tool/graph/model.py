@@ -87,7 +87,7 @@ class QuantizedModel(nn.Module):
         self.quantization.to(device_of(self))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = run(self, self.quantization.capture.calling.feed_of_call(args, kwargs))
+        outputs = run(self, self.quantization.capture.signature.feed_of_call(args, kwargs))
         mode = mode_of(self)
         return fill_tensors(mode.template, dict(zip(mode.output_names, outputs, strict=True)))
 

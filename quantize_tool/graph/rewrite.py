@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from quantize_tool.capture.nodes import (
     arguments,
     copy_module,
+    in_place_updates,
     mutates,
     op_name,
-    upkeep_of,
     value_users,
     writers_of,
 )
@@ -58,7 +58,7 @@ def rewrite(
     routed: set[fx.Node] = set()
     for call in calls:
         if call.site in quantized_sites and call.root not in routed:
-            readers = call.root.users.keys() - upkeep_of(call.root)
+            readers = call.root.users.keys() - in_place_updates(call.root)
             quantizer = _insert(min(readers), quantize_weight, context, call.site, call.root)
             for reader in readers:
                 reader.replace_input_with(call.root, quantizer)

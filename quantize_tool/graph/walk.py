@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import reachable, upkeep_of
+from quantize_tool.capture.nodes import in_place_updates, reachable
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.sites import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
@@ -73,6 +73,6 @@ def latent_weights(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     model.training = was_training
     roots = {call.site: call.root for call in quantization.eval_graph.calls}
     for name in quantization.quantized_sites:
-        for step in sorted(upkeep_of(roots[name])):
+        for step in sorted(in_place_updates(roots[name])):
             walk.result(step)
         yield name, quantization.capture.sites[name].as_rows(walk.value(roots[name]).detach())

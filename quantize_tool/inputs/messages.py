@@ -11,7 +11,7 @@ Notify = Callable[[str], None]
 TRUST_FIX = "If you trust its source, add --trust."
 
 
-def some(names: Iterable[object], shown: int = 3) -> str:
+def elide(names: Iterable[object], shown: int = 3) -> str:
     """List the first few names and count the rest."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - shown} more" if len(texts) > shown else ""

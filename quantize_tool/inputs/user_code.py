@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.errors import InputError
 
 _IMPORT_FIX = 'Fix that, and keep script code under `if __name__ == "__main__":`.'
@@ -52,9 +52,8 @@ def import_object(spec: str, notify: Notify) -> UserObject:
             for key, value in vars(module).items()
             if getattr(value, "__module__", None) == module.__name__
         ]
-        raise InputError(
-            f"{location} has no '{name}'. It defines: {some(defined, 8) or 'no class or function'}."
-        ) from None
+        offered = elide(defined, 8) or "no class or function"
+        raise InputError(f"{location} has no '{name}'. It defines: {offered}.") from None
 
 
 def import_file(path: Path, notify: Notify) -> ModuleType:

@@ -111,8 +111,8 @@ def _affine(node: fx.Node, last: fx.Node, axis: int, constant: Constant) -> tupl
 
 def _residual(node: fx.Node, last: fx.Node) -> fx.Node | None:
     other = _other_operand(node, last) if op_name(node) == "add" else None
-    theirs, ours = tensor_of(other), last.meta["val"]
-    if theirs is None or theirs.dtype != ours.dtype or str(theirs.shape) != str(ours.shape):
+    addend, result = tensor_of(other), last.meta["val"]
+    if addend is None or addend.dtype != result.dtype or str(addend.shape) != str(result.shape):
         return None
     assert isinstance(other, fx.Node)
     return other

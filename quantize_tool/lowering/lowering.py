@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from quantize_tool.capture.batch_axis import BatchAxes
-from quantize_tool.capture.nodes import arguments, op_name, upkeep_of
+from quantize_tool.capture.nodes import arguments, in_place_updates, op_name
 from quantize_tool.capture.repair import pass_gradient
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.graph.model import QuantizedModel
@@ -60,7 +60,7 @@ class _Lowering:
             step
             for call in self.quantization.eval_graph.calls
             if call.site in self.freezer.frozen
-            for step in upkeep_of(call.root)
+            for step in in_place_updates(call.root)
         }
         for node in self.trace.module.graph.nodes:
             if node not in self.copies and node not in upkeep and not self._is_on_demand(node):

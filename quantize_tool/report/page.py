@@ -30,10 +30,10 @@ _CURVE_POINTS = 200
 def render(outcome: Outcome, distributions: Mapping[str, Distribution]) -> str:
     name = escape(Path(outcome.files["onnx"]).name)
     cards = "".join(
-        f'<div class="card"><span class="quiet">{escape(title)}</span><b>{escape(ours)}</b>'
-        + (f"{escape(change)}; float {escape(theirs)}" if theirs else "")
+        f'<div class="card"><span class="quiet">{escape(title)}</span><b>{escape(quantized)}</b>'
+        + (f"{escape(change)}; float {escape(original)}" if original else "")
         + "</div>"
-        for title, theirs, ours, change in comparison_rows(outcome)
+        for title, original, quantized, change in comparison_rows(outcome)
     )
     sections = {
         "Notes": "".join(f"<p>{escape(note)}</p>" for note in outcome.notes),

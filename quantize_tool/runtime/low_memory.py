@@ -29,7 +29,7 @@ def can_fold(file: onnx.ModelProto) -> bool:
     return weights <= MOST_WEIGHTS_TO_FOLD
 
 
-def frugal_session(
+def low_memory_session(
     source: Path | bytes, folder: Path, *, fold: bool, kernels: bool = False, optimize: bool = True
 ) -> onnxruntime.InferenceSession:
     """`folder` holds any external data. The caller explains onnxruntime's errors."""

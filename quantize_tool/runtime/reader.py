@@ -46,8 +46,8 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
         ) from error
     if not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph. Export it again.")
-    ours = (KERNEL_DOMAIN, STANDARD_DOMAIN)
-    versions = [opset.version for opset in model.opset_import if opset.domain in ours]
+    own = (KERNEL_DOMAIN, STANDARD_DOMAIN)
+    versions = [opset.version for opset in model.opset_import if opset.domain in own]
     versions += [a.i for n in layer_nodes(model) for a in n.attribute if a.name == "format_version"]
     if (version := max(versions, default=0)) > FORMAT_VERSION:
         raise InputError(
@@ -122,9 +122,9 @@ def _check_arrays(layer: PackedLayer) -> None:
 def read_metadata(model: onnx.ModelProto) -> dict[str, Any]:
     """Our metadata entries, without their prefix."""
     prefix = "quantize_tool."
-    ours = (entry for entry in model.metadata_props if entry.key.startswith(prefix))
+    own = (entry for entry in model.metadata_props if entry.key.startswith(prefix))
     try:
-        return {entry.key.removeprefix(prefix): json.loads(entry.value) for entry in ours}
+        return {entry.key.removeprefix(prefix): json.loads(entry.value) for entry in own}
     except ValueError as error:
         raise InputError(f"The file's metadata is damaged ({error}). Export it again.") from error
 

@@ -40,7 +40,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sample:
+class FeedBatch:
     """A batch under the model's input names, on its device."""
 
     feed: dict[str, Tensor]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantize_tool.support.batches import IGNORED_LABEL, Sample
+from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.tasks.task import Task
 
 Outputs = dict[str, Tensor]
-Predict = Callable[[Sample], Outputs]
+Predict = Callable[[FeedBatch], Outputs]
 Metric = Callable[[Outputs, Tensor], float | Tensor]
 
 
@@ -72,16 +72,16 @@ class _Tally:
 @torch.no_grad()
 def score(
     task: Task,
-    samples: Iterable[Sample],
-    ours: Predict,
-    theirs: Predict,
+    samples: Iterable[FeedBatch],
+    student: Predict,
+    teacher: Predict,
     metric: Metric | None = None,
 ) -> Score:
     exact = task.kind != "values"
     tallies, agreement, error = (_Tally(exact), _Tally(exact)), _Tally(exact), _Tally(False)
     rows, labelled, metric_sums = 0, False, [0.0, 0.0]
     for sample in samples:
-        outputs = ours(sample), theirs(sample)
+        outputs = student(sample), teacher(sample)
         mains = [task.main(found) for found in outputs]
         decisions = [task.decisions(main) for main in mains]
         agreement.add(*decisions)

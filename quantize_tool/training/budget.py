@@ -135,7 +135,7 @@ class Search:
         reference, deadline = tuner.teacher.reference, tuner.settings.deadline_for(0.2)
         rows = min(_SENSITIVITY_ROWS, calibration_rows(reference))
         with own_randomness(tuner.settings.seed):
-            samples = tuner.feeder(reference).some(rows, tuner.settings.seed + 1)
+            samples = tuner.feeder(reference).draw(rows, tuner.settings.seed + 1)
             probe = [Batch(kwargs=sample.feed) for sample in samples]
         errors: dict[str, list[float]] = {}
         for number, (name, choice) in enumerate(start.items()):

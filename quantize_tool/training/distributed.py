@@ -56,7 +56,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def agree(tensors: Iterable[Tensor]) -> None:
+def broadcast(tensors: Iterable[Tensor]) -> None:
     """Give every process the first one's values."""
     for tensor in tensors if _active() else ():
         dist.broadcast(tensor.detach(), 0)

@@ -22,8 +22,8 @@ from quantize_tool.support.batches import (
     PADDING_MASK,
     Batch,
     Data,
+    FeedBatch,
     Rows,
-    Sample,
     SubsetRows,
     as_batch,
     in_order,
@@ -49,12 +49,14 @@ class Feeder:
     def with_data(self, data: Data) -> "Feeder":
         return Feeder(self.model, data, self.batch_size)
 
-    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> Sample:
-        calling = self.model.quantization.capture.calling
+    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> FeedBatch:
+        signature = self.model.quantization.capture.signature
         # Synthetic rows are named after the flat inputs, which nested arguments are not.
-        is_flat = not batch.args and batch.kwargs.keys() == set(calling.names)
+        is_flat = not batch.args and batch.kwargs.keys() == set(signature.names)
         feed = (
-            {name: batch.kwargs[name] for name in calling.names} if is_flat else calling.feed(batch)
+            {name: batch.kwargs[name] for name in signature.names}
+            if is_flat
+            else signature.feed(batch)
         )
         check_feed(self.model, feed)
         for spec in self._specs:
@@ -66,7 +68,7 @@ class Feeder:
                 )
             feed[spec.name] = feed[spec.name].to(self.device, dtype)
         labels = None if batch.labels is None else batch.labels.to(self.device)
-        return Sample(feed, labels, rows, self.model.quantization.capture.rows_in(feed))
+        return FeedBatch(feed, labels, rows, self.model.quantization.capture.rows_in(feed))
 
     def _check_row_axes(self, data: Rows) -> None:
         """Rows stacked on the first axis would pass for time steps in a sequence-first model."""
@@ -80,12 +82,12 @@ class Feeder:
                     "and transposes it."
                 )
 
-    def __iter__(self) -> Iterator[Sample]:
+    def __iter__(self) -> Iterator[FeedBatch]:
         for batch in in_order(self.data, self.batch_size, len(self._specs)):
             yield self.sample(batch)
 
     @cached_property
-    def first(self) -> Sample:
+    def first(self) -> FeedBatch:
         if isinstance(self.data, Rows):
             self._check_row_axes(self.data)
         found = next(iter(self), None)
@@ -111,13 +113,13 @@ class Feeder:
             return len(self.data)
         return self.batches_per_epoch * distributed.world_size() * len(self.first)
 
-    def shuffled(self, seed: int, start: int = 0) -> Iterator[Sample]:
+    def shuffled(self, seed: int, start: int = 0) -> Iterator[FeedBatch]:
         """This process's batches, epoch after epoch, from batch number `start`."""
         first_epoch, skip = divmod(start, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch):
             yield from self._epoch(seed_for(seed, epoch), skip if epoch == first_epoch else 0)
 
-    def _epoch(self, seed: int, skip: int, shard: bool = True) -> Iterator[Sample]:
+    def _epoch(self, seed: int, skip: int, shard: bool = True) -> Iterator[FeedBatch]:
         rank, ranks = (distributed.rank(), distributed.world_size()) if shard else (0, 1)
         count = self.batches_per_epoch
         if isinstance(self.data, Rows):
@@ -157,7 +159,7 @@ class Feeder:
             return None
         return torch.cat([sample.feed[PADDING_MASK].sum(1).cpu() for sample in self])
 
-    def some(self, rows: int, seed: int) -> Iterator[Sample]:
+    def draw(self, rows: int, seed: int) -> Iterator[FeedBatch]:
         """About `rows` rows from all over the data, the same in every process."""
         samples: Any = self._epoch(seed_for(seed, "some"), 0, shard=False)
         if isinstance(self.data, Rows):

@@ -15,7 +15,7 @@ from quantize_tool.fitting.augmenting import augment
 from quantize_tool.fitting.norms import reestimate_norms
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
-from quantize_tool.support.batches import Sample
+from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import seed_for
@@ -67,7 +67,7 @@ class _StepLoss(nn.Module):
         self.model, self._teacher, self._schedule = model, teacher, schedule
         self._runner = Runner(model)
 
-    def forward(self, sample: Sample) -> Tensor:
+    def forward(self, sample: FeedBatch) -> Tensor:
         objective = self._schedule.objective
         if self._schedule.augments:
             varied = augment(sample)
@@ -76,10 +76,10 @@ class _StepLoss(nn.Module):
             sample = varied
         return self._loss(sample)
 
-    def _loss(self, sample: Sample) -> Tensor:
+    def _loss(self, sample: FeedBatch) -> Tensor:
         objective = self._schedule.objective
-        theirs = self._teacher(sample, objective.features) if objective.teacher_weight else None
-        return objective(self.model, sample, self._runner(sample.feed, objective.features), theirs)
+        teacher = self._teacher(sample, objective.features) if objective.teacher_weight else None
+        return objective(self.model, sample, self._runner(sample.feed, objective.features), teacher)
 
 
 @dataclass
@@ -171,7 +171,7 @@ class Trainer:
                 raise KeyboardInterrupt
         self.teacher.remember(None)
 
-    def _step(self, step_loss: nn.Module, samples: Iterator[Sample]) -> tuple[float, int]:
+    def _step(self, step_loss: nn.Module, samples: Iterator[FeedBatch]) -> tuple[float, int]:
         settings, step = self.settings, len(self._history.losses)
         if self.model.training != self.schedule.train_mode:
             self.model.train(self.schedule.train_mode)
@@ -202,11 +202,11 @@ class Trainer:
         if step and self.schedule.train_mode:
             rows = min(_NORM_ROWS, max(256, step * self.feeder.batch_size // 8))
             runner = Runner(self.model)
-            samples = self.feeder.some(rows, self.settings.seed)
+            samples = self.feeder.draw(rows, self.settings.seed)
             reestimate_norms(self.model, (runner.prepare(sample.feed) for sample in samples))
         self.model.eval()
         state = self.model.state_dict()
-        distributed.agree(state.values())
+        distributed.broadcast(state.values())
         is_best = all(bool(tensor.isfinite().all()) for tensor in self.model.parameters())
         if self.judge is not None:
             score, noise = distributed.from_first(self.judge())

@@ -11,7 +11,7 @@ from torch import Tensor
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.model import QuantizedModel, mode_of
 from quantize_tool.graph.running import Result
-from quantize_tool.support.batches import PADDING_MASK, Sample
+from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.tasks.task import Task, relative_error
 
 
@@ -33,25 +33,25 @@ class Objective:
     user_loss: Callable[[Any, Tensor], Tensor] | None = None
 
     def __call__(
-        self, model: QuantizedModel, sample: Sample, ours: Result, theirs: Result | None
+        self, model: QuantizedModel, sample: FeedBatch, student: Result, teacher: Result | None
     ) -> Tensor:
         terms = []
         if self.label_weight and sample.labels is not None:
             if self.user_loss is not None:
-                loss = self.user_loss(structured(model, ours.outputs), sample.labels)
+                loss = self.user_loss(structured(model, student.outputs), sample.labels)
             else:
-                loss = self.task.label_loss(self.task.main(ours.outputs), sample.labels)
+                loss = self.task.label_loss(self.task.main(student.outputs), sample.labels)
             terms.append(self.label_weight * loss)
-        if theirs is not None:
-            terms.append(self.teacher_weight * self.distillation(ours, theirs))
-            if ours.features and len(ours.features) == len(theirs.features):
-                pairs = zip(ours.features, theirs.features, strict=True)
+        if teacher is not None:
+            terms.append(self.teacher_weight * self.distillation(student, teacher))
+            if student.features and len(student.features) == len(teacher.features):
+                pairs = zip(student.features, teacher.features, strict=True)
                 errors = [relative_error(*_unpadded(pair, sample)) for pair in pairs]
                 terms.append(self.feature_weight * torch.stack(errors).mean())
         return torch.stack(terms).sum()
 
-    def distillation(self, ours: Result, theirs: Result) -> Tensor:
-        found, expected = self.task.main(ours.outputs), self.task.main(theirs.outputs)
+    def distillation(self, student: Result, teacher: Result) -> Tensor:
+        found, expected = self.task.main(student.outputs), self.task.main(teacher.outputs)
         terms = []
         if self.task.kind == "classes":
             soft, target = ((x / self.temperature).log_softmax(1) for x in (found, expected))
@@ -60,13 +60,13 @@ class Objective:
         if self.task.kind != "classes" or not self.task.is_certain:
             # The divergence ignores a shift of all outputs, which matters unless they are logits.
             terms.append(relative_error(found, expected))
-        for name, output in theirs.outputs.items():
-            if name != self.task.output and name in ours.outputs and output.is_floating_point():
-                terms.append(relative_error(ours.outputs[name], output))
+        for name, output in teacher.outputs.items():
+            if name != self.task.output and name in student.outputs and output.is_floating_point():
+                terms.append(relative_error(student.outputs[name], output))
         return torch.stack(terms).sum()
 
 
-def _unpadded(pair: tuple[Tensor, Tensor], sample: Sample) -> tuple[Tensor, Tensor]:
+def _unpadded(pair: tuple[Tensor, Tensor], sample: FeedBatch) -> tuple[Tensor, Tensor]:
     mask = sample.feed.get(PADDING_MASK)
     if mask is None or mask.shape != pair[0].shape[:-1]:
         return pair

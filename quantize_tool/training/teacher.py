@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.copying import unwrapped
-from quantize_tool.capture.dynamic import agree
+from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.structure import take_tensors
 from quantize_tool.graph.conversion import evaluating
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.graph.running import Result, Runner
-from quantize_tool.support.batches import Rows, Sample
+from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.training.feeding import Feeder
 
@@ -31,18 +31,20 @@ class Teacher:
         self._cache: dict[str, Tensor] = {}
 
     @classmethod
-    def of(cls, student: QuantizedModel, model: nn.Module | None, sample: Sample) -> "Teacher":
+    def of(cls, student: QuantizedModel, model: nn.Module | None, sample: FeedBatch) -> "Teacher":
         captured, state = student.quantization.capture, state_of(student)
         if isinstance(model, QuantizedModel) and not model.quantization.plan:
             return cls(model)
         if model is student or not isinstance(model, nn.Module | None):
             raise InputError("The teacher must be the float model that you passed to convert.")
         model = None if model is None else unwrapped(model)
-        if model is not None and (theirs := _matching_state(model, state)):
-            twin, direct = cls(float_view(captured, theirs)), cls(student, model)
+        if model is not None and (original := _matching_state(model, state)):
+            twin, direct = cls(float_view(captured, original)), cls(student, model)
 
             def same(*teachers: Teacher) -> bool:
-                return agree(*(list(teacher(sample).outputs.values()) for teacher in teachers))
+                return outputs_match(
+                    *(list(teacher(sample).outputs.values()) for teacher in teachers)
+                )
 
             # Only the graphs have a true eval mode for a program, or for dropout that ignores it.
             if is_program(model) or same(direct, twin) or not same(direct, direct):
@@ -54,16 +56,16 @@ class Teacher:
         return self._other is None
 
     @torch.no_grad()
-    def __call__(self, sample: Sample, features: tuple[str, ...] = ()) -> Result:
+    def __call__(self, sample: FeedBatch, features: tuple[str, ...] = ()) -> Result:
         if self._cache and sample.rows and not features:
             return Result({name: table[list(sample.rows)] for name, table in self._cache.items()})
         if self._other is None:
             return self._runner(sample.feed, features)
         device = next(iter(sample.feed.values())).device
-        theirs = next((p.device for p in self._other.parameters()), device)
-        feed = {name: x.to(theirs, copy=True) for name, x in sample.feed.items()}
+        original = next((p.device for p in self._other.parameters()), device)
+        feed = {name: x.to(original, copy=True) for name, x in sample.feed.items()}
         with evaluating(self._other):
-            outputs = self.reference.quantization.capture.calling.call(self._other, feed)
+            outputs = self.reference.quantization.capture.signature.call(self._other, feed)
         return Result({n: y.to(device) for n, y in take_tensors(outputs, "output")[1].items()})
 
     def remember(self, feeder: Feeder | None) -> None:
@@ -84,10 +86,10 @@ class Teacher:
 
 def _matching_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """The model's tensors under the student's names, if it has them all."""
-    theirs = dict(model.named_buffers()) | dict(model.named_parameters())
+    original = dict(model.named_buffers()) | dict(model.named_parameters())
     matched = {}
     for name, tensor in state.items():
-        found = tensor if name.startswith("quantization.") else theirs.get(name)
+        found = tensor if name.startswith("quantization.") else original.get(name)
         if found is None or (found.shape, found.dtype) != (tensor.shape, tensor.dtype):
             return None
         matched[name] = found.detach().to(tensor.device)

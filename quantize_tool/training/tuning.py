@@ -101,10 +101,10 @@ class Tuner:
         self, model: QuantizedModel, rows: int, listener: Listener, deadline: float
     ) -> None:
         with own_randomness(self.settings.seed):
-            feeds = [sample.feed for sample in self.feeder(model).some(rows, self.settings.seed)]
+            feeds = [sample.feed for sample in self.feeder(model).draw(rows, self.settings.seed)]
             calibrate(model.eval(), self.teacher.reference, feeds, listener, deadline)
         model.quantization.calibrated.fill_(True)
-        distributed.agree(model.state_dict().values())
+        distributed.broadcast(model.state_dict().values())
 
     def tune(self, model: QuantizedModel, name: str = "tuning", time_share: float = 1.0) -> History:
         """Leave the model in eval mode, in the best state that the run reached."""

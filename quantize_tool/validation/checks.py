@@ -14,7 +14,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
-from quantize_tool.runtime.low_memory import can_fold, frugal_session
+from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.validation.contents import check_contents
@@ -26,7 +26,7 @@ from quantize_tool.validation.replay import (
     run_session,
 )
 from quantize_tool.validation.rounding import rounding_differences, without_rounding
-from quantize_tool.validation.samples import Sample, make_samples
+from quantize_tool.validation.samples import Probe, make_samples
 
 BATCH_SIZES = (1, 2, 5)
 #: Of a tensor's largest magnitude. Float32 sums in another order differ by about 1e-6.
@@ -58,7 +58,7 @@ class _Setting:
     fold: bool = True
 
     def open(self, source: Path | bytes, folder: Path) -> Any:
-        return frugal_session(
+        return low_memory_session(
             source, folder, fold=self.fold, kernels=self.kernels, optimize=self.optimize
         )
 
@@ -140,7 +140,7 @@ def _largest_allowed(differences: Sequence[Difference], between: str) -> float:
     return max((found.size for found in differences), default=0.0)
 
 
-def _compare(session: Any, sample: Sample, exposed: Mapping[str, str]) -> float:
+def _compare(session: Any, sample: Probe, exposed: Mapping[str, str]) -> float:
     """A wrong layer fails on every input, a flipped decision only on the one that hit its edge."""
     graph = sample.model.quantization.eval_graph.trace.module.graph
     decides = any(op_name(node) in _DECISIONS for node in graph.nodes)
@@ -158,7 +158,7 @@ def _compare(session: Any, sample: Sample, exposed: Mapping[str, str]) -> float:
     return _largest_allowed(differences, f"between onnxruntime and PyTorch for {sample.describe()}")
 
 
-def _run_as_saved(session: Any, samples: Sequence[Sample]) -> None:
+def _run_as_saved(session: Any, samples: Sequence[Probe]) -> None:
     """Exposed values block some fusions, so the file must also run without them."""
     for sample in samples:
         for found in output_differences(sample.outputs, run_session(session, sample.feed)):

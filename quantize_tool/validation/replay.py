@@ -69,13 +69,13 @@ def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
     parts = (
         tensor.flatten().split(_PART) if tensor.numel() else () for tensor in (expected, found)
     )
-    for ours, theirs in zip(*parts, strict=True):
-        ours, theirs = ours.float(), theirs.float()
-        if ours.isnan().any():
+    for expected, found in zip(*parts, strict=True):
+        expected, found = expected.float(), found.float()
+        if expected.isnan().any():
             raise ValidationError(f"{where} is NaN in PyTorch itself, so nothing can be compared.")
-        gaps = torch.where(ours == theirs, 0, ours - theirs).abs_()
+        gaps = torch.where(expected == found, 0, expected - found).abs_()
         gap = max(gap, float(gaps.nan_to_num_(torch.inf, torch.inf).max()))
-        magnitudes = ours.abs()
+        magnitudes = expected.abs()
         peak = max(peak, float(magnitudes.masked_fill_(magnitudes > _MASKED, 0).max()))
     return Difference(where, gap / max(peak, 1e-30))
 
@@ -90,13 +90,15 @@ def replay(
     for node in walk:
         if node.target is quantize_input:
             _, call, x = walk.value(node.args)
-            theirs = results[exposed[call]]
-            differences.append(difference(f"The input of layer {call}", x, theirs))
-            walk.values[node] = model.quantization.input_quantizer(call)(theirs.reshape(x.shape))
+            found = results[exposed[call]]
+            differences.append(difference(f"The input of layer {call}", x, found))
+            walk.values[node] = model.quantization.input_quantizer(call)(found.reshape(x.shape))
     return differences + output_differences(walk.outputs, results)
 
 
-def output_differences(ours: Sequence[Tensor], results: Mapping[str, Tensor]) -> list[Difference]:
+def output_differences(
+    expected: Sequence[Tensor], results: Mapping[str, Tensor]
+) -> list[Difference]:
     """The model's outputs come first in `results`, and exposed values after them."""
-    pairs = zip(ours, results.items(), strict=False)
+    pairs = zip(expected, results.items(), strict=False)
     return [difference(f"Output '{name}'", expected, found) for expected, (name, found) in pairs]

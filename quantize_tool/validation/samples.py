@@ -11,7 +11,7 @@ from quantize_tool.graph.model import QuantizedModel, run
 from quantize_tool.support.errors import ValidationError
 
 
-class Sample:
+class Probe:
     """Inputs, and what PyTorch makes of them."""
 
     def __init__(self, model: QuantizedModel, feed: Feed) -> None:
@@ -25,12 +25,12 @@ class Sample:
     def describe(self) -> str:
         return ", ".join(f"{name} {list(x.shape)}" for name, x in self.feed.items())
 
-    def nudged(self, generator: torch.Generator) -> "Sample":
+    def nudged(self, generator: torch.Generator) -> "Probe":
         def nudge(x: Tensor) -> Tensor:
             return x * (1 - 0.02 * torch.rand(x.shape, generator=generator, dtype=x.dtype))
 
         feed = {name: nudge(x) if _is_continuous(x) else x for name, x in self.feed.items()}
-        return Sample(self.model, feed)
+        return Probe(self.model, feed)
 
 
 def make_samples(
@@ -38,13 +38,13 @@ def make_samples(
     feed: Feed,
     file_shapes: Mapping[str, Sequence[int | str]],
     batch_sizes: Sequence[int],
-) -> list[Sample]:
+) -> list[Probe]:
     """The example at each batch size, and at another length or image size if the file allows."""
     if list(file_shapes) != list(feed):
         raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
     axes = model.quantization.capture.batch_axes
     samples = [
-        Sample(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
+        Probe(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
         for rows in batch_sizes
     ]
     free = [
@@ -54,7 +54,7 @@ def make_samples(
         if isinstance(size, str) and size != "batch"
     ]
     for factor, extra in ((1, 1), (0.5, 0), (2, 0)) if free else ():
-        other = Sample(model, dict(samples[0].feed))
+        other = Probe(model, dict(samples[0].feed))
         for name, axis in free:
             size = int(other.feed[name].shape[axis] * factor) + extra
             other.feed[name] = resize(other.feed[name], axis, size)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import quantize_tool as qt
-from quantize_tool.api import exporting as shipping
+from quantize_tool.api import exporting
 from quantize_tool.graph.model import float_view, state_of
 from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_files, stored_size
 from quantize_tool.targets import writing
@@ -181,7 +181,7 @@ def test_the_float_baseline_is_the_float_model_and_does_not_keep_it_alive(tmp_pa
     original, x = seeded(ConvNet), images()
     converted = qt.convert(original, (x,), "ttq")
     view = float_view(converted.quantization.capture, state_of(converted))
-    shipping.export_float(view, {"image": x}, tmp_path / "float.onnx")
+    exporting.export_float(view, {"image": x}, tmp_path / "float.onnx")
     found = qt.open_session(tmp_path / "float.onnx").run(None, {"image": x.numpy()})[0]
     np.testing.assert_allclose(found, original(x).detach(), atol=1e-5)
     weights = StorageWeakRef(converted.get_parameter("first.weight").untyped_storage())

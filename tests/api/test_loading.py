@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from quantize_tool.api.loading import Sources, open_subject
+from quantize_tool.api.loading import Sources, open_job
 from quantize_tool.inputs import LoadedModel
 from quantize_tool.support.batches import in_order
 from quantize_tool.support.listener import Listener
@@ -26,8 +26,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def first_batches(data, model=None, **flags):
     loaded = LoadedModel((model or nn.Sequential(nn.Linear(4, 3))).eval())
-    subject = open_subject(Sources("model", data=data, **flags), loaded, Listener())
-    return [next(in_order(subject.rows(role), 100)) for role in data]
+    job = open_job(Sources("model", data=data, **flags), loaded, Listener())
+    return [next(in_order(job.rows(role), 100)) for role in data]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from quantize_tool import Recipe, ValidationError
-from quantize_tool.api import fitting
-from quantize_tool.api import quantizing as converting
+from quantize_tool.api import fitting, quantizing
 from quantize_tool.fitting import synthesis
 from quantize_tool.training import budget, defaults
 from quantize_tool.training.settings import Settings
@@ -77,7 +76,7 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
 
     for suffix in ("onnx", "safetensors"):
         Path(f"model.ttq.{suffix}").write_text("earlier")
-    monkeypatch.setattr(converting, "export_quietly", fail)
+    monkeypatch.setattr(quantizing, "export_quietly", fail)
     ran = command("convert model.pt --plain-rounding")
     assert ran.status == 1 and "model.ttq.state/model.ttq.safetensors" in ran.err
     assert {Path(f"model.ttq.{suffix}").read_text() for suffix in ("onnx", "safetensors")} == {

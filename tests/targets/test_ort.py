@@ -4,9 +4,10 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from quantize_tool.formats.layers import OPSET
 from quantize_tool.runtime.session import create_session
 from quantize_tool.targets import ort
-from quantize_tool.targets.functions import IR_VERSION, OPSET
+from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.nodes import NodeWriter
 from tests.layer_models import random_layer, single_layer_model
 

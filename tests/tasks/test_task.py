@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.support.batches import Sample
+from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.scoring import score
 from quantize_tool.tasks.task import Task
 
@@ -25,7 +25,7 @@ def test_the_labels_and_the_last_step_decide_the_measure(last, labels, measure, 
     model = qt.convert(nn.Sequential(nn.Linear(3, 3), last), (X,))
     outputs = {"output": last(X)}
     task = Task.of(model, outputs, labels)
-    found = score(task, [Sample({"input": X}, labels)], lambda _: outputs, lambda _: outputs)
+    found = score(task, [FeedBatch({"input": X}, labels)], lambda _: outputs, lambda _: outputs)
     assert (found.measure, found.quantized) == (measure, pytest.approx(points))
 
 

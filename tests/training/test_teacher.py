@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.support.batches import Batch, Sample, TensorRows
+from quantize_tool.support.batches import Batch, FeedBatch, TensorRows
 from quantize_tool.training.feeding import Feeder, hold_out
 from quantize_tool.training.teacher import Teacher
 from tests.conversion_checks import Net
@@ -19,7 +19,7 @@ def test_remembered_outputs_belong_to_their_rows_and_need_no_input():
     teacher = Teacher.of(student, model, feeder.first)
     teacher.remember(feeder)
     sample = next(feeder.shuffled(seed=3))
-    remembered = teacher(Sample({}, None, sample.rows)).outputs["output"]
+    remembered = teacher(FeedBatch({}, None, sample.rows)).outputs["output"]
     torch.testing.assert_close(remembered, model(sample.feed["input"]), rtol=1e-4, atol=1e-4)
     numbers = [part.take(range(len(part))).labels.tolist() for part in (training, held_out)]
     assert sorted(numbers[0] + numbers[1]) == list(range(200))

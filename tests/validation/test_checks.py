@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.runtime import low_memory as frugal
+from quantize_tool.runtime import low_memory
 from quantize_tool.runtime.session import create_session
 from quantize_tool.validation import checks, rounding
 from quantize_tool.validation.replay import difference
@@ -103,7 +103,7 @@ def test_another_model_does_not_pass(exported):
 def test_a_big_model_is_checked_without_folding_and_says_so(exported, tmp_path, monkeypatch):
     model, path = exported
     assert not qt.validate(model, (images(),), path).notes
-    monkeypatch.setattr(frugal, "MOST_WEIGHTS_TO_FOLD", 10)
+    monkeypatch.setattr(low_memory, "MOST_WEIGHTS_TO_FOLD", 10)
     assert "layer by layer" in qt.validate(model, (images(),), path).notes[0]
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import SPLIT_NAMES, DataOptions, preferred_split
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.tensor_files import read_tensor_file
 from quantize_tool.support.errors import InputError
 
@@ -48,7 +48,7 @@ def name_arrays(saved: object, options: DataOptions, source: str) -> dict[str, A
     names = options.input_names or ("x",)
     if count > len(names) or count > len(saved):
         raise InputError(
-            f"{source} gives {len(saved)} unnamed array(s), but the model takes {some(names, 6)}. "
+            f"{source} gives {len(saved)} unnamed array(s), but the model takes {elide(names, 6)}. "
             "Give one array for each input, with its rows stacked, and then the labels."
         )
     label = "labels" if "y" in names[:count] else "y"
@@ -102,5 +102,5 @@ def _one_split(
     if not parts:
         return arrays
     chosen = parts[preferred_split(parts, options)]
-    notify(f"{path}: using {some(chosen.values())}.")
+    notify(f"{path}: using {elide(chosen.values())}.")
     return {short: arrays[name] for short, name in chosen.items()}

@@ -14,7 +14,7 @@ from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.layout import arrange_axes
 from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, white_level
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.batches import LABEL_KEYS, Batch, Rows, TensorRows
 from quantize_tool.support.errors import InputError
 
@@ -40,7 +40,7 @@ def assign_roles(
         return inputs, label
     wanted = ", ".join(required) if len(required) > 1 else first or "x"
     raise InputError(
-        f"{source} holds {some(names, 8) or 'nothing'}, but the model takes {wanted}. Name the "
+        f"{source} holds {elide(names, 8) or 'nothing'}, but the model takes {wanted}. Name the "
         "inputs after those arguments, and the labels y."
     )
 
@@ -55,7 +55,7 @@ def rows_from_arrays(
 ) -> LoadedData:
     names, label_name = assign_roles(list(arrays), options, source)
     if unused := [name for name in arrays if name not in (*names, label_name)]:
-        notify(f"{source}: left out {some(unused)}, which the model does not take.")
+        notify(f"{source}: left out {elide(unused)}, which the model does not take.")
     inputs = {name: _checked(arrays[name], f"'{name}' in {source}", notify) for name in names}
     labels = class_names = None
     if label_name is not None:
@@ -141,7 +141,7 @@ def check_finite(tensor: Tensor, name: str, rows: Sequence[int] | None = None) -
     if tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax()):
         return
     bad = (~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-    listed = some(bad if rows is None else [rows[index] for index in bad])
+    listed = elide(bad if rows is None else [rows[index] for index in bad])
     raise InputError(f"NaN or infinity in {name}, at row {listed}. Remove or fill those rows.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
 
 
@@ -23,13 +23,13 @@ def index_labels(
     elif model_names and indices:
         raise InputError(
             f"{source} has classes that the model does not: "
-            f"{some(repr(name) for name in found if name not in indices)}. Rename or remove them; "
-            f"the model's are {some(model_names, 6)}."
+            f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove them; "
+            f"the model's are {elide(model_names, 6)}."
         )
     else:
         names, indices = found, {name: index for index, name in enumerate(found)}
         unmatched = " None matches the model's own class names." if model_names else ""
-        order = some((f"{index}={name}" for index, name in enumerate(found)), 6)
+        order = elide((f"{index}={name}" for index, name in enumerate(found)), 6)
         notify(f"{source}: numbered the classes in alphabetical order: {order}.{unmatched}")
     return torch.tensor([indices[label] for label in labels]), names
 
@@ -40,7 +40,7 @@ def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[
     counted = Counter(labels).most_common()
     unified = {name: usual.setdefault(_simplified(name), name) for name, _ in counted}
     if merged := [f"'{name}' as '{kept}'" for name, kept in unified.items() if name != kept]:
-        notify(f"{source}: read the label {some(merged)}.")
+        notify(f"{source}: read the label {elide(merged)}.")
     return [unified[label] for label in labels]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantize_tool.inputs.datasets.delimited import Record
 from quantize_tool.inputs.datasets.numbers import Column, is_missing, looks_numeric
-from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
 
 _MAX_TITLE_ROWS = 20
@@ -31,7 +31,7 @@ class Table:
         if column := column or next(numbered, None):
             return column
         raise InputError(
-            f"{flag} {choice} matches nothing in {self.path}, which has {some(self.columns, 8)}. "
+            f"{flag} {choice} matches nothing in {self.path}, which has {elide(self.columns, 8)}. "
             "Give a column's name, or its number counted from 1."
         )
 
@@ -45,7 +45,7 @@ def find_table(records: list[Record], path: Path, known_names: set[str], notify:
     header, rows = None, records[start:]
     if _is_header(rows, known_names):
         header = rows[0].cells
-        notify(f"{path}: line {rows[0].line} is the header ({some(header, 4)[:80]}).")
+        notify(f"{path}: line {rows[0].line} is the header ({elide(header, 4)[:80]}).")
         body = [row for row in rows if row.cells != header]
         if repeats := len(rows) - len(body) - 1:
             notify(f"{path}: skipped {repeats} repeat(s) of the header.")
@@ -70,7 +70,7 @@ def find_table(records: list[Record], path: Path, known_names: set[str], notify:
         for index, values in enumerate(cells)
     ]
     if empty := [column for column in columns if not any(column.cells)]:
-        notify(f"{path}: left out the empty {some(empty)}.")
+        notify(f"{path}: left out the empty {elide(empty)}.")
     return Table(
         path, [column for column in columns if any(column.cells)], tuple(each.key for each in empty)
     )

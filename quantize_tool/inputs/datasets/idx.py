@@ -12,7 +12,7 @@ import numpy as np
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.errors import InputError
 
 _IMAGES_FILE = re.compile(r"images([-.])idx\d(?=-ubyte(\.gz)?$)", re.IGNORECASE)
@@ -30,7 +30,7 @@ def find_idx_images(folder: Path, options: DataOptions) -> Path | None:
     wanted = [name for name in sets if ("train" in name.lower()) == (options.split == "train")]
     choices = wanted or list(sets)
     if len(choices) > 1:
-        raise InputError(f"{folder} holds several IDX sets: {some(choices)}. Pass one such file.")
+        raise InputError(f"{folder} holds several IDX sets: {elide(choices)}. Pass one such file.")
     return sets[choices[0]] if choices else None
 
 

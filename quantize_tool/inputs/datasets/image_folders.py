@@ -19,7 +19,7 @@ from quantize_tool.inputs.datasets.source import (
     fingerprint,
     preferred_split,
 )
-from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.errors import InputError
 
@@ -31,14 +31,14 @@ def read_image_folder(folder: Path, options: DataOptions, notify: Notify) -> Loa
     paths, stray = _list_files(folder)
     if not paths:
         raise InputError(
-            f"{folder} holds no images ({some(image_files.SUFFIXES, 5)}) and no IDX files. If the "
+            f"{folder} holds no images ({elide(image_files.SUFFIXES, 5)}) and no IDX files. If the "
             "data is a file inside it, pass that file."
         )
     if in_classes := [path for path in paths if path.parent != folder]:
         stray += [path for path in paths if path.parent == folder]
         paths = in_classes
     if stray:
-        names = some(path.relative_to(folder) for path in stray)
+        names = elide(path.relative_to(folder) for path in stray)
         kind = "images in a class folder" if in_classes else "images"
         notify(f"{folder}: skipped {len(stray)} item(s) that are hidden or not {kind}: {names}.")
     relative = [path.relative_to(folder) for path in paths]
@@ -122,7 +122,7 @@ def _settle_preprocessing(
     channels = image_channels(options) or (1 if all_grey else 3)
     target = image_files.MODES[channels]
     if others := {mode: count for mode, count in modes.items() if mode != target}:
-        listed = some(f"{count} {mode}" for mode, count in others.items())
+        listed = elide(f"{count} {mode}" for mode, count in others.items())
         notify(f"{folder}: converted {listed} image(s) to {'grey' if target == 'L' else target}.")
     preprocessing = replace(given, size=size).for_channels(channels)
     notify(f"{folder}: {len(paths)} images are {preprocessing.describe()}.")

@@ -16,7 +16,7 @@ from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.numbers import Column, looks_numeric, read_numbers
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.datasets.text import TextRows
-from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.batches import LABEL_KEYS
 from quantize_tool.support.errors import InputError
 
@@ -64,7 +64,7 @@ def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedD
     features = [column for column in table.columns if column is not label]
     wanted = math.prod(options.sample_shape) if options.sample_shape else None
     if row_numbers := [column for column in features if column.key in _ROW_NUMBER_NAMES]:
-        notify(f"{table.path}: left out {some(row_numbers)}, taken to number the rows.")
+        notify(f"{table.path}: left out {elide(row_numbers)}, taken to number the rows.")
         features = [column for column in features if column not in row_numbers]
     if _is_unlabelled(table, label, options):
         label = None
@@ -78,10 +78,10 @@ def _numeric_data(table: Table, options: DataOptions, notify: Notify) -> LoadedD
     numbers = read_numbers([*features, *numeric_label], notify)
     if wanted and len(features) != wanted and not options.integer_input:
         raise InputError(
-            f"{table.path} has {len(features)} input column(s) ({some(features)}), but the model "
+            f"{table.path} has {len(features)} input column(s) ({elide(features)}), but the model "
             f"takes {wanted} values. Remove the extra columns, or set --label-column."
         )
-    notify(f"{table.path}: the {len(features)} input(s), in order, are {some(features)}.")
+    notify(f"{table.path}: the {len(features)} input(s), in order, are {elide(features)}.")
     arrays: dict[str, Any] = {"x": np.stack(numbers[: len(features)], axis=1)}
     if label:
         arrays["y"] = numbers[-1] if numeric_label else _class_names(label, notify)
@@ -124,7 +124,7 @@ def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData
         label = None
     elif label is None and len(candidates) > 1:
         raise InputError(
-            f"Cannot tell which column of {table.path} is the label: {some(candidates, 6)}. Add "
+            f"Cannot tell which column of {table.path} is the label: {elide(candidates, 6)}. Add "
             "--label-column NAME, NUMBER or none."
         )
     elif label is None and candidates:
@@ -133,7 +133,7 @@ def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData
         column.require_values(allow_words=True)
     rows = TextRows([column.cells for column in texts], options)
     notify(
-        f"{table.path}: the text is {some(texts)}, cut to at most {rows.max_length} tokens, and "
+        f"{table.path}: the text is {elide(texts)}, cut to at most {rows.max_length} tokens, and "
         + (f"the label is {label}." if label else "there is no label.")
     )
     if label is None:

@@ -11,7 +11,7 @@ from quantize_tool.inputs.datasets.arrays import assign_roles, check_finite, is_
 from quantize_tool.inputs.datasets.layout import arrange_axes
 from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout
 from quantize_tool.inputs.datasets.source import DataOptions
-from quantize_tool.inputs.messages import Notify, some
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
@@ -30,7 +30,7 @@ class BatchCleaner:
         arrays = self._named(item)
         names, label_name = assign_roles(list(arrays), self._options, self._source)
         if unused := [name for name in arrays if name not in (*names, label_name)]:
-            self._announce(f"left out {some(unused)}, which the model does not take")
+            self._announce(f"left out {elide(unused)}, which the model does not take")
         inputs = {name: self._tensor(name, arrays[name], rows) for name in names}
         labels = self._tensor(label_name, arrays[label_name], rows) if label_name else None
         if labels is not None and not labels.is_floating_point():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quantize_tool.inputs.file_kinds import file_kind
-from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained, some
+from quantize_tool.inputs.messages import TRUST_FIX, Notify, elide, explained
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import DOWNLOAD_FIX, import_library
@@ -62,7 +62,7 @@ def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], tru
         name, trust_remote_code=trust, return_unused_kwargs=True, **arguments
     )
     if unknown := [key for key in arguments if key in unused]:
-        raise InputError(f"The config of {name} has no field {some(unknown)}. Check --model-arg.")
+        raise InputError(f"The config of {name} has no field {elide(unknown)}. Check --model-arg.")
     # A key-value cache is an output that no export can hold.
     config.use_cache = False
     return config
@@ -96,11 +96,11 @@ def _check_complete(name: str, report: Mapping[str, Any], notify: Notify) -> Non
     misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     if missing := sorted([*report["missing_keys"], *misshapen]):
         raise InputError(
-            f"{name} has no weights that fit {some(missing)}, which would stay random. Check "
+            f"{name} has no weights that fit {elide(missing)}, which would stay random. Check "
             "'architectures' in its config.json, and any --model-arg."
         )
     if unused := sorted(report["unexpected_keys"]):
-        notify(f"Left out {len(unused)} tensor(s) that the model does not use: {some(unused)}.")
+        notify(f"Left out {len(unused)} tensor(s) that the model does not use: {elide(unused)}.")
 
 
 def _class_names(config: Any) -> list[str] | None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
 from quantize_tool.inputs.models.programs import load_program
@@ -142,7 +142,7 @@ def _prepared(module: nn.Module, name: str, notify: Notify) -> nn.Module:
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
             other_types.add(str(tensor.dtype).removeprefix("torch."))
     if other_types:
-        notify(f"Converted {some(sorted(other_types))} weights to float32.")
+        notify(f"Converted {elide(sorted(other_types))} weights to float32.")
     module.cpu().float().eval()
     return module
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.messages import Notify, explained, some
+from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.errors import InputError
 
 #: In order of preference, where a checkpoint has more than one.
@@ -35,13 +35,13 @@ def find_weights(saved: object, path: Path, notify: Notify) -> nn.Module | Mappi
     usual = [keys for keys in found if all(key in _WEIGHT_KEYS for key in keys)]
     if not usual and len(found) > 1:
         raise InputError(
-            f"{path} holds several sets of weights: {some(map('.'.join, found), 6)}. Save the one "
+            f"{path} holds several sets of weights: {elide(map('.'.join, found), 6)}. Save the one "
             "to convert on its own, or under the key 'state_dict'."
         )
     keys = min(usual, key=lambda keys: [*map(_WEIGHT_KEYS.index, keys)], default=next(iter(found)))
     if keys:
         others = [".".join(other) for other in found if other != keys]
-        unused = f", not those under {some(others)}" if others else ""
+        unused = f", not those under {elide(others)}" if others else ""
         notify(f"Using the weights under '{'.'.join(keys)}' in {path}{unused}.")
     return found[keys]
 
@@ -74,7 +74,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], path: Path, notify
     loaded = {id(expected[key]) for key in weights if key in expected}
     missing = [key for key in result.missing_keys if id(expected.get(key)) not in loaded]
     problems = [
-        f"{len(keys)} {what} ({some(keys)})"
+        f"{len(keys)} {what} ({elide(keys)})"
         for what, keys in (("missing", missing), ("not in the model", result.unexpected_keys))
         if keys
     ]
@@ -89,7 +89,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], path: Path, notify
         if isinstance(tensor, Tensor) and key in expected and tensor.dtype != expected[key].dtype
     }
     if converted:
-        notify(f"Converted {some(sorted(converted))} weights to float32.")
+        notify(f"Converted {elide(sorted(converted))} weights to float32.")
 
 
 def _check_shapes(weights: Mapping[str, Any], expected: Mapping[str, Any], path: Path) -> None:
@@ -129,11 +129,11 @@ def _without_prefix(
         if most < len(expected):
             return weights
         raise InputError(
-            f"{path} holds several sets of weights that fit the model, under {some(best)}. Point "
+            f"{path} holds several sets of weights that fit the model, under {elide(best)}. Point "
             "--model at the class that holds them all, or save one set on its own."
         )
     prefix = best[0]
     notify(f"Removed the prefix '{prefix}' from the weight names.")
     if outside := [key for key in weights if not key.startswith(prefix)]:
-        notify(f"Left out {len(outside)} tensor(s) outside '{prefix}': {some(outside)}.")
+        notify(f"Left out {len(outside)} tensor(s) outside '{prefix}': {elide(outside)}.")
     return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from quantize_tool.inputs.messages import explained, some
+from quantize_tool.inputs.messages import elide, explained
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
@@ -109,5 +109,5 @@ def _torchvision_preprocessing(transform: Any) -> ImagePreprocessing | None:
 
 def _unknown(library: str, name: str, known: list[str]) -> InputError:
     close = difflib.get_close_matches(name, known)
-    fix = f"Similar names: {some(close)}." if close else "Its list_models() gives the names."
+    fix = f"Similar names: {elide(close)}." if close else "Its list_models() gives the names."
     return InputError(f"{library} has no model '{name}'. {fix}")
