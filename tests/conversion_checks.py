@@ -10,7 +10,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.model import QuantizedModel, copy_state, state_of
-from quantize_tool.graph.plan import Choice
+from quantize_tool.schemes.layer_config import LayerConfig
 
 
 class Net(nn.Module):
@@ -98,6 +98,6 @@ def check_conversion(
 
 def _at_eight_bits(converted):
     """The same graph with nearly exact weights, which must follow the float model."""
-    plan = dict.fromkeys(quantized_layers(converted), Choice("int8"))
+    plan = dict.fromkeys(quantized_layers(converted), LayerConfig("int8"))
     state = copy_state(state_of(converted))
     return QuantizedModel(converted.quantization.capture, state, plan).eval()

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import OPSET, STANDARD_DOMAIN, PackedLayer
-from quantize_tool.formats.packing import ALLOWED_CODES, pack
+from quantize_tool.formats.packing import pack
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.nodes import NodeWriter
 
@@ -14,7 +15,7 @@ from quantize_tool.targets.nodes import NodeWriter
 def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fields):
     rng = np.random.default_rng(seed)
     outputs, spatial = weight_shape[0], len(weight_shape) - 2
-    codes = rng.choice(ALLOWED_CODES[encoding], (outputs, math.prod(weight_shape[1:])))
+    codes = rng.choice(WEIGHT_FORMATS[encoding].levels, (outputs, math.prod(weight_shape[1:])))
     scale = rng.normal(size=outputs).astype(np.float32)
     chosen = {"positive_scale": scale, "negative_scale": scale}
     if kind not in ("Embedding", "Weight"):
@@ -23,7 +24,10 @@ def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fie
         chosen |= {"strides": (1,) * spatial, "dilations": (1,) * spatial}
         chosen["pads"] = (0,) * 2 * spatial
     if input_kind in ("binary", "ternary"):
-        shape = (len(ALLOWED_CODES[input_kind]) - 1, weight_shape[1] * fields.get("group", 1))
+        shape = (
+            len(WEIGHT_FORMATS[input_kind].levels) - 1,
+            weight_shape[1] * fields.get("group", 1),
+        )
         chosen["thresholds"] = np.sort(rng.normal(0, 0.5, shape).astype(np.float32), axis=0)
         chosen["input_scale"] = np.array(0.7, np.float32)
     elif input_kind == "int8" and kind != "Linear":

@@ -75,7 +75,7 @@ def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
     np.savez(path.with_suffix(".npz"), **{name: x[:1].numpy() for name, x in feed.items()})
     weights: Counter[str] = Counter()
     for name, choice in converted.quantization.plan.items():
-        weights[choice.weights] += captured.sites[name].size
+        weights[choice.scheme] += captured.sites[name].size
     trace = captured.evaluation.trace
     used = [n for n, node in zip(trace.state_names, trace.state_nodes, strict=True) if node.users]
     shape = onnx.load(path).graph.input[0].type.tensor_type.shape.dim

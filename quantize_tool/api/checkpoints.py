@@ -14,7 +14,7 @@ from quantize_tool.capture.signature import Bound, InputSpec
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
 from quantize_tool.graph.model import QuantizedModel, copy_state
-from quantize_tool.graph.plan import Choice
+from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, first_line
 
 CHECKPOINT_VERSION = 1
@@ -28,7 +28,7 @@ class Header:
     inputs: tuple[InputSpec, ...]
     #: The forward arguments by name; `{"tensor": NAME}` marks the place of an input.
     arguments: dict[str, Any]
-    plan: dict[str, Choice]
+    plan: dict[str, LayerConfig]
     metadata: dict[str, Any]
     #: What tensor shapes do not tell of an architecture: activations, strides and the like.
     operators: frozenset[str]
@@ -51,7 +51,10 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         "checkpoint_version": CHECKPOINT_VERSION,
         "inputs": [asdict(spec) for spec in quantization.capture.inputs],
         "arguments": map_leaves(encode, quantization.capture.signature.arguments),
-        "plan": {name: asdict(choice) for name, choice in quantization.plan.items()},
+        "plan": {
+            name: {"weights": c.scheme, "activations": c.activations, "reason": c.reason}
+            for name, c in quantization.plan.items()
+        },
         # For readers that do not have the architecture.
         "weights": {
             name: {
@@ -83,7 +86,10 @@ def read_header(path: StrPath) -> Header:
             )
             for spec in header["inputs"]
         ]
-        plan = {name: Choice(**choice) for name, choice in header["plan"].items()}
+        plan = {
+            name: LayerConfig(c["weights"], c["activations"], c["reason"])
+            for name, c in header["plan"].items()
+        }
         operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
         metadata = dict(header["metadata"])
         return Header(tuple(inputs), header["arguments"], plan, metadata, operators, tracking)

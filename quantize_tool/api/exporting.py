@@ -20,10 +20,10 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
-from quantize_tool.graph.plan import Choice
 from quantize_tool.lowering.lowering import Lowered, lower
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.runtime.session import release_freed_memory
+from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.support.files import check_writable, replacing
 from quantize_tool.targets import writing
@@ -160,7 +160,9 @@ def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
     captured, state = capture(model, example_inputs, trainable=False)
     own = captured.own_quantizers
     plan = {
-        n: Choice(own[s.parameter].scheme) for n, s in captured.sites.items() if s.parameter in own
+        n: LayerConfig(own[s.parameter].scheme)
+        for n, s in captured.sites.items()
+        if s.parameter in own
     }
     is_own_layer = (
         type(module).__module__.startswith("quantize_tool.nn") for module in model.modules()

@@ -144,8 +144,7 @@ def _identity(job: Job, plan: Plan, tuning: TuningOptions) -> dict[str, Any]:
         "the preprocessing": job.metadata["preprocessing"],
         "the input shape": [spec.shape[1:] for spec in job.captured.inputs],
         **{
-            f"the scheme of layer {name}": f"{c.weights}/{c.activations}"
-            for name, c in plan.items()
+            f"the scheme of layer {name}": f"{c.scheme}/{c.activations}" for name, c in plan.items()
         },
         "--model-arg": sorted(sources.model_arguments),
         "--label-column": sources.label_column,

@@ -7,9 +7,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.packing import Encoding, unpack
+from quantize_tool.formats.packing import unpack
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
 
-FORMAT_VERSION = 1
+#: The newest. A node has the lowest version that can describe it, and a file its nodes' highest.
+FORMAT_VERSION = 2
+#: Later formats add node types and change none, so the opset version of our domains stays.
+DOMAIN_VERSION = 1
 #: The first opset with Gelu. onnxruntime 1.20 reads it.
 OPSET = 20
 #: Nodes that the kernel library runs when it is registered.
@@ -60,6 +64,14 @@ class PackedLayer:
     group: int = 1
 
     @property
+    def format(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.encoding]
+
+    @property
+    def version(self) -> int:
+        return self.format.version
+
+    @property
     def op_type(self) -> str:
         """ONNX functions cannot branch on attributes, so each variant has its own name."""
         if self.kind in ("Embedding", "Weight"):
@@ -80,7 +92,7 @@ class PackedLayer:
 
     def attributes(self) -> dict[str, int | tuple[int, ...]]:
         found: dict[str, int | tuple[int, ...]] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": self.version,
             "weight_shape": self.weight_shape,
         }
         if self.input_kind != "float":

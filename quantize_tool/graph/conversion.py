@@ -37,7 +37,7 @@ def build(captured: Capture, state: Mapping[str, Tensor], plan: Plan, feed: Feed
     for name, weight in latent_weights(model):
         quantizer = model.quantization.weight_quantizer(name)
         own = captured.own_quantizers.get(captured.sites[name].parameter)
-        if own and own.scheme == plan[name].weights:
+        if own and own.scheme == plan[name].scheme:
             quantizer.load_state_dict(own.quantizer.state_dict())
         else:
             quantizer.fit(weight)

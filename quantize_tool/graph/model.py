@@ -37,10 +37,10 @@ class Quantization(nn.Module):
         self.register_buffer("calibrated", torch.tensor(False))
         self.weights, self.inputs = nn.ModuleDict(), nn.ModuleDict()
         inputs: dict[str, InputQuantizer] = {}
-        self.quantized_sites = [n for n, choice in plan.items() if choice.weights != presets.FLOAT]
+        self.quantized_sites = [n for n, choice in plan.items() if choice.scheme != presets.FLOAT]
         for name in self.quantized_sites:
             site, choice = captured.sites[name], plan[name]
-            self.weights[_key(name)] = presets.weight_quantizer(choice.weights, site.channels)
+            self.weights[_key(name)] = presets.weight_quantizer(choice.scheme, site.channels)
             if choice.activations != presets.FLOAT:
                 for call, layout in site.input_layouts.items():
                     inputs[call] = presets.input_quantizer(choice.activations, layout)

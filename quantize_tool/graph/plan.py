@@ -2,32 +2,25 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.sites import Site
+from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
 
-SHORTCUT = "8-bit input on a shortcut"
+_SHORTCUT = "8-bit input on a shortcut"
 _FEW_LEVELS = ("ternary", "binary", "step")
 
 
-@dataclass(frozen=True)
-class Choice:
-    weights: str
-    activations: str = FLOAT
-    #: Why the layer does not follow the scheme; empty if it does.
-    reason: str = ""
-
-
 #: By site name. A site that is absent is in float and is no layer, like a layer scale.
-Plan = Mapping[str, Choice]
+Plan = Mapping[str, LayerConfig]
 
 
-def make_plan(captured: Capture, recipe: Recipe) -> dict[str, Choice]:
+def make_plan(captured: Capture, recipe: Recipe) -> dict[str, LayerConfig]:
     sites = captured.sites
     plan = {
         name: _default_choice(site, recipe, captured)
@@ -43,22 +36,23 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, Choice]:
                 f"{', '.join(close)}; `quantize-tool inspect` lists them."
             )
         for site in matched:
-            choice = plan.get(site.name) or Choice(table["weights"])
+            choice = plan.get(site.name) or LayerConfig(table["weights"])
             if "weights" in table:
                 weights = table["weights"]
                 kept = weights in (FLOAT, INT8) and weights != recipe.scheme
-                if weights != choice.weights:
+                if weights != choice.scheme:
                     reason = f"kept by '{pattern}'" if kept else f"chosen by '{pattern}'"
-                    choice = Choice(weights, _activations(site, recipe, weights), reason)
+                    choice = LayerConfig(weights, _activations(site, recipe, weights), reason)
+                choice = replace(choice, pinned=True)
             if "activations" in table and site.input_layouts:
                 choice = replace(choice, activations=table["activations"])
-            if choice.weights == FLOAT and choice.activations != FLOAT:
+            if choice.scheme == FLOAT and choice.activations != FLOAT:
                 raise InputError(
                     f"Layer {site.name} has float weights but {choice.activations} activations. "
                     "Give it int8 weights, or float activations."
                 )
             plan[site.name] = choice
-    if all(choice.weights == FLOAT for choice in plan.values()):
+    if all(choice.scheme == FLOAT for choice in plan.values()):
         cause = "Every layer is kept in float" if plan else "It has no convolution or linear layer"
         raise InputError(
             f"The model has nothing to quantize. {cause}; check the model and any --keep pattern."
@@ -68,7 +62,7 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, Choice]:
 
 def recipe_of(plan: Plan, recipe: Recipe) -> Recipe:
     """A recipe that spells out the plan, layer by layer."""
-    layers = {n: {"weights": c.weights, "activations": c.activations} for n, c in plan.items()}
+    layers = {n: {"weights": c.scheme, "activations": c.activations} for n, c in plan.items()}
     return replace(recipe, layers=layers)
 
 
@@ -94,16 +88,16 @@ def _activations(site: Site, recipe: Recipe, weights: str) -> str:
     return recipe.activations or find_scheme(weights).activations
 
 
-def _default_choice(site: Site, recipe: Recipe, captured: Capture) -> Choice:
+def _default_choice(site: Site, recipe: Recipe, captured: Capture) -> LayerConfig:
     if own := captured.own_quantizers.get(site.parameter):
-        return Choice(own.scheme, reason="a quantize_tool.nn layer")
+        return LayerConfig(own.scheme, reason="a quantize_tool.nn layer", pinned=True)
     if not recipe.quantize_all and recipe.scheme != INT8:
         if site.is_positional:
-            return Choice(INT8, reason="position table")
+            return LayerConfig(INT8, reason="position table")
         if site.kind != "embedding" and (site.is_first or site.is_last):
-            return Choice(INT8, reason="first layer" if site.is_first else "last layer")
+            return LayerConfig(INT8, reason="first layer" if site.is_first else "last layer")
     activations = _activations(site, recipe, recipe.scheme)
     if site.is_shortcut and activations.startswith(_FEW_LEVELS) and not recipe.quantize_all:
         # Coarse levels here would cut the only path that carries precise values past the block.
-        return Choice(recipe.scheme, INT8, SHORTCUT)
-    return Choice(recipe.scheme, activations)
+        return LayerConfig(recipe.scheme, INT8, _SHORTCUT)
+    return LayerConfig(recipe.scheme, activations)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quantize_tool.formats.packing import Encoding
+from quantize_tool.formats.weight_formats import Encoding
 from quantize_tool.schemes.presets import weight_quantizer
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError

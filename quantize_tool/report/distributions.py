@@ -35,6 +35,6 @@ def distributions(model: QuantizedModel) -> dict[str, Distribution]:
         relative = (weight[::every] / unit[::every]).clamp_(-REACH, REACH)
         counts = torch.histc(relative.cpu(), BINS, -REACH, REACH)
         edge = float((quantizer.threshold / unit).median())
-        edges = {"ternary": (-edge, edge), "binary": (0.0,), "int8": ()}[quantizer.encoding]
+        edges = {"ternary": (-edge, edge), "binary": (0.0,)}.get(quantizer.encoding, ())
         found[name] = Distribution(tuple(int(count) for count in counts), edges, error)
     return found

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
-from quantize_tool.formats.packing import row_bytes
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.schemes.presets import FLOAT
@@ -63,7 +62,7 @@ def summary(model: QuantizedModel) -> Summary:
         zeros, size = measured.get(name, (None, 4 * site.size))
         layers.append(
             LayerSummary(
-                name, choice.weights, choice.activations, choice.reason, site.size, zeros, size
+                name, choice.scheme, choice.activations, choice.reason, site.size, zeros, size
             )
         )
     for name, (count, reason) in captured.left_alone.items():
@@ -102,5 +101,5 @@ def _measure(model: QuantizedModel, name: str, weight: Tensor) -> tuple[float, i
     codes, positive, negative = quantizer.freeze(weight)
     has_bias = model.quantization.capture.sites[name].kind in ("conv", "linear")
     floats = 1 + (not torch.equal(positive, negative)) + has_bias
-    size = len(codes) * (row_bytes(codes.shape[1], quantizer.encoding) + 4 * floats)
+    size = quantizer.format.layer_bytes(len(codes), codes.shape[1], floats)
     return 1 - int(codes.count_nonzero()) / codes.numel(), size

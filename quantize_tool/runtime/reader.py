@@ -20,14 +20,15 @@ from quantize_tool.formats.layers import (
     LayerKind,
     PackedLayer,
 )
-from quantize_tool.formats.packing import CODES_PER_BYTE, row_bytes
+from quantize_tool.formats.packing import check_bytes
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.runtime.library import find_library
 from quantize_tool.support.errors import InputError, first_line
 
 #: The fields that an `op_type` spells out, in order, and the words that each may be.
 _OP_TYPE_FIELDS = {
     "kind": get_args(LayerKind),
-    "encoding": tuple(CODES_PER_BYTE),
+    "encoding": tuple(WEIGHT_FORMATS),
     "input_kind": get_args(InputKind),
     "activation": get_args(Activation),
 }
@@ -105,7 +106,7 @@ def _read_layer(
 def _check_arrays(layer: PackedLayer) -> None:
     channels, length = layer.weight_shape[0], math.prod(layer.weight_shape[1:])
     shapes: dict[str, tuple[int, ...]] = {
-        "packed": (channels, row_bytes(length, layer.encoding)),
+        "packed": (channels, layer.format.row_bytes(length)),
         "input_scale": (),
     }
     if layer.thresholds is not None:
@@ -115,8 +116,7 @@ def _check_arrays(layer: PackedLayer) -> None:
         dtype = np.uint8 if role == "packed" else np.float32
         if array.shape != shapes.get(role, (channels,)) or array.dtype != dtype:
             raise ValueError(f"`{role}` is {array.dtype} {list(array.shape)}")
-    if layer.encoding == "ternary" and (byte := layer.packed.max(initial=0)) >= 3**5:
-        raise ValueError(f"`packed` holds the byte {byte}, which is not five ternary codes")
+    check_bytes(layer.packed, layer.encoding)
 
 
 def read_metadata(model: onnx.ModelProto) -> dict[str, Any]:

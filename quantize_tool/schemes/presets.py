@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
+from quantize_tool.schemes.uniform import Int4, Ternary2
 from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8, WeightQuantizer
 from quantize_tool.support.errors import InputError
 
@@ -27,7 +29,7 @@ class Scheme:
         """Make the name usable in `convert`, in recipes and in checkpoints."""
         if not re.fullmatch(r"[\w-]+", self.name):
             raise InputError(f"'{self.name}' cannot name a scheme. Use letters, digits, _ and -.")
-        if self.name == FLOAT or _PRESETS.get(self.name, self) != self:
+        if self.name == FLOAT or (self.name in _RESERVED and _PRESETS[self.name] != self):
             raise InputError(f"The scheme name '{self.name}' is built in. Choose another.")
         check_activations(self.activations)
         _SCHEMES[self.name] = self
@@ -43,10 +45,16 @@ _PRESETS = {
         Scheme("tnn", TWN, "ternary"),
         Scheme("binary", Binary),
         Scheme("xnor", Binary, "binary"),
+        Scheme("ternary2", Ternary2),
+        Scheme("int4", Int4),
         Scheme(INT8, Int8),
     )
 }
 _SCHEMES = dict(_PRESETS)
+#: Programs may have registered the other two names before they were built in; theirs then win.
+_RESERVED = _PRESETS.keys() - {"ternary2", "int4"}
+#: The scheme that `--keep GLOB=WIDTH` and the choice of widths use for each format.
+WIDTH_SCHEMES: dict[str, str] = {name: name for name in WEIGHT_FORMATS} | {"ternary": "ttq"}
 _INPUT_QUANTIZERS: dict[str, Callable[..., inputs.InputQuantizer]] = {
     "int8": inputs.Int8Input,
     "ternary": inputs.TernaryInput,

@@ -10,7 +10,13 @@ from typing import Any
 
 import tomli_w
 
-from quantize_tool.schemes.presets import FLOAT, INT8, check_activations, check_scheme
+from quantize_tool.schemes.presets import (
+    FLOAT,
+    INT8,
+    WIDTH_SCHEMES,
+    check_activations,
+    check_scheme,
+)
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import replacing
 
@@ -43,14 +49,20 @@ class Recipe:
             check_activations(choice.get("activations", FLOAT))
 
     def keeping(self, flags: Iterable[str]) -> "Recipe":
-        """The recipe with `GLOB` layers at 8 bits and `GLOB=float` layers in float."""
+        """The recipe with `GLOB` layers at 8 bits, and `GLOB=WIDTH` layers at that width."""
         layers = dict(self.layers)
         for flag in flags:
-            pattern, equals, precision = flag.partition("=")
-            if equals and precision not in (FLOAT, INT8):
-                raise InputError(f"Cannot keep '{flag}'. Write {pattern} or {pattern}=float.")
+            pattern, equals, width = flag.partition("=")
+            width = width if equals else INT8
+            if width not in (*WIDTH_SCHEMES, FLOAT):
+                raise InputError(
+                    f"Cannot keep '{flag}'. Write {pattern} or {pattern}=float, or give one of "
+                    f"the widths {', '.join(WIDTH_SCHEMES)}."
+                )
             layers.pop(pattern, None)
-            layers[pattern] = {"weights": precision or INT8, "activations": FLOAT}
+            layers[pattern] = {"weights": WIDTH_SCHEMES.get(width, FLOAT)}
+            if width in (INT8, FLOAT):
+                layers[pattern] = {"weights": width, "activations": FLOAT}
         return replace(self, layers=layers)
 
     def save(self, path: str | os.PathLike[str]) -> None:

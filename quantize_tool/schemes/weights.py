@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.formats.packing import Encoding
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
 from quantize_tool.schemes.estimators import hard_sign
 
 #: The scale of an all-zero channel: positive, so that its logarithm is finite.
@@ -53,6 +53,10 @@ class WeightQuantizer(nn.Module):
         self.tracking = False
         self.log_scale = nn.Parameter(torch.zeros(channels if self.per_channel else 1, 1))
         self.register_buffer("threshold", torch.zeros(channels, 1))
+
+    @property
+    def format(self) -> WeightFormat:
+        return WEIGHT_FORMATS[self.encoding]
 
     def threshold_for(self, weight: Tensor) -> Tensor:
         """What `encode` compares with: a number, or one per row as `[rows, 1]`."""

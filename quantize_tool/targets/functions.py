@@ -11,13 +11,13 @@ import onnx
 import onnx.parser
 
 from quantize_tool.formats.layers import (
-    FORMAT_VERSION,
+    DOMAIN_VERSION,
     NODE_INPUTS,
     OPSET,
     STANDARD_DOMAIN,
     PackedLayer,
 )
-from quantize_tool.formats.packing import ALLOWED_CODES, CODES_PER_BYTE, Encoding
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding
 
 #: onnxruntime 1.20 reads it.
 IR_VERSION = 9
@@ -43,16 +43,16 @@ _ROW_LENGTH = """shape = Constant<value_ints: ints = @weight_shape>()
 
 def functions_for(layer: PackedLayer, domain: str) -> list[onnx.FunctionProto]:
     """The layer's own function, after the helpers that it calls."""
-    codes = _codes(layer.encoding)
+    codes = code_functions(layer.encoding)
     if layer.kind == "Embedding":
-        return [codes, _embedding(layer)]
+        return [*codes, _embedding(layer)]
     if layer.kind == "Weight":
-        return [codes, _weight(layer.encoding)]
+        return [*codes, _weight(layer.encoding)]
     if layer.kind == "Linear":
-        helpers = [_transposed_weight(layer.encoding)]
+        helpers = [*(codes if layer.format.planes > 1 else ()), _transposed_weight(layer.encoding)]
         product = "product = MatMul({q}, w) {biased} = Add(product, bias)"
     else:
-        helpers = [codes, _weight(layer.encoding)]
+        helpers = [*codes, _weight(layer.encoding)]
         product = """{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
             dilations: ints = @dilations, group: int = @group>({q}, w, bias)"""
     weight = f"""w = {STANDARD_DOMAIN}.{helpers[-1].name}
@@ -67,7 +67,7 @@ def function(
 ) -> onnx.FunctionProto:
     """A function from statements in ONNX's text syntax that end by defining `y`."""
     names, statements = ", ".join(attributes), "\n".join(body)
-    versions = {"": OPSET, STANDARD_DOMAIN: FORMAT_VERSION}
+    versions = {"": OPSET, STANDARD_DOMAIN: DOMAIN_VERSION}
     if f"{CONTRIB_DOMAIN}." in statements:
         versions[CONTRIB_DOMAIN] = 1
     imports = ", ".join(f'"{used}" : {version}' for used, version in versions.items())
@@ -92,8 +92,9 @@ def layer_body(layer: PackedLayer, product: str) -> list[str]:
 
 def _table(encoding: Encoding, bytes_axis: int) -> str:
     """Define `table`, the int8 codes of every valid byte, with the bytes along axis 0 or 1."""
-    allowed, per_byte = ALLOWED_CODES[encoding], CODES_PER_BYTE[encoding]
-    base = len(allowed)
+    form = WEIGHT_FORMATS[encoding]
+    base, per_byte = form.base, form.digits_per_byte
+    allowed = [form.levels[0] + digit * form.levels.step for digit in range(base)]
     return f"""first = Constant<value_int = 0>()
         step = Constant<value_int = 1>()
         count = Constant<value_int = {base**per_byte}>()
@@ -107,6 +108,21 @@ def _table(encoding: Encoding, bytes_axis: int) -> str:
         alphabet = Constant<value = int8[{base}] {{{", ".join(map(str, allowed))}}}>()
         table = Gather(alphabet, digits)
         per_byte = Constant<value_int = {per_byte}>()"""
+
+
+def code_functions(encoding: Encoding) -> list[onnx.FunctionProto]:
+    """`Codes_ENCODING`, after any helper that it calls."""
+    if WEIGHT_FORMATS[encoding].planes == 1:
+        return [_codes(encoding)]
+    body = f"""low_bytes, high_bytes = Split<axis = -1, num_outputs = 2>(packed)
+        low_codes = {STANDARD_DOMAIN}.Codes_ternary(low_bytes, length)
+        high_codes = {STANDARD_DOMAIN}.Codes_ternary(high_bytes, length)
+        low = Cast<to = 1>(low_codes)
+        high = Cast<to = 1>(high_codes)
+        total = Sum(low, high, high, high)
+        y = Cast<to = 3>(total)"""
+    own = function(STANDARD_DOMAIN, f"Codes_{encoding}", ["packed", "length"], [], [body])
+    return [_codes("ternary"), own]
 
 
 def _codes(encoding: Encoding) -> onnx.FunctionProto:
@@ -137,7 +153,7 @@ def _dequantize(encoding: Encoding, scale_names: Sequence[str], axis: int, out: 
     scales = f"""along = Constant<value_ints = [{axis}]>()
         up = Unsqueeze({positive}, along)
         down = Unsqueeze({negative}, along)"""
-    if encoding == "int8":
+    if len(WEIGHT_FORMATS[encoding].levels) > 3:
         return f"""{scales}
             levels = Cast<to = 1>(codes)
             zero = Constant<value_float = 0.0>()
@@ -162,7 +178,10 @@ def _weight(encoding: Encoding) -> onnx.FunctionProto:
 def _transposed_weight(encoding: Encoding) -> onnx.FunctionProto:
     """The `[C, O]` operand of MatMul, transposed while it is still packed."""
     codes = "codes = Cast<to = 3>(columns)"
-    if encoding != "int8":
+    if WEIGHT_FORMATS[encoding].planes > 1:
+        codes = f"""{_ROW_LENGTH} rows = {STANDARD_DOMAIN}.Codes_{encoding}(packed, length)
+            codes = Transpose<perm = [1, 0]>(rows)"""
+    elif encoding != "int8":
         # Row k of the codes is `planes[k % per_byte][k / per_byte]`.
         codes = f"""{_table(encoding, 1)}
             lookup = Cast<to = 6>(columns)
@@ -222,7 +241,7 @@ def _quantize_input(layer: PackedLayer) -> str:
             q = Mul(level, input_scale)"""
     channel_shape = [-1] + [1] * (len(layer.weight_shape) - 2)
     lines = [zero_point, f"channels = Constant<value_ints = {channel_shape}>()"]
-    levels = ALLOWED_CODES[layer.input_kind]
+    levels = WEIGHT_FORMATS[layer.input_kind].levels
     for index, level in enumerate(levels):
         lines.append(f"""level{index} = Constant<value_float = {level}.0>()
             offset{index} = Sub(level{index}, origin)

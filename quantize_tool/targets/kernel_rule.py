@@ -40,7 +40,7 @@ _QUANTIZE_CALLS = 14000
 
 def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
     """`input_shape` is the layer's input for the example, whose batch size must not matter."""
-    if layer.encoding == "int8":
+    if layer.encoding not in ("binary", "ternary"):
         return False
     if layer.kind == "Linear":
         outputs, inputs = layer.weight_shape

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import FORMAT_VERSION, NODE_INPUTS, PackedLayer
+from quantize_tool.formats.layers import DOMAIN_VERSION, NODE_INPUTS, PackedLayer
 from quantize_tool.targets.functions import functions_for
 
 
@@ -54,7 +54,7 @@ class NodeWriter:
         """Add an operator's function and its helpers, unless the model has them."""
         if (domain, op_type, "") in self._model.functions:
             return
-        self._model.graph.opset_imports[domain] = FORMAT_VERSION
+        self._model.graph.opset_imports[domain] = DOMAIN_VERSION
         for proto in build():
             function = ir.serde.deserialize_function(proto)
             self._model.functions.setdefault(function.identifier(), function)

@@ -1,4 +1,4 @@
-"""The `ort` target: ternary and binary Linear layers run as onnxruntime's own MatMulNBits.
+"""The `ort` target: Linear layers of 4 bits or fewer run as onnxruntime's own MatMulNBits.
 
 The nodes hold the same packed arrays as in a portable file. Only their function differs: it repacks
 the codes to four bits, which onnxruntime folds at load, and never makes a float weight.
@@ -12,8 +12,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from quantize_tool.formats.layers import NODE_INPUTS, STANDARD_DOMAIN, PackedLayer
-from quantize_tool.formats.packing import ALLOWED_CODES, CODES_PER_BYTE, Encoding, unpack
-from quantize_tool.targets.functions import CONTRIB_DOMAIN, function, layer_body
+from quantize_tool.formats.packing import unpack
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding
+from quantize_tool.targets.functions import CONTRIB_DOMAIN, code_functions, function, layer_body
 from quantize_tool.targets.nodes import NodeWriter
 
 #: Inputs that share one 8-bit step. Smaller blocks are slower, and larger ones hardly faster.
@@ -21,7 +22,7 @@ BLOCK = 128
 #: Rounds the inputs to 8 bits. Every other level multiplies in float, at float speed or less.
 _ACCURACY_LEVEL = 4
 #: The part of each code that one product sees, as the bounds to clip it to.
-_PARTS = {"whole": (-1, 1), "positive": (0, 1), "negative": (-1, 0)}
+_PARTS = {"whole": (-7, 7), "positive": (0, 7), "negative": (-7, 0)}
 
 
 def write_layer(
@@ -42,7 +43,8 @@ def write_layer(
     def functions() -> list[onnx.FunctionProto]:
         body = layer_body(layer, _sum_of_products(layer.encoding, parts))
         own = function(STANDARD_DOMAIN, op_type, NODE_INPUTS, attributes, body)
-        return [*(_product(layer.encoding, part) for part in parts), own]
+        helpers = code_functions(layer.encoding) if len(layer.format.levels) > 3 else []
+        return [*helpers, *(_product(layer.encoding, part) for part in parts), own]
 
     writer.define(STANDARD_DOMAIN, op_type, functions)
     inputs = writer.inputs(layer, *operands)
@@ -66,8 +68,8 @@ def _nibble_tables(encoding: Encoding, part: str) -> NDArray[np.uint8]:
 
     A ternary byte ends in the middle of an output byte, so those are grouped in pairs.
     """
-    per_byte = CODES_PER_BYTE[encoding]
-    count, group = len(ALLOWED_CODES[encoding]) ** per_byte, 1 + per_byte % 2
+    per_byte = WEIGHT_FORMATS[encoding].digits_per_byte
+    count, group = WEIGHT_FORMATS[encoding].base ** per_byte, 1 + per_byte % 2
     codes = unpack(np.arange(count, dtype=np.uint8)[:, None], per_byte, encoding)
     nibbles = np.zeros((group, count, group * per_byte), np.uint8)
     for place in range(group):
@@ -78,6 +80,8 @@ def _nibble_tables(encoding: Encoding, part: str) -> NDArray[np.uint8]:
 
 def _repack(encoding: Encoding, part: str) -> str:
     """Define `nibbles`, as `[N, blocks, BLOCK / 2]` bytes. Codes past K meet inputs of zero."""
+    if len(WEIGHT_FORMATS[encoding].levels) > 3:
+        return _repack_codes(encoding, part)
     tables = _nibble_tables(encoding, part)
     group, count, width = tables.shape
     lines = [
@@ -108,6 +112,29 @@ def _repack(encoding: Encoding, part: str) -> str:
         shape = Concat<axis = 0>(zero, blocks, block_bytes)
         nibbles = Reshape(rows, shape)""")
     return "\n".join(lines)
+
+
+def _repack_codes(encoding: Encoding, part: str) -> str:
+    """Define `nibbles` by way of the unpacked codes, for formats that no table of bytes covers."""
+    least, most = _PARTS[part]
+    return f"""count = Unsqueeze(length, zero)
+        codes = {STANDARD_DOMAIN}.Codes_{encoding}(packed, count)
+        least = Constant<value = int8 {{{least}}}>()
+        most = Constant<value = int8 {{{most}}}>()
+        clipped = Clip(codes, least, most)
+        needed = Mul(blocks, block)
+        missing = Sub(needed, count)
+        pads = Concat<axis = 0>(zero, zero, zero, missing)
+        padded = Pad(clipped, pads)
+        levels = Cast<to = 1>(padded)
+        pair = Constant<value_ints = [{BLOCK // 2}, 2]>()
+        shape = Concat<axis = 0>(zero, blocks, pair)
+        pairs = Reshape(levels, shape)
+        places = Constant<value_floats = [1.0, 16.0]>()
+        signed = MatMul(pairs, places)
+        zero_points = Constant<value_float = {8 + 8 * 16}.0>()
+        bytes = Add(signed, zero_points)
+        nibbles = Cast<to = 2>(bytes)"""
 
 
 def _product(encoding: Encoding, part: str) -> onnx.FunctionProto:

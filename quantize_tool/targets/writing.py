@@ -11,7 +11,7 @@ import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
-from quantize_tool.formats.layers import FORMAT_VERSION, TAP_SUFFIX
+from quantize_tool.formats.layers import TAP_SUFFIX
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.support.errors import InputError
@@ -42,7 +42,8 @@ def to_onnx(
     _replace_markers(model, lowered, target)
     _tidy(model, list(feed), output_names)
     shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
-    facts = {"format_version": FORMAT_VERSION, "target": target, "example_shapes": shapes}
+    version = max((layer.version for layer in lowered.layers), default=1)
+    facts = {"format_version": version, "target": target, "example_shapes": shapes}
     for key, value in {**facts, **(metadata or {})}.items():
         model.metadata_props[f"quantize_tool.{key}"] = json.dumps(value)
     return model

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from quantize_tool.fitting.calibration import calibration_rows
-from quantize_tool.formats.packing import CODES_PER_BYTE
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.plan import SHORTCUT, Choice, Plan
+from quantize_tool.graph.plan import Plan
+from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
 from quantize_tool.support.batches import Batch, Data
 from quantize_tool.support.errors import QuantizeError
@@ -46,19 +46,17 @@ class Attempt:
     score: Score
 
 
-def _steps_up(choice: Choice) -> list[Choice]:
+def _steps_up(choice: LayerConfig) -> list[LayerConfig]:
     """The choice, then each larger one. Layers that were kept or chosen by name stay."""
-    if choice.reason not in ("", SHORTCUT) or choice.weights in (FLOAT, INT8):
+    if choice.pinned or choice.scheme in (FLOAT, INT8):
         return [choice]
-    is_binary = weight_quantizer(choice.weights, 1).encoding == "binary"
-    ternary = [replace(choice, weights="ttq", reason=_REASON)] if is_binary else []
-    return [choice, *ternary, Choice(INT8, FLOAT, _REASON)]
+    is_binary = weight_quantizer(choice.scheme, 1).encoding == "binary"
+    ternary = [replace(choice, scheme="ttq", reason=_REASON)] if is_binary else []
+    return [choice, *ternary, LayerConfig(INT8, FLOAT, _REASON)]
 
 
-def _bytes_per_weight(choice: Choice) -> float:
-    if choice.weights == FLOAT:
-        return 4
-    return 1 / CODES_PER_BYTE[weight_quantizer(choice.weights, 1).encoding]
+def _bytes_per_weight(choice: LayerConfig) -> float:
+    return choice.format.bits / 8 if choice.format else 4
 
 
 def _margin(score: Score, max_drop: float) -> float:

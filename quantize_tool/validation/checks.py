@@ -106,7 +106,7 @@ def validate_file(
     rounds = without_rounding(file)
     if target == "ort" and not rounds:
         notes.append(
-            "The ort target gains nothing, as no Linear layer is ternary or binary. "
+            "The ort target gains nothing, as no Linear layer is below 8 bits. "
             "A portable file can also use the kernel library."
         )
     edited = file.SerializeToString() if rounds or exposed else None

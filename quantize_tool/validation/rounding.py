@@ -50,6 +50,7 @@ def rounding_differences(
 
 def _lone_products(file: onnx.ModelProto) -> Iterator[tuple[str, int, onnx.ModelProto]]:
     functions = {function.name: function for function in file.functions}
+    unpackers = [function for name, function in functions.items() if name.startswith("Codes_")]
     products = {n for n, f in functions.items() if any(x.op_type == "MatMulNBits" for x in f.node)}
     stored = {tensor.name: tensor for tensor in file.graph.initializer}
     seen = set()
@@ -75,7 +76,7 @@ def _lone_products(file: onnx.ModelProto) -> Iterator[tuple[str, int, onnx.Model
             )
             model = helper.make_model(
                 graph,
-                functions=[functions[call.op_type]],
+                functions=[*unpackers, functions[call.op_type]],
                 opset_imports=file.opset_import,
                 ir_version=file.ir_version,
             )

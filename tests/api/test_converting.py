@@ -39,7 +39,7 @@ def model():
 
 
 def weights(converted):
-    return {name: choice.weights for name, choice in converted.quantization.plan.items()}
+    return {name: choice.scheme for name, choice in converted.quantization.plan.items()}
 
 
 def quantized_inputs(converted):

@@ -65,7 +65,7 @@ def test_plain_onnx_export(trained, path):
 
 def test_convert_keeps_each_layers_scheme_and_scales(trained):
     converted = qt.convert(trained, EXAMPLE, "binary", keep=["16=float"])
-    assert converted.quantization.plan["0"].weights == "ttq:threshold=0.05"
+    assert converted.quantization.plan["0"].scheme == "ttq:threshold=0.05"
     torch.testing.assert_close(converted(*EXAMPLE), trained(*EXAMPLE))
     assert trained[0].weight_quantizer.tracking
 

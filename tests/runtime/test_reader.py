@@ -30,16 +30,16 @@ def test_a_layer_reads_back_as_written(layer, tmp_path):
 
 
 def newer_opset(model):
-    next(opset for opset in model.opset_import if opset.domain).version = 2
+    next(opset for opset in model.opset_import if opset.domain).version = 3
 
 
 def newer_node(model):
-    next(a for a in model.graph.node[0].attribute if a.name == "format_version").i = 2
+    next(a for a in model.graph.node[0].attribute if a.name == "format_version").i = 3
 
 
 @pytest.mark.parametrize("edit", [newer_opset, newer_node])
 def test_a_newer_version_is_refused(edit, tmp_path):
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         read_layers(saved(tmp_path, random_layer("Linear", "ternary", (3, 7)), edit))
 
 

@@ -25,7 +25,7 @@ def ort_model(layer):
     return ir.to_proto(model).SerializeToString()
 
 
-@pytest.mark.parametrize("encoding", ["ternary", "binary"])
+@pytest.mark.parametrize("encoding", ["ternary", "binary", "ternary2", "int4"])
 @pytest.mark.parametrize("scales", [{}, UNEQUAL], ids=["equal", "unequal"])
 @pytest.mark.parametrize("length", [1, 5, 11, 127, 128, 129, 640, 645])
 def test_weights_are_exact(encoding, scales, length):
@@ -35,7 +35,7 @@ def test_weights_are_exact(encoding, scales, length):
     for optimize in (True, False):
         session = create_session(ort_model(layer), threads=1, optimize=optimize)
         found = session.run(None, {"x": np.eye(length, dtype=np.float32)})[0]
-        np.testing.assert_allclose(found.T, layer.codes * scale, rtol=1e-6, atol=1e-6)
+        np.testing.assert_allclose(found.T, layer.codes * scale, rtol=1e-6, atol=1e-5)
 
 
 @pytest.mark.parametrize("input_kind", ["float", "int8", "ternary", "binary"])

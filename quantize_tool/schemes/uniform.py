@@ -1,0 +1,44 @@
+"""Weights on evenly spaced levels: the widths between ternary and 8 bits."""
+
+import torch
+from torch import Tensor
+
+from quantize_tool.schemes.weights import SMALLEST_SCALE, WeightQuantizer
+
+#: Ranges to try, as shares of a row's largest magnitude.
+_CLIPS = torch.logspace(-0.8, 0, 17).tolist()
+
+
+def least_squares_step(weight: Tensor, top: int) -> Tensor:
+    """For each row, as `[rows, 1]`, the step whose levels -top..top lie closest to its weights."""
+    widest = (weight.abs().amax(1, keepdim=True) / top).clamp(min=SMALLEST_SCALE)
+    best, least = widest, torch.full_like(widest, torch.inf)
+    for clip in _CLIPS:
+        step = widest * clip
+        rounded = (weight / step).round_().clamp_(-top, top).mul_(step)
+        error = rounded.sub_(weight).square_().sum(1, keepdim=True)
+        best, least = torch.where(error < least, step, best), torch.minimum(error, least)
+    return best
+
+
+class Uniform(WeightQuantizer):
+    """clip(round(w / step)), with each channel's least-squares step kept as its `threshold`."""
+
+    def threshold_for(self, weight: Tensor) -> Tensor:
+        return least_squares_step(weight, self.format.levels[-1])
+
+    def encode(self, weight: Tensor, threshold: Tensor) -> Tensor:
+        top = self.format.levels[-1]
+        return (weight / threshold).round_().clamp_(-top, top)
+
+
+class Ternary2(Uniform):
+    """Nine levels, stored as two ternary digits."""
+
+    encoding = "ternary2"
+
+
+class Int4(Uniform):
+    """Fifteen levels."""
+
+    encoding = "int4"
