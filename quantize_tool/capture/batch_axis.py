@@ -11,6 +11,8 @@ from quantize_tool.support.errors import InputError
 
 #: By input name. An input without a batch, such as a causal mask, is absent.
 BatchAxes = Mapping[str, int]
+#: The batch size at which graphs are traced, since export fixes an axis of size 1.
+TRACED_ROWS = 2
 _MOST_GUESSES = 32
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from quantize_tool.capture.programs import free_program, is_program
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.wrappers import unwrapped
 
 
 @dataclass(frozen=True)
@@ -17,14 +18,6 @@ class OwnQuantizer:
 
     scheme: str
     quantizer: WeightQuantizer
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and data-parallel wrappers, in any order."""
-    wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
-    while isinstance(model, wrappers) or "_orig_mod" in model._modules:
-        model = next(model.children())
-    return model
 
 
 def copy_model(model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, OwnQuantizer]]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from quantize_tool.capture import dynamic
-from quantize_tool.capture.batch_axis import find_batch_axes, with_rows
+from quantize_tool.capture.batch_axis import TRACED_ROWS, find_batch_axes, with_rows
 from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import Slot, map_leaves, take_tensors
@@ -29,8 +29,7 @@ class ModeTracer:
     def __init__(self, probe: Probe, feed: Feed, notes: list[str]) -> None:
         self.probe, self.notes = probe, notes
         self.batch_axes = find_batch_axes(feed, probe.outputs)
-        # Export fixes an axis of size 1.
-        self.feed = with_rows(feed, self.batch_axes, 2)
+        self.feed = with_rows(feed, self.batch_axes, TRACED_ROWS)
         self.free: FreeAxes = {}
         self._free_len = False
 

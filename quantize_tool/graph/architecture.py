@@ -4,6 +4,7 @@ import math
 
 from torch import fx
 
+from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
 from quantize_tool.graph.model import QuantizedModel, graph_of
 from quantize_tool.schemes.presets import FLOAT, INT8
@@ -36,8 +37,8 @@ def has_coarse_inputs(model: QuantizedModel) -> bool:
     return any(c.activations not in (FLOAT, INT8) for c in model.quantization.plan.values())
 
 
-def _per_row(model: QuantizedModel, node: fx.Node) -> float:
-    return abs(math.prod(example_shape(node))) / model.quantization.capture.inputs[0].shape[0]
+def _per_row(node: fx.Node) -> float:
+    return abs(math.prod(example_shape(node))) / TRACED_ROWS
 
 
 def work_per_row(model: QuantizedModel) -> float:
@@ -46,10 +47,10 @@ def work_per_row(model: QuantizedModel) -> float:
     for call in model.quantization.eval_graph.calls:
         site = model.quantization.capture.sites[call.site]
         if call.role.kind == "recurrent":
-            steps = _per_row(model, call.node.all_input_nodes[0]) / site.shape[1]
+            steps = _per_row(call.node.all_input_nodes[0]) / site.shape[1]
             total += site.size * max(1.0, steps)
         elif call.role.kind not in ("embedding", "elementwise"):
-            total += _per_row(model, call.node) * site.size / site.channels
+            total += _per_row(call.node) * site.size / site.channels
     return total
 
 
@@ -57,7 +58,7 @@ def widest_input(model: QuantizedModel) -> float:
     """The most values that any layer reads for one row."""
     calls = [call for call in model.quantization.eval_graph.calls if call.role.input]
     inputs = [arguments(call.node)[call.role.input or ""] for call in calls]
-    return max((_per_row(model, node) for node in inputs), default=1.0)
+    return max((_per_row(node) for node in inputs), default=1.0)
 
 
 def default_batch_size(model: QuantizedModel) -> int:

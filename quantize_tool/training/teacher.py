@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.capture.copying import unwrapped
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.structure import take_tensors
@@ -14,6 +13,7 @@ from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, st
 from quantize_tool.graph.running import Result, Runner
 from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.wrappers import unwrapped
 from quantize_tool.training.feeding import Feeder
 
 _CACHE_BYTES = 1 << 30
