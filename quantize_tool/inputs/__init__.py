@@ -1,25 +1,32 @@
 """Model files and data files, turned into modules and batches."""
 
-from quantize_tool.inputs.datasets.labels import conform_labels
+from quantize_tool.inputs.datasets.labels import conform_labels, labels_for_task, map_labels
 from quantize_tool.inputs.datasets.loading import load_data
-from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, Split
+from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData, Split
 from quantize_tool.inputs.models.loading import build_architecture, load_model
+from quantize_tool.inputs.models.sentence_head import SentenceHead
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, parse_model_arguments
+from quantize_tool.inputs.options import options_for
 from quantize_tool.inputs.preprocessing import ImagePreprocessing, merge_preprocessing
 from quantize_tool.inputs.trust import vetted_source
 
 __all__ = [
+    "AudioFormat",
     "DataOptions",
     "ImagePreprocessing",
     "LoadedData",
     "LoadedModel",
     "ModelSource",
+    "SentenceHead",
     "Split",
     "build_architecture",
     "conform_labels",
+    "labels_for_task",
     "load_data",
     "load_model",
+    "map_labels",
     "merge_preprocessing",
+    "options_for",
     "parse_model_arguments",
     "vetted_source",
 ]

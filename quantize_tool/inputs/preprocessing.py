@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,10 @@ class ImagePreprocessing:
         """`images` is (rows, channels, ...), in 0..1."""
         shape = (-1, *[1] * (images.dim() - 2))
         return (images - torch.tensor(self.mean).view(shape)) / torch.tensor(self.std).view(shape)
+
+    def metadata(self) -> dict[str, Any]:
+        """As JSON, for the ONNX file and the checkpoint."""
+        return asdict(self)
 
     def describe(self) -> str:
         steps = [f"resized to {self.size[0]}x{self.size[1]}"] if self.size else []

@@ -1,16 +1,17 @@
-"""Settle whether labels are classes or regression targets, once the model's output is known."""
+"""Labels beside their rows, and their conversion once the task is known."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantize_tool.support.batches import IGNORED_LABEL, Batch, Data, Rows, as_batch
-from quantize_tool.support.errors import InputError
+from quantize_tool.inputs.datasets.label_forms import FORMS, Expected, one_hot_rows, without_ones
+from quantize_tool.support.batches import Batch, Data, Rows, as_batch
 
-#: Rows read to decide the task when the labels cannot be had without the inputs.
+#: Rows checked before training when the labels cannot be had without the inputs.
 _SAMPLE_ROWS = 64
 
 #: Takes labels and their row numbers, which messages count from 0.
@@ -35,84 +36,50 @@ def with_labels(inputs: Rows, labels: Tensor | None) -> Rows:
     return inputs if labels is None else LabelledRows(inputs, labels)
 
 
-def conform_labels(data: Data, output_shape: tuple[int, ...], source_name: str) -> Data:
-    """Give int64 class indices, or float32 targets shaped like one row of the output."""
-    output_shape = tuple(output_shape)
+def labels_for_task(data: Data, task: str, output_shape: tuple[int, ...], source_name: str) -> Data:
+    """The data with its labels checked, and in the form that the task takes.
+
+    `task` is a name of --task, and `output_shape` is that of one row of the main output. Labels of
+    a task with no form here are left as they are.
+    """
+    if task not in FORMS:
+        return data
+    return map_labels(data, partial(FORMS[task], Expected(tuple(output_shape), source_name)))
+
+
+def map_labels(data: Data, convert: _Conversion) -> Data:
+    """Converts now what labels it can, so that a bad one stops the run before training."""
     if isinstance(data, LabelledRows):
-        convert = _choose(data.labels, output_shape, source_name)
         return LabelledRows(data.inputs, convert(data.labels, range(len(data))))
-    if isinstance(data, Rows):
-        rows = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
-        labels = data.take(rows).labels
-    else:
-        labels = next((as_batch(item).labels for item in data), None)
-        rows = range(0 if labels is None else len(labels))
+    labels, rows = _some_labels(data)
     if labels is None:
         return data
-    convert = _choose(labels, output_shape, source_name)
-    convert(labels, rows)  # Fail now rather than during training.
+    convert(labels, rows)
     if isinstance(data, Rows):
         return _ConvertedRows(data, convert)
     return _ConvertedStream(data, convert)
 
 
-def _choose(labels: Tensor, output: tuple[int, ...], source: str) -> _Conversion:
-    shape = tuple(labels.shape[1:])
-    if _without_ones(shape) == _without_ones(output):
-        if len(output) == 1 and output[0] > 1 and _is_one_hot(labels.flatten(1)):
-            return lambda values, rows: _from_one_hot(values.flatten(1), rows, source)
-        return lambda values, _rows: values.float().reshape(len(values), *output)
-    if len(output) == 1 and not _without_ones(shape):
-        return lambda values, rows: _as_classes(values.reshape(-1), rows, output[0], source)
-    if len(output) > 1 and _without_ones(shape) == _without_ones(output[1:]):  # For each pixel.
-        return lambda values, rows: _as_classes(
-            values.reshape(len(values), *output[1:]), rows, output[0], source
-        )
-    if len(output) == 2 and len(shape) == 1 and shape != (1,):  # For each token, at any length.
-        return lambda values, rows: _as_classes(values, rows, output[1], source)
-    raise InputError(
-        f"Each label in {source} has shape {shape}, which does not fit the model's output of "
-        f"shape {output}. Give class indices or targets shaped like the output, or leave the "
-        "labels out (for a table, --label-column none)."
-    )
+def _some_labels(data: Data) -> tuple[Tensor | None, Sequence[int]]:
+    if isinstance(data, LabelledRows):
+        return data.labels, range(len(data))
+    if isinstance(data, Rows):
+        rows = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
+        return data.take(rows).labels, rows
+    labels = next((as_batch(item).labels for item in data), None)
+    return labels, range(0 if labels is None else len(labels))
 
 
-def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
-
-
-def _one_hot_rows(labels: Tensor) -> Tensor:
-    return ((labels == 0) | (labels == 1)).all(1) & (labels.sum(1) == 1)
-
-
-def _is_one_hot(labels: Tensor) -> bool:
-    return bool(_one_hot_rows(labels).all())
-
-
-def _from_one_hot(labels: Tensor, rows: Sequence[int], source: str) -> Tensor:
-    if not _is_one_hot(labels):
-        row = rows[int((~_one_hot_rows(labels)).nonzero()[0])]
-        raise InputError(
-            f"The label of row {row} in {source} is not one-hot, as the others are. Correct it."
-        )
-    return labels.float().argmax(1)
-
-
-def _as_classes(labels: Tensor, rows: Sequence[int], classes: int, source: str) -> Tensor:
-    indices = labels.long()
-    valid = (indices >= 0) & (indices < classes)
-    if labels.dim() > 1:
-        valid |= indices == IGNORED_LABEL
-    valid &= indices == labels
-    if not valid.all():
-        position = tuple((~valid).nonzero()[0].tolist())
-        from_one = labels.min() >= 1 and labels.max() == classes
-        raise InputError(
-            f"Row {rows[position[0]]} of {source} has the label {labels[position].item():g}, but "
-            f"the model's {classes} classes are the whole numbers 0 to {classes - 1}. "
-            + ("Subtract 1 from the labels." if from_one else "Check the labels and the model.")
-        )
-    return indices
+def conform_labels(data: Data, output_shape: tuple[int, ...], source_name: str) -> Data:
+    labels, _ = _some_labels(data)
+    if labels is None:
+        return data
+    shape, output = tuple(labels.shape[1:]), tuple(output_shape)
+    task = "segmentation" if len(output) > 2 else "classes"
+    if without_ones(shape) == without_ones(output):
+        is_one_hot = len(output) == 1 and output[0] > 1 and one_hot_rows(labels.flatten(1)).all()
+        task = "classes" if is_one_hot else "regression"
+    return labels_for_task(data, task, output, source_name)
 
 
 def _converted(batch: Batch, convert: _Conversion, rows: Sequence[int]) -> Batch:

@@ -2,10 +2,12 @@
 
 import hashlib
 import zipfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from torch import Tensor
 
 from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
@@ -21,6 +23,13 @@ _PREFERENCES: dict[Split, tuple[str, ...]] = {
 }
 SPLIT_NAMES = _PREFERENCES["train"]
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
+
+
+@dataclass(frozen=True)
+class AudioFormat:
+    sample_rate: int
+    #: The length to which every clip is padded or cut.
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class DataOptions:
     #: The model's classes, to which named labels are matched.
     class_names: list[str] | None = None
     max_length: int = 128
-    #: A name, a number counted from 1, or "none".
+    #: Names, or numbers counted from 1, with commas between; or "none".
     label_column: str | None = None
     text_column: str | None = None
     #: Which part to take from a source that holds several.
@@ -49,6 +58,24 @@ class DataOptions:
     integer_input: bool | None = None
     #: For an IterableDataset, the only source that is batched as it is read.
     batch_size: int = 64
+    #: By its name in --task. It settles what the data alone cannot, such as masks or targets.
+    task: str | None = None
+    decoder_inputs: Callable[[Tensor], Tensor] | None = None
+    feature_extractor: Any | None = None
+    #: Whether the model runs on a batch of its one input.
+    accepts: Callable[[Tensor], bool] | None = None
+    #: Those of the data read before, which this must agree with.
+    audio: AudioFormat | None = None
+    column_names: tuple[str, ...] | None = None
+
+    def after(self, earlier: "LoadedData") -> "DataOptions":
+        """The options for a run's next source, so that it is read as the first one was."""
+        return replace(
+            self,
+            class_names=self.class_names or earlier.class_names,
+            audio=self.audio or earlier.audio,
+            column_names=self.column_names or earlier.column_names,
+        )
 
 
 @dataclass
@@ -60,6 +87,11 @@ class LoadedData:
     fingerprint: str = ""
     #: What was applied to the pixels.
     preprocessing: ImagePreprocessing | None = None
+    audio: AudioFormat | None = None
+    #: The names of a table's input columns, in the order in which the model gets them.
+    column_names: tuple[str, ...] | None = None
+    #: The task that the form of the labels shows, by its name in --task.
+    task_hint: str | None = None
 
 
 def preferred_split(available: Iterable[str], options: DataOptions) -> str:

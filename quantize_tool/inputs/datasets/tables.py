@@ -131,6 +131,15 @@ def _text_data(table: Table, options: DataOptions, notify: Notify) -> LoadedData
         label = candidates[0]
     for column in texts:
         column.require_values(allow_words=True)
+    if len(texts) == 2 and options.task == "embedding":
+        pairs = zip(*(column.cells for column in texts), strict=True)
+        rows = TextRows([[text for pair in pairs for text in pair]], options)
+        notify(f"{table.path}: the sentences of {elide(texts)} are embedded one by one.")
+        if label is None:
+            return LoadedData(rows, task_hint="embedding")
+        scores = torch.from_numpy(read_numbers([label], notify)[0])
+        labels = torch.stack([torch.arange(len(scores)), scores], 1).repeat_interleave(2, 0)
+        return LoadedData(with_labels(rows, labels), task_hint="embedding")
     rows = TextRows([column.cells for column in texts], options)
     notify(
         f"{table.path}: the text is {elide(texts)}, cut to at most {rows.max_length} tokens, and "
@@ -159,4 +168,7 @@ def _text_columns(table: Table, label: Column | None, options: DataOptions) -> l
             f"{table.path} has no column of text for the model's tokenizer. Add --text-column, or "
             "give token IDs in an .npz file."
         )
+    sentences = [each for each in words if len(set(each.cells)) > len(each.cells) / 2]
+    if len(words) == len(sentences) == 2 and not table.named(_TEXT_NAMES):
+        return words
     return [table.named(_TEXT_NAMES) or max(words, key=lambda each: sum(map(len, each.cells)))]

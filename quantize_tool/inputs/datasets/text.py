@@ -18,7 +18,7 @@ class TextRows(Rows):
         # For a single text the segment IDs are all zero, which is their default.
         if len(columns) > 1 and "token_type_ids" in options.input_names:
             self._names.append("token_type_ids")
-        self._has_decoder = "decoder_input_ids" in options.input_names
+        self._decoder_inputs = options.decoder_inputs
 
     def __len__(self) -> int:
         return len(self._columns[0])
@@ -33,6 +33,6 @@ class TextRows(Rows):
             return_tensors="pt",
         )
         inputs = {name: encoded[name] for name in self._names if name in encoded}
-        if self._has_decoder:
-            inputs["decoder_input_ids"] = inputs["input_ids"].clone()
+        if self._decoder_inputs:
+            inputs["decoder_input_ids"] = self._decoder_inputs(inputs["input_ids"])
         return Batch((), inputs)

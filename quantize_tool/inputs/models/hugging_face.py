@@ -8,11 +8,18 @@ from typing import Any
 import torch
 
 from quantize_tool.inputs.file_kinds import file_kind
+from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, elide, explained
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
+from quantize_tool.inputs.models.sentence_transformers import SentenceTransformerFiles
 from quantize_tool.inputs.models.source import LoadedModel
-from quantize_tool.inputs.models.vision_libraries import DOWNLOAD_FIX, import_library
 from quantize_tool.support.errors import InputError
+
+_PROBLEM_TYPES = {
+    "single_label_classification": "classes",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
 
 
 def load_hugging_face(
@@ -29,6 +36,12 @@ def load_hugging_face(
     fix = "Check that it holds the config and all the weights." if files else DOWNLOAD_FIX
     with _quiet(transformers), explained(f"Cannot load {name}", fix):
         config = _read_config(transformers, name, arguments, trust)
+        sentence_files = SentenceTransformerFiles(name, notify)
+        if (head := sentence_files.head()) is not None:
+            # Its config may still name the head that the encoder was pretrained with.
+            config.architectures = [
+                each for each in config.architectures or [] if "For" not in each
+            ]
         model_class, options = _model_class(transformers, config, trust)
         if pretrained:
             if getattr(config, "dtype", None) not in (None, torch.float32):
@@ -45,8 +58,17 @@ def load_hugging_face(
         else:
             build = getattr(model_class, "from_config", model_class)
             module = build(config, **options)
-        loaded = LoadedModel(module, files=files, class_names=_class_names(config))
-        return describe_inputs(transformers, loaded, name, trust=trust, notify=notify)
+        loaded = LoadedModel(
+            module,
+            files=tuple(dict.fromkeys((*files, *sentence_files.read))),
+            class_names=_class_names(config),
+            task_hint="embedding" if head else _task_hint(module),
+            sentence_head=head and head.eval(),
+        )
+        loaded = describe_inputs(transformers, loaded, name, trust=trust, notify=notify)
+        if head and loaded.tokenizer is not None:
+            sentence_files.configure(loaded.tokenizer)
+        return loaded
 
 
 def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], trust: bool) -> Any:
@@ -101,6 +123,19 @@ def _check_complete(name: str, report: Mapping[str, Any], notify: Notify) -> Non
         )
     if unused := sorted(report["unexpected_keys"]):
         notify(f"Left out {len(unused)} tensor(s) that the model does not use: {elide(unused)}.")
+
+
+def _task_hint(module: Any) -> str | None:
+    head, config = type(module).__name__, module.config
+    if head.endswith(("ForCausalLM", "LMHeadModel")):
+        return "language-model"
+    if head.endswith("ForSemanticSegmentation"):
+        return "segmentation"
+    if not head.endswith("Classification"):
+        return None
+    # A single output without a stated problem may be a score or the logit of a yes.
+    stated = _PROBLEM_TYPES.get(getattr(config, "problem_type", None) or "")
+    return stated or ("classes" if config.num_labels > 1 else None)
 
 
 def _class_names(config: Any) -> list[str] | None:

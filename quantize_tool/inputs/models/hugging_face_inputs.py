@@ -1,11 +1,16 @@
 """What a Hugging Face model takes: its tokenizer or image preprocessing, and example inputs."""
 
+import inspect
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.source import LoadedModel
@@ -28,10 +33,11 @@ def describe_inputs(
         return replace(loaded, example=example, preprocessing=preprocessing)
     if module.main_input_name == "input_ids":
         tokenizer = _tokenizer(transformers, name, trust, notify)
-        if tokenizer is not None and getattr(module.config, "pad_token_id", None) is None:
-            # A decoder's classification head finds each row's last token by this.
-            module.config.pad_token_id = tokenizer.pad_token_id
-        return replace(loaded, example=_example_tokens(module.config), tokenizer=tokenizer)
+        if tokenizer is not None:
+            _agree_on_padding(tokenizer, module)
+        shift = _decoder_inputs(module)
+        example = _example_tokens(module.config, shift)
+        return replace(loaded, example=example, tokenizer=tokenizer, decoder_inputs=shift)
     return loaded
 
 
@@ -42,21 +48,46 @@ def _tokenizer(transformers: Any, name: str, trust: bool, notify: Notify) -> Any
         notify(f"{name} has no usable tokenizer ({first_line(error)}).")
         return None
     # Without vocabulary files, transformers builds a tokenizer that knows no word.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
+
+
+def _agree_on_padding(tokenizer: Any, module: Any) -> None:
+    """A decoder's classification head finds each row's last token by the config's pad token."""
+    config = module.config.get_text_config()
+    named = getattr(config, "pad_token_id", None)
+    if named not in range(len(tokenizer)):
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token or tokenizer.unk_token
+        config.pad_token_id = tokenizer.pad_token_id
+    elif tokenizer.pad_token is None or "SequenceClassification" in type(module).__name__:
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(named)
+
+
+def _decoder_inputs(module: Any) -> Callable[[Tensor], Tensor] | None:
+    """How an encoder-decoder shifts tokens right for its decoder. Each family has its own way."""
+    if "decoder_input_ids" not in inspect.signature(module.forward).parameters:
         return None
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    return tokenizer
+    for method in ("prepare_decoder_input_ids_from_labels", "_shift_right"):
+        if shift := getattr(module, method, None):
+            return cast(Callable[[Tensor], Tensor], shift)
+    if shift := getattr(inspect.getmodule(module), "shift_tokens_right", None):
+        _, *fields = inspect.signature(shift).parameters
+        return partial(shift, **{field: getattr(module.config, field) for field in fields})
+    start = getattr(module.config, "decoder_start_token_id", None) or 0
+    return lambda ids: functional.pad(ids[:, :-1], (1, 0), value=start)
 
 
-def _example_tokens(config: Any) -> Batch:
+def _example_tokens(config: Any, decoder_inputs: Callable[[Tensor], Tensor] | None) -> Batch:
     text_config = config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None) or _EXAMPLE_TOKENS
     shape = (2, min(_EXAMPLE_TOKENS, max(positions // 2, 2)))
     ids = torch.randint(text_config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if getattr(config, "is_encoder_decoder", False):
-        inputs["decoder_input_ids"] = ids.clone()
+    if decoder_inputs:
+        if isinstance(end := getattr(config, "eos_token_id", None), int):
+            # A classification head reads the decoder at the one end token of each row.
+            ids[ids == end] = (end + 1) % text_config.vocab_size
+            ids[:, -1] = end
+        inputs["decoder_input_ids"] = decoder_inputs(ids)
     return Batch((), inputs)
 
 

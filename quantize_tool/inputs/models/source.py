@@ -2,13 +2,14 @@
 
 import ast
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from quantize_tool.inputs.models.sentence_head import SentenceHead
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
@@ -25,12 +26,15 @@ class ModelSource:
     #: FILE.py:NAME, module:NAME or a library's name as above: the architecture for `path`.
     definition: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
+    #: The key or prefix of the weights to take, in a checkpoint with several sets.
+    weights_key: str | None = None
 
     @classmethod
     def from_json(cls, stored: Any, checkpoint: str) -> "ModelSource":
         match stored:
             case {"path": str(path), "definition": str() | None as code, "arguments": dict(given)}:
-                return cls(path, code, given)
+                key = stored.get("weights_key")
+                return cls(path, code, given, key if isinstance(key, str) else None)
         raise InputError(f"The record of the model in {checkpoint} is damaged. Save it again.")
 
 
@@ -51,7 +55,15 @@ class LoadedModel:
     example: Batch | None = None
     preprocessing: ImagePreprocessing | None = None
     tokenizer: Any | None = None
+    #: Turns an encoder-decoder's token IDs into those of its decoder.
+    decoder_inputs: Callable[[Tensor], Tensor] | None = None
+    #: A Hugging Face model's own reader of waveforms.
+    feature_extractor: Any | None = None
     class_names: list[str] | None = None
+    #: The task that the model's own config states, by its name in --task.
+    task_hint: str | None = None
+    #: What sentence-transformers applies to the token embeddings that `module` gives.
+    sentence_head: SentenceHead | None = None
     #: True for a .pt2 file, whose `module` is `program.module()`.
     is_program: bool = False
 

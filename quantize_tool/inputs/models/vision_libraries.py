@@ -1,26 +1,20 @@
 """Models named timm:NAME and torchvision:NAME."""
 
 import difflib
-import importlib
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
 from quantize_tool.inputs.messages import elide, explained
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
 
-DOWNLOAD_FIX = "Check the name, any --model-arg, and the network connection."
 _DEFAULT_SIDE = 224
-
-
-def import_library(name: str) -> Any:
-    with explained(f"This model needs {name}", f"Run `pip install {name}`."):
-        return importlib.import_module(name)
 
 
 def example_images(preprocessing: ImagePreprocessing) -> torch.Tensor:

@@ -1,0 +1,139 @@
+"""The files that sentence-transformers saves beside a model, read as data only.
+
+modules.json names classes to import. Here a name only selects one of our own layers.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from quantize_tool.inputs.file_kinds import file_kind
+from quantize_tool.inputs.libraries import import_library
+from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.sentence_head import POOLINGS, Dense, Normalize, SentenceHead
+from quantize_tool.inputs.tensor_files import read_tensor_file
+from quantize_tool.support.errors import InputError
+
+#: Older configs have one switch for each pooling.
+_SWITCHES = {name: f"pooling_mode_{name}" for name in POOLINGS} | {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+}
+_ACTIVATIONS = {
+    layer.__name__: layer for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
+}
+
+
+class _Unsupported(Exception):
+    """A step that we have no layer for."""
+
+
+class SentenceTransformerFiles:
+    """`name` is a folder or a repository on the hub."""
+
+    def __init__(self, name: str, notify: Notify) -> None:
+        self._name, self._notify = name, notify
+        self.read: list[Path] = []
+
+    def head(self) -> SentenceHead | None:
+        """None for a model that is no sentence encoder."""
+        steps = (self._json("", "modules.json") or [])[1:]
+        if not steps:
+            return None
+        try:
+            if _kind(steps[0]) != "Pooling":
+                raise _Unsupported(steps[0]["type"])
+            return SentenceHead(self._poolings(steps[0]), [self._layer(each) for each in steps[1:]])
+        except _Unsupported as step:
+            self._notify(
+                f"{self._name} uses {str(step)!a} after its transformer, which is not supported, "
+                "so its own pooling is left out."
+            )
+            return None
+
+    def configure(self, tokenizer: Any) -> None:
+        """Give the tokenizer the length and the case that the encoder was trained with."""
+        settings = self._json("", "sentence_bert_config.json") or {}
+        tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
+        if settings.get("do_lower_case"):
+            normalizers, core = (
+                import_library("tokenizers").normalizers,
+                tokenizer.backend_tokenizer,
+            )
+            others = [core.normalizer] if core.normalizer else []
+            core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+        prompts = self._json("", "config_sentence_transformers.json") or {}
+        if prompt := prompts.get("prompts", {}).get(prompts.get("default_prompt_name")):
+            self._notify(f"{self._name} expects {prompt!a} before each text. Put it in your data.")
+
+    def _poolings(self, step: dict[str, Any]) -> list[str]:
+        config = self._config(step)
+        chosen = config.get("pooling_mode") or [
+            name for name, switch in _SWITCHES.items() if config.get(switch)
+        ]
+        names = [chosen] if isinstance(chosen, str) else chosen or ["mean"]
+        if unknown := [name for name in names if name not in POOLINGS]:
+            raise _Unsupported(unknown[0])
+        return names
+
+    def _layer(self, step: dict[str, Any]) -> nn.Module:
+        if _kind(step) == "Normalize":
+            return Normalize()
+        if _kind(step) == "Dropout":
+            return nn.Identity()
+        if _kind(step) != "Dense":
+            raise _Unsupported(step["type"])
+        config = self._config(step)
+        activation = config.get("activation_function", "torch.nn.Tanh")
+        build = _ACTIVATIONS.get(activation.rpartition(".")[2])
+        if build is None or not activation.startswith("torch.nn."):
+            raise _Unsupported(activation)
+        if config.get("use_residual"):
+            raise _Unsupported("use_residual")
+        linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+        dense = Dense(linear, build())
+        file = self._file(step["path"], "model.safetensors")
+        file = file or self._file(step["path"], "pytorch_model.bin")
+        if file is None:
+            raise self._incomplete(step, "weights")
+        saved = read_tensor_file(file, file_kind(file), trust=False, notify=self._notify)
+        dense.load_state_dict(saved.value)
+        return dense
+
+    def _config(self, step: dict[str, Any]) -> dict[str, Any]:
+        config: dict[str, Any] | None = self._json(step["path"], "config.json")
+        if config is None:
+            raise self._incomplete(step, "config.json")
+        return config
+
+    def _incomplete(self, step: dict[str, Any], what: str) -> InputError:
+        return InputError(
+            f"{self._name} has no {what} in {step['path']}, which its modules.json lists. Copy "
+            "the model's whole folder, with its subfolders."
+        )
+
+    def _json(self, folder: str, name: str) -> Any:
+        file = self._file(folder, name)
+        return file and json.loads(file.read_bytes())
+
+    def _file(self, folder: str, name: str) -> Path | None:
+        if not re.fullmatch(r"[\w-]*", folder):
+            raise InputError(
+                f"modules.json of {self._name} points to {folder!a}, which is not one of its own "
+                "subfolders. Save the model again."
+            )
+        found = import_library("transformers").utils.cached_file(
+            self._name, name, subfolder=folder, _raise_exceptions_for_missing_entries=False
+        )
+        self.read += [Path(found)] if found else []
+        return Path(found) if found else None
+
+
+def _kind(step: dict[str, Any]) -> str | None:
+    """The class's own name, which stays when the library moves it between its modules."""
+    library, *path = str(step["type"]).split(".")
+    return path[-1] if library == "sentence_transformers" and path else None
