@@ -1,3 +1,3 @@
-from tests.graph.conftest import path, seeded
+from tests.capture.conftest import path, seeded
 
 __all__ = ["path", "seeded"]
