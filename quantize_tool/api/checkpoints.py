@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from quantize_tool.capture.capture import Capture, capture
+from quantize_tool.capture.copying import lazy_names, private_copy
 from quantize_tool.capture.nodes import arguments, op_name
 from quantize_tool.capture.signature import Bound, InputSpec
 from quantize_tool.capture.structure import Slot, map_leaves
@@ -16,6 +17,7 @@ from quantize_tool.formats.archives import StrPath, read_json_header, write_tens
 from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.wrappers import unwrapped
 
 CHECKPOINT_VERSION = 1
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
@@ -115,6 +117,15 @@ def _operators(captured: Capture) -> set[str]:
     return found
 
 
+def _with_lazy_layers_filled(model: nn.Module, path: StrPath) -> nn.Module:
+    """A fresh architecture's lazy layers take their sizes from the checkpoint."""
+    if not isinstance(model, nn.Module) or not lazy_names(model := unwrapped(model)):
+        return model
+    model, saved = private_copy(model), safetensors.torch.load_file(path)
+    model.load_state_dict({n: saved[n] for n in lazy_names(model) if n in saved}, strict=False)
+    return model
+
+
 def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, dict) and value.keys() == {"tensor"} and isinstance(value["tensor"], str):
         return tensors[value["tensor"]]
@@ -123,6 +134,7 @@ def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     return tuple(_example(item, tensors) for item in value) if isinstance(value, list) else value
 
 
+@torch.inference_mode(False)
 def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     """The saved quantized model. `model` gives the architecture; its weights are not used."""
     header = read_header(path)
@@ -135,7 +147,7 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise _damaged(path, error) from error
     try:
-        captured, state = capture(model, example)
+        captured, state = capture(_with_lazy_layers_filled(model, path), example)
     except InputError as error:
         raise InputError(f"{path} does not fit the model. {error} {_ADVICE}") from error
     if unknown := sorted(header.plan.keys() - captured.sites.keys()):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from quantize_tool.capture.old_style import NEW_STYLE, is_old_style_call
+from quantize_tool.capture.refusals import NEW_STYLE, is_old_style_call
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.schemes.estimators import SURROGATES, check_estimator
 from quantize_tool.support.errors import InputError, first_line

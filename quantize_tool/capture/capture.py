@@ -7,15 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture import custom_functions, gradients, repair
+from quantize_tool.capture.adapting import OwnQuantizer, adapted_copy
 from quantize_tool.capture.batch_axis import BatchAxes
-from quantize_tool.capture.copying import OwnQuantizer, copy_model
+from quantize_tool.capture.copying import other_precisions
+from quantize_tool.capture.frozen import settle_frozen, thaw
+from quantize_tool.capture.lasting_state import refuse_lasting_state
 from quantize_tool.capture.left_alone import unquantizable
 from quantize_tool.capture.modes import Mode, ModeTracer
+from quantize_tool.capture.overwriting import protect_saved_values
 from quantize_tool.capture.probing import Probe
-from quantize_tool.capture.randomness import remove_randomness
+from quantize_tool.capture.randomness import allow_recurrent_backward, remove_randomness
 from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
 from quantize_tool.capture.sites import Site, find_sites
-from quantize_tool.capture.tracer_patches import plain_attention
+from quantize_tool.capture.skeleton import Skeleton
+from quantize_tool.capture.tracer_patches import exact_float32, plain_attention
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.wrappers import unwrapped
 
 __all__ = ["Capture", "Mode", "capture"]
 
@@ -36,6 +43,12 @@ class Capture:
     notes: tuple[str, ...]
     own_quantizers: dict[str, OwnQuantizer] = field(repr=False)
     batch_axes: BatchAxes
+    #: By the name of each eval output that has a batch.
+    output_batch_axes: BatchAxes
+    #: False if train mode computes something else, beyond dropout and batch statistics.
+    modes_agree: bool
+    #: Kept only where forward can also take labels and return a loss.
+    skeleton: Skeleton | None = field(repr=False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Capture":
         return self
@@ -49,6 +62,17 @@ class Capture:
         name, axis = next(iter(self.batch_axes.items()))
         return feed[name].shape[axis]
 
+    def check_feed(self, feed: Feed) -> None:
+        for spec in self.inputs:
+            shape = tuple(feed[spec.name].shape)
+            fixed = [axis for axis in range(len(spec.shape)) if axis not in spec.dynamic]
+            if len(shape) != len(spec.shape) or any(shape[a] != spec.shape[a] for a in fixed):
+                wanted = [size if axis in fixed else "any" for axis, size in enumerate(spec.shape)]
+                raise InputError(
+                    f"Input {spec.name} has shape {list(shape)}, but the model was converted for "
+                    f"[{', '.join(map(str, wanted))}]. Give data of that shape, or convert again."
+                )
+
     def random_feed(self, rows: int, generator: torch.Generator | None = None) -> Feed:
         feed = {}
         for spec in self.inputs:
@@ -58,29 +82,47 @@ class Capture:
         return feed
 
 
+@torch.inference_mode(False)
 def capture(
     model: nn.Module, example: Any, trainable: bool = True
 ) -> tuple[Capture, dict[str, Tensor]]:
     """The capture, and the model's tensors by name. Parameters still share the model's memory."""
-    notes: list[str] = []
-    model, own_quantizers = copy_model(model, notes)
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(f"Cannot convert a {type(model).__name__}. Pass a plain torch.nn.Module.")
+    model, notes = unwrapped(model), []
+    if widened := other_precisions(model):
+        names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in widened))
+        notes.append(f"The {names} weights are taken as float32, as are the inputs and outputs.")
+    model, own_quantizers = adapted_copy(model, notes)
+    frozen = thaw(model)
     # Some models cache a function of their parameters in eval mode, and drop it in train mode.
-    probe = Probe(model.train().eval(), CallSignature(model, example))
+    probe = Probe(model.train().eval(), CallSignature(model, example, widened))
     state = probe.state
     device = next((tensor.device for tensor in state.values()), torch.device("cpu"))
     feed = {name: x.detach().to(device) for name, x in probe.signature.feed(example).items()}
-    with torch.random.fork_rng(), plain_attention():
+    with (
+        torch.random.fork_rng(),
+        plain_attention(),
+        exact_float32(device),
+        probe.restoring_attributes(),
+    ):
         probe.check_example(feed)
+        refuse_lasting_state(probe, feed)
         tracer = ModeTracer(probe, feed, notes)
-        training = evaluation = tracer.evaluation()
+        evaluation = tracer.evaluation()
+        training = tracer.training(evaluation) if trainable else evaluation
         if trainable:
-            training = tracer.training(evaluation)
-            functions = custom_functions.used_by(probe, tracer.feed)
-            for mode in (evaluation,) if training is evaluation else (evaluation, training):
-                notes += repair.repair_gradients(mode.trace, state, functions)
-            notes += custom_functions.lost_rules(probe, evaluation.trace, tracer.feed, functions)
-    notes += remove_randomness(evaluation.trace)
-    sites = find_sites(evaluation.trace, state, probe.aliases)
+            notes += _make_trainable(probe, tracer.feed, evaluation, training)
+        notes += remove_randomness(evaluation.trace)
+        modes_agree = tracer.agree(evaluation, training)
+    for mode in (evaluation, training):
+        allow_recurrent_backward(mode.trace)
+    sites = find_sites(evaluation.trace, state, probe.aliases, frozen - own_quantizers.keys())
+    about_frozen = settle_frozen(state, sites, frozen)
+    notes += about_frozen if trainable else []
+    if not modes_agree:
+        notes.append("Train mode gives other outputs. Fine-tuning fits eval mode's, as they ship.")
+    output_axes = zip(evaluation.output_names, tracer.output_axes, strict=True)
     captured = Capture(
         probe.signature,
         tuple(InputSpec.of(name, x, tracer.free[name]) for name, x in tracer.feed.items()),
@@ -93,5 +135,18 @@ def capture(
         tuple(dict.fromkeys(notes)),
         own_quantizers,
         tracer.batch_axes,
+        {name: axis for name, axis in output_axes if axis is not None},
+        modes_agree,
+        Skeleton(model) if trainable and probe.signature.label_names else None,
     )
     return captured, state
+
+
+def _make_trainable(probe: Probe, feed: Feed, evaluation: Mode, training: Mode) -> list[str]:
+    """Let gradients through both graphs. Returns notes on what that changed."""
+    notes, functions = [], custom_functions.used_by(probe, feed)
+    for mode in (evaluation,) if training is evaluation else (evaluation, training):
+        notes += gradients.lift_no_grad(mode.trace, probe.state)
+        notes += repair.repair_gradients(mode.trace, probe.state, functions)
+        protect_saved_values(probe, mode.trace, feed)
+    return notes + custom_functions.lost_rules(probe, evaluation.trace, feed, functions)

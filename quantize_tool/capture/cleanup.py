@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import fx
 
+from quantize_tool.capture.node_settings import NO_AUTOCAST
 from quantize_tool.capture.nodes import mutates, op_name, tensor_of
 
 aten = torch.ops.aten
 #: The placeholders that come before a graph's state and inputs.
 CONTEXT = ("quantization", "device", "dtype")
+#: Marks a `detach` that stands for a `no_grad` block.
+FROM_NO_GRAD = "from_no_grad"
 _ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
 
 
@@ -47,7 +50,10 @@ def _is_plain_region(node: fx.Node) -> bool:
 
 
 def _inline_region(module: fx.GraphModule, region: fx.Node) -> None:
-    """Lay a block flat, so that its layers are found. Detached inputs stand for `no_grad`."""
+    """Lay a block flat, so that its layers are found.
+
+    Detached inputs stand for `no_grad`, and a mark on each node for autocast being off.
+    """
     graph = module.graph
     is_autocast = op_name(region) == "wrap_with_autocast"
     enabled = is_autocast or region.args[0]
@@ -60,7 +66,7 @@ def _inline_region(module: fx.GraphModule, region: fx.Node) -> None:
         if enabled or tensor_of(operand) is None:
             return operand
         detached = graph.call_function(aten.detach.default, (operand,))
-        detached.meta["val"] = operand.meta["val"]
+        detached.meta |= {"val": operand.meta["val"], FROM_NO_GRAD: True}
         return detached
 
     def leave(result: Any) -> Any:
@@ -76,6 +82,8 @@ def _inline_region(module: fx.GraphModule, region: fx.Node) -> None:
         entered = {copies[p]: operand for p, operand in zip(placeholders, operands, strict=True)}
         results: Any = graph.graph_copy(body.graph, copies)
     for original, copied in copies.items():
+        if original.op == "call_function" and (is_autocast or NO_AUTOCAST in region.meta):
+            copied.meta[NO_AUTOCAST] = True
         if original.op == "get_attr":
             copied.target = f"{body_name.target}.{original.target}"
     for user in list(region.users):

@@ -1,70 +1,120 @@
-"""A private copy of the user's model, ready for capture."""
+"""A private float32 copy of the user's model, which can be run without touching theirs."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Mapping
+from types import CellType, FunctionType, MethodType
+from typing import Any, cast
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from quantize_tool.capture.programs import free_program, is_program
-from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.capture.holdings import CONTAINERS, closure_of, globals_of, held_by, is_copyable
 from quantize_tool.support.errors import InputError, first_line
-from quantize_tool.support.wrappers import unwrapped
 
 
-@dataclass(frozen=True)
-class OwnQuantizer:
-    """The quantizer of a `quantize_tool.nn` layer, which the conversion takes over."""
-
-    scheme: str
-    quantizer: WeightQuantizer
+def other_precisions(model: nn.Module) -> frozenset[torch.dtype]:
+    """The floating-point types of the model's parameters, other than float32."""
+    found = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    return frozenset(found - {torch.float32})
 
 
-def copy_model(model: nn.Module, notes: list[str]) -> tuple[nn.Module, dict[str, OwnQuantizer]]:
-    """The copy shares tensor memory with the model, but nothing else; do not write to it."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError(f"Cannot convert a {type(model).__name__}. Pass a plain torch.nn.Module.")
-    model = unwrapped(model)
-    memo: dict[int, object] = {}
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise InputError(f"The lazy parameter {name} has no value. Run the model once first.")
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
-            raise InputError(f"{name} is {parameter.dtype}. Call model.float() first.")
-        memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    for module in model.modules():
-        # Old-style weight_norm keeps a computed tensor, which deepcopy refuses.
-        computed = [v for v in vars(module).values() if isinstance(v, Tensor) and not v.is_leaf]
-        memo |= {id(tensor): tensor.detach() for tensor in computed}
+@torch.inference_mode(False)
+def private_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """A copy whose float32 parameters share the model's memory, so do not write to them.
+
+    `tensors` gives replacements, by the id of the tensor that each replaces.
+    """
+    held, widened = held_by(model), other_precisions(model)
+    memo: dict[int, Any] = {id(dtype): torch.float32 for dtype in widened} | dict(tensors or {})
+    functions = [value for value in held.values() if isinstance(value, FunctionType)]
+    for key, value in held.items():
+        if isinstance(value, Tensor) and key not in memo:
+            memo[key] = _copied_tensor(value, widened)
+        elif not is_copyable(value):
+            memo[key] = value
+    for function in functions:
+        # A hook goes on writing to the list or dict that it knows, so the copy must read that one.
+        seen = (*closure_of(function).values(), *globals_of(function).values())
+        memo |= {id(value): value for value in seen if id(value) in held and _is_store(value)}
+    rebound = [_Rebound(function, held) for function in functions]
+    memo |= {id(found.original): found.function for found in rebound}
     try:
         copied = copy.deepcopy(model, memo)
+        for found in rebound:
+            found.point_at_copies(memo)
     except Exception as error:
         raise InputError(
             f"The model cannot be copied ({first_line(error)}). Remove the attribute that "
-            "copy.deepcopy refuses, such as an open file or a lock."
+            "copy.deepcopy refuses."
         ) from error
-    if is_program(model):
-        assert isinstance(copied, fx.GraphModule)
-        free_program(copied)
-        notes.append("An exported program trains in the mode that it was saved in.")
-    own = {}
-    for name, module in list(copied.named_modules()):
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.momentum is None:
-            module.momentum = 0.1
-            notes.append(f"{name} trains with momentum 0.1, as a graph cannot count its batches.")
-        if isinstance(module, nn.Embedding) and module.max_norm is not None:
-            module.weight.data = module.weight.data.renorm(module.norm_type, 0, module.max_norm)
-            module.max_norm = None
-            notes.append(f"The max_norm of {name} is applied once, and not again in training.")
-        if getattr(getattr(module, "config", None), "use_cache", False):
-            vars(module)["config"].use_cache = False
-            notes.append("The key-value cache is switched off: the file takes whole sequences.")
-        if isinstance(quantizer := getattr(module, "weight_quantizer", None), WeightQuantizer):
-            quantizer = copy.deepcopy(quantizer)
-            quantizer.stop_tracking(module.get_parameter("weight").detach().flatten(1))
-            own[f"{name}.weight".lstrip(".")] = OwnQuantizer(str(module.scheme), quantizer)
-            module.weight_quantizer = nn.Identity()
-    return copied, own
+    for module in copied.modules():
+        _finish_lazy(module)
+    return copied
+
+
+def _copied_tensor(tensor: Tensor, widened: frozenset[torch.dtype]) -> Tensor:
+    dtype = torch.float32 if tensor.dtype in widened else tensor.dtype
+    if is_lazy(tensor):
+        lazy: Any = type(tensor)
+        return cast(Tensor, lazy(tensor.requires_grad, device=tensor.device, dtype=dtype))
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.detach().to(dtype, copy=True)
+    return nn.Parameter(tensor.detach().to(dtype, copy=tensor.is_inference()), tensor.requires_grad)
+
+
+def _is_store(value: Any) -> bool:
+    """A container for results, and not for parts of the model."""
+    return isinstance(value, CONTAINERS) and not any(
+        isinstance(part, nn.Module | nn.Parameter) for part in held_by(value).values()
+    )
+
+
+class _Rebound:
+    """A function, such as a hook, that refers to the copy wherever it referred to the model."""
+
+    def __init__(self, original: FunctionType, held: Mapping[int, Any]) -> None:
+        def is_part(value: Any) -> bool:
+            owner = value.__self__ if isinstance(value, MethodType) else value
+            is_object = hasattr(owner, "__dict__") or isinstance(owner, CONTAINERS)
+            return id(owner) in held and is_object and not isinstance(owner, type | FunctionType)
+
+        self.original = self.function = original
+        self._cells = {n: value for n, value in closure_of(original).items() if is_part(value)}
+        self._globals = {
+            name: value
+            for name, value in globals_of(original).items()
+            if isinstance(value, nn.Module) and is_part(value)
+        }
+        if self._cells or self._globals:
+            cells = enumerate(original.__closure__ or ())
+            self.function = FunctionType(
+                original.__code__,
+                dict(original.__globals__) if self._globals else original.__globals__,
+                original.__name__,
+                original.__defaults__,
+                tuple(CellType() if number in self._cells else cell for number, cell in cells),
+            )
+            self.function.__kwdefaults__ = original.__kwdefaults__
+            vars(self.function).update(vars(original))
+
+    def point_at_copies(self, memo: dict[int, Any]) -> None:
+        for number, value in self._cells.items():
+            (self.function.__closure__ or ())[number].cell_contents = copy.deepcopy(value, memo)
+        for name, value in self._globals.items():
+            self.function.__globals__[name] = copy.deepcopy(value, memo)
+
+
+def _finish_lazy(module: Any) -> None:
+    """A lazy layer that got its weights from a state dict stays lazy until its first call."""
+    if "_initialize_hook" in vars(module) and not module.has_uninitialized_params():
+        for name in ("_initialize_hook", "_load_hook"):
+            vars(module).pop(name).remove()
+        module.__class__ = module.cls_to_become or type(module)
+
+
+def lazy_names(model: nn.Module) -> list[str]:
+    return [name for name, tensor in named_state(model)[0].items() if is_lazy(tensor)]
 
 
 def named_state(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:

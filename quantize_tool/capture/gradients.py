@@ -8,7 +8,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, fx, nn
 
-from quantize_tool.capture.nodes import aliases_of, mutates, op_name, reachable, tensor_of
+from quantize_tool.capture.cleanup import FROM_NO_GRAD
+from quantize_tool.capture.nodes import (
+    aliases_of,
+    in_place_updates,
+    mutates,
+    op_name,
+    reachable,
+    tensor_of,
+)
 from quantize_tool.capture.tracing import Trace
 
 ROUNDING = {"round", "floor", "ceil", "trunc"}
@@ -50,3 +58,20 @@ def trainable_parameters(trace: Trace, state: Mapping[str, Tensor]) -> dict[fx.N
 def unreached_parameters(trace: Trace, state: Mapping[str, Tensor]) -> dict[fx.Node, str]:
     reached = reached_nodes(trace.module.graph)
     return {n: name for n, name in trainable_parameters(trace, state).items() if n not in reached}
+
+
+def lift_no_grad(trace: Trace, state: Mapping[str, Tensor]) -> list[str]:
+    """Ignore `no_grad` where it leaves nothing to train, as on a forward written for inference."""
+    graph = trace.module.graph
+    updates = {step for node in trace.state_nodes for step in in_place_updates(node)}
+    barriers = [node for node in graph.nodes if FROM_NO_GRAD in node.meta and node not in updates]
+    past_decisions = reachable(
+        [graph.output_node()], lambda node: [] if node in barriers else node.all_input_nodes
+    )
+    if not barriers or past_decisions & trainable_parameters(trace, state).keys():
+        return []
+    for node in barriers:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    trace.module.recompile()
+    return ["The model computes its outputs under no_grad, which fine-tuning ignores."]

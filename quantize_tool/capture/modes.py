@@ -1,16 +1,21 @@
 """Trace a model in eval and in train mode, and check each graph against the model."""
 
-from collections.abc import Sequence
+import contextlib
+import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from quantize_tool.capture import dynamic
+from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.batch_axis import TRACED_ROWS, find_batch_axes, with_rows
 from quantize_tool.capture.probing import Probe
-from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.randomness import without_regularisers
+from quantize_tool.capture.refusals import explain_failure, place_in
+from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.capture.structure import Slot, map_leaves, take_tensors
-from quantize_tool.capture.tracing import FreeAxes, Trace, explain_failure, export_program, trace_of
+from quantize_tool.capture.tracing import FreeAxes, Patch, Trace, export_program, trace_of
 from quantize_tool.support.errors import InputError
 
 
@@ -28,15 +33,28 @@ class ModeTracer:
 
     def __init__(self, probe: Probe, feed: Feed, notes: list[str]) -> None:
         self.probe, self.notes = probe, notes
-        self.batch_axes = find_batch_axes(feed, probe.outputs)
+        self.batch_axes, self.output_axes = find_batch_axes(feed, probe.outputs)
         self.feed = with_rows(feed, self.batch_axes, TRACED_ROWS)
         self.free: FreeAxes = {}
-        self._free_len = False
+        self._patches: list[Patch] = []
+        probe.outdate_caches(self.feed, self._other_sizes())
+
+    def _other_sizes(self) -> Iterator[Feed]:
+        """Feeds with another batch, first with their images' sides doubled, then their length."""
+        longer = with_rows(self.feed, self.batch_axes, TRACED_ROWS + 1)
+        for axes in (slice(2, None), slice(1, 2), slice(0)):
+            other = dict(longer)
+            for name, x in longer.items():
+                for axis in set(range(x.ndim)[axes]) - {self.batch_axes.get(name)}:
+                    other[name] = resize(other[name], axis, 2 * x.shape[axis])
+            if axes.stop == 0 or any(other[name] is not longer[name] for name in longer):
+                yield other
 
     def evaluation(self) -> Mode:
         """`len(x)` fixes the batch in silence, so a graph that fails its check is traced again."""
         for free_len in (False, True):
-            self._free_len = free_len
+            if free_len:
+                self._patches.append(lambda _: patches.symbolic_len())
             trace = self._freest_trace()
             sizes = dynamic.free_sizes(trace, self.feed, self.batch_axes)
             problem = self._batch_problem(trace, sizes)
@@ -44,11 +62,23 @@ class ModeTracer:
                 self.free = self._faithful_axes(trace, sizes)
                 return self._mode(trace)
         assert problem is not None
-        raise problem
+        message, rows = problem
+        raise InputError(message.format(where=self._place_that_rules_out(rows) if rows else ""))
+
+    def _place_that_rules_out(self, rows: int) -> str:
+        stack: list[traceback.FrameSummary] = []
+        name, axis = next(iter(self.batch_axes.items()))
+        self._patches.append(lambda feed: patches.LineFinder(feed[name].shape[axis], rows, stack))
+        with contextlib.suppress(Exception):  # The refusal stands without its line.
+            self._trace(self._batch_only())
+        return place_in(stack)
+
+    def _batch_only(self) -> FreeAxes:
+        return {n: [self.batch_axes[n]] if n in self.batch_axes else [] for n in self.feed}
 
     def _freest_trace(self) -> Trace:
         """With every axis free, or else the batch alone."""
-        batch_only = {n: [self.batch_axes[n]] if n in self.batch_axes else [] for n in self.feed}
+        batch_only = self._batch_only()
         everything = {
             name: [axis for axis, size in enumerate(x.shape) if size > 1]
             for name, x in self.feed.items()
@@ -80,9 +110,32 @@ class ModeTracer:
         self.notes.append(f"Training uses eval mode, as train mode cannot be captured. {cause}")
         return evaluation
 
+    def agree(self, evaluation: Mode, training: Mode) -> bool:
+        """Whether train mode gives eval mode's outputs, but for noise and batch statistics."""
+        if training is evaluation:
+            return True
+        expected = self.probe.trace_outputs(evaluation.trace, self.feed)
+        found = self.probe.trace_outputs(without_regularisers(training.trace), self.feed)
+        # Train mode may add outputs, as auxiliary classifiers do, which renames a single one.
+        if len(expected) > 1:
+            named = dict(zip(training.output_names, found, strict=True))
+            found = [named[name] for name in evaluation.output_names if name in named]
+        found = found[: len(expected)]
+        same_shapes = [x.shape for x in expected] == [x.shape for x in found]
+        return same_shapes and dynamic.outputs_match(expected, found)
+
     def _trace(self, free: FreeAxes) -> Trace:
         probe = self.probe
-        program = export_program(probe.model, probe.signature, self.feed, free, self._free_len)
+        try:
+            with probe.restoring_attributes():
+                program = export_program(
+                    probe.model, probe.signature, self.feed, free, self._patches
+                )
+        except RuntimeError as error:
+            if not patches.writes_into_split(error) or _separate_views in self._patches:
+                raise
+            self._patches.append(_separate_views)
+            return self._trace(free)
         return trace_of(program, probe.aliases, probe.state)
 
     def _mode(self, trace: Trace) -> Mode:
@@ -96,24 +149,27 @@ class ModeTracer:
         captured = partial(self.probe.trace_outputs, trace)
         return dynamic.first_disagreement(size, self.feed, self.probe.outputs, captured)
 
-    def _batch_problem(self, trace: Trace, sizes: Sequence[dynamic.FreeSize]) -> InputError | None:
+    def _batch_problem(
+        self, trace: Trace, sizes: Sequence[dynamic.FreeSize]
+    ) -> tuple[str, int | None] | None:
+        """A refusal with room for its line, and the batch size at which the graph is wrong."""
         expected = self.probe.outputs(self.feed)
         if not dynamic.outputs_match(expected, self.probe.trace_outputs(trace, self.feed)):
-            return InputError(
+            return (
                 "The captured graph does not compute what the model does. Compute with "
                 "torch operators alone, and not through NumPy or Python numbers."
-            )
+            ), None
         batch = next((size for size in sizes if size.is_batch), None)
         if batch is None or set(batch.axes) != set(self.batch_axes.items()):
-            return InputError(
-                "The model fixes its batch size when captured. Use x.shape[0] or -1 for it, "
-                "and do not loop over the rows in Python."
-            )
+            return (
+                "The model fixes its batch size when captured{where}. Use x.shape[0] or -1 for "
+                "it, and do not loop over the rows in Python."
+            ), TRACED_ROWS + 1
         if (rows := self._disagreement(trace, batch)) is not None:
-            return InputError(
+            return (
                 f"The model computes something else for a batch of {rows} than for one of "
-                f"{batch.example}. Remove the branch on the batch size from forward."
-            )
+                f"{batch.example}{{where}}. Remove the branch on the batch size from forward."
+            ), rows
         return None
 
     def _faithful_axes(self, trace: Trace, sizes: Sequence[dynamic.FreeSize]) -> FreeAxes:
@@ -128,6 +184,10 @@ class ModeTracer:
                 axes = " and ".join(f"axis {axis} of {name}" for name, axis in size.axes)
                 self.notes.append(f"The size of {axes} is fixed, as the model branches on it.")
         return {name: sorted(axes) for name, axes in free.items()}
+
+
+def _separate_views(_: Feed) -> patches.SeparateViews:
+    return patches.SeparateViews()
 
 
 def _check_output(path: str, leaf: Any) -> None:

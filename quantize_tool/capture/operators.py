@@ -19,6 +19,9 @@ class Role:
     weight: str
     input: str | None = None
     channel_axis: int = 0
+    #: True for a product that is no plain layer, such as one with a stack of experts. Its weight
+    #: must be a parameter, though parts of it may be picked for each row.
+    is_general: bool = False
 
 
 _CONV = Role("conv", "weight", "input")
@@ -41,10 +44,44 @@ _ROLES: dict[str, tuple[Role, ...]] = {
 VIEWS = {"t", "transpose", "permute", "numpy_T", "mT", "view", "reshape", "flatten", "contiguous"}
 VIEWS |= {"squeeze", "unsqueeze", "slice", "select", "narrow", "split", "split_with_sizes"}
 VIEWS |= {"chunk", "unbind", "getitem", "detach", "alias", "clone"}
+#: Steps that pick or repeat parts of a weight, perhaps as the inputs say.
+PICKS = {"index", "index_select", "expand", "expand_as", "repeat"}
+#: By operator: the names of the left and the right operand.
+_BATCHED = {"matmul": ("self", "other"), "bmm": ("self", "mat2"), "baddbmm": ("batch1", "batch2")}
+
+
+def _einsum_axes(equation: str) -> Iterator[int | None]:
+    """For each operand, the last axis that only it gives to the result; None if none is summed."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    for term in left.split(","):
+        kept = [c for c in term if (c in result if arrow else left.count(c) == 1)]
+        own = [c for c in kept if left.count(c) == 1] or kept
+        is_weight = "." not in term and 0 < len(kept) < len(term)
+        yield term.index(own[-1]) if is_weight else None
+
+
+def _general_operands(node: fx.Node) -> Iterator[tuple[str, Any, int | None]]:
+    """Each operand's schema name, value and output axis."""
+    name, named = op_name(node), arguments(node)
+    if name == "einsum":
+        for operand, axis in zip(named["tensors"], _einsum_axes(named["equation"]), strict=True):
+            yield "tensors", operand, axis
+    elif name == "tensordot":
+        for side in ("other", "self"):
+            rank = named[side].meta["val"].ndim
+            kept = set(range(rank)) - {axis % rank for axis in named[f"dims_{side}"]}
+            yield side, named[side], max(kept, default=None)
+    elif name in _BATCHED:
+        for side, from_end in zip(_BATCHED[name], (2, 1), strict=True):
+            rank = named[side].meta["val"].ndim
+            yield side, named[side], rank - from_end if rank > 2 else None
 
 
 def weight_operands(node: fx.Node) -> Iterator[tuple[Role, fx.Node]]:
     """Each operand of the node that stands where a weight would."""
+    for name, operand, axis in _general_operands(node):
+        if axis is not None and operand.meta["val"].is_floating_point():
+            yield Role("linear", name, None, axis, is_general=True), operand
     roles = _ROLES.get(op_name(node), ())
     named: dict[str, Any] = arguments(node) if roles else {}
     for role in (_TRANSPOSED,) if named.get("transposed") else roles:

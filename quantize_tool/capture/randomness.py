@@ -3,7 +3,15 @@
 import torch
 from torch import fx
 
-from quantize_tool.capture.nodes import arguments, op_name, set_argument, source_line
+from quantize_tool.capture.nodes import (
+    arguments,
+    copy_module,
+    mutates,
+    op_name,
+    set_argument,
+    source_line,
+)
+from quantize_tool.capture.packed_sequences import RECURRENT
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.support.errors import InputError
 
@@ -28,6 +36,36 @@ def remove_randomness(trace: Trace) -> list[str]:
             notes.append(f"The dropout{source_line(node)} is now off in eval mode and in the file.")
     trace.module.recompile()
     return notes
+
+
+def allow_recurrent_backward(trace: Trace) -> None:
+    """cuDNN differentiates only in train mode, which without dropout computes the same."""
+    for node in trace.module.graph.nodes:
+        if op_name(node) in RECURRENT and not arguments(node)["train"]:
+            set_argument(node, "dropout", 0.0)
+            set_argument(node, "train", True)
+    trace.module.recompile()
+
+
+def without_regularisers(trace: Trace) -> Trace:
+    """A train graph with its noise at the mean, and its norms on their stored statistics."""
+    module = copy_module(trace.module)
+    for node in module.graph.nodes:
+        named, name = arguments(node), op_name(node)
+        if name == "bernoulli":
+            mean = named["self"] if named.get("p") is None else named["p"]
+            node.target, node.args, node.kwargs = _filled, (named["self"], mean, mutates(node)), {}
+        elif name == "randn_like":
+            node.target = torch.ops.aten.zeros_like.default
+        elif named.get("running_mean", True) is not None:
+            for switch in filter(named.get, (*SWITCHES, "use_input_stats")):
+                set_argument(node, switch, type(named[switch])(0))
+    module.recompile()
+    return Trace(module, trace.state_names)
+
+
+def _filled(like: torch.Tensor, value: float | torch.Tensor, in_place: bool) -> torch.Tensor:
+    return (like if in_place else like.clone()).copy_(torch.as_tensor(value))
 
 
 def _may_be_random(node: fx.Node) -> bool:

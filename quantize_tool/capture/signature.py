@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.structure import fill_tensors, map_leaves, take_tensors
+from quantize_tool.capture.substitutes import Substitutes
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
 
 #: Tensors by input name, in the order of the model's inputs.
 Feed = dict[str, Tensor]
+_ANSWER_SPAN = ("start_positions", "end_positions")
 
 
 class Bound(dict[str, Any]):
@@ -43,44 +45,83 @@ def _leaves(value: Any) -> dict[str, Any]:
     return found
 
 
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not is_variadic
+
+
 class CallSignature:
     """One way of calling a model. Arguments other than tensors are fixed at the example's."""
 
-    def __init__(self, model: nn.Module, example: Any) -> None:
-        self._signature = inspect.signature(model.forward)
-        named = example if isinstance(example, Bound) else self._bind(*split_example(example))
+    def __init__(
+        self, model: nn.Module, example: Any, widened: frozenset[torch.dtype] = frozenset()
+    ) -> None:
+        """`widened` are the types of the user's model that are float32 in its copy."""
+        # Without annotations, which may not survive pickling.
+        parameters = inspect.signature(model.forward).parameters.values()
+        self.forward = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        self.widened = widened
+        named = example if isinstance(example, Bound) else self.bind(*self._split(example))
         self.arguments, tensors = take_tensors(named, "input")
         self.names = tuple(tensors)
         if not tensors:
             raise InputError("The example inputs hold no tensor. Pass what forward takes.")
 
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    @property
+    def label_names(self) -> list[str]:
+        """Forward's arguments for labels, as Hugging Face names them, that this call leaves out."""
+        unused = (name for name in self.forward.parameters if self.arguments.get(name) is None)
+        return [name for name in unused if "label" in name or name in _ANSWER_SPAN]
+
+    def _split(self, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A list or dict that cannot be the arguments is the one argument, if forward has one."""
+        args, kwargs = split_example(example)
+        required = [p.name for p in self.forward.parameters.values() if _is_required(p)]
+        if len(required) == 1 and len(args) != 1 and required[0] not in kwargs:
+            try:
+                self.forward.bind(*args, **kwargs)
+            except TypeError:
+                if args or not kwargs.keys() & self.forward.parameters.keys():
+                    return (list(args) or kwargs,), {}
+        return args, kwargs
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments by name, without those left at their default."""
         try:
-            bound = self._signature.bind(*args, **kwargs).arguments
+            bound = self.forward.bind(*args, **kwargs).arguments
         except TypeError as error:
-            names = ", ".join(self._signature.parameters)
+            names = ", ".join(self.forward.parameters)
             raise InputError(
                 f"The inputs do not fit forward({names}): {error}. Name them after its arguments."
             ) from error
         named: dict[str, Any] = {}
         for name, value in bound.items():
-            parameter = self._signature.parameters[name]
+            parameter = self.forward.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:
                 named |= dict(sorted(value.items()))
             elif value is not parameter.default:
                 named[name] = value
         return named
 
-    def feed(self, example: Any) -> Feed:
+    def tensors(self, example: Any) -> Feed:
+        """The example's own tensors. Those of nested arguments may also come as a flat list."""
         if isinstance(example, Bound):
             return take_tensors(example, "input")[1]
-        return self.feed_of_call(*split_example(example), fixed_may_be_absent=True)
+        args, kwargs = split_example(example)
+        is_nested = not set(self.names) <= self.arguments.keys()
+        is_flat = all(isinstance(x, Tensor) for x in args) and len(args) == len(self.names)
+        if is_nested and is_flat and not kwargs:
+            return dict(zip(self.names, args, strict=True))
+        return self.feed_of_arguments(self.bind(*self._split(example)), fixed_may_be_absent=True)
 
-    def feed_of_call(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], fixed_may_be_absent: bool = False
+    def feed(self, example: Any) -> Feed:
+        tensors = self.tensors(example).items()
+        return {name: x.float() if x.dtype in self.widened else x for name, x in tensors}
+
+    def feed_of_arguments(
+        self, named: Mapping[str, Any], fixed_may_be_absent: bool = False
     ) -> Feed:
-        arguments, tensors = take_tensors(self._bind(args, kwargs), "input")
+        arguments, tensors = take_tensors(named, "input")
         if tuple(tensors) != self.names:
             raise InputError(
                 f"The model was converted for the inputs ({', '.join(self.names)}) but got "
@@ -90,6 +131,8 @@ class CallSignature:
             given, fixed = arguments.get(name), self.arguments.get(name)
             if given is None and fixed_may_be_absent:
                 continue
+            if name not in self.arguments and name in self.forward.parameters:
+                fixed = self.forward.parameters[name].default
             if _leaves(given) != _leaves(fixed):
                 raise InputError(
                     f"The model was converted with {name}={self.arguments.get(name, 'its default')}"
@@ -97,17 +140,21 @@ class CallSignature:
                 )
         return tensors
 
-    def call(self, model: nn.Module, feed: Mapping[str, Tensor]) -> Any:
+    def call(
+        self, model: nn.Module, feed: Mapping[str, Tensor], substitutes: Substitutes | None = None
+    ) -> Any:
+        """The result of a model from `runnable_copy`."""
         named = fill_tensors(self.arguments, feed)
         args: list[Any] = []
-        for name, parameter in self._signature.parameters.items():
+        for name, parameter in self.forward.parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 args += named.pop(name, ())
             elif name in named and parameter.kind is not parameter.KEYWORD_ONLY:
                 args.append(named.pop(name))
             else:
                 break
-        return model(*args, **named)
+        with substitutes or Substitutes(self.widened):
+            return model(*args, **named)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from quantize_tool.capture.frozen import exact_step, fixed_tables
 from quantize_tool.capture.nodes import (
     arguments,
     example_shape,
@@ -16,7 +17,7 @@ from quantize_tool.capture.nodes import (
     reachable,
     value_users,
 )
-from quantize_tool.capture.operators import VIEWS, Kind, Role, weight_operands
+from quantize_tool.capture.operators import PICKS, VIEWS, Kind, Role, weight_operands
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.schemes.activations import InputLayout
 
@@ -46,6 +47,12 @@ class Site:
     #: The calls whose input can be quantized, by call name.
     input_layouts: Mapping[str, InputLayout]
     owner_class: str
+    #: True for a table that was never learned, such as a detector's bins. It keeps its values.
+    is_fixed: bool = False
+    #: True for a fixed table that 8 bits hold exactly.
+    fits_int8: bool = False
+    #: The buffer that `torch.nn.utils.prune` multiplies the parameter by, if it does.
+    mask: str | None = None
 
     @property
     def size(self) -> int:
@@ -92,18 +99,17 @@ def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
     calls: list[Call] = []
     counts: Counter[str] = Counter()
     operands = [
-        (node, role, operand)
+        (node, role, operand, root)
         for node in graph.nodes
         for role, operand in weight_operands(node)
+        if (root := _root(operand, role)) not in varying
+        if (root in names and _is_matrix(root) if role.is_general else operand not in varying)
         # A position table of fixed length is looked up without a glance at the inputs.
-        if operand not in varying and (node in varying or role.kind == "embedding")
+        if node in varying or role.kind == "embedding"
     ]
-    inside_weights = reachable([found[2] for found in operands], lambda n: n.all_input_nodes)
-    for node, role, operand in operands:
+    inside_weights = reachable([found[3] for found in operands], lambda n: n.all_input_nodes)
+    for node, role, operand, root in operands:
         if node not in inside_weights:
-            root = operand
-            while is_view(root):
-                root = root.all_input_nodes[0]
             sources = {names.get(n) for n in reachable([root], lambda n: n.all_input_nodes)}
             candidates = [name for name in parameters if name in sources]
             if not candidates or (role.kind == "elementwise" and root not in names):
@@ -116,6 +122,16 @@ def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
     return calls
 
 
+def _root(operand: fx.Node, role: Role) -> fx.Node:
+    while is_view(operand) or (role.is_general and op_name(operand) in PICKS):
+        operand = operand.all_input_nodes[0]
+    return operand
+
+
+def _is_matrix(node: fx.Node) -> bool:
+    return sum(size > 1 for size in example_shape(node)) > 1
+
+
 def is_view(node: fx.Node) -> bool:
     """Whether the node passes on its first input's values as they are, or some of them."""
     if op_name(node) not in ("to", "type_as"):
@@ -124,14 +140,19 @@ def is_view(node: fx.Node) -> bool:
 
 
 def find_sites(
-    trace: Trace, state: Mapping[str, Tensor], aliases: Mapping[str, str]
+    trace: Trace, state: Mapping[str, Tensor], aliases: Mapping[str, str], frozen: Collection[str]
 ) -> dict[str, Site]:
+    """`frozen` names the parameters that may be fixed tables."""
     sizes = {name: t.numel() for name, t in state.items() if isinstance(t, nn.Parameter)}
     calls = find_calls(trace, sizes)
-    layers = {call.node for call in calls if call.role.kind != "elementwise"}
+    from_input = reachable(trace.input_nodes, value_users)
+    products = [call for call in calls if call.role.kind != "elementwise"]
+    # Word vectors are often frozen, and always learned.
+    words = {c.parameter for c in products if c.role.kind == "embedding" and c.node in from_input}
+    fixed = fixed_tables(products, state, set(frozen) - words)
+    layers = {call.node for call in products if call.parameter not in fixed}
     after_layer = reachable([user for n in layers for user in value_users(n)], value_users)
     before_layer = reachable([s for n in layers for s in n.all_input_nodes], _value_sources)
-    from_input = reachable(trace.input_nodes, value_users)
     by_site: dict[str, list[Call]] = {}
     for call in calls:
         by_site.setdefault(call.site, []).append(call)
@@ -144,6 +165,9 @@ def find_sites(
             continue
         parameter_names = [alias for alias, first in aliases.items() if first == main.parameter]
         stack = list(main.node.meta.get("nn_module_stack", {}).values())
+        computed, is_fixed = main.root.op != "placeholder", main.parameter in fixed
+        mask = f"{main.parameter.removesuffix('_orig')}_mask"
+        is_pruned = main.parameter.endswith("_orig") and op_name(main.root) == "mul"
         sites[name] = Site(
             name,
             main.parameter,
@@ -151,7 +175,7 @@ def find_sites(
             main.role.kind,
             shape,
             _channel_axis(main),
-            computed=main.root.op != "placeholder",
+            computed=computed,
             is_first=any(_reads_input(c) and c.node not in after_layer for c in uses),
             is_last=any(use.node not in before_layer for use in uses),
             is_positional=main.role.kind == "embedding"
@@ -159,6 +183,9 @@ def find_sites(
             is_shortcut=all(_is_shortcut(use, layers) for use in uses),
             input_layouts={c.name: found for c in uses if (found := _input_layout(c))},
             owner_class=str(stack[-1][1]) if stack else "",
+            is_fixed=is_fixed,
+            fits_int8=is_fixed and not computed and exact_step(state[main.parameter]) is not None,
+            mask=mask if is_pruned and mask in state else None,
         )
     return sites
 
@@ -209,6 +236,11 @@ def _channel_axis(call: Call) -> int | None:
         return None
     if call.root is call.operand:
         return call.role.channel_axis
+    if call.role.is_general:
+        size = example_shape(call.operand)[call.role.channel_axis]
+        strides = [(root.size(a) == size, root.stride(a), a) for a in range(root.ndim)]
+        wanted = operand.stride(call.role.channel_axis)
+        return max((fits, str(stride) == str(wanted), a) for fits, stride, a in strides)[2]
     stride = operand.stride(call.role.channel_axis)
     return next((a for a in range(root.ndim) if root.stride(a) == stride and root.size(a) > 1), 0)
 

@@ -2,6 +2,8 @@
 
 import builtins
 import contextlib
+import itertools
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,6 +51,51 @@ def _terms(formula: Any) -> int:
     return 1 + sum(map(_terms, formula.args))
 
 
+class SeparateViews(TorchFunctionMode):
+    """Autograd refuses a write into one of a split's results, but not into a slice."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        parts, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name not in ("split", "split_with_sizes", "chunk", "unbind"):
+            return parts
+        position = 1 if name == "unbind" else 2
+        axis = args[position] if len(args) > position else (kwargs or {}).get("dim", 0)
+        if name == "unbind":
+            return tuple(args[0].select(axis, index) for index in range(len(parts)))
+        sizes = [part.shape[axis] for part in parts]
+        spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+        return tuple(args[0].narrow(axis, start, size) for start, size in spans)
+
+
+def writes_into_split(error: Exception) -> bool:
+    return "returns multiple views" in str(error)
+
+
+class LineFinder(TorchFunctionMode):
+    """Keeps the stack of the last call to torch before the trace ruled out a size of the batch."""
+
+    def __init__(self, batch: Any, rows: int, stack: list[traceback.FrameSummary]) -> None:
+        """`batch` is the symbolic size, and `rows` the value that it cannot take."""
+        super().__init__()
+        self._symbol, self._rows, self._stack = batch.node.expr, rows, stack
+        self._sizes: Any = batch.node.shape_env
+        self._depth = len(traceback.extract_stack())
+
+    def _is_ruled_out(self) -> bool:
+        conditions = (guard.expr.subs(self._symbol, self._rows) for guard in self._sizes.guards)
+        return any(not found.free_symbols and not found for found in conditions)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._is_ruled_out():
+            self._stack[:] = traceback.extract_stack()[self._depth :]
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        if not self._is_ruled_out():
+            self._stack.clear()
+
+
 @contextlib.contextmanager
 def plain_attention() -> Iterator[None]:
     """Without gradients, attention takes a fused path that hides its layers."""
@@ -58,6 +105,22 @@ def plain_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+@contextlib.contextmanager
+def exact_float32(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32, whose three digits would fail the comparisons with the model."""
+    cudnn, precision = torch.backends.cudnn, torch.get_float32_matmul_precision()
+    with contextlib.ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        if precision != "highest":
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+        yield
 
 
 @contextlib.contextmanager
@@ -75,7 +138,7 @@ def symbolic_len() -> Iterator[None]:
         builtins.len = plain
 
 
-def _recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
+def recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
     *_, bidirectional, batch_first = options
     states = [state] if isinstance(state, Tensor) else state
     steps, rows = (x.shape[1], x.shape[0]) if batch_first else x.shape[:2]
@@ -89,7 +152,7 @@ def free_recurrent_length() -> Iterator[None]:
     operators = [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
     saved = [dict(operator.py_kernels) for operator in operators]
     for operator in operators:
-        operator.py_kernels[_COMPOSITE] = _recurrent_shapes
+        operator.py_kernels[_COMPOSITE] = recurrent_shapes
         operator._dispatch_cache.clear()
     try:
         yield

@@ -3,24 +3,25 @@
 import contextlib
 import io
 import logging
-import traceback
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
+from quantize_tool.capture import pickling
 from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.cleanup import CONTEXT, clean
+from quantize_tool.capture.node_settings import run_graph
 from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.structure import tensors_in
-from quantize_tool.support.errors import InputError, first_line
 
 FreeAxes = Mapping[str, Sequence[int]]
+#: Given the traced inputs, makes a context that changes how the model is traced.
+Patch = Callable[[Feed], contextlib.AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,17 @@ class Trace:
         like = next((t for t in tensors if t.is_floating_point()), torch.empty(0))
         return [quantization, like.device, like.dtype, *tensors, *feed.values()]
 
+    def run(self, state: Mapping[str, Tensor], feed: Feed, quantization: Any) -> list[Tensor]:
+        operands = self.operands(state, feed, quantization)
+        return list(run_graph(self.module, operands, operands[CONTEXT.index("device")]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pickling.store(self.module), self.state_names)
+
+
+def _unpickled(graph: pickling.StoredGraph, state_names: tuple[str, ...]) -> Trace:
+    return Trace(pickling.restore(graph), state_names)
+
 
 @contextlib.contextmanager
 def quiet_export() -> Iterator[None]:
@@ -64,17 +76,15 @@ def quiet_export() -> Iterator[None]:
 
 
 class _FlatCall(nn.Module):
-    def __init__(self, model: nn.Module, signature: CallSignature, free_len: bool) -> None:
+    def __init__(self, model: nn.Module, signature: CallSignature, extra: Sequence[Patch]) -> None:
         super().__init__()
-        self.model, self.signature, self.free_len = model, signature, free_len
+        self.model, self.signature, self.extra = model, signature, tuple(extra)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         feed = dict(zip(self.signature.names, tensors, strict=True))
-        with (
-            patches.DataAsDetach(),
-            patches.SimpleSizes(),
-            patches.symbolic_len() if self.free_len else contextlib.nullcontext(),
-        ):
+        with patches.DataAsDetach(), patches.SimpleSizes(), contextlib.ExitStack() as stack:
+            for patch in self.extra:
+                stack.enter_context(patch(feed))
             return tuple(tensors_in(self.signature.call(self.model, feed)))
 
 
@@ -83,13 +93,13 @@ def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
 
 
 def export_program(
-    model: nn.Module, signature: CallSignature, feed: Feed, free: FreeAxes, free_len: bool
+    model: nn.Module, signature: CallSignature, feed: Feed, free: FreeAxes, extra: Sequence[Patch]
 ) -> torch.export.ExportedProgram:
     # Fresh tensors, since export marks its inputs and merges those that are one object.
     tensors = tuple(tensor.clone() for tensor in feed.values())
     with quiet_export(), patches.free_recurrent_length(), torch.enable_grad():
         return torch.export.export(
-            _FlatCall(model, signature, free_len),
+            _FlatCall(model, signature, extra),
             tensors,
             dynamic_shapes=dynamic_shapes(feed, free),
             strict=False,
@@ -117,32 +127,3 @@ def trace_of(
             nodes[name] = node
     clean(module)
     return Trace(module, tuple(nodes))
-
-
-def explain_failure(error: Exception) -> InputError:
-    own = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
-    frames = traceback.extract_tb(error.__traceback__)
-    user_frames = [
-        f for f in frames if not f.filename.startswith(own) and "contextlib" not in f.filename
-    ]
-    where = (
-        f" at {user_frames[-1].filename}:{user_frames[-1].lineno} (`{user_frames[-1].line}`)"
-        if user_frames
-        else ""
-    )
-    if isinstance(error, patches.IntricateSizeError):
-        return InputError(f"The sizes computed{where} are too intricate to keep free.")
-    if isinstance(error, patches.DataAssignmentError):
-        return InputError(
-            f"The model assigns to `.data`{where}, which a graph cannot hold. Write "
-            "x = x + (value - x).detach(), or use the layers of quantize_tool.nn."
-        )
-    if "data-dependent" in str(error).lower() or "DataDependent" in type(error).__name__:
-        return InputError(
-            f"The model branches on a tensor's values{where}, which a fixed graph cannot do. "
-            "Compute both sides and choose with torch.where."
-        )
-    return InputError(
-        f"torch.export cannot capture the model{where}: {first_line(error)} "
-        "Rewrite that step with tensor operations, or convert the part of the model before it."
-    )

@@ -50,7 +50,9 @@ def work_per_row(model: QuantizedModel) -> float:
             steps = _per_row(call.node.all_input_nodes[0]) / site.shape[1]
             total += site.size * max(1.0, steps)
         elif call.role.kind not in ("embedding", "elementwise"):
-            total += _per_row(call.node) * site.size / site.channels
+            # Each value of a product with a stack of matrices comes from one of them.
+            stack = math.prod(site.shape[:-2]) if call.role.is_general else 1
+            total += _per_row(call.node) * site.size / site.channels / stack
     return total
 
 

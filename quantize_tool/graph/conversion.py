@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.frozen import exact_step
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, copy_state, device_of
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk, latent_weights
+from quantize_tool.schemes.presets import INT8
+from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError
 
 
@@ -28,6 +31,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@torch.inference_mode(False)
 def build(captured: Capture, state: Mapping[str, Tensor], plan: Plan, feed: Feed) -> QuantizedModel:
     """A model on its own copy of `state`, in eval mode."""
     for name, tensor in state.items():
@@ -39,11 +43,22 @@ def build(captured: Capture, state: Mapping[str, Tensor], plan: Plan, feed: Feed
         own = captured.own_quantizers.get(captured.sites[name].parameter)
         if own and own.scheme == plan[name].scheme:
             quantizer.load_state_dict(own.quantizer.state_dict())
+        elif captured.sites[name].fits_int8 and plan[name].scheme == INT8:
+            _hold_exactly(quantizer, weight)
         else:
             quantizer.fit(weight)
     if model.quantization.quantized_inputs:
         _fit_inputs(model, {name: x.to(device_of(model), copy=True) for name, x in feed.items()})
     return model
+
+
+@torch.no_grad()
+def _hold_exactly(quantizer: WeightQuantizer, table: Tensor) -> None:
+    """Take the table's own grid for the step, in place of one that follows its range."""
+    if (step := exact_step(table)) is not None:
+        quantizer.tracking = False
+        quantizer.threshold.fill_(float(step))
+        quantizer.log_scale.fill_(float(step.log()))
 
 
 @torch.no_grad()

@@ -1,14 +1,17 @@
 """The converted model: the user's tensors, quantizers, and a graph for each mode."""
 
 import copy
+import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.capture.capture import Capture, Mode
-from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.capture import Capture, Mode, capture
+from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
@@ -21,6 +24,26 @@ from quantize_tool.support.errors import InputError
 def _key(name: str) -> str:
     """A module's name may hold no dot, and must not be one of ModuleDict's own attributes."""
     return "/" + name.replace(".", "/")
+
+
+@dataclass(frozen=True)
+class _Route:
+    """The graphs for one way of calling the model."""
+
+    capture: Capture
+    eval_graph: Rewritten
+    train_graph: Rewritten
+    #: Those of the graphs' constants that the model does not hold.
+    constants: Mapping[str, Tensor]
+
+    def takes(self, arguments: Mapping[str, Any]) -> bool:
+        try:
+            self.capture.check_feed(feed := self.capture.signature.feed_of_arguments(arguments))
+        except InputError:
+            return False
+        # Labels of another type mean another loss.
+        specs = self.capture.inputs
+        return all(feed[s.name].is_floating_point() == ("float" in s.dtype) for s in specs)
 
 
 class Quantization(nn.Module):
@@ -36,20 +59,29 @@ class Quantization(nn.Module):
         self.metadata: dict[str, Any] = {}
         self.register_buffer("calibrated", torch.tensor(False))
         self.weights, self.inputs = nn.ModuleDict(), nn.ModuleDict()
-        inputs: dict[str, InputQuantizer] = {}
+        self.quantized_inputs: list[str] = []
         self.quantized_sites = [n for n, choice in plan.items() if choice.scheme != presets.FLOAT]
         for name in self.quantized_sites:
             site, choice = captured.sites[name], plan[name]
             self.weights[_key(name)] = presets.weight_quantizer(choice.scheme, site.channels)
             if choice.activations != presets.FLOAT:
                 for call, layout in site.input_layouts.items():
-                    inputs[call] = presets.input_quantizer(choice.activations, layout)
-                    self.inputs[_key(call)] = inputs[call]
-        self.quantized_inputs = list(inputs)
-        common = captured.sites, set(self.quantized_sites), inputs
-        self.eval_graph = self.train_graph = rewrite(captured.evaluation.trace, *common)
-        if captured.training is not captured.evaluation:
-            self.train_graph = rewrite(captured.training.trace, *common, self.eval_graph.rectifying)
+                    self.inputs[_key(call)] = presets.input_quantizer(choice.activations, layout)
+                    self.quantized_inputs.append(call)
+        self.eval_graph, self.train_graph = self.rewritten(captured)
+        #: For calls that bring labels, made when the first one comes.
+        self.labelled_routes: list[_Route] = []
+
+    def rewritten(
+        self, captured: Capture, may_rectify: frozenset[str] | None = None
+    ) -> tuple[Rewritten, Rewritten]:
+        """The capture's eval and train graphs, routed through these quantizers."""
+        inputs = {call: self.input_quantizer(call) for call in self.quantized_inputs}
+        common = self.capture.sites, set(self.quantized_sites), inputs
+        evaluation = rewrite(captured.evaluation.trace, *common, may_rectify)
+        if captured.training is captured.evaluation:
+            return evaluation, evaluation
+        return evaluation, rewrite(captured.training.trace, *common, evaluation.rectifying)
 
     def weight_quantizer(self, site: str) -> WeightQuantizer:
         quantizer = self.weights[_key(site)]
@@ -66,11 +98,30 @@ class Quantization(nn.Module):
         return site.from_rows(self.weight_quantizer(name)(site.as_rows(weight)))
 
 
+class _Forward:
+    """`forward`, with the original's signature, by which trainers choose the columns to pass."""
+
+    def __get__(self, model: "QuantizedModel | None", owner: type) -> Any:
+        def forward(self: QuantizedModel, /, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
+            return _call(self, args, kwargs if labels is None else kwargs | {"labels": labels})
+
+        if model is None:
+            return forward
+        first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+        original = model.quantization.capture.signature.forward.parameters.values()
+        vars(forward)["__signature__"] = inspect.Signature([first, *original])
+        return MethodType(forward, model)
+
+
 class QuantizedModel(nn.Module):
     """A model with straight-through quantizers. Call it and train it like the original.
 
     Parameters and buffers keep their names; a tied tensor appears once, under its first name.
     """
+
+    forward = _Forward()
+    #: Hugging Face's Trainer would otherwise pass a count of labels, which no graph takes.
+    accepts_loss_kwargs = False
 
     def __init__(self, captured: Capture, state: Mapping[str, Tensor], plan: Plan) -> None:
         super().__init__()
@@ -86,10 +137,39 @@ class QuantizedModel(nn.Module):
                 owner.register_buffer(leaf, tensor, persistent=name in captured.saved_names)
         self.quantization.to(device_of(self))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = run(self, self.quantization.capture.signature.feed_of_call(args, kwargs))
-        mode = mode_of(self)
-        return fill_tensors(mode.template, dict(zip(mode.output_names, outputs, strict=True)))
+
+def _call(model: QuantizedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    quantization, state = model.quantization, state_of(model)
+    arguments = quantization.capture.signature.bind(args, kwargs)
+    route = _route_for(model, arguments)
+    captured = route.capture
+    feed = captured.signature.feed_of_arguments(arguments)
+    captured.check_feed(feed)
+    like = next(x for x in state.values() if x.is_floating_point())
+    widened = quantization.capture.signature.widened
+    feed = {name: x.to(like.dtype) if x.dtype in widened else x for name, x in feed.items()}
+    for name, x in route.constants.items():
+        state[name] = x.to(like.device, like.dtype if x.is_floating_point() else None)
+    graph = route.train_graph if model.training else route.eval_graph
+    mode = captured.training if model.training else captured.evaluation
+    outputs = graph.trace.run(state, feed, quantization)
+    return fill_tensors(mode.template, dict(zip(mode.output_names, outputs, strict=True)))
+
+
+def _route_for(model: QuantizedModel, arguments: Mapping[str, Any]) -> _Route:
+    """The graphs from conversion take no labels, so the model's own loss is captured on demand."""
+    quantization = model.quantization
+    converted = quantization.capture
+    if converted.skeleton is None or arguments.keys().isdisjoint(converted.signature.label_names):
+        return _Route(converted, quantization.eval_graph, quantization.train_graph, {})
+    for route in quantization.labelled_routes:
+        if route.takes(arguments):
+            return route
+    captured, state = capture(converted.skeleton.holding(state_of(model)), Bound(arguments))
+    graphs = quantization.rewritten(captured, quantization.eval_graph.rectifying)
+    constants = {name: x for name, x in state.items() if name.startswith("quantization.")}
+    quantization.labelled_routes.append(_Route(captured, *graphs, constants))
+    return quantization.labelled_routes[-1]
 
 
 def device_of(model: QuantizedModel) -> torch.device:
@@ -119,22 +199,13 @@ def graph_of(model: QuantizedModel) -> Rewritten:
 
 
 def check_feed(model: QuantizedModel, feed: Feed) -> None:
-    for spec in model.quantization.capture.inputs:
-        shape = tuple(feed[spec.name].shape)
-        fixed = [axis for axis in range(len(spec.shape)) if axis not in spec.dynamic]
-        if len(shape) != len(spec.shape) or any(shape[a] != spec.shape[a] for a in fixed):
-            wanted = [size if axis in fixed else "any" for axis, size in enumerate(spec.shape)]
-            raise InputError(
-                f"Input {spec.name} has shape {list(shape)}, but the model was converted for "
-                f"[{', '.join(map(str, wanted))}]. Give data of that shape, or convert again."
-            )
+    model.quantization.capture.check_feed(feed)
 
 
 def run(model: QuantizedModel, feed: Feed) -> list[Tensor]:
     """The flat outputs of the graph that the model's mode selects."""
     check_feed(model, feed)
-    trace = graph_of(model).trace
-    return list(trace.module(*trace.operands(state_of(model), feed, model.quantization)))
+    return graph_of(model).trace.run(state_of(model), feed, model.quantization)
 
 
 def float_view(captured: Capture, state: Mapping[str, Tensor]) -> QuantizedModel:

@@ -1,11 +1,12 @@
 """The FX pass: route weights and layer inputs through their quantizers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, fx
 
+from quantize_tool.capture.node_settings import SAVES_COPIES
 from quantize_tool.capture.nodes import (
     arguments,
     copy_module,
@@ -42,6 +43,20 @@ class Rewritten:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        calls = [_with_nodes(call, lambda node: node.name) for call in self.calls]
+        return _unpickled, (self.trace, calls, self.rectifying)
+
+
+def _with_nodes(call: Call, function: Callable[[Any], Any]) -> Call:
+    node, root, operand = map(function, (call.node, call.root, call.operand))
+    return replace(call, node=node, root=root, operand=operand)
+
+
+def _unpickled(trace: Trace, calls: list[Call], rectifying: frozenset[str]) -> Rewritten:
+    nodes = {node.name: node for node in trace.module.graph.nodes}
+    return Rewritten(trace, tuple(_with_nodes(call, nodes.get) for call in calls), rectifying)
+
 
 def rewrite(
     source: Trace,
@@ -77,6 +92,8 @@ def _insert(before: fx.Node, function: Any, context: fx.Node, key: str, x: fx.No
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, (context, key, x))
     node.meta["val"] = x.meta["val"]
+    if SAVES_COPIES in before.meta:
+        node.meta[SAVES_COPIES] = True
     return node
 
 

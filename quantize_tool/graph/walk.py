@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from quantize_tool.capture.cleanup import CONTEXT
+from quantize_tool.capture.node_settings import call_node
 from quantize_tool.capture.nodes import in_place_updates, reachable
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.sites import is_view
@@ -28,6 +30,7 @@ class Walk:
         self._module = trace.module
         self._nodes = list(trace.module.graph.nodes)
         operands = trace.operands(state_of(model), feed, model.quantization)
+        self._device = operands[CONTEXT.index("device")]
         self.values: dict[fx.Node, Any] = dict(zip(self._nodes, operands, strict=False))
         self.outputs: list[Tensor] = []
         quantizers = [node for node in self._nodes if node.target is quantize_weight]
@@ -48,7 +51,7 @@ class Walk:
     def _run(self, node: fx.Node) -> Any:
         if isinstance(node.target, str):
             return self._module.get_submodule(node.target)
-        return node.target(*self.value(node.args), **self.value(node.kwargs))
+        return call_node(node, self.value(node.args), self.value(node.kwargs), self._device)
 
     def __iter__(self) -> Iterator[fx.Node]:
         held = {source for node in self.lazy for source in node.all_input_nodes}

@@ -16,6 +16,10 @@ def _active() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _launched_processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def rank() -> int:
     return dist.get_rank() if _active() else 0
 
@@ -30,21 +34,34 @@ def choose_device(name: str) -> torch.device:
         "mps": torch.backends.mps.is_available(),
         "cpu": True,
     }
+    # Processes cannot exchange tensors that are on an Apple GPU.
+    is_shared_run = _launched_processes() > 1
     if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
+        usable = present | {"mps": present["mps"] and not is_shared_run}
+        name = next(kind for kind, found in usable.items() if found)
     if name not in present:
         raise InputError(f"Unknown device '{name}'. Choose from auto, cpu, cuda, mps.")
     if not present[name]:
         raise InputError(f"PyTorch finds no {name} device here. Use --device cpu.")
-    if name == "cuda":
-        return torch.device(name, int(os.environ.get("LOCAL_RANK", "0")))
-    return torch.device(name)
+    if name == "mps" and is_shared_run:
+        raise InputError("Several processes cannot train on mps. Start one, or use --device cpu.")
+    if name != "cuda":
+        return torch.device(name)
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    # Every process refuses, and not just those left without a GPU.
+    processes = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if processes > count:
+        raise InputError(
+            f"Each of the {processes} processes on this machine needs a GPU of its own, and "
+            f"PyTorch finds {count}. Start at most {count}, or use --device cpu."
+        )
+    return torch.device(name, index)
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Join the group that torchrun describes in the environment, if there is one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or _active():
+    if _launched_processes() == 1 or _active():
         yield
         return
     if device.type == "cuda":

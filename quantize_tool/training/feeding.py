@@ -17,6 +17,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
 from quantize_tool.support.batches import (
     PADDING_MASK,
@@ -29,11 +30,19 @@ from quantize_tool.support.batches import (
     in_order,
 )
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.seeding import seed_everything, seed_for
+from quantize_tool.support.seeding import own_randomness, seed_everything, seed_for
 from quantize_tool.training import distributed
+from quantize_tool.training.sharding import start_epoch, whole_and_shard
 
 #: Batches whose rows are sorted by length among themselves.
 _POOL = 16
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """In a form that the device has and that autograd takes."""
+    if device.type == "mps" and tensor.dtype == torch.float64:
+        tensor = tensor.float()
+    return tensor.to(device, copy=tensor.is_inference())
 
 
 class Feeder:
@@ -42,22 +51,24 @@ class Feeder:
             raise InputError("The data can be read only once. Pass a DataLoader or a list.")
         if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
             raise InputError("The data is not in batches. Wrap it in a torch DataLoader.")
-        self.model, self.data, self.batch_size = model, data, batch_size
+        self.model, self.batch_size = model, batch_size
+        self.data, self._shard = whole_and_shard(data)
         self.device = device_of(model)
         self._specs = model.quantization.capture.inputs
 
     def with_data(self, data: Data) -> "Feeder":
         return Feeder(self.model, data, self.batch_size)
 
-    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> FeedBatch:
+    def _feed(self, batch: Batch) -> Feed:
         signature = self.model.quantization.capture.signature
         # Synthetic rows are named after the flat inputs, which nested arguments are not.
-        is_flat = not batch.args and batch.kwargs.keys() == set(signature.names)
-        feed = (
-            {name: batch.kwargs[name] for name in signature.names}
-            if is_flat
-            else signature.feed(batch)
-        )
+        if not batch.args and batch.kwargs.keys() == set(signature.names):
+            return {name: batch.kwargs[name] for name in signature.names}
+        return signature.feed(batch)
+
+    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> FeedBatch:
+        captured, feed, labels = self.model.quantization.capture, self._feed(batch), batch.labels
+        feed |= {name: feed[name].movedim(0, 1).contiguous() for name in self._transposed}
         check_feed(self.model, feed)
         for spec in self._specs:
             dtype = getattr(torch, spec.dtype)
@@ -66,21 +77,27 @@ class Feeder:
                     f"Input {spec.name} is {feed[spec.name].dtype} in the data, but the model "
                     f"takes {dtype}. Convert the data."
                 )
-            feed[spec.name] = feed[spec.name].to(self.device, dtype)
-        labels = None if batch.labels is None else batch.labels.to(self.device)
-        return FeedBatch(feed, labels, rows, self.model.quantization.capture.rows_in(feed))
+            feed[spec.name] = on_device(feed[spec.name].to(dtype), self.device)
+        if labels is not None:
+            is_sequence_first = next(iter(captured.output_batch_axes.values()), 0) == 1
+            if self._transposed and is_sequence_first and labels.ndim > 1:
+                labels = labels.movedim(0, 1)
+            labels = on_device(labels, self.device)
+        return FeedBatch(feed, labels, rows, captured.rows_in(feed))
 
-    def _check_row_axes(self, data: Rows) -> None:
-        """Rows stacked on the first axis would pass for time steps in a sequence-first model."""
-        axes = {n: axis for n, axis in self.model.quantization.capture.batch_axes.items() if axis}
-        for count in (2, 3) if axes and len(data) else ():
-            feed = self.sample(data.take([0] * count)).feed
-            if name := next((n for n, axis in axes.items() if feed[n].shape[axis] != count), None):
-                raise InputError(
-                    f"The model takes the batch of {name} on its second axis, but the data has its "
-                    "rows on the first. Wrap the model in a module that takes the batch first "
-                    "and transposes it."
-                )
+    @cached_property
+    def _transposed(self) -> list[str]:
+        """The inputs whose rows come on the first axis, while the model has them on the second."""
+        axes = self.model.quantization.capture.batch_axes
+        if not (any(axes.values()) and isinstance(self.data, Rows) and len(self.data)):
+            return []
+        with own_randomness(0):
+            feeds = {count: self._feed(self.data.take([0] * count)) for count in (2, 3)}
+        return [
+            name
+            for name, axis in axes.items()
+            if axis and all(x[name].ndim > 1 and len(x[name]) == n for n, x in feeds.items())
+        ]
 
     def __iter__(self) -> Iterator[FeedBatch]:
         for batch in in_order(self.data, self.batch_size, len(self._specs)):
@@ -88,8 +105,6 @@ class Feeder:
 
     @cached_property
     def first(self) -> FeedBatch:
-        if isinstance(self.data, Rows):
-            self._check_row_axes(self.data)
         found = next(iter(self), None)
         if found is None:
             raise InputError("The data has no rows. Give at least one batch.")
@@ -100,6 +115,8 @@ class Feeder:
         """For each process. Spare rows are spread over the batches, so that none is tiny."""
         if isinstance(self.data, Rows):
             return max(1, len(self.data) // (self.batch_size * distributed.world_size()))
+        if self._shard is not None:
+            return len(self._shard)
         try:
             count = len(self.data)  # type: ignore[arg-type]
         except TypeError:
@@ -117,6 +134,7 @@ class Feeder:
         """This process's batches, epoch after epoch, from batch number `start`."""
         first_epoch, skip = divmod(start, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch):
+            start_epoch(self._shard, epoch)
             yield from self._epoch(seed_for(seed, epoch), skip if epoch == first_epoch else 0)
 
     def _epoch(self, seed: int, skip: int, shard: bool = True) -> Iterator[FeedBatch]:
@@ -130,9 +148,13 @@ class Feeder:
                 yield self.sample(self.data.take(rows.tolist()), rows.tolist())
             return
         seed_everything(seed)
-        batches = in_order(self.data, self.batch_size, len(self._specs))
+        data: Data = self.data
+        stream: tuple[int, ...] = ()
+        if shard and self._shard is not None:
+            data, stream, rank, ranks = self._shard, (rank,), 0, 1
+        batches = in_order(data, self.batch_size, len(self._specs))
         for number in range(count * ranks):
-            seed_everything(seed_for(seed, number))
+            seed_everything(seed_for(seed, number, *stream))
             batch = next(batches, None)
             if batch is None:
                 raise InputError("The loader gave fewer batches than its length says. Correct it.")

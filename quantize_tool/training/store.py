@@ -62,7 +62,9 @@ class Store:
         if distributed.rank() == 0 and path.exists():
             fix = "Leave out --resume to start again."
             facts = read_json_header(path, "state", STATE_VERSION, fix)["facts"]
-            entry = safetensors.torch.load_file(path), facts
+            # Copies, as Windows refuses to replace or delete a file that is still mapped.
+            mapped = safetensors.torch.load_file(path)
+            entry = {name: tensor.clone() for name, tensor in mapped.items()}, facts
         shared: Entry | None = distributed.from_first(entry)
         return shared
 

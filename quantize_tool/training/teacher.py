@@ -4,10 +4,17 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from quantize_tool.capture.adapting import runnable_copy
+from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.dynamic import outputs_match
+from quantize_tool.capture.nodes import writers_of
+from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.programs import is_program
+from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
+from quantize_tool.capture.tracer_patches import exact_float32
 from quantize_tool.graph.conversion import evaluating
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.graph.running import Result, Runner
@@ -25,12 +32,13 @@ class Teacher:
     It also gives the targets, unless the teacher is another network or there is none.
     """
 
-    def __init__(self, reference: QuantizedModel, other: nn.Module | None = None) -> None:
+    def __init__(self, reference: QuantizedModel, other: Probe | None = None) -> None:
         self.reference, self._other = reference, other
         self._runner = Runner(reference)
         self._cache: dict[str, Tensor] = {}
 
     @classmethod
+    @torch.inference_mode(False)
     def of(cls, student: QuantizedModel, model: nn.Module | None, sample: FeedBatch) -> "Teacher":
         captured, state = student.quantization.capture, state_of(student)
         if isinstance(model, QuantizedModel) and not model.quantization.plan:
@@ -38,18 +46,13 @@ class Teacher:
         if model is student or not isinstance(model, nn.Module | None):
             raise InputError("The teacher must be the float model that you passed to convert.")
         model = None if model is None else unwrapped(model)
-        if model is not None and (original := _matching_state(model, state)):
-            twin, direct = cls(float_view(captured, original)), cls(student, model)
-
-            def same(*teachers: Teacher) -> bool:
-                return outputs_match(
-                    *(list(teacher(sample).outputs.values()) for teacher in teachers)
-                )
-
-            # Only the graphs have a true eval mode for a program, or for dropout that ignores it.
-            if is_program(model) or same(direct, twin) or not same(direct, direct):
-                return twin
-        return cls(float_view(captured, copy_state(state)), model)
+        if model is None:
+            return cls(float_view(captured, copy_state(state)))
+        original = _matching_state(model, student)
+        if original and (is_program(model) or _follows_graphs(model, captured, original, sample)):
+            return cls(float_view(captured, original))
+        other = Probe(runnable_copy(model), captured.signature)
+        return cls(float_view(captured, copy_state(state)), other)
 
     @property
     def has_features(self) -> bool:
@@ -62,16 +65,15 @@ class Teacher:
         if self._other is None:
             return self._runner(sample.feed, features)
         device = next(iter(sample.feed.values())).device
-        original = next((p.device for p in self._other.parameters()), device)
-        feed = {name: x.to(original, copy=True) for name, x in sample.feed.items()}
-        with evaluating(self._other):
-            outputs = self.reference.quantization.capture.signature.call(self._other, feed)
-        return Result({n: y.to(device) for n, y in take_tensors(outputs, "output")[1].items()})
+        outputs = _direct_outputs(self._other, sample.feed)
+        return Result({name: output.to(device) for name, output in outputs.items()})
 
     def remember(self, feeder: Feeder | None) -> None:
         """Compute the outputs for all rows once, in an order that a resumed run repeats."""
         self._cache = {}
         if feeder is None or not isinstance(feeder.data, Rows) or not feeder.data.repeatable:
+            return
+        if any(self.reference.quantization.capture.output_batch_axes.values()):
             return
         parts: list[dict[str, Tensor]] = []
         for sample in feeder:
@@ -84,15 +86,50 @@ class Teacher:
         self._cache = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _matching_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-    """The model's tensors under the student's names, if it has them all."""
+@torch.no_grad()
+def _direct_outputs(probe: Probe, feed: Feed) -> dict[str, Tensor]:
+    device = next((tensor.device for tensor in probe.state.values()), None)
+    feed = {name: x.to(device, copy=True) for name, x in feed.items()}
+    with evaluating(probe.model), probe.restoring():
+        outputs = take_tensors(probe.signature.call(probe.model, feed), "output")[1]
+        return {name: output.clone() for name, output in outputs.items()}
+
+
+def _follows_graphs(
+    model: nn.Module, captured: Capture, state: Mapping[str, Tensor], sample: FeedBatch
+) -> bool:
+    """Whether the graphs on the model's `state` are the model.
+
+    Judged on the CPU, as a GPU's products may keep only three digits.
+    """
+    feed = {name: x.to("cpu", copy=True) for name, x in sample.feed.items()}
+    probe = Probe(runnable_copy(model).cpu(), captured.signature)
+    with torch.no_grad(), exact_float32(torch.device("cpu")):
+        probe.state |= {name: x.cpu() for name, x in state.items() if name not in probe.state}
+        first, second = (list(_direct_outputs(probe, feed).values()) for _ in range(2))
+        # Only the graphs have a true eval mode for dropout that ignores it.
+        if not outputs_match(first, second):
+            return True
+        with probe.restoring():
+            return outputs_match(first, captured.evaluation.trace.run(probe.state, feed, None))
+
+
+def _matching_state(model: nn.Module, student: QuantizedModel) -> dict[str, Tensor] | None:
+    """The model's tensors under the student's names, if it has them all.
+
+    Any that running the graphs may write to is a copy.
+    """
     original = dict(model.named_buffers()) | dict(model.named_parameters())
+    trace = student.quantization.capture.evaluation.trace
+    nodes = dict(zip(trace.state_names, trace.state_nodes, strict=True))
     matched = {}
-    for name, tensor in state.items():
+    for name, tensor in state_of(student).items():
         found = tensor if name.startswith("quantization.") else original.get(name)
-        if found is None or (found.shape, found.dtype) != (tensor.shape, tensor.dtype):
+        if found is None or is_lazy(found) or found.shape != tensor.shape:
             return None
-        matched[name] = found.detach().to(tensor.device)
+        is_shared = isinstance(tensor, nn.Parameter) and not found.is_inference()
+        is_shared = is_shared and name in nodes and not writers_of(nodes[name])
+        matched[name] = found.detach().to(tensor.device, tensor.dtype, copy=not is_shared)
         if isinstance(tensor, nn.Parameter):
             matched[name] = nn.Parameter(matched[name], requires_grad=False)
     return matched

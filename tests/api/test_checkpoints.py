@@ -84,7 +84,10 @@ def test_a_wrong_architecture_is_refused(saved, architecture, cause):
         ({"plan": [1]}, "damaged"),
         ({"inputs": [{"name": "image"}]}, "damaged"),
         ({"arguments": {"image": {"tensor": "absent"}}}, "damaged"),
-        ({"plan": {"middle": {"weights": "unheard-of"}}}, "Unknown scheme"),
+        (
+            {"plan": {"middle": {"weights": "unheard-of", "activations": "float", "reason": ""}}},
+            "Unknown scheme",
+        ),
     ],
 )
 def test_a_header_that_cannot_be_used_is_refused(saved, changes, cause, tmp_path):

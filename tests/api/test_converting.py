@@ -185,7 +185,6 @@ def test_max_norm_is_applied_to_the_copy_alone():
         ({"keep": ["iner"]}, "matches no layer. Layers have names like inner"),
         ({"keep": ["*=float"]}, "nothing to quantize. Every layer is kept"),
         ({"model": nn.ReLU()}, "no convolution or linear layer"),
-        ({"model": nn.Linear(5, 5).half()}, r"Call model.float\(\)"),
         ({"model": nn.LazyLinear(5)}, "Run the model once"),
         ({"example_inputs": (X[:0],)}, "empty"),
         ({"example_inputs": X.numpy()}, "ndarray cannot be used"),

@@ -33,4 +33,4 @@ def test_sequence_first_model_with_a_batch_of_one(path):
 )
 def test_the_axis_of_independent_rows_is_the_batch(function, shapes, expected):
     feed = {name: torch.randn(shape) for name, shape in shapes.items()}
-    assert find_batch_axes(feed, lambda feed: [function(**feed)]) == expected
+    assert find_batch_axes(feed, lambda feed: [function(**feed)])[0] == expected

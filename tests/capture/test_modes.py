@@ -126,9 +126,15 @@ class OldStyle(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda m, x: m.a(x.view(2, 4)), "runs only at the example's batch size"),
-        (lambda m, x: torch.stack([m.a(row) for row in x]), "fixes its batch size"),
-        (lambda m, x: m.a(x) * (2 if x.shape[0] > 16 else 1), "for a batch of 17"),
+        (lambda m, x: m.a(x.view(2, 4)), "runs only at the example's batch size at .*test_modes"),
+        (
+            lambda m, x: torch.stack([m.a(row) for row in x]),
+            "fixes its batch size .* at .*test_modes",
+        ),
+        (
+            lambda m, x: m.a(x) * (2 if x.shape[0] > 16 else 1),
+            "for a batch of 17 .* at .*test_modes",
+        ),
         (lambda m, x: m.a(x.T), r"does not run on inputs of this shape \(args_0 \[2, 4\]"),
         (lambda m, x: (m.a(x), object()), "returns a object"),
         (lambda m, x: m.a(x) + torch.randn_like(x), r"random numbers in eval mode \(randn_like"),
