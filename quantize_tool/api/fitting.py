@@ -43,6 +43,8 @@ class TuningOptions:
     plain_rounding: bool = False
     max_drop: float | None = None
     resume: bool = False
+    #: As the user wrote it, such as 3MB or 16x.
+    max_size: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,9 @@ def fit(
         )
     model.to(tuning.device)
     data, validation = job.rows("--data"), job.rows("--val-data")
-    tuner = Tuner.prepare(model, job.loaded.module, data, validation, settings, listener, store)
+    tuner = Tuner.prepare(
+        model, job.loaded.module, data, validation, settings, listener, store, job.task
+    )
     if tuning.max_drop is not None and tuner.held_out is None:
         tuner.data, tuner.held_out = hold_out(tuner.data, settings.seed)
     rows = _first_rows(tuner.data) if tuner.held_out is None else tuner.held_out
@@ -157,5 +161,9 @@ def _identity(job: Job, plan: Plan, tuning: TuningOptions) -> dict[str, Any]:
         "--precision": settings.precision,
         "--accumulate": settings.accumulate,
         "--max-drop": tuning.max_drop,
+        "--max-size": tuning.max_size,
+        "--task": job.task and job.task.name,
+        "--loss": getattr(settings.loss, "__qualname__", None),
+        "--metric": getattr(settings.metric, "__qualname__", None),
         "the number of processes": distributed.world_size(),
     }

@@ -1,29 +1,27 @@
 """Load what a command works on: the model, its data, and an example of its inputs."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
 from quantize_tool import inputs
 from quantize_tool.api.shapes import (
-    Convolution,
     example_from_flags,
     infer_example,
     parse_shape,
 )
+from quantize_tool.api.task_choice import settle_task
 from quantize_tool.capture.capture import Capture, capture
-from quantize_tool.graph.model import QuantizedModel, float_view, run
+from quantize_tool.graph.model import QuantizedModel, float_view
 from quantize_tool.support.batches import Batch, Data, in_order
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.tasks.task import main_output_name
-from quantize_tool.training.feeding import Feeder
+from quantize_tool.tasks.guessing import Hints
+from quantize_tool.tasks.task import Task
 
 _EXAMPLE_ROWS = 8
 DataRole = Literal["--data", "--val-data", "--eval-data"]
@@ -51,6 +49,7 @@ class Sources:
     label_column: str | None = None
     text_column: str | None = None
     batch_size: int | None = None
+    task: str | None = None
 
     def model_source(self) -> inputs.ModelSource:
         arguments = inputs.parse_model_arguments(self.model_arguments)
@@ -68,6 +67,10 @@ class Job:
     example: Batch
     data: dict[DataRole, inputs.LoadedData]
     metadata: dict[str, Any]
+    #: None if the model has no floating-point output.
+    task: Task | None = None
+    #: The same task, with what only --eval-data showed of it, which must not shape the model.
+    scoring_task: Task | None = None
 
     @property
     def reference(self) -> QuantizedModel:
@@ -96,7 +99,7 @@ def open_job(
         if spec is not None:
             options = replace(options, split=_SPLITS[role])
             data[role] = inputs.load_data(spec, options, trust=sources.trust, notify=listener.note)
-            options = replace(options, class_names=options.class_names or data[role].class_names)
+            options = options.after(data[role])
             preprocessing = data[role].preprocessing or preprocessing
     with own_randomness(0):
         example = _example(sources, loaded, data, options.required_inputs, listener)
@@ -104,11 +107,12 @@ def open_job(
         metadata = {
             "source": asdict(_absolute(sources.model_source())),
             "class_names": options.class_names,
-            "preprocessing": preprocessing and asdict(preprocessing),
+            "preprocessing": preprocessing and preprocessing.metadata(),
         }
         job = Job(sources, loaded, captured, state, example, data, metadata)
-        for role, found in data.items():
-            found.data = _checked(job.reference, found.data, f"{role} {sources.data[role]}")
+        named = {f"{role} {sources.data[role]}": found for role, found in data.items()}
+        hints = Hints(sources.task, loaded.task_hint, loaded.sentence_head)
+        job.task, job.scoring_task = settle_task(job.reference, example, named, hints)
     return job
 
 
@@ -124,37 +128,15 @@ def _absolute(source: inputs.ModelSource) -> inputs.ModelSource:
 
 
 def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOptions:
-    parameters = inspect.signature(loaded.module.forward).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     shape, dtype = parse_shape(sources.input_shapes[0]) if sources.input_shapes else (None, None)
-    first = next(
-        (
-            m
-            for m in loaded.module.modules()
-            if isinstance(m, Convolution | nn.Linear | nn.Embedding)
-        ),
-        None,
-    )
-    return inputs.DataOptions(
-        input_names=tuple(parameter.name for parameter in named) or ("x",),
-        required_inputs=max(1, sum(parameter.default is parameter.empty for parameter in named)),
-        sample_shape=shape and shape[1:],
-        channels=first.in_channels if isinstance(first, Convolution) else None,
-        tokenizer=loaded.tokenizer,
-        class_names=loaded.class_names,
+    return replace(
+        inputs.options_for(loaded, shape and shape[1:], dtype),
         max_length=sources.max_length,
         label_column=sources.label_column,
         text_column=sources.text_column,
         batch_size=sources.batch_size or inputs.DataOptions.batch_size,
-        features=first.in_features if isinstance(first, nn.Linear) else None,
-        integer_input=_takes_integers(loaded.module, dtype),
+        task=sources.task or loaded.task_hint,
     )
-
-
-def _takes_integers(model: nn.Module, stated: torch.dtype | None) -> bool | None:
-    if stated is not None:
-        return not stated.is_floating_point
-    return None if any(isinstance(module, nn.Embedding) for module in model.modules()) else False
 
 
 def _example(
@@ -188,16 +170,3 @@ def _example(
 
 def _look_alike(x: torch.Tensor) -> torch.Tensor:
     return torch.randn_like(x) if x.is_floating_point() and x.isfinite().all() else x
-
-
-@torch.no_grad()
-def _checked(reference: QuantizedModel, data: Data, name: str) -> Data:
-    try:
-        sample = Feeder(reference, data, _EXAMPLE_ROWS).first
-        outputs = run(reference, {key: x.clone() for key, x in sample.feed.items()})
-    except (InputError, RuntimeError, IndexError) as error:
-        raise InputError(f"{name} does not fit the model. {str(error).splitlines()[0]}") from error
-    names = reference.quantization.capture.evaluation.output_names
-    named = dict(zip(names, outputs, strict=True))
-    main = named[main_output_name(named) or names[0]]
-    return inputs.conform_labels(data, tuple(main.shape[1:]), name)

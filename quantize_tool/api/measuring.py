@@ -1,6 +1,5 @@
 """Measure an exported file against the float model: quality, size and latency."""
 
-import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,18 +13,14 @@ from quantize_tool.runtime.timing import latencies
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
 from quantize_tool.support.listener import Listener
-from quantize_tool.tasks.scoring import Outputs, score
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.scoring import score
+from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.replay import run_session
 
 
-def _task(teacher: Teacher, sample: FeedBatch) -> Task:
-    return Task.of(teacher.reference, teacher(sample).outputs, sample.labels)
-
-
 def file_quality(
-    path: Path, reference: QuantizedModel, samples: Iterable[FeedBatch], data: str
+    path: Path, reference: QuantizedModel, task: Task, samples: Iterable[FeedBatch], data: str
 ) -> Quality:
     session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
     teacher = Teacher(reference)
@@ -39,31 +34,32 @@ def file_quality(
                 f"{path} does not run on the {data}: {first_line(error)}"
             ) from error
 
-    rest = iter(samples)
-    first = next(rest)
-    found = score(
-        _task(teacher, first), itertools.chain([first], rest), predict, lambda s: teacher(s).outputs
-    )
+    found = score(task, samples, predict, lambda s: teacher(s).outputs)
+    headline, worst = found.headline, found.worst_output or found.headline
     return Quality(
-        found.measure, found.float_model, found.quantized, found.agreement, found.rows, data
+        headline.measure.name,
+        headline.float_model,
+        headline.quantized,
+        worst.quantized,
+        found.rows,
+        data,
     )
 
 
 def warn_if_near_chance(
-    reference: QuantizedModel, samples: list[FeedBatch], name: str, listener: Listener
+    reference: QuantizedModel, task: Task, samples: list[FeedBatch], name: str, listener: Listener
 ) -> None:
-    if samples[0].labels is None:
+    chance = task.chance()
+    if samples[0].labels is None or chance is None or not task.reads_labels:
         return
     teacher = Teacher(reference)
-    task, outputs = _task(teacher, samples[0]), {id(s): teacher(s).outputs for s in samples}
-    found = score(task, samples, lambda s: outputs[id(s)], lambda s: outputs[id(s)])
-    choices = task.main(outputs[id(samples[0])]).shape[-1] if task.kind == "classes" else 2
-    chance = 0 if task.kind == "values" else 100 / choices
+    outputs = {id(s): teacher(s).outputs for s in samples}
+    found = score(task, samples, lambda s: outputs[id(s)], lambda s: outputs[id(s)]).headline
     if found.float_model < chance + 0.15 * (100 - chance):
         listener.note(
-            f"The float model's {found.measure} on {name} is {found.float_model:.1f}, near chance "
-            f"({chance:.1f}). The preprocessing or the order of the classes is probably wrong; "
-            "see --resize, --mean and --std."
+            f"The float model's {found.measure.name} on {name} is {found.float_model:.1f}, near "
+            f"chance ({chance:.1f}). The preprocessing or the order of the classes is probably "
+            "wrong; see --resize, --mean and --std."
         )
 
 

@@ -150,7 +150,8 @@ def _check_data(job: Job, listener: Listener) -> None:
     for role, found in job.data.items():
         with own_randomness(0):
             samples = list(_feeder(job, found.data).draw(rows, 0))
-        measuring.warn_if_near_chance(job.reference, samples, role, listener)
+        if job.scoring_task is not None:
+            measuring.warn_if_near_chance(job.reference, job.scoring_task, samples, role, listener)
 
 
 def _publish(
@@ -203,11 +204,10 @@ def _scoring_rows(job: Job, fitted: Fitted) -> tuple[Iterable[FeedBatch], str]:
 
 
 def _quality(path: Path, job: Job, samples: Iterable[FeedBatch], name: str) -> Quality | None:
-    outputs = job.captured.evaluation.trace.module.graph.output_node().all_input_nodes
-    if not any(node.meta["val"].is_floating_point() for node in outputs):
+    if job.scoring_task is None:
         return None
     with own_randomness(0):
-        return measuring.file_quality(path, job.reference, samples, name)
+        return measuring.file_quality(path, job.reference, job.scoring_task, samples, name)
 
 
 def _one_row(job: Job) -> Feed:

@@ -58,6 +58,10 @@ def convert(
         int | None, Option(min=1, help="By default 64, or 32 for a large model.")
     ] = None,
     accumulate: Annotated[int, Option(min=1, help="Batches for each optimiser step.")] = 1,
+    max_size: Annotated[
+        str | None,
+        Option(metavar="3MB|16x", help="Find the best model whose whole file is this small."),
+    ] = None,
     max_drop: Annotated[
         float | None,
         Option(metavar="POINTS", help="Find the smallest model within this much of float."),
@@ -107,7 +111,9 @@ def convert(
     )
     choices = Choices(scheme, activations, tuple(keep or ()), quantize_all, recipe)
     settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, deadline=deadline)
-    tuning = TuningOptions(settings, choose_device(device), plain_rounding, max_drop, resume)
+    tuning = TuningOptions(
+        settings, choose_device(device), plain_rounding, max_drop, resume, max_size
+    )
     try:
         with working() as display:
             outcome = convert_job(sources, choices, tuning, output, target, display)

@@ -45,7 +45,7 @@ class SyntheticRows(Rows):
         return Batch(kwargs=self._feed | taken)
 
 
-def synthesise(reference: QuantizedModel, listener: Listener, deadline: float) -> Feed:
+def synthesise(reference: QuantizedModel, task: Task, listener: Listener, deadline: float) -> Feed:
     """Rows for each batched input, on the CPU. Draws from torch's global generator."""
     runner, size = Runner(reference), default_batch_size(reference)
     captured = reference.quantization.capture
@@ -58,8 +58,6 @@ def synthesise(reference: QuantizedModel, listener: Listener, deadline: float) -
         feed = captured.random_feed(size)
         feed |= {name: torch.randint_like(feed[name], rows) for name, rows in tables.items()}
         feed = {name: x.to(device_of(reference)) for name, x in feed.items()}
-        with torch.no_grad():
-            task = Task.of(reference, runner(feed).outputs, None)
         free = [s.name for s in specs if feed[s.name].is_floating_point() and s.statistics[1] > 0]
         if free:
             feed = _optimise(runner, task, feed, free, deadline)
@@ -119,7 +117,7 @@ def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline:
     """
     model = runner.model
     norms = set(tracked_norms(model))
-    if not norms and task.kind != "classes":
+    if not norms and not task.has_class_logits:
         return feed
     starts = {name: feed[name] if norms else _smoothed(feed[name]) for name in free}
     moving = {name: start.clone().requires_grad_() for name, start in starts.items()}
@@ -131,8 +129,8 @@ def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline:
         varied = {name: shifted(x) if x.ndim >= 4 else x for name, x in moving.items()}
         walk = Walk(model, runner.prepare(feed | varied))
         terms = [_statistics_gap(walk.value(arguments(node))) for node in walk if node in norms]
-        if task.kind == "classes":
-            logits = task.main(dict(zip(names, walk.outputs, strict=True)))
+        if task.has_class_logits:
+            logits = task.class_logits(dict(zip(names, walk.outputs, strict=True)))
             if targets is None:
                 targets = torch.randint(logits.shape[1], (len(logits),)).to(logits.device)
             terms.append(_CLASS_WEIGHT * F.cross_entropy(logits, targets))

@@ -112,6 +112,8 @@ def as_batch(item: Any, input_count: int = 1) -> Batch:
             if len(item) <= input_count + 1:
                 labels = item[input_count] if len(item) > input_count else None
                 return Batch(tuple(item[:input_count]), {}, labels)
+        elif len(item) == 1 and not isinstance(item[0], str):
+            return as_batch(item[0], input_count)
         elif len(item) == 2 and isinstance(item[1], Tensor) and not isinstance(item[0], str):
             inner = as_batch(item[0], input_count)
             return Batch(inner.args, inner.kwargs, item[1])

@@ -1,5 +1,13 @@
 """The failures that the tool explains itself. Each message names the cause and the fix."""
 
+import errno
+import re
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|bad_alloc|bad allocation|not enough memory|(can.?t|cannot|failed to) allocate",
+    re.IGNORECASE,
+)
+
 
 class QuantizeError(Exception):
     """A run or a check failed. The command exits with status 1."""
@@ -17,3 +25,15 @@ def first_line(error: BaseException) -> str:
     """Quote another library's error without its page of advice."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether an allocation failed, in Python, torch, onnxruntime or the system, at any depth."""
+    while error is not None:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            return True
+        # Neither torch's CPU allocator nor onnxruntime has a class of error for it.
+        if not isinstance(error, QuantizeError) and _OUT_OF_MEMORY.search(str(error)):
+            return True
+        error = error.__cause__
+    return False

@@ -1,102 +1,211 @@
-"""Score a model against labels, and against the float model."""
+"""Score a model against labels, and each of its outputs against the float model."""
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
-from quantize_tool.tasks.task import Task
+from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.errors import InputError
+from quantize_tool.tasks.foreground import FOREGROUND_AGREEMENT, FOREGROUND_R_SQUARED, at_positions
+from quantize_tool.tasks.measures import (
+    AGREEMENT,
+    Measure,
+    mean_of,
+    r_squared_sums,
+    row_sums,
+    shares,
+)
+from quantize_tool.tasks.task import Outputs, Task
 
-Outputs = dict[str, Tensor]
 Predict = Callable[[FeedBatch], Outputs]
-Metric = Callable[[Outputs, Tensor], float | Tensor]
+#: A batch's mean, with higher being better.
+Metric = Callable[[Outputs, Tensor], float]
+
+METRIC = Measure("metric", mean_of, shares(0.02, 0.2), "")
+_EQUAL_VALUES = replace(AGREEMENT, limits=None)
+#: The rows are dealt into this many groups, and the jackknife leaves out one at a time.
+_GROUPS = 32
+#: On fewer rows a count of right answers is too coarse to choose by.
+_ROWS_TO_COUNT = 300
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One measure of one output."""
+
+    output: str
+    measure: Measure
+    float_model: float
+    quantized: float
+    #: One standard error of the drop; 0 where too few rows or batches leave it unknown.
+    standard_error: float
+    against_float: bool
+    #: Whether it has a say in the verdict.
+    is_graded: bool
+
+    @property
+    def drop(self) -> float:
+        """How much worse the quantized model is, in the measure's unit. Infinite if it gave NaN."""
+        change = self.quantized - self.float_model
+        if math.isnan(change):
+            return math.inf
+        return change if self.measure.lower_is_better else 0.0 - change
 
 
 @dataclass(frozen=True)
 class Score:
-    """In points out of 100, higher being better; a user's metric keeps its own unit."""
-
-    #: "accuracy", "R²" or "metric"; "agreement" where there are no labels.
-    measure: str
-    quantized: float
-    float_model: float
-    #: The share of equal decisions, or R² against the float model's values.
-    agreement: float
-    #: The squared error against the float model's outputs, over their variance.
-    output_error: float
+    #: The reading that a user would quote: on labels if there are any, else the worst output's.
+    headline: Reading
+    readings: tuple[Reading, ...]
+    #: The mean of `Task.distillation_loss`, at temperature 1.
+    distillation_loss: float
     rows: int
+    #: Outputs in which neither model marked anything as foreground.
+    unmarked: tuple[str, ...] = ()
 
     @property
     def drop(self) -> float:
-        return self.float_model - self.quantized
+        return self.headline.drop
 
     @property
-    def noise(self) -> float:
-        """One standard error of the drop, where it is a count of rows."""
-        if self.measure not in ("accuracy", "agreement"):
-            return 0
-        return 10 * math.sqrt(max(100 - self.agreement, 0) / self.rows)
-
-
-class _Tally:
-    """Streams the share of equal decisions, or R² for values."""
-
-    def __init__(self, exact: bool) -> None:
-        self._exact = exact
-        self._count = self._wrong = self._sum = self._squares = 0.0
-
-    def add(self, found: Tensor, expected: Tensor) -> None:
-        found, expected = found.cpu().double().flatten(), expected.cpu().double().flatten()
-        counted = expected != IGNORED_LABEL if self._exact else expected.isfinite()
-        found, expected = found[counted], expected[counted]
-        self._count += len(expected)
-        self._wrong += float((found != expected if self._exact else (found - expected) ** 2).sum())
-        self._sum += float(expected.sum())
-        self._squares += float(expected.square().sum())
+    def standard_error(self) -> float:
+        return self.headline.standard_error
 
     @property
-    def error(self) -> float:
-        count = max(self._count, 1)
-        return self._wrong / (
-            count if self._exact else max(self._squares - self._sum**2 / count, 1e-30)
-        )
+    def worst_output(self) -> Reading | None:
+        """Among each output's first reading against float, the one that dropped most."""
+        return _worst_output(self.readings)
 
     @property
-    def points(self) -> float:
-        return 100 * (1 - self.error)
+    def merit(self) -> tuple[float, float]:
+        """What to choose between states by, higher being better, and its standard error."""
+        found = self.headline
+        if found.against_float or (found.measure.is_coarse and self.rows < _ROWS_TO_COUNT):
+            return -self.distillation_loss, self.distillation_loss * math.sqrt(2 / self.rows)
+        return found.quantized * (-1 if found.measure.lower_is_better else 1), found.standard_error
 
 
 @torch.no_grad()
 def score(
     task: Task,
-    samples: Iterable[FeedBatch],
+    batches: Iterable[FeedBatch],
     student: Predict,
     teacher: Predict,
     metric: Metric | None = None,
+    observe: Callable[[FeedBatch, Outputs, Outputs], None] | None = None,
 ) -> Score:
-    exact = task.kind != "values"
-    tallies, agreement, error = (_Tally(exact), _Tally(exact)), _Tally(exact), _Tally(False)
-    rows, labelled, metric_sums = 0, False, [0.0, 0.0]
-    for sample in samples:
-        outputs = student(sample), teacher(sample)
-        mains = [task.main(found) for found in outputs]
-        decisions = [task.decisions(main) for main in mains]
-        agreement.add(*decisions)
-        error.add(*mains)
-        rows += len(sample)
-        if sample.labels is not None:
-            labelled = True
-            for side in (0, 1):
-                if metric is not None:
-                    metric_sums[side] += float(metric(outputs[side], sample.labels)) * len(sample)
-                elif task.is_certain:
-                    tallies[side].add(decisions[side], task.targets(sample.labels, mains[side]))
-    common = agreement.points, error.error, rows
-    if labelled and metric is not None:
-        return Score("metric", metric_sums[0] / rows, metric_sums[1] / rows, *common)
-    if labelled and task.is_certain:
-        return Score("accuracy" if exact else "R²", tallies[0].points, tallies[1].points, *common)
-    return Score("agreement", agreement.points, 100.0, *common)
+    """Run both models over the batches. `observe` sees each batch with the two models' outputs."""
+    labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
+    rows, loss = 0, 0.0
+    for batch in batches:
+        sides, targets = (student(batch), teacher(batch)), task.targets_of(batch)
+        for side, outputs in enumerate(sides):
+            if metric is not None and batch.labels is not None:
+                sums = [[metric(outputs, batch.labels) * len(batch), len(batch)]]
+                labelled[METRIC][side].append(torch.tensor(sums, dtype=torch.float64))
+            if targets is not None:
+                found = task.against_labels(task.values(outputs, batch), targets, batch)
+                for measure, statistics in found.items():
+                    labelled[measure][side].append(statistics)
+        for output, measure, statistics in _against_float(task, *sides, batch):
+            compared[output, measure].append(statistics)
+        rows += len(batch)
+        loss += float(task.distillation_loss(*sides, batch)) * len(batch)
+        if observe is not None:
+            observe(batch, *sides)
+    on_labels = [
+        reading
+        for measure, parts in labelled.items()
+        if (reading := _reading(task.output, measure, *parts))
+    ]
+    # Labels know better than the float model whether a change in the main output did harm.
+    ungraded = {other.output for other in task.others if other.weight < 1}
+    ungraded |= {task.output} if on_labels else set()
+    on_float = [
+        replace(reading, is_graded=reading.is_graded and output not in ungraded)
+        for (output, measure), parts in compared.items()
+        if (reading := _reading(output, measure, parts))
+    ]
+    if on_labels and on_labels[0].measure is METRIC:
+        on_labels[1:] = [replace(reading, is_graded=False) for reading in on_labels[1:]]
+    headline = next(iter(on_labels), None) or _worst_output([r for r in on_float if r.is_graded])
+    measured = {reading.output for reading in on_float if reading.measure is FOREGROUND_AGREEMENT}
+    unmarked = tuple(f.output for f in task.foregrounds if f.output not in measured)
+    if not rows:
+        raise InputError("The data has no rows. Give at least one batch.")
+    # A constant output has no R², and an output without positives no agreement on them.
+    headline = headline or Reading(
+        task.output, AGREEMENT, 100, 100 * (1 - min(loss / rows, 1)), 0, True, False
+    )
+    return Score(headline, (*on_labels, *on_float), loss / rows, rows, unmarked)
+
+
+def _against_float(
+    task: Task, student: Outputs, teacher: Outputs, batch: FeedBatch
+) -> Iterator[tuple[str, Measure, Tensor]]:
+    """Each output's statistics. Those on the foreground come first, and so lead."""
+    compared = list(task.compared(student, teacher, batch))
+    pairs = {part.output: pair for part, *pair in compared}
+    marking = {foreground.output: foreground for foreground in task.foregrounds}
+    on_foreground = []
+    for name, foreground in marking.items():
+        found, wanted = map(foreground.marks, pairs[name])
+        marked = (found >= 0) | (wanted >= 0)
+        on_foreground.append((name, FOREGROUND_AGREEMENT, row_sums(found == wanted, marked)))
+        for other, pair in pairs.items():
+            values, expected = (at_positions(x, marked) for x in pair)
+            has_values = other not in marking or (other == name and not foreground.has_only_scores)
+            if has_values and values is not None and expected is not None:
+                sums = r_squared_sums(values, expected, marked[..., None], values.shape[-1])
+                on_foreground.append((other, FOREGROUND_R_SQUARED, sums))
+    own = [
+        (part.output, measure, statistics)
+        for part, values, expected in compared
+        for measure, statistics in part.against_float(values, expected, batch).items()
+    ]
+    yield from on_foreground + own if task.counts_background else own + on_foreground
+    for name, expected in teacher.items():
+        if not expected.is_floating_point() and name in student:
+            is_alike = student[name].shape == expected.shape
+            same = student[name] == expected if is_alike else torch.zeros_like(expected).bool()
+            yield name, _EQUAL_VALUES, row_sums(same[None])
+
+
+def _worst_output(readings: Iterable[Reading]) -> Reading | None:
+    leading: dict[str, Reading] = {}
+    for reading in readings:
+        if reading.against_float:
+            leading.setdefault(reading.output, reading)
+    return max(leading.values(), key=lambda reading: reading.drop, default=None)
+
+
+def _reading(
+    output: str, measure: Measure, student: list[Tensor], teacher: list[Tensor] | None = None
+) -> Reading | None:
+    """None if the measure is not defined on these rows."""
+    joined = [torch.cat(parts) for parts in (student, teacher) if parts]
+    sides = [found for found in map(measure.prepare, joined) if found is not None]
+    if len(sides) < len(joined) or not len(sides[0]):
+        return None
+
+    def values(rows: Tensor | slice) -> tuple[float, float]:
+        found = [measure.value(side[rows]) for side in sides]
+        return found[1] if teacher else measure.perfect, found[0]
+
+    float_model, quantized = values(slice(None))
+    gave_nan = bool(joined[0].isnan().any()) and not (teacher and joined[1].isnan().any())
+    if math.isnan(float_model) or (math.isnan(quantized) and not gave_nan):
+        return None
+    groups = min(_GROUPS, len(sides[0]))
+    dealt = torch.arange(len(sides[0])) % groups
+    pairs = [values(dealt != group) for group in range(groups)] if groups > 1 else []
+    drops = torch.tensor([a - b for a, b in pairs if math.isfinite(a - b)], dtype=torch.float64)
+    error = math.sqrt((len(drops) - 1) * float(drops.var(correction=0))) if len(drops) else 0.0
+    quantized = math.nan if gave_nan else quantized
+    graded = measure.limits is not None
+    return Reading(output, measure, float_model, quantized, error, not teacher, graded)

@@ -1,113 +1,175 @@
-"""What a model's main output means, and so how to train it and score it."""
+"""`Task`: what an output means, and so how to train it and score it."""
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import ClassVar, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.capture.nodes import op_name
-from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.support.batches import IGNORED_LABEL
-from quantize_tool.support.errors import InputError
+from quantize_tool.support.batches import FeedBatch
+from quantize_tool.tasks.clues import Clues, padding_mask
+from quantize_tool.tasks.foreground import Foreground, at_positions
+from quantize_tool.tasks.losses import relative_error
+from quantize_tool.tasks.measures import Statistics, row_means
 
-
-def main_output_name(outputs: Mapping[str, Tensor]) -> str | None:
-    floats = [name for name, output in outputs.items() if output.is_floating_point()]
-    return "logits" if "logits" in floats else next(iter(floats), None)
+Outputs = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Task:
-    """`classes`: one of several; `flags`: a yes or no for each output; `values`: regression."""
+class Layout:
+    """Where a tensor has its rows."""
+
+    #: None if it has no batch, as a loss has none.
+    axis: int | None = 0
+    #: How rows and steps are ordered where the model flattens both into that axis.
+    steps_first: bool = False
+
+    def rows_first(self, x: Tensor, rows: int) -> Tensor:
+        if self.axis is None or not x.ndim:
+            return x[None]
+        if self.axis < x.ndim and (not self.axis or x.shape[self.axis] % rows == 0):
+            x = x.movedim(self.axis, 0)
+        if len(x) <= rows or len(x) % rows:
+            return x
+        if self.steps_first:
+            return torch.unflatten(x, 0, (-1, rows)).transpose(0, 1)
+        return torch.unflatten(x, 0, (rows, -1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """The meaning of one output. The main output's task also holds those of the others.
+
+    A new task is a subclass in a file of this package, with a `name` and the abstract methods.
+    In those, `values`, `expected` and `targets` have their rows on the first axis.
+    """
+
+    #: What --task calls it.
+    name: ClassVar[str]
+    #: False where labels serve only for scoring.
+    trains_on_labels: ClassVar[bool] = True
+    has_class_logits: ClassVar[bool] = False
+    #: False where the three digits of bf16 are too few to train in.
+    tolerates_bf16: ClassVar[bool] = False
+    #: False where the task's own measures already see through a large background.
+    counts_background: ClassVar[bool] = True
 
     output: str
-    kind: Literal["classes", "flags", "values"]
-    #: False if the kind was guessed from the output's shape alone.
+    layout: Layout = Layout()
+    #: False if nothing but the look of the output speaks for this task.
     is_certain: bool = True
-    class_axis: int = -1
-    #: True if the model ends in softmax or sigmoid.
-    gives_probabilities: bool = False
+    #: False if the data's labels are for the user's own loss or metric alone.
+    reads_labels: bool = True
+    #: True if the second axis is that of a padded text.
+    follows_tokens: bool = False
+    #: The share of this output in the distillation loss. Below 1 it has no say in the verdict.
+    weight: float = 1.0
+    others: tuple["Task", ...] = ()
+    foregrounds: tuple[Foreground, ...] = ()
 
     @classmethod
-    def of(
-        cls, model: QuantizedModel, outputs: Mapping[str, Tensor], labels: Tensor | None
-    ) -> "Task":
-        name = main_output_name(outputs)
-        if name is None:
-            raise InputError(
-                "The model has no floating-point output to train on. Return its scores too, or "
-                "use --plain-rounding."
-            )
-        output, mode = outputs[name], model.quantization.capture.evaluation
-        results: Any = mode.trace.module.graph.output_node().args[0]
-        last_step = op_name(dict(zip(mode.output_names, results, strict=True)).get(name))
-        is_softmax, is_sigmoid = last_step == "softmax", last_step == "sigmoid"
-        has_choices = output.ndim >= 2 and output.shape[-1] > 1
-        if labels is None:
-            is_certain = name == "logits" or last_step in ("softmax", "log_softmax")
-            if has_choices and (is_certain or (output.ndim == 2 and not is_sigmoid)):
-                return cls(name, "classes", is_certain, -1, is_softmax)
-            return cls(name, "values", is_certain=False)
-        if labels.numel() == output.numel():
-            # 0/1 labels suit both a logit and a regression; a logit strays far from them.
-            is_logit = bool((output < -0.5).any() or (output > 1.5).any())
-            is_binary = bool(((labels == 0) | (labels == 1)).all()) and not is_softmax
-            if is_binary and (is_sigmoid or is_logit or not labels.is_floating_point()):
-                return cls(name, "flags", gives_probabilities=is_sigmoid)
-            return cls(name, "values")
-        for axis in (-1, 1) if output.ndim >= 2 and not labels.is_floating_point() else ():
-            if output.movedim(axis, -1).shape[:-1].numel() == labels.numel():
-                return cls(name, "classes", True, axis, is_softmax)
-        raise InputError(
-            f"Labels of shape {list(labels.shape)} and type {labels.dtype} do not fit the output "
-            f"of shape {list(output.shape)}. Give class numbers, or targets like the output."
-        )
+    @abstractmethod
+    def likelihood(cls, clues: Clues) -> float:
+        """How well the clues speak for this task: 0 is not at all, and 1 or more is certain."""
 
-    def main(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """The main output, as `[rows, classes]` of logits where there are classes."""
-        # In train mode a model may add outputs, which renames the first.
-        output = outputs.get(self.output, next(iter(outputs.values()))).float()
-        if self.kind == "flags":
-            return output.logit(1e-6) if self.gives_probabilities else output
-        if self.kind == "values":
-            return output
-        output = output.movedim(self.class_axis, -1)
-        output = output.reshape(-1, output.shape[-1])
-        return output.clamp(min=1e-12).log() if self.gives_probabilities else output
+    @classmethod
+    def for_output(cls, clues: Clues) -> Self:
+        """The task for this output. Raises InputError with the cause if it cannot be one."""
+        return cls(output=clues.name)
 
-    def targets(self, labels: Tensor, main: Tensor) -> Tensor:
-        if self.kind != "classes":
-            return labels.reshape(main.shape).float()
-        labels = labels.flatten().long()
-        wrong = labels[((labels < 0) | (labels >= main.shape[1])) & (labels != IGNORED_LABEL)]
-        if len(wrong):
-            raise InputError(
-                f"The label {int(wrong[0])} is not one of the model's {main.shape[1]} classes. "
-                "Number the classes from 0."
-            )
+    def targets(self, labels: Tensor, rows: Sequence[int] = ()) -> Tensor:
+        """Checked labels in the task's own form. It accepts its own result; `rows` numbers them."""
         return labels
 
-    def label_loss(self, main: Tensor, labels: Tensor) -> Tensor:
-        targets = self.targets(labels, main)
-        if self.kind == "classes":
-            return F.cross_entropy(main, targets, ignore_index=IGNORED_LABEL)
-        if self.kind == "flags":
-            return F.binary_cross_entropy_with_logits(main, targets)
-        return relative_error(main, targets)
+    @abstractmethod
+    def loss(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
+        """The loss on labels."""
 
-    def decisions(self, main: Tensor) -> Tensor:
-        if self.kind == "values":
-            return main
-        return main.argmax(1) if self.kind == "classes" else (main > 0).float()
+    def distance(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, temperature: float
+    ) -> Tensor:
+        """The distillation loss of this output: smooth, and 0 where the two are equal."""
+        real = self.unpadded(values, batch)
+        if real is not None:
+            values, expected = values[real], expected[real]
+        return relative_error(values, expected)
 
+    @abstractmethod
+    def against_labels(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Statistics:
+        """The measures on labels."""
 
-def relative_error(found: Tensor, expected: Tensor) -> Tensor:
-    """The mean squared error over the variance, so that no output's unit matters."""
-    found, expected = found.float(), expected.float()
-    if not expected.isfinite().all():
-        found, expected = found[expected.isfinite()], expected[expected.isfinite()]
-    spread = expected.var(correction=0) + 1e-3 * expected.square().mean()
-    return F.mse_loss(found, expected) / torch.clamp(spread, min=1e-12)
+    @abstractmethod
+    def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
+        """The measures that need no labels."""
+
+    def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
+        """For each row, how far it is from the float model's."""
+        real = self.unpadded(values, batch)
+        errors = (values.float() - expected.float()).square().nan_to_num(0, 0, 0)
+        return row_means(errors if real is None else errors.flatten(2).mean(2), real)
+
+    def class_logits(self, outputs: Outputs) -> Tensor:
+        """The main output as logits of shape [positions, classes], if `has_class_logits`."""
+        raise NotImplementedError
+
+    @property
+    def may_mark_positions(self) -> bool:
+        """Whether to look for a foreground in this output."""
+        return True
+
+    def chance(self) -> float | None:
+        """What guessing scores on the first measure, where that is known."""
+        return None
+
+    def unpadded(self, values: Tensor, batch: FeedBatch) -> Tensor | None:
+        """True at the real tokens, of shape [rows, tokens]; None if there is no padding."""
+        mask = padding_mask(batch) if self.follows_tokens else None
+        return mask if mask is not None and mask.shape == values.shape[:2] else None
+
+    def values(self, outputs: Outputs, batch: FeedBatch) -> Tensor:
+        # In train mode a model may add outputs, which renames the first.
+        output = outputs.get(self.output, next(iter(outputs.values())))
+        return self.layout.rows_first(output, len(batch))
+
+    def targets_of(self, batch: FeedBatch) -> Tensor | None:
+        if batch.labels is None or not self.reads_labels:
+            return None
+        return self.targets(self.layout.rows_first(batch.labels, len(batch)), batch.rows)
+
+    def label_loss(self, outputs: Outputs, batch: FeedBatch) -> Tensor:
+        """The loss of the main output on the batch's labels."""
+        targets = self.targets_of(batch)
+        assert targets is not None
+        return self.loss(self.values(outputs, batch), targets, batch)
+
+    def distillation_loss(
+        self, student: Outputs, teacher: Outputs, batch: FeedBatch, temperature: float = 1.0
+    ) -> Tensor:
+        """The differentiable distance between all outputs of two models, without the padding."""
+        compared = list(self.compared(student, teacher, batch))
+        terms = [
+            task.weight * task.distance(values, expected, batch, temperature)
+            for task, values, expected in compared
+        ]
+        teacher_values = {task.output: expected for task, _, expected in compared}
+        for foreground in self.foregrounds:
+            if foreground.output in teacher_values:
+                marked = foreground.marks(teacher_values[foreground.output]) >= 0
+                for _, *pair in compared if marked.any() else ():
+                    values, expected = (at_positions(x, marked) for x in pair)
+                    if values is not None and expected is not None:
+                        terms.append(relative_error(values[marked], expected[marked]))
+        return torch.stack(terms).sum()
+
+    def compared(
+        self, student: Outputs, teacher: Outputs, batch: FeedBatch
+    ) -> Iterator[tuple["Task", Tensor, Tensor]]:
+        """Each output's task, with the student's values and the teacher's."""
+        yield self, self.values(student, batch), self.values(teacher, batch)
+        for task in self.others:
+            if task.output in student and task.output in teacher:
+                values, expected = task.values(student, batch), task.values(teacher, batch)
+                if values.shape == expected.shape:
+                    yield task, values, expected

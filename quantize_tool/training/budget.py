@@ -61,7 +61,7 @@ def _bytes_per_weight(choice: LayerConfig) -> float:
 
 def _margin(score: Score, max_drop: float) -> float:
     """A one-sided 95% bound, so that the budget also holds on rows not seen here."""
-    return min(1.645 * score.noise, max_drop / 2)
+    return min(1.645 * score.standard_error, max_drop / 2)
 
 
 @dataclass
@@ -118,10 +118,11 @@ class Search:
         model, name = self.build(plan), f"round{number}"
         history = self.tuner.tune(model, name, time_share=1 / (MOST_ROUNDS - number))
         score = distributed.from_first(self.tuner.score(model, self.judged_on))
+        found = score.headline
         raised = sum(choice.reason == _REASON for choice in plan.values())
         self.tuner.listener.note(
-            f"Round {number + 1}, with {raised} layer(s) raised: {score.measure} "
-            f"{score.quantized:.2f}, against {score.float_model:.2f} in float."
+            f"Round {number + 1}, with {raised} layer(s) raised: {found.measure.name} "
+            f"{found.quantized:.2f}, against {found.float_model:.2f} in float."
         )
         return Attempt(model, history, score)
 
@@ -142,7 +143,7 @@ class Search:
                 model = self.build({name: step})
                 if not self._is_out_of_time():
                     tuner.calibrate(model, rows, Listener(), deadline)
-                errors[name].append(tuner.score(model, probe).output_error)
+                errors[name].append(tuner.score(model, probe).distillation_loss)
             errors[name].append(0.0)
             tuner.listener.progress("Ranking layers", (number + 1) / len(start))
         errors = dict(distributed.from_first(errors))

@@ -13,6 +13,7 @@ from quantize_tool.graph.architecture import (
     work_per_row,
 )
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.task import Task
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.objective import Objective
@@ -42,6 +43,11 @@ class Schedule:
     dtype: torch.dtype
 
 
+def learns_from_labels(task: Task, settings: Settings, sample: FeedBatch) -> bool:
+    has_loss = settings.loss is not None or (task.reads_labels and task.trains_on_labels)
+    return sample.labels is not None and has_loss
+
+
 def choose_schedule(
     model: QuantizedModel,
     feeder: Feeder,
@@ -51,7 +57,7 @@ def choose_schedule(
     features: bool,
 ) -> Schedule:
     """`distils` says that there is a teacher, and `features` that its insides can be matched."""
-    labelled = feeder.first.labels is not None
+    labelled = learns_from_labels(task, settings, feeder.first)
     per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
     is_few = feeder.row_count < FEW_ROWS and distils
     affordable = _FEW_ROW_BUDGET / (work_per_row(model) * feeder.batch_size * settings.accumulate)
@@ -103,4 +109,4 @@ def _fastest_dtype(model: QuantizedModel, task: Task, device: torch.device) -> t
         is_dense = all(arguments(call.node).get("groups", 1) == 1 for call in calls)
         pays = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and is_dense
     is_large = work_per_row(model) >= _BF16_WORK
-    return torch.bfloat16 if pays and is_large and task.kind == "classes" else torch.float32
+    return torch.bfloat16 if pays and is_large and task.tolerates_bf16 else torch.float32

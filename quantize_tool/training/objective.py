@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.model import QuantizedModel, mode_of
 from quantize_tool.graph.running import Result
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
-from quantize_tool.tasks.task import Task, relative_error
+from quantize_tool.tasks.losses import relative_error
+from quantize_tool.tasks.task import Outputs, Task
 
 
-def structured(model: QuantizedModel, outputs: dict[str, Tensor]) -> Any:
+def structured(model: QuantizedModel, outputs: Outputs) -> Any:
     """Outputs as the user's forward returns them."""
     return fill_tensors(mode_of(model).template, outputs)
 
@@ -40,29 +40,17 @@ class Objective:
             if self.user_loss is not None:
                 loss = self.user_loss(structured(model, student.outputs), sample.labels)
             else:
-                loss = self.task.label_loss(self.task.main(student.outputs), sample.labels)
+                loss = self.task.label_loss(student.outputs, sample)
             terms.append(self.label_weight * loss)
         if teacher is not None:
-            terms.append(self.teacher_weight * self.distillation(student, teacher))
+            distance = self.task.distillation_loss(
+                student.outputs, teacher.outputs, sample, self.temperature
+            )
+            terms.append(self.teacher_weight * distance)
             if student.features and len(student.features) == len(teacher.features):
                 pairs = zip(student.features, teacher.features, strict=True)
                 errors = [relative_error(*_unpadded(pair, sample)) for pair in pairs]
                 terms.append(self.feature_weight * torch.stack(errors).mean())
-        return torch.stack(terms).sum()
-
-    def distillation(self, student: Result, teacher: Result) -> Tensor:
-        found, expected = self.task.main(student.outputs), self.task.main(teacher.outputs)
-        terms = []
-        if self.task.kind == "classes":
-            soft, target = ((x / self.temperature).log_softmax(1) for x in (found, expected))
-            divergence = F.kl_div(soft, target, reduction="batchmean", log_target=True)
-            terms.append(divergence * self.temperature**2)
-        if self.task.kind != "classes" or not self.task.is_certain:
-            # The divergence ignores a shift of all outputs, which matters unless they are logits.
-            terms.append(relative_error(found, expected))
-        for name, output in teacher.outputs.items():
-            if name != self.task.output and name in student.outputs and output.is_floating_point():
-                terms.append(relative_error(student.outputs[name], output))
         return torch.stack(terms).sum()
 
 

@@ -15,23 +15,21 @@ from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
-from quantize_tool.support.batches import Batch, Data, Rows
+from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training import distributed
-from quantize_tool.training.defaults import choose_schedule
+from quantize_tool.training.defaults import choose_schedule, learns_from_labels
 from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.training.loop import History, Trainer
 from quantize_tool.training.objective import structured
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Store
 from quantize_tool.training.teacher import Teacher
-
-#: On fewer rows a count of right answers is too coarse to choose by; the output error is used.
-_ROWS_TO_COUNT = 300
 
 
 @dataclass
@@ -57,7 +55,9 @@ class Tuner:
         settings: Settings,
         listener: Listener,
         store: Store,
+        task: Task | None = None,
     ) -> "Tuner":
+        """Without a `task`, it is guessed from the data and the float model."""
         with own_randomness(settings.seed):
             if data is None:
                 specs = model.quantization.capture.inputs
@@ -67,14 +67,25 @@ class Tuner:
             else:
                 sample = _feeder(model, data, settings).first
             teacher = Teacher.of(model, float_model, sample)
+            if task is None:
+                if validation is not None and sample.labels is None:
+                    sample = _feeder(model, validation, settings).first
+                hints = Hints(
+                    stated=stated_task(float_model),
+                    has_own_labels=bool(settings.loss or settings.metric),
+                )
+                task = choose_task(
+                    teacher.reference,
+                    sample,
+                    hints,
+                    lambda feed: teacher(FeedBatch(feed, None)).outputs,
+                )
             if data is None:
-                data = _synthetic_rows(teacher.reference, settings, listener, store)
-            labels = sample.labels if settings.loss is None else None
-            if validation is not None and sample.labels is None and settings.metric is None:
-                labelled = _feeder(model, validation, settings).first
-                sample, labels = labelled, labelled.labels
-            task = Task.of(model, teacher(sample).outputs, labels)
-            distils = float_model is not None or _feeder(model, data, settings).first.labels is None
+                data = _synthetic_rows(teacher.reference, task, settings, listener, store)
+                # Made-up text is no label for itself.
+                task = replace(task, reads_labels=task.reads_labels and validation is not None)
+            first = _feeder(model, data, settings).first
+            distils = float_model is not None or not learns_from_labels(task, settings, first)
         if validation is None and settings.epochs != 0:
             data, validation = hold_out(data, settings.seed)
         return cls(teacher, data, validation, task, settings, distils, listener, store)
@@ -85,8 +96,8 @@ class Tuner:
     def score(self, model: QuantizedModel, data: Data) -> Score:
         runner, user_metric = Runner(model.eval()), self.settings.metric
 
-        def metric(outputs: dict[str, Tensor], labels: Tensor) -> Any:
-            return user_metric(structured(model, outputs), labels) if user_metric else 0
+        def metric(outputs: Outputs, labels: Tensor) -> float:
+            return float(user_metric(structured(model, outputs), labels)) if user_metric else 0
 
         with own_randomness(self.settings.seed):
             return score(
@@ -113,11 +124,7 @@ class Tuner:
 
         def judge() -> tuple[float, float]:
             assert self.held_out is not None
-            found = self.score(model, self.held_out)
-            counts = found.rows >= _ROWS_TO_COUNT and found.measure != "agreement"
-            if counts or found.measure == "metric":
-                return found.quantized, found.noise
-            return -found.output_error, found.output_error * math.sqrt(2 / found.rows)
+            return self.score(model, self.held_out).merit
 
         with own_randomness(settings.seed), torch.enable_grad():
             schedule = choose_schedule(
@@ -148,14 +155,14 @@ def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
 
 
 def _synthetic_rows(
-    reference: QuantizedModel, settings: Settings, listener: Listener, store: Store
+    reference: QuantizedModel, task: Task, settings: Settings, listener: Listener, store: Store
 ) -> Rows:
     if saved := store.load("synthetic"):
         feed = saved[0]
     else:
         with torch.enable_grad():
             feed = distributed.from_first(
-                synthesise(reference, listener, settings.deadline_for(0.4))
+                synthesise(reference, task, listener, settings.deadline_for(0.4))
             )
         store.save("synthetic", feed, {})
     return SyntheticRows(feed, reference.quantization.capture)
@@ -166,6 +173,7 @@ class _Warnings(Listener):
         warnings.warn(message, stacklevel=2)
 
 
+@torch.inference_mode(False)
 def finetune(
     model: QuantizedModel,
     data: Data | None = None,

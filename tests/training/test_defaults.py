@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import quantize_tool as qt
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.classes import Classes
 from quantize_tool.training import defaults
 from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.optimizer import typical_magnitude
@@ -23,6 +23,11 @@ def test_a_large_network_on_few_rows_gets_a_rate_in_step_with_its_run(
         defaults, "work_per_row", lambda _: defaults._FEW_ROW_BUDGET / affordable / 10
     )
     schedule = defaults.choose_schedule(
-        model, Feeder(model, [x], 10), Task("output", "classes"), Settings(epochs), True, True
+        model,
+        Feeder(model, [x], 10),
+        Classes(output="output", classes=10),
+        Settings(epochs),
+        True,
+        True,
     )
     assert schedule.learning_rate == pytest.approx(share * typical_magnitude(model))

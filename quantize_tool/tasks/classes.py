@@ -1,0 +1,198 @@
+"""One class of several, for each row or for each of its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
+from quantize_tool.support.errors import InputError
+from quantize_tool.tasks.clues import Clues, without_ones
+from quantize_tool.tasks.foreground import find_foreground
+from quantize_tool.tasks.labels import class_numbers, misfit, refuse_labels
+from quantize_tool.tasks.losses import LOWEST_LOGIT, cross_entropies, divergences, masked_mean
+from quantize_tool.tasks.measures import (
+    AGREEMENT,
+    Measure,
+    Statistics,
+    mean_of,
+    percent,
+    row_means,
+    row_sums,
+)
+from quantize_tool.tasks.task import Outputs, Task
+
+#: Classes are skewed when the largest has twice the rows of the smallest, and this many more.
+_SKEW_ROWS = 20
+
+
+def _if_skewed(statistics: Tensor) -> Tensor | None:
+    counts = statistics[:, 0].unique(return_counts=True)[1]
+    is_skewed = len(counts) and counts.max() >= max(2 * counts.min(), counts.min() + _SKEW_ROWS)
+    return statistics if is_skewed else None
+
+
+def _mean_recall(statistics: Tensor) -> float:
+    """From each decision's (label, whether it is right)."""
+    labels = statistics[:, 0].long()
+    return 100 * float((labels.bincount(statistics[:, 1]) / labels.bincount()).nanmean())
+
+
+ACCURACY = Measure("accuracy", percent, is_coarse=True)
+BALANCED_ACCURACY = Measure("balanced accuracy", _mean_recall, is_coarse=True, prepare=_if_skewed)
+DIVERGENCE = Measure("KL divergence", mean_of, None, "", lower_is_better=True, perfect=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classes(Task):
+    name = "classes"
+    has_class_logits = True
+    tolerates_bf16 = True
+
+    classes: int
+    #: Counted from the end. None for a single logit, which stands for two classes.
+    class_axis: int | None = -1
+    #: Whether a row has one class, or one for each position.
+    has_positions: bool = False
+    gives_probabilities: bool = False
+
+    @classmethod
+    def likelihood(cls, clues: Clues) -> float:
+        shape = without_ones(clues.row_shape)
+        if clues.labels is None:
+            if not shape:
+                return float(clues.last_step == "sigmoid")
+            if clues.softmax_axis is not None or clues.is_named("logits"):
+                return 1
+            foreground = find_foreground(clues)
+            if foreground and foreground.background is not None:
+                return 0.7
+            return 0.3 if len(shape) == 1 and clues.values.shape[1] == shape[0] else 0
+        if not shape:
+            return float(clues.labels_match and clues.has_yes_or_no_labels)
+        if clues.labels_match:
+            return 1.1 * (_are_one_hot(clues) and clues.last_step != "sigmoid")
+        return float(_class_axis(clues) is not None)
+
+    @classmethod
+    def for_output(cls, clues: Clues) -> Self:
+        shape = without_ones(clues.row_shape)
+        axis = _class_axis(clues) if shape else None
+        if shape and axis is None:
+            raise misfit(clues.label_shape, clues.row_shape, "class numbers")
+        if clues.labels_match and shape and not _are_one_hot(clues):
+            raise InputError(
+                "The labels have a value for each class, but are not one-hot. Give class numbers, "
+                "or use --task multilabel or regression."
+            )
+        return cls(
+            output=clues.name,
+            classes=2 if axis is None else clues.values.shape[axis],
+            class_axis=axis,
+            has_positions=len(shape) > 1 or (clues.follows_tokens and clues.values.ndim > 2),
+            gives_probabilities=clues.gives_probabilities,
+        )
+
+    def logits(self, values: Tensor, batch: FeedBatch | None = None) -> Tensor:
+        """The values as logits, with the classes last."""
+        if self.class_axis is None:
+            odds = values.float().logit(1e-6) if self.gives_probabilities else values
+            return torch.stack([torch.zeros_like(odds), odds], -1).reshape(-1, 2)
+        logits = values.movedim(self.class_axis, -1)
+        logits = logits.float().clamp(min=1e-12).log() if self.gives_probabilities else logits
+        if self.has_positions:
+            return logits
+        # Where the classes are the tokens, as for an answer's start, padding is no choice.
+        real = None if batch is None else self.unpadded(values, batch)
+        logits = logits.reshape(-1, logits.shape[-1])
+        return logits if real is None else logits.masked_fill(~real, LOWEST_LOGIT)
+
+    def class_logits(self, outputs: Outputs) -> Tensor:
+        return self.logits(outputs[self.output]).float().flatten(0, -2)
+
+    def chance(self) -> float | None:
+        return 100 / self.classes
+
+    def targets(self, labels: Tensor, rows: Sequence[int] = ()) -> Tensor:
+        if not self.has_positions:
+            labels = labels.reshape(len(labels), -1)
+            if labels.shape[1] == self.classes:
+                ones = (labels == 1).sum(1, keepdim=True) == 1
+                refuse_labels(
+                    labels,
+                    ~ones | (labels != 0) & (labels != 1),
+                    rows,
+                    "is not one-hot, as the others are. Correct it, or use --task multilabel.",
+                )
+                labels = labels.float().argmax(1, keepdim=True)
+            if labels.shape[1] != 1:
+                raise misfit(labels.shape[1:], (self.classes,), "class numbers")
+            labels = labels[:, 0]
+        if self.follows_tokens and not self.has_positions:
+            return labels.long()
+        return class_numbers(labels, self.classes, rows)
+
+    def _aligned(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> tuple[Tensor, Tensor]:
+        """The logits, and one target for each of their positions, with padding ignored."""
+        logits = self.logits(values, batch)
+        if targets.numel() != logits.shape[:-1].numel():
+            raise misfit(targets.shape[1:], values.shape[1:], "a class for each position")
+        targets, real = targets.reshape(logits.shape[:-1]), self._real(logits, batch)
+        return logits, targets if real is None else targets.where(real, IGNORED_LABEL)
+
+    def _real(self, logits: Tensor, batch: FeedBatch) -> Tensor | None:
+        return self.unpadded(logits, batch) if logits.ndim == 3 else None
+
+    def loss(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
+        logits, targets = self._aligned(values, targets, batch)
+        return masked_mean(cross_entropies(logits, targets), targets != IGNORED_LABEL)
+
+    def distance(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, temperature: float
+    ) -> Tensor:
+        found, wanted = self.logits(values, batch), self.logits(expected, batch)
+        divergence = masked_mean(divergences(found, wanted, temperature), self._real(found, batch))
+        if self.is_certain:
+            return divergence
+        # The divergence ignores a shift of all outputs, which matters unless they are logits.
+        return divergence + super().distance(values, expected, batch, temperature)
+
+    def against_labels(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Statistics:
+        logits, targets = self._aligned(values, targets, batch)
+        right, counted = logits.argmax(-1) == targets, targets != IGNORED_LABEL
+        decisions = torch.stack([targets[counted], right[counted]], 1).cpu().double()
+        return {ACCURACY: row_sums(right, counted), BALANCED_ACCURACY: decisions}
+
+    def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
+        found, wanted = self.logits(values, batch), self.logits(expected, batch)
+        real = self._real(found, batch)
+        return {
+            AGREEMENT: row_sums(found.argmax(-1) == wanted.argmax(-1), real),
+            DIVERGENCE: row_sums(divergences(found, wanted), real),
+        }
+
+    def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
+        found, wanted = self.logits(values, batch), self.logits(expected, batch)
+        return row_means(divergences(found, wanted), self._real(found, batch))
+
+
+def _are_one_hot(clues: Clues) -> bool:
+    if clues.all_labels is None or len(without_ones(clues.row_shape)) != 1:
+        return False
+    return clues.labels_are_among(0, 1) and bool((clues.all_labels.flatten(1).sum(1) == 1).all())
+
+
+def _class_axis(clues: Clues) -> int | None:
+    """The axis without which the output is shaped like the labels."""
+    values = clues.values
+    axes = [axis for axis in (-1, 1 - values.ndim) if values.shape[axis] > 1]
+    if clues.softmax_axis is not None:
+        axes = [clues.softmax_axis]
+    elif not clues.follows_tokens and (foreground := find_foreground(clues)):
+        axes.sort(key=lambda axis: axis != foreground.axis)
+    if clues.labels is not None and not clues.labels_match:
+        wanted = without_ones(clues.label_shape)
+        axes = [a for a in axes if without_ones(values.movedim(a, -1).shape[1:-1]) == wanted]
+    return next(iter(axes), None)

@@ -1,0 +1,223 @@
+"""Choose the task of each output, from a sample of the float model's work."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from quantize_tool import tasks
+from quantize_tool.capture.batch_axis import with_rows
+from quantize_tool.capture.nodes import op_name
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.running import Runner
+from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.errors import InputError
+from quantize_tool.tasks.clues import Clues
+from quantize_tool.tasks.foreground import find_foreground
+from quantize_tool.tasks.labels import misfit
+from quantize_tool.tasks.task import Layout, Outputs, Task
+
+#: Outputs that are the main one wherever they stand, the best first.
+_MAIN_NAMES = ("sentence_embedding", "logits", "out")
+_MOVES = (
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "contiguous",
+)
+_PROBLEM_TYPES = {"multi_label_classification": "multilabel", "regression": "regression"}
+#: The weight of an output that a sentence encoder's own pooling does not use.
+_UNUSED = 0.01
+#: A larger sample tells no more, and a language model's output for it is huge.
+_MOST_ROWS = 64
+_MOST_VALUES = 1 << 25
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What is known of the task before any output is seen."""
+
+    #: The user's choice. An error says why, if it does not fit.
+    chosen: str | None = None
+    #: What the model's config or the form of the data says. It is dropped if it does not fit.
+    stated: str | None = None
+    pooling: nn.Module | None = None
+    #: More of the data's labels than the sample has, with the rows first.
+    all_labels: Tensor | None = None
+    #: True if the user's own loss or metric reads the labels, so that they may have any form.
+    has_own_labels: bool = False
+
+
+def task_types() -> dict[str, type[Task]]:
+    """Every task that a file of this package defines, by name."""
+    found = {}
+    for file in pkgutil.iter_modules(tasks.__path__):
+        for value in vars(importlib.import_module(f"{tasks.__name__}.{file.name}")).values():
+            if isinstance(value, type) and issubclass(value, Task) and "name" in vars(value):
+                found[value.name] = value
+    return found
+
+
+def task_type(name: str) -> type[Task]:
+    types = task_types()
+    if name not in types:
+        raise InputError(f"Unknown --task {name}. Use {', '.join(sorted(types))}.")
+    return types[name]
+
+
+def stated_task(model: nn.Module | None) -> str | None:
+    """The task that a Hugging Face config names, which its outputs cannot show."""
+    return _PROBLEM_TYPES.get(getattr(getattr(model, "config", None), "problem_type", ""))
+
+
+@torch.no_grad()
+def choose_task(
+    model: QuantizedModel,
+    sample: FeedBatch,
+    hints: Hints | None = None,
+    run: Callable[[Feed], Outputs] | None = None,
+) -> Task:
+    """The main output's task, which holds the other outputs' tasks.
+
+    Args:
+        model: The float model's graphs, in eval mode.
+        sample: A batch of real rows if there are any, with labels if there are any.
+        hints: What is known beforehand.
+        run: Gives the outputs for a feed, in place of `model`.
+    """
+    hints = hints or Hints()
+    everything = _gather(model, sample, hints, run or (lambda feed: Runner(model)(feed).outputs))
+    if not everything:
+        raise InputError(
+            "The model has no floating-point output to train on. Return its scores too, or "
+            "use --plain-rounding."
+        )
+    (clues, layout), *rest = everything
+    try:
+        main = _main_task(clues, hints)
+    except InputError:
+        if not hints.has_own_labels or clues.labels is None:
+            raise
+        blind = replace(clues, labels=None, all_labels=None)
+        main = replace(_main_task(blind, hints), reads_labels=False)
+    weight = 1.0 if hints.pooling is None else _UNUSED
+    others = tuple(
+        replace(_likeliest(other), layout=place, follows_tokens=other.follows_tokens, weight=weight)
+        for other, place in rest
+    )
+    marking = everything if main.may_mark_positions else rest
+    foregrounds = (find_foreground(other) for other, _ in marking)
+    return replace(
+        main,
+        layout=layout,
+        follows_tokens=clues.follows_tokens,
+        others=others,
+        foregrounds=tuple(filter(None, foregrounds)),
+    )
+
+
+def _main_task(clues: Clues, hints: Hints) -> Task:
+    if hints.chosen is not None:
+        kind = task_type(hints.chosen)
+        try:
+            return _checked(kind.for_output(clues), clues)
+        except InputError as error:
+            raise InputError(
+                f"--task {hints.chosen} does not fit. {error} Correct --task, or leave it out."
+            ) from error
+    if hints.stated is not None:
+        try:
+            return _checked(task_type(hints.stated).for_output(clues), clues)
+        except InputError:
+            pass  # The labels decide; if nothing fits them, that is reported below.
+    try:
+        return _likeliest(clues)
+    except InputError:
+        if hints.stated is None:
+            raise
+        return task_type(hints.stated).for_output(clues)
+
+
+def _checked(task: Task, clues: Clues) -> Task:
+    if clues.labels is not None and task.reads_labels:
+        task.targets(clues.labels, clues.batch.rows)
+    return task
+
+
+def _likeliest(clues: Clues) -> Task:
+    likelihoods = {kind: kind.likelihood(clues) for kind in task_types().values()}
+    kind = max(likelihoods, key=likelihoods.__getitem__)
+    if not likelihoods[kind]:
+        wanted = "class numbers or targets shaped like the output"
+        raise misfit(clues.label_shape, clues.row_shape, wanted)
+    is_certain = clues.labels is not None or likelihoods[kind] >= 1
+    return replace(kind.for_output(clues), is_certain=is_certain)
+
+
+def _gather(
+    model: QuantizedModel, sample: FeedBatch, hints: Hints, run: Callable[[Feed], Outputs]
+) -> list[tuple[Clues, Layout]]:
+    """The clues of each floating-point output, the main one first."""
+    captured = model.quantization.capture
+    axes, mode = captured.batch_axes, captured.evaluation
+    two, three = (run(with_rows(sample.feed, axes, rows)) for rows in (2, 3))
+    affordable = 2 * _MOST_VALUES // max(1, sum(output.numel() for output in two.values()))
+    rows = min(len(sample), _MOST_ROWS, max(2, affordable))
+    batch = FeedBatch(with_rows(sample.feed, axes, rows), None, sample.rows[:rows], rows)
+    outputs = {name: y for name, y in run(batch.feed).items() if y.is_floating_point()}
+    batch = replace(batch, feed={name: x.cpu() for name, x in batch.feed.items()})
+    device = next(iter(sample.feed.values())).device
+    results: Any = mode.trace.module.graph.output_node().args[0]
+    nodes = dict(zip(mode.output_names, results, strict=True))
+    tables = frozenset(s.shape[0] for s in captured.sites.values() if s.kind == "embedding")
+
+    def clues_of(name: str, is_main: bool) -> tuple[Clues, Layout]:
+        layout = Layout(_batch_axis(two[name], three[name]), next(iter(axes.values())) == 1)
+
+        def rerun(inputs: Feed) -> Tensor:
+            feed = {n: x.movedim(0, axes.get(n, 0)).to(device) for n, x in inputs.items()}
+            return layout.rows_first(run(feed)[name], rows).float().cpu()
+
+        labels = all_labels = None
+        if is_main and sample.labels is not None:
+            labels = layout.rows_first(sample.labels, len(sample)).cpu()
+            all_labels = labels if hints.all_labels is None else hints.all_labels
+        clues = Clues(
+            name,
+            layout.rows_first(outputs[name], rows).float().cpu(),
+            batch,
+            {n: x.movedim(axes.get(n, 0), 0) for n, x in batch.feed.items()},
+            None if labels is None else labels[:rows],
+            all_labels,
+            _last_step(nodes.get(name)),
+            tables,
+            rerun,
+            hints.pooling if is_main else None,
+        )
+        return clues, layout
+
+    def rank(name: str) -> tuple[bool, int]:
+        is_batched = _batch_axis(two[name], three[name]) is not None
+        return not is_batched, (*_MAIN_NAMES, name).index(name)
+
+    return [clues_of(name, not n) for n, name in enumerate(sorted(outputs, key=rank))]
+
+
+def _batch_axis(two_rows: Tensor, three_rows: Tensor) -> int | None:
+    sizes = enumerate(zip(two_rows.shape, three_rows.shape, strict=False))
+    return next((axis for axis, (two, three) in sizes if two and 3 * two == 2 * three), None)
+
+
+def _last_step(node: fx.Node | None) -> str:
+    while node is not None and op_name(node) in _MOVES:
+        node = node.all_input_nodes[0]
+    return op_name(node)

@@ -1,0 +1,111 @@
+"""A measure of quality, and the measures that several tasks share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: From the float model's value: the largest drop that is close, and the smallest that is broken.
+Limits = Callable[[float], tuple[float, float]]
+
+
+def points(close: float, broken: float) -> Limits:
+    """Fixed drops, in the measure's own unit."""
+    return lambda _: (close, broken)
+
+
+def shares(close: float, broken: float) -> Limits:
+    """Drops as shares of the float model's value."""
+    return lambda value: (close * abs(value), broken * abs(value))
+
+
+def out_of_100(value: float) -> tuple[float, float]:
+    """2 and 15 points, and less for a model that has few points to lose."""
+    return min(2, 0.05 * abs(value)), min(15, 0.25 * abs(value))
+
+
+def mean_of(statistics: Tensor) -> float:
+    """The mean of all rows, from each row's (sum, count)."""
+    total, count = statistics.sum(0)
+    return float(total / count)
+
+
+def percent(statistics: Tensor) -> float:
+    """The share of hits, from each row's (hits, count)."""
+    return 100 * mean_of(statistics)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A figure computed from statistics that were gathered row by row.
+
+    Keeping the rows apart lets scoring leave some out, which gives every measure a standard error.
+    """
+
+    name: str
+    #: From the statistics of any set of rows. NaN where the measure is not defined on them.
+    value: Callable[[Tensor], float]
+    #: None shows the measure without letting it decide the verdict.
+    limits: Limits | None = out_of_100
+    unit: str = "%"
+    lower_is_better: bool = False
+    #: What the float model scores against itself.
+    perfect: float = 100.0
+    #: True if it counts decisions, so that a few rows cannot tell two good models apart.
+    is_coarse: bool = False
+    #: Turns the statistics of all rows into those for `value`; None leaves the measure out.
+    prepare: Callable[[Tensor], Tensor | None] = lambda statistics: statistics
+
+
+#: For each measure, a tensor with one entry on its first axis for each row. The first one leads.
+Statistics = dict[Measure, Tensor]
+
+AGREEMENT = Measure("agreement", percent, points(5, 30), is_coarse=True)
+
+
+def by_row(x: Tensor) -> Tensor:
+    """`x` as [rows, values]."""
+    return x.reshape(len(x), -1)
+
+
+def row_sums(values: Tensor, counted: Tensor | None = None) -> Tensor:
+    """Each row's (sum, count) of the values that count."""
+    counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted
+    sums = by_row(values.where(counted, 0)).sum(1), by_row(counted.expand_as(values)).sum(1)
+    return torch.stack([part.cpu().double() for part in sums], 1)
+
+
+def row_means(values: Tensor, counted: Tensor | None = None) -> Tensor:
+    sums = row_sums(values, counted)
+    return sums[:, 0] / sums[:, 1].clamp(min=1)
+
+
+def r_squared_sums(values: Tensor, targets: Tensor, counted: Tensor | None, columns: int) -> Tensor:
+    """For each row and column: the count, the squared error, the targets' sum and their squares."""
+    counted = targets.isfinite() if counted is None else targets.isfinite() & counted
+    values, targets, counted = (
+        x.cpu().reshape(len(x), -1, columns) for x in (values, targets, counted)
+    )
+    errors, targets = (values - targets).where(counted, 0), targets.where(counted, 0).double()
+    parts = counted, errors.double().square(), targets, targets.square()
+    return torch.stack([part.sum(1, dtype=torch.float64) for part in parts], 1)
+
+
+def _errors_and_spreads(statistics: Tensor) -> tuple[Tensor, Tensor]:
+    count, error, total, squares = statistics.sum(0)
+    spread = squares - total.square() / count.clamp(min=1)
+    varies = spread > 1e-12 * squares
+    return error[varies], spread[varies]
+
+
+def r_squared(statistics: Tensor) -> float:
+    """R² times 100: the mean over the columns that vary."""
+    error, spread = _errors_and_spreads(statistics)
+    return 100 * float((1 - error / spread).mean())
+
+
+def weighted_r_squared(statistics: Tensor) -> float:
+    """R² times 100, with each column weighed by its variance."""
+    error, spread = _errors_and_spreads(statistics)
+    return 100 * float(1 - error.sum() / spread.sum())

@@ -1,0 +1,100 @@
+"""A yes or a no for each of several labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
+from quantize_tool.support.errors import InputError
+from quantize_tool.tasks.clues import Clues, without_ones
+from quantize_tool.tasks.foreground import find_foreground
+from quantize_tool.tasks.labels import misfit, refuse_labels
+from quantize_tool.tasks.losses import binary_divergences, masked_mean
+from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
+from quantize_tool.tasks.task import Task
+
+
+def _mean_average_precision(statistics: Tensor) -> float:
+    """From [decisions, labels, (score, target)], over the labels that have a positive."""
+    scores, order = (-statistics[..., 0].T).contiguous().sort(1)
+    positive = (statistics[..., 1].T.gather(1, order) >= 0.5).double()
+    # Equal scores pass a threshold together, so each takes the precision at the last of them.
+    passed = torch.searchsorted(scores, scores, right=True).clamp(min=1)
+    precision = positive.cumsum(1).gather(1, passed - 1) / passed
+    return 100 * float(((precision * positive).sum(1) / positive.sum(1)).nanmean())
+
+
+MEAN_AVERAGE_PRECISION = Measure("mean average precision", _mean_average_precision, is_coarse=True)
+POSITIVES = Measure("agreement on the positives", percent, points(10, 40), is_coarse=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multilabel(Task):
+    name = "multilabel"
+
+    gives_probabilities: bool = False
+
+    @classmethod
+    def likelihood(cls, clues: Clues) -> float:
+        if not without_ones(clues.row_shape) or clues.softmax_axis is not None:
+            return 0
+        if clues.labels is not None:
+            return float(clues.labels_match and clues.has_yes_or_no_labels)
+        foreground = find_foreground(clues)
+        if foreground and foreground.channels and foreground.has_only_scores:
+            return 1.05
+        is_flat = clues.values.ndim == 2 and clues.values.shape != clues.first_input.shape
+        return 0.8 * (is_flat and clues.last_step == "sigmoid" and not clues.is_named("box"))
+
+    @classmethod
+    def for_output(cls, clues: Clues) -> Self:
+        if clues.softmax_axis is not None:
+            raise InputError("The output is a softmax, so its classes exclude each other.")
+        if clues.labels is not None and not clues.labels_match:
+            raise misfit(clues.label_shape, clues.row_shape, "a 0 or a 1 for each output")
+        foreground = find_foreground(clues)
+        are_chances = bool(foreground and foreground.threshold) or clues.gives_probabilities
+        return cls(output=clues.name, gives_probabilities=are_chances)
+
+    def logits(self, values: Tensor) -> Tensor:
+        return values.float().logit(1e-6) if self.gives_probabilities else values.float()
+
+    def targets(self, labels: Tensor, rows: Sequence[int] = ()) -> Tensor:
+        known = (labels >= 0) & (labels <= 1) | (labels == IGNORED_LABEL)
+        refuse_labels(labels, ~known, rows, "each of several labels is 0 or 1. Correct it.")
+        return labels.float()
+
+    def _real(self, values: Tensor, batch: FeedBatch) -> Tensor:
+        real = self.unpadded(values, batch)
+        if real is None:
+            return torch.ones_like(values, dtype=torch.bool)
+        return real.reshape(*real.shape, *[1] * (values.ndim - 2)).expand_as(values)
+
+    def loss(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
+        targets = targets.reshape(values.shape)
+        losses = F.binary_cross_entropy_with_logits(self.logits(values), targets, reduction="none")
+        return masked_mean(losses, self._real(values, batch) & (targets != IGNORED_LABEL))
+
+    def distance(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, temperature: float
+    ) -> Tensor:
+        """Summed for each positive, as a mean would vanish among many labels that are absent."""
+        found, wanted, real = self.logits(values), self.logits(expected), self._real(values, batch)
+        total = binary_divergences(found, wanted, temperature).where(real, 0).sum()
+        return total / ((wanted > 0) & real).sum().clamp(min=len(values))
+
+    def against_labels(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Statistics:
+        targets = targets.reshape(values.shape)
+        counted = self._real(values, batch) & (targets != IGNORED_LABEL)
+        # What does not count becomes a negative that ranks last.
+        pairs = values.float().where(counted, -torch.inf), targets.where(counted, 0)
+        width = values.shape[-1] if values.ndim > 1 else 1
+        return {MEAN_AVERAGE_PRECISION: torch.stack(pairs, -1).reshape(-1, width, 2).cpu()}
+
+    def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
+        found, wanted = self.logits(values) > 0, self.logits(expected) > 0
+        return {POSITIVES: row_sums(found & wanted, (found | wanted) & self._real(values, batch))}
