@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOWEST := build/lowest
 KERNEL_SOURCES := $(shell find quantize_tool/runtime/kernels -type f)
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: $(INSTALLED)
 	$(BIN)/python -m sample_models.fashion_mnist build/demo
@@ -13,6 +14,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not deployment"
+
+# The tests on the oldest release that pyproject.toml allows of each dependency, in an environment
+# of their own. Those that import a model library are left out, as it needs newer ones.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n '/^dependencies/,/^hubs/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install -q -c $(LOWEST)/pins.txt -e ".[audio,test]"
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 -m "not deployment" \
+		$$(grep -rlE '^ *(import|from) (timm|torchvision|transformers)' tests --include '*.py' \
+			| sed 's|/conftest.py||; s|^|--ignore=|')
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

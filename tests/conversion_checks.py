@@ -9,7 +9,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.capture.structure import tensors_in
-from quantize_tool.graph.model import QuantizedModel, copy_state, state_of
+from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.schemes.layer_config import LayerConfig
 
 
@@ -54,6 +54,24 @@ def free_axes(path):
         [axis for axis, size in enumerate(value.type.tensor_type.shape.dim) if size.dim_param]
         for value in onnx.load(path).graph.input
     ]
+
+
+def file_outputs(path, example):
+    session = qt.open_session(path)
+    names = [value.name for value in session.get_inputs()]
+    feed = dict(zip(names, (x.numpy() for x in tensors_in(example)), strict=True))
+    return [torch.from_numpy(output) for output in session.run(None, feed)]
+
+
+def float_outputs(converted, example):
+    """What the captured graph computes with no quantizer in it."""
+    return call(float_view(converted.quantization.capture, state_of(converted)), example)
+
+
+def mlp(width=8):
+    return nn.Sequential(
+        nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 3)
+    ).eval()
 
 
 def stored(path, data_type):

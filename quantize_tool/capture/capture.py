@@ -20,7 +20,7 @@ from quantize_tool.capture.randomness import allow_recurrent_backward, remove_ra
 from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
 from quantize_tool.capture.sites import Site, find_sites
 from quantize_tool.capture.skeleton import Skeleton
-from quantize_tool.capture.tracer_patches import exact_float32, plain_attention
+from quantize_tool.capture.tracer_patches import SeparateViews, exact_float32, plain_attention
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.wrappers import unwrapped
 
@@ -144,9 +144,11 @@ def capture(
 
 def _make_trainable(probe: Probe, feed: Feed, evaluation: Mode, training: Mode) -> list[str]:
     """Let gradients through both graphs. Returns notes on what that changed."""
-    notes, functions = [], custom_functions.used_by(probe, feed)
+    with SeparateViews():
+        notes, functions = [], custom_functions.used_by(probe, feed)
     for mode in (evaluation,) if training is evaluation else (evaluation, training):
         notes += gradients.lift_no_grad(mode.trace, probe.state)
         notes += repair.repair_gradients(mode.trace, probe.state, functions)
         protect_saved_values(probe, mode.trace, feed)
-    return notes + custom_functions.lost_rules(probe, evaluation.trace, feed, functions)
+    with SeparateViews():
+        return notes + custom_functions.lost_rules(probe, evaluation.trace, feed, functions)

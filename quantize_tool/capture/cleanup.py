@@ -18,6 +18,10 @@ _ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_assert_async"}
 
 def clean(module: fx.GraphModule) -> None:
     graph = module.graph
+    for node in graph.nodes:
+        # Having split the graph into blocks, export forgets who else reads an output.
+        for source in node.all_input_nodes:
+            source.users.setdefault(node)
     while region := next(filter(_is_plain_region, graph.nodes), None):
         _inline_region(module, region)
     for part in module.modules():

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from quantize_tool.capture import dynamic
 from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.batch_axis import TRACED_ROWS, find_batch_axes, with_rows
@@ -114,15 +116,20 @@ class ModeTracer:
         """Whether train mode gives eval mode's outputs, but for noise and batch statistics."""
         if training is evaluation:
             return True
-        expected = self.probe.trace_outputs(evaluation.trace, self.feed)
-        found = self.probe.trace_outputs(without_regularisers(training.trace), self.feed)
+        probe, calm = self.probe, without_regularisers(training.trace)
+        before = probe.trace_outputs(evaluation.trace, self.feed)
+        with torch.no_grad(), probe.restoring():
+            found = [output.clone() for output in probe.call_trace(calm, self.feed)]
+            # A train step may first refine an estimate that eval mode reads, as spectral norm does.
+            after = probe.trace_outputs(evaluation.trace, self.feed)
         # Train mode may add outputs, as auxiliary classifiers do, which renames a single one.
-        if len(expected) > 1:
+        if len(before) > 1:
             named = dict(zip(training.output_names, found, strict=True))
             found = [named[name] for name in evaluation.output_names if name in named]
-        found = found[: len(expected)]
-        same_shapes = [x.shape for x in expected] == [x.shape for x in found]
-        return same_shapes and dynamic.outputs_match(expected, found)
+        found = found[: len(before)]
+        if [x.shape for x in before] != [x.shape for x in found]:
+            return False
+        return any(dynamic.outputs_match(expected, found) for expected in (before, after))
 
     def _trace(self, free: FreeAxes) -> Trace:
         probe = self.probe

@@ -12,6 +12,7 @@ from quantize_tool.capture.tracing import FreeAxes, dynamic_shapes, quiet_export
 from quantize_tool.formats.layers import OPSET
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.targets.complex_values import with_complex_steps_split
 
 
 class _Variadic(nn.Module):
@@ -51,6 +52,7 @@ def translate(lowered: Lowered, feed: Feed, free: FreeAxes) -> ir.Model:
             program = torch.export.export(
                 _Variadic(lowered.module).eval(), tensors, dynamic_shapes=dynamic_shapes(feed, free)
             )
+            program = with_complex_steps_split(program)
             exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False)
     except Exception as error:
         cause: BaseException = error

@@ -48,3 +48,21 @@ def test_the_targets_are_the_float_models_in_eval_mode(make):
     teacher = Teacher.of(student, model, sample)
     assert teacher.has_features
     torch.testing.assert_close(teacher(sample).outputs["output"], expected, rtol=1e-4, atol=1e-4)
+
+
+def _counting(m, x):
+    m.calls += 1
+    m.seen.append(x)
+    m.layer.weight.data.clamp_(-0.1, 0.1)
+    return m.layer(x)
+
+
+@pytest.mark.parametrize("is_another_network", [False, True])
+def test_the_teacher_is_left_as_it_is(is_another_network):
+    teacher, x = Net(_counting, layer=nn.Linear(4, 2), seen=[]), torch.randn(8, 4)
+    teacher.register_buffer("calls", torch.zeros(()))
+    before = {name: tensor.clone() for name, tensor in teacher.state_dict().items()}
+    model = Net(lambda m, x: m.other(x), other=nn.Linear(4, 2)) if is_another_network else teacher
+    qt.finetune(qt.convert(model, (x,)), [x], teacher=teacher, epochs=1)
+    torch.testing.assert_close(teacher.state_dict(), before, rtol=0, atol=0)
+    assert teacher.training and not teacher.seen
