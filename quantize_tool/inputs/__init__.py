@@ -1,9 +1,11 @@
 """Model files and data files, turned into modules and batches."""
 
-from quantize_tool.inputs.datasets.labels import conform_labels, labels_for_task, map_labels
+from quantize_tool.inputs.datasets.labels import map_labels
 from quantize_tool.inputs.datasets.loading import load_data
+from quantize_tool.inputs.datasets.objects import data_from
 from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData, Split
 from quantize_tool.inputs.models.loading import build_architecture, load_model
+from quantize_tool.inputs.models.objects import loaded_from
 from quantize_tool.inputs.models.sentence_head import SentenceHead
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, parse_model_arguments
 from quantize_tool.inputs.options import options_for
@@ -20,10 +22,10 @@ __all__ = [
     "SentenceHead",
     "Split",
     "build_architecture",
-    "conform_labels",
-    "labels_for_task",
+    "data_from",
     "load_data",
     "load_model",
+    "loaded_from",
     "map_labels",
     "merge_preprocessing",
     "options_for",

@@ -23,6 +23,7 @@ class FileKind(Enum):
     ONNX = "an ONNX file"
     NPZ = "a NumPy .npz archive"
     NPY = "a NumPy array"
+    PARQUET = "a Parquet table"
     PICKLE = "a plain pickle, not written by torch.save"
     HDF5 = "an HDF5 or Keras file"
     ARCHIVE = "a compressed archive that needs unpacking"
@@ -42,6 +43,8 @@ def file_kind(path: Path) -> FileKind:
         return _zip_kind(path)
     if head.startswith(b"\x93NUMPY"):
         return FileKind.NPY
+    if head.startswith(b"PAR1\x15"):
+        return FileKind.PARQUET
     if head[4:9] == b"\0\0\0\0{":
         return FileKind.SAFETENSORS
     if head.startswith(b"\x80"):

@@ -11,3 +11,9 @@ DOWNLOAD_FIX = "Check the name, any --model-arg, and the network connection."
 def import_library(name: str, needed_by: str = "This model") -> Any:
     with explained(f"{needed_by} needs {name}", f"Run `pip install {name}`."):
         return importlib.import_module(name)
+
+
+def imagenet_names(subset: str, needed_by: str = "This model") -> list[str]:
+    """Each with the WordNet ID by which its folder is named, which no reader would know alone."""
+    info = import_library("timm", needed_by).data.ImageNetInfo(subset)
+    return [f"{id_} {info.label_name_to_description(id_)}" for id_ in info.label_names()]

@@ -50,8 +50,8 @@ def check_image(name: str, height: int, width: int) -> None:
         )
 
 
-def check_table(path: Path) -> None:
-    if path.stat().st_size > MAX_TABLE_BYTES:
+def check_table(path: Path, expanded_bytes: int) -> None:
+    if expanded_bytes > MAX_TABLE_BYTES:
         raise InputError(
             f"{path} is over the limit of {MAX_TABLE_BYTES // GIB} GiB for a table. Use part of "
             "it, or stream it from a Dataset with --data FILE.py:NAME."

@@ -1,6 +1,7 @@
 """What a loaded model tells the readers of its data."""
 
 import inspect
+from functools import partial
 
 import torch
 from torch import nn
@@ -21,19 +22,11 @@ def options_for(
     parameters = inspect.signature(module.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     layers = [m for m in module.modules() if isinstance(m, _Convolution | nn.Linear | nn.Embedding)]
-    first = layers[0] if layers else None
+    first, last = (layers[0], layers[-1]) if layers else (None, None)
     if dtype is not None:
         integer_input: bool | None = not dtype.is_floating_point
     else:
         integer_input = None if any(isinstance(each, nn.Embedding) for each in layers) else False
-
-    def accepts(batch: torch.Tensor) -> bool:
-        try:
-            with torch.no_grad():
-                module(batch)
-        except Exception:  # A model refuses a shape in any way it likes.
-            return False
-        return True
 
     return DataOptions(
         input_names=tuple(parameter.name for parameter in named) or ("x",),
@@ -42,8 +35,9 @@ def options_for(
         # A lazy layer reports 0.
         channels=(first.in_channels or None) if isinstance(first, _Convolution) else None,
         features=(first.in_features or None) if isinstance(first, nn.Linear) else None,
+        outputs=last.out_features if isinstance(last, nn.Linear) else None,
         integer_input=integer_input,
-        accepts=accepts,
+        accepts=partial(_accepts, module),
         preprocessing=loaded.preprocessing,
         tokenizer=loaded.tokenizer,
         decoder_inputs=loaded.decoder_inputs,
@@ -51,3 +45,19 @@ def options_for(
         class_names=loaded.class_names,
         task=loaded.task_hint,
     )
+
+
+@torch.no_grad()
+def _accepts(module: nn.Module, batch: torch.Tensor) -> bool:
+    """In eval mode, so that the trial leaves no trace in a caller's own module."""
+    modes = {each: each.training for each in module.modules()}
+    try:
+        for each in modes:
+            each.training = False
+        module(batch.to(next(module.parameters(), batch)))
+    except Exception:  # A model refuses a shape in any way it likes.
+        return False
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
+    return True

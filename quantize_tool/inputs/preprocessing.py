@@ -1,15 +1,30 @@
 """How pixels become a model's input."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
+from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from quantize_tool.inputs import limits
 from quantize_tool.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class LibraryTransform:
+    """What timm, torchvision or transformers itself does to an image for one model."""
+
+    apply: Callable[[Image.Image], Tensor]
+    #: The same in our terms. Once a flag changes those, the transform no longer applies.
+    described: "ImagePreprocessing"
+    #: False if our terms only come near it, as when it pads on one side.
+    is_exact: bool = True
+    #: True if it scales without cropping, so that the size follows the image's proportions.
+    size_varies: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,10 +36,27 @@ class ImagePreprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: int | None = None
-    #: With a ratio, the image keeps its proportions: it is scaled to cover `size / crop_ratio`
-    #: and its centre is cut out. With None it is stretched to `size`.
+    #: With a ratio, the image is scaled to `size / crop_ratio` in the way of `fit`, and its centre
+    #: is cut out. With None it is stretched to `size`.
     crop_ratio: float | None = None
     interpolation: str = "bilinear"
+    #: `cover` and `pad` keep the image's proportions. `pad` fills the rest with the mean.
+    fit: Literal["cover", "stretch", "pad"] = "cover"
+    #: True if the channels are reversed before they are normalised.
+    bgr: bool = False
+    #: True if masks count their classes from 1, and 0 marks pixels to ignore.
+    masks_count_from_one: bool = False
+    library: LibraryTransform | None = field(default=None, compare=False, repr=False)
+
+    def done_by(
+        self, apply: Callable[[Image.Image], Tensor], **facts: bool
+    ) -> "ImagePreprocessing":
+        return replace(self, library=LibraryTransform(apply, replace(self, library=None), **facts))
+
+    @property
+    def transform(self) -> LibraryTransform | None:
+        """The library's own, unless a flag has overridden part of it."""
+        return self.library if self.library and self.library.described == self else None
 
     @property
     def normalises(self) -> bool:
@@ -39,30 +71,48 @@ class ImagePreprocessing:
                 )
         return replace(self, channels=channels)
 
-    def resize_plan(self, height: int, width: int) -> tuple[tuple[int, int], tuple[slice, slice]]:
-        """The size to scale an image to, and the rows and columns to keep of the result."""
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size to scale an image to, before `centred`."""
         if self.size is None or self.crop_ratio is None:
-            return self.size or (height, width), (slice(None), slice(None))
-        rows, columns = self.size
-        cover = [max(side, int(side / self.crop_ratio + 1e-6)) for side in self.size]
-        scale = max(cover[0] / height, cover[1] / width)
-        scaled = max(cover[0], int(height * scale)), max(cover[1], int(width * scale))
+            return self.size or (height, width)
+        rows, columns = (max(side, int(side / self.crop_ratio + 1e-6)) for side in self.size)
+        if self.fit == "stretch":
+            return rows, columns
+        if self.fit == "pad":
+            scale = min(rows / height, columns / width)
+            return max(round(height * scale), 1), max(round(width * scale), 1)
+        scale = max(rows / height, columns / width)
+        scaled = max(rows, int(height * scale)), max(columns, int(width * scale))
         limits.check_image("The resized image", *scaled)
-        top, left = round((scaled[0] - rows) / 2), round((scaled[1] - columns) / 2)
-        return scaled, (slice(top, top + rows), slice(left, left + columns))
+        return scaled
+
+    def centred(self, images: Tensor, fill: float = 0) -> Tensor:
+        """Cut or pad the last two axes to `size`."""
+        margins = []
+        for side, wanted in zip(images.shape[:-3:-1], (self.size or ())[::-1], strict=False):
+            before = (wanted - side) // 2 if wanted > side else -round((side - wanted) / 2)
+            margins += [before, wanted - side - before]
+        return functional.pad(images, margins, value=fill) if any(margins) else images
 
     def normalise(self, images: Tensor) -> Tensor:
         """`images` is (rows, channels, ...), in 0..1."""
         shape = (-1, *[1] * (images.dim() - 2))
+        images = images.flip(1) if self.bgr else images
         return (images - torch.tensor(self.mean).view(shape)) / torch.tensor(self.std).view(shape)
 
     def metadata(self) -> dict[str, Any]:
-        """As JSON, for the ONNX file and the checkpoint."""
-        return asdict(self)
+        """As JSON, for the ONNX file and the checkpoint. Two keys appear only where needed."""
+        keys = "size", "mean", "std", "channels", "crop_ratio", "interpolation"
+        fields = {key: getattr(self, key) for key in keys}
+        if self.transform and not self.transform.is_exact:
+            fields["fit"] = "other"
+        elif self.crop_ratio and self.fit != "cover":
+            fields["fit"] = self.fit
+        return fields | ({"bgr": True} if self.bgr else {})
 
     def describe(self) -> str:
         steps = [f"resized to {self.size[0]}x{self.size[1]}"] if self.size else []
-        steps.append("scaled to 0..1")
+        steps += ["turned to BGR"] * self.bgr + ["scaled to 0..1"]
         if self.normalises:
             steps.append(f"normalised with mean {list(self.mean)} and std {list(self.std)}")
         else:

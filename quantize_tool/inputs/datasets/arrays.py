@@ -120,7 +120,7 @@ def _checked(values: Any, name: str, notify: Notify) -> Tensor:
         if not isinstance(values, Tensor):
             array = np.asarray(values)
             values = np.require(array, array.dtype.newbyteorder("="), ("W", "E", "C"))
-        tensor = torch.as_tensor(values).detach()
+        tensor = torch.as_tensor(values).detach().cpu()
     limits.check_tensor(name, tensor.shape, tensor.element_size())
     if tensor.is_complex() or tensor.layout != torch.strided:
         raise InputError(f"Cannot use {name}: it is complex or sparse. Store real, dense values.")

@@ -8,16 +8,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quantize_tool.inputs.libraries import imagenet_names
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
 
+_WORDNET_ID = r"n\d{8}"
+_IMAGENET_CLASSES = 1000
+
 
 def index_labels(
-    labels: Sequence[str], model_names: list[str] | None, source: str, notify: Notify
+    labels: Sequence[str],
+    model_names: list[str] | None,
+    source: str,
+    notify: Notify,
+    outputs: int | None = None,
 ) -> tuple[Tensor, list[str]]:
-    """Each label's index, and the class names in index order."""
+    """Each label's index, and the class names in index order.
+
+    `outputs` is the model's number of classes, where that is known.
+    """
     found = sorted(set(labels))
-    indices = _match(found, model_names or [])
+    indices = _match(found, model_names or [], source)
+    if not indices and _are_imagenet_ids(found, model_names, outputs):
+        with_ids = imagenet_names("imagenet-1k", f"Matching the WordNet IDs in {source}")
+        if indices := _match(found, with_ids, source):
+            model_names = model_names or with_ids
+            notify(f"{source}: matched the WordNet IDs to ImageNet's {len(with_ids)} classes.")
     if model_names and len(indices) == len(found):
         names = model_names
     elif model_names and indices:
@@ -36,6 +52,7 @@ def index_labels(
 
 def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[str]:
     """Typed by hand, one class may be both Spam and spam. The commonest spelling stands for all."""
+    labels = [unicodedata.normalize("NFC", label) for label in labels]
     usual: dict[str, str] = {}
     counted = Counter(labels).most_common()
     unified = {name: usual.setdefault(_simplified(name), name) for name, _ in counted}
@@ -44,15 +61,41 @@ def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[
     return [unified[label] for label in labels]
 
 
-def _match(found: list[str], model_names: list[str]) -> dict[str, int]:
-    exact = {name: index for index, name in enumerate(model_names)}
-    loose: dict[str, int] = {}
+def _are_imagenet_ids(found: list[str], model_names: list[str] | None, outputs: int | None) -> bool:
+    """Only timm's models know the IDs. With all of them present, their order is the right one."""
+    is_imagenet = (len(model_names) if model_names else outputs) == _IMAGENET_CLASSES
+    if not is_imagenet or len(found) == _IMAGENET_CLASSES:
+        return False
+    has_own_classes = model_names is not None and "tench" not in model_names[0]
+    return not has_own_classes and all(re.fullmatch(_WORDNET_ID, name) for name in found)
+
+
+def _match(found: list[str], model_names: list[str], source: str) -> dict[str, int]:
+    """A class's whole name counts before its first synonym, and that before the others."""
+    ranks: list[dict[str, set[int]]] = [{} for _ in range(5)]
     for index, name in enumerate(model_names):
         # ImageNet classes go by "n01440764 tench, Tinca tinca", or by any part of that.
-        for alias in (name, *re.split(r",|(?<=^n\d{8}) ", name)):
-            loose.setdefault(_simplified(alias), index)
-    matched = {name: exact.get(name, loose.get(_simplified(name))) for name in found}
-    return {name: index for name, index in matched.items() if index is not None}
+        *wordnet_id, whole = re.split(rf"(?<=^{_WORDNET_ID}) ", name)
+        synonyms = whole.split(",")
+        exact = [name, whole, *wordnet_id], synonyms[:1]
+        loose = (map(_simplified, each) for each in (*exact, synonyms))
+        for rank, aliases in zip(ranks, (*exact, *loose), strict=True):
+            for alias in aliases:
+                rank.setdefault(alias, set()).add(index)
+    indices = {}
+    for name in found:
+        spellings = [name] * 2 + [_simplified(name)] * 3
+        matches = (rank.get(spelling) for rank, spelling in zip(ranks, spellings, strict=True))
+        classes = sorted(next(filter(None, matches), ()))
+        if len(classes) > 1:
+            listed = " or ".join(f"{index} ({model_names[index]})" for index in classes)
+            raise InputError(
+                f"'{name}' in {source} may be class {listed}. Name it in full or by its WordNet "
+                "ID, or leave it out."
+            )
+        if classes:
+            indices[name] = classes[0]
+    return indices
 
 
 def _simplified(name: str) -> str:

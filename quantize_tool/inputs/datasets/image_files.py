@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
+from torch.nn import functional
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.layout import arrange_axes
@@ -26,11 +28,11 @@ SUFFIXES = (
 #: Pillow picks a decoder by content, and one that is left out here starts Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_ORIENTATION_TAG, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_BITS_TAG, _ORIENTATION_TAG, _SIDEWAYS = 0x0102, 0x0112, (5, 6, 7, 8)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     """Reads only the header until pixels are asked for."""
     with (
         explained(f"Cannot read the image {path}", "Remove or replace it."),
@@ -38,16 +40,73 @@ def opened(path: Path) -> Iterator[Image.Image]:
         Image.open(path, formats=_FORMATS) as image,
     ):
         limits.check_image(str(path), image.height, image.width)
-        if image.mode == "F":
-            raise InputError(f"{path} has float pixels of unknown range. Save the set as .npz.")
         yield image
 
 
-def upright_size(image: Image.Image) -> tuple[int, int]:
-    """Height and width, once the camera's rotation is applied."""
-    if image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS:
-        return image.width, image.height
-    return image.height, image.width
+def _white_of(image: Image.Image, path: Path) -> int:
+    """The value of white, as the file's format defines it."""
+    # Pillow also gives the mode I to 16-bit PNG and PNM files, but in TIFF it is signed or 32-bit.
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        kind = "float" if image.mode == "F" else "signed or 32-bit"
+        raise InputError(
+            f"{path} has {kind} pixels, whose range the file does not state. Scale them as in "
+            "training, and save the set as .npz."
+        )
+    if not image.mode.startswith("I"):
+        return 255
+    bits: int = getattr(image, "tag_v2", {}).get(_BITS_TAG, (16,))[0]
+    return (1 << bits) - 1
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    #: Height and width, once the camera's rotation is applied.
+    size: tuple[int, int]
+    mode: str
+    white: int
+    #: True for colour of 16 bits, of which Pillow keeps the upper 8.
+    loses_bits: bool
+
+    def __str__(self) -> str:
+        return f"{self.path} is {self.size[0]}x{self.size[1]}"
+
+
+def read_header(path: Path) -> Header:
+    with opened(path) as image:
+        white = _white_of(image, path)
+        loses_bits = white == 255 and any(";16" in str(tile[3]) for tile in image.tile[:1])
+        is_sideways = image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
+        size = (image.width, image.height) if is_sideways else (image.height, image.width)
+        return Header(path, size, image.mode, white, loses_bits and image.format != "BMP")
+
+
+def read_image(path: Path, preprocessing: ImagePreprocessing) -> Tensor:
+    """As the model takes it, (channels, height, width)."""
+    with opened(path) as stored:
+        white, image = _white_of(stored, path), ImageOps.exif_transpose(stored)
+        if white > 255:  # Pillow would clip it at 255, and libraries' transforms go through that.
+            return preprocessed(
+                Image.fromarray(np.asarray(image, np.float32)), preprocessing, white
+            )
+        image = image.convert(MODES[preprocessing.channels or 3])
+        if preprocessing.transform is None:
+            return preprocessed(image, preprocessing)
+        pixels = preprocessing.transform.apply(image).float()
+    if pixels.shape[1:] == preprocessing.size:
+        return pixels
+    stretched: Tensor = functional.interpolate(
+        pixels[None], preprocessing.size, mode="bilinear", antialias=True
+    )
+    return stretched[0]
+
+
+def preprocessed(image: Image.Image, preprocessing: ImagePreprocessing, white: int = 255) -> Tensor:
+    size = preprocessing.scaled_size(image.height, image.width)
+    scaled = image.resize(size[::-1], Image.Resampling[preprocessing.interpolation.upper()])
+    pixels = torch.from_numpy(np.atleast_3d(np.array(scaled))).permute(2, 0, 1) / white
+    pixels = pixels.clamp(0, 1).expand(preprocessing.channels or -1, -1, -1)
+    return preprocessing.centred(preprocessing.normalise(pixels[None]))[0]
 
 
 class ImageRows(Rows):
@@ -60,19 +119,7 @@ class ImageRows(Rows):
         return len(self._paths)
 
     def take(self, indices: Sequence[int]) -> Batch:
-        pixels = torch.stack([self._read(self._paths[index]) for index in indices])
-        images = self._preprocessing.normalise(pixels.float() / 255)
+        images = torch.stack([read_image(self._paths[i], self._preprocessing) for i in indices])
         if self._options.sample_shape:
             images, _ = arrange_axes(images, self._options)
         return Batch((standard_layout(images),))
-
-    def _read(self, path: Path) -> Tensor:
-        with opened(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-                image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-            image = image.convert(MODES[self._preprocessing.channels or 3])
-            size, (rows, columns) = self._preprocessing.resize_plan(image.height, image.width)
-            resample = Image.Resampling[self._preprocessing.interpolation.upper()]
-            pixels = np.atleast_3d(np.array(image.resize(size[::-1], resample)))
-        return torch.from_numpy(pixels[rows, columns].copy()).permute(2, 0, 1)

@@ -1,129 +1,121 @@
-"""Folders of images: one subfolder for each class, or flat and unlabelled."""
+"""A folder of images, alone or with their masks or target images."""
 
-import os
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import torch
 from PIL import Image
 
 from quantize_tool.inputs.datasets import image_files
-from quantize_tool.inputs.datasets.class_names import index_labels
-from quantize_tool.inputs.datasets.labels import with_labels
+from quantize_tool.inputs.datasets.folders import Samples
+from quantize_tool.inputs.datasets.image_files import Header, ImageRows, read_header, read_image
+from quantize_tool.inputs.datasets.labels import PairedRows
 from quantize_tool.inputs.datasets.layout import image_channels
-from quantize_tool.inputs.datasets.source import (
-    SPLIT_NAMES,
-    DataOptions,
-    LoadedData,
-    content_digest,
-    fingerprint,
-    preferred_split,
-)
+from quantize_tool.inputs.datasets.masks import with_masks
+from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
+from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
 
-_HASHED_IMAGES = 64
+_MEASURED_IMAGES = 16
 
 
-def read_image_folder(folder: Path, options: DataOptions, notify: Notify) -> LoadedData:
-    folder = _one_split(folder, options, notify)
-    paths, stray = _list_files(folder)
-    if not paths:
-        raise InputError(
-            f"{folder} holds no images ({elide(image_files.SUFFIXES, 5)}) and no IDX files. If the "
-            "data is a file inside it, pass that file."
-        )
-    if in_classes := [path for path in paths if path.parent != folder]:
-        stray += [path for path in paths if path.parent == folder]
-        paths = in_classes
-    if stray:
-        names = elide(path.relative_to(folder) for path in stray)
-        kind = "images in a class folder" if in_classes else "images"
-        notify(f"{folder}: skipped {len(stray)} item(s) that are hidden or not {kind}: {names}.")
-    relative = [path.relative_to(folder) for path in paths]
-    classes = [path.parts[0] for path in relative] if in_classes else []
-    labels = class_names = None
-    if len(set(classes)) > 1 or set(classes) & set(options.class_names or ()):
-        labels, class_names = index_labels(classes, options.class_names, str(folder), notify)
+def read_image_folder(samples: Samples, options: DataOptions, notify: Notify) -> LoadedData:
+    # Every header is read, so that a bad file stops the run now and not an hour into it.
+    headers = [read_header(path) for path in samples.paths]
+    preprocessing = _settle_preprocessing(samples.folder, headers, options, notify)
+    transform = preprocessing.transform
+    if samples.answers and transform and (preprocessing.crop_ratio or not transform.is_exact):
+        # Answers must be cut at the very pixels at which their images are.
+        preprocessing = replace(preprocessing, library=None)
+    rows: Rows = ImageRows(samples.paths, preprocessing, options)
+    notify(f"{samples.folder}: {len(headers)} images are {preprocessing.describe()}.")
+    if not samples.answers:
+        return LoadedData(rows, preprocessing=preprocessing)
+    if samples.are_masks:
+        rows = with_masks(rows, samples, headers, preprocessing, notify)
     else:
-        notify(f"{folder}: the images are not sorted into classes, so they have no labels.")
-    preprocessing = _settle_preprocessing(folder, paths, options, notify)
-    facts = [
-        (name.as_posix(), path.stat().st_size) for name, path in zip(relative, paths, strict=True)
-    ]
-    sampled = map(content_digest, paths[:: max(1, len(paths) // _HASHED_IMAGES)])
-    return LoadedData(
-        with_labels(image_files.ImageRows(paths, preprocessing, options), labels),
-        class_names,
-        tuple(paths),
-        fingerprint([*facts, *sampled]),
-        preprocessing,
-    )
-
-
-def _one_split(folder: Path, options: DataOptions, notify: Notify) -> Path:
-    """Folders called train and test are parts of a set, not two classes."""
-    inner = {path.name.lower(): path for path in folder.iterdir() if _is_visible_folder(path)}
-    if not inner or not set(inner) <= set(SPLIT_NAMES):
-        return folder
-    chosen = inner[preferred_split(inner, options)]
-    notify(f"Using the images in {chosen}.")
-    return chosen
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _is_visible_folder(path: Path) -> bool:
-    return path.is_dir() and not _is_hidden(path.name)
-
-
-def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The images in a fixed order, and everything else."""
-    images: list[Path] = []
-    stray: list[Path] = []
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for parent_name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        parent = Path(parent_name)
-        for name in list(folders):
-            links_back = parent.resolve().is_relative_to((parent / name).resolve())
-            if _is_hidden(name) or links_back:
-                folders.remove(name)
-                stray.append(parent / name)
-        for name in files:
-            is_image = name.lower().endswith(image_files.SUFFIXES) and not _is_hidden(name)
-            (images if is_image else stray).append(parent / name)
-    return sorted(images), sorted(stray)
+        rows = _with_targets(rows, samples, headers, preprocessing, notify)
+    task = "segmentation" if samples.are_masks else "regression"
+    return LoadedData(rows, preprocessing=preprocessing, task_hint=task)
 
 
 def _settle_preprocessing(
-    folder: Path, paths: list[Path], options: DataOptions, notify: Notify
+    folder: Path, headers: list[Header], options: DataOptions, notify: Notify
 ) -> ImagePreprocessing:
-    """Reads every header, so that a bad file stops the run now and not an hour into it."""
     given = options.preprocessing or ImagePreprocessing()
     shape = options.sample_shape or ()
     size = given.size or ((shape[1], shape[2]) if len(shape) == 3 else None)
-    modes: Counter[str] = Counter()
-    sizes: dict[tuple[int, int], Path] = {}
-    for path in paths:
-        with image_files.opened(path) as image:
-            modes[image.mode] += 1
-            if size is None:
-                sizes.setdefault(image_files.upright_size(image), path)
-        if len(sizes) > 1:
-            listed = " but ".join(f"{path} is {h}x{w}" for (h, w), path in sizes.items())
-            raise InputError(f"The images differ in size: {listed}. Add --resize H,W.")
-    all_grey = all(Image.getmodebase(mode) == "L" for mode in modes)
-    channels = image_channels(options) or (1 if all_grey else 3)
+    other = next((each for each in headers if each.size != headers[0].size), None)
+    if other and size is None:
+        raise InputError(f"The images differ in size: {headers[0]} but {other}. Add --resize H,W.")
+    channels = image_channels(options) or (1 if _are_grey(headers) else 3)
     target = image_files.MODES[channels]
-    if others := {mode: count for mode, count in modes.items() if mode != target}:
+    if others := Counter(each.mode for each in headers if each.mode != target):
         listed = elide(f"{count} {mode}" for mode, count in others.items())
         notify(f"{folder}: converted {listed} image(s) to {'grey' if target == 'L' else target}.")
-    preprocessing = replace(given, size=size).for_channels(channels)
-    notify(f"{folder}: {len(paths)} images are {preprocessing.describe()}.")
-    return preprocessing
+    _note_depth(folder, headers, notify)
+    settled = replace(given, size=size).for_channels(channels)
+    if not (settled.transform and settled.transform.size_varies):
+        return settled
+    apply = settled.transform.apply
+    height, width = Counter(each.size for each in headers).most_common(1)[0][0]
+    rows, columns = apply(Image.new(target, (width, height))).shape[1:]
+    if count := sum(each.size[0] * width != each.size[1] * height for each in headers):
+        notify(f"{folder}: stretched {count} image(s) to the commonest proportions, to batch them.")
+    return replace(settled, size=(rows, columns), crop_ratio=None).done_by(apply)
+
+
+def _are_grey(headers: list[Header]) -> bool:
+    return all(Image.getmodebase(each.mode) == "L" for each in headers)
+
+
+def _note_depth(folder: Path, headers: list[Header], notify: Notify) -> None:
+    if count := sum(each.loses_bits for each in headers):
+        notify(f"{folder}: {count} 16-bit colour image(s) are read at 8 bits. An .npz keeps all.")
+    deep = [each for each in headers if each.white > 255]
+    if not deep:
+        return
+    white = deep[0].white
+    brightest = max(map(_brightest, (e.path for e in deep[:: len(deep) // _MEASURED_IMAGES + 1])))
+    used = (1 << max(brightest.bit_length(), 8)) - 1
+    advice = (
+        f" A sample's brightest is only {brightest}: if white is {used} for the model, multiply "
+        f"--mean and --std (1 by default) by {used / white:.6f}."
+    )
+    notify(f"{folder}: divided {len(deep)} deep image(s) by {white}.{advice * (used < white)}")
+
+
+def _brightest(path: Path) -> int:
+    with image_files.opened(path) as image:
+        return int(np.asarray(image).max())
+
+
+def _with_targets(
+    rows: Rows,
+    samples: Samples,
+    headers: list[Header],
+    preprocessing: ImagePreprocessing,
+    notify: Notify,
+) -> Rows:
+    targets = [read_header(path) for path in samples.answers]
+    scale = max(targets[0].size[0] // headers[0].size[0], 1)
+    for image, target in zip(headers, targets, strict=True):
+        if target.size != (scale * image.size[0], scale * image.size[1]):
+            raise InputError(
+                f"{target} but its input {image}. Make each target the size of its input, or the "
+                "same whole multiple of it throughout."
+            )
+    size = preprocessing.size and (scale * preprocessing.size[0], scale * preprocessing.size[1])
+    applied = replace(preprocessing, size=size)
+    if _are_grey(targets) != _are_grey(headers):  # Another kind of picture, such as a depth map.
+        channels = 1 if _are_grey(targets) else 3
+        applied = replace(applied, channels=channels, mean=(0.0,), std=(1.0,), bgr=False)
+    _note_depth(samples.folder, targets, notify)
+    notify(f"{samples.folder}: the target images are {applied.describe()}.")
+    return PairedRows(
+        rows, lambda chosen: torch.stack([read_image(targets[i].path, applied) for i in chosen])
+    )

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.label_forms import FORMS, Expected, one_hot_rows, without_ones
 from quantize_tool.support.batches import Batch, Data, Rows, as_batch
 
 #: Rows checked before training when the labels cannot be had without the inputs.
@@ -32,19 +30,24 @@ class LabelledRows(Rows):
         return replace(self.inputs.take(indices), labels=self.labels[rows])
 
 
+@dataclass
+class PairedRows(Rows):
+    """Labels that are files of their own, read with the inputs."""
+
+    inputs: Rows
+    read_labels: Callable[[Sequence[int]], Tensor]
+    #: If the labels of these rows suit a model, all do.
+    rows_to_check: Sequence[int] = (0,)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        return replace(self.inputs.take(indices), labels=self.read_labels(indices))
+
+
 def with_labels(inputs: Rows, labels: Tensor | None) -> Rows:
     return inputs if labels is None else LabelledRows(inputs, labels)
-
-
-def labels_for_task(data: Data, task: str, output_shape: tuple[int, ...], source_name: str) -> Data:
-    """The data with its labels checked, and in the form that the task takes.
-
-    `task` is a name of --task, and `output_shape` is that of one row of the main output. Labels of
-    a task with no form here are left as they are.
-    """
-    if task not in FORMS:
-        return data
-    return map_labels(data, partial(FORMS[task], Expected(tuple(output_shape), source_name)))
 
 
 def map_labels(data: Data, convert: _Conversion) -> Data:
@@ -61,25 +64,12 @@ def map_labels(data: Data, convert: _Conversion) -> Data:
 
 
 def _some_labels(data: Data) -> tuple[Tensor | None, Sequence[int]]:
-    if isinstance(data, LabelledRows):
-        return data.labels, range(len(data))
     if isinstance(data, Rows):
-        rows = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
+        spread = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
+        rows = data.rows_to_check if isinstance(data, PairedRows) else spread
         return data.take(rows).labels, rows
     labels = next((as_batch(item).labels for item in data), None)
     return labels, range(0 if labels is None else len(labels))
-
-
-def conform_labels(data: Data, output_shape: tuple[int, ...], source_name: str) -> Data:
-    labels, _ = _some_labels(data)
-    if labels is None:
-        return data
-    shape, output = tuple(labels.shape[1:]), tuple(output_shape)
-    task = "segmentation" if len(output) > 2 else "classes"
-    if without_ones(shape) == without_ones(output):
-        is_one_hot = len(output) == 1 and output[0] > 1 and one_hot_rows(labels.flatten(1)).all()
-        task = "classes" if is_one_hot else "regression"
-    return labels_for_task(data, task, output, source_name)
 
 
 def _converted(batch: Batch, convert: _Conversion, rows: Sequence[int]) -> Batch:

@@ -3,23 +3,29 @@
 from dataclasses import replace
 from pathlib import Path
 
+from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.array_files import read_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
+from quantize_tool.inputs.datasets.audio_folders import AUDIO_SUFFIXES, read_audio_folder
+from quantize_tool.inputs.datasets.folders import find_samples
 from quantize_tool.inputs.datasets.idx import find_idx_images, is_idx_images, read_idx_pair
 from quantize_tool.inputs.datasets.image_folders import read_image_folder
+from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.source import (
     DataOptions,
     LoadedData,
     content_digest,
     fingerprint,
 )
-from quantize_tool.inputs.datasets.tables import TABLE_SUFFIXES, read_table
 from quantize_tool.inputs.datasets.user_datasets import read_user_data
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
 from quantize_tool.inputs.user_code import names_python_file
+from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
 def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -> LoadedData:
@@ -32,7 +38,7 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         elif images := find_idx_images(path, options):
             loaded = _read_file(images, options, trust, notify)
         else:
-            return read_image_folder(path, options, notify)
+            return _read_folder(path, options, notify)
         return replace(loaded, fingerprint=fingerprint(map(content_digest, loaded.files)))
     except OSError as error:
         raise InputError(
@@ -44,18 +50,35 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         ) from error
 
 
+def _read_folder(folder: Path, options: DataOptions, notify: Notify) -> LoadedData:
+    samples = find_samples(folder, (image_files.SUFFIXES, AUDIO_SUFFIXES), options, notify)
+    is_audio = samples.paths[0].suffix.lower() in AUDIO_SUFFIXES
+    loaded = (read_audio_folder if is_audio else read_image_folder)(samples, options, notify)
+    assert isinstance(loaded.data, Rows)
+    return replace(
+        loaded,
+        data=with_labels(loaded.data, samples.labels),
+        class_names=samples.class_names,
+        files=(*samples.paths, *samples.answers),
+        fingerprint=samples.fingerprint(),
+    )
+
+
 def _read_file(path: Path, options: DataOptions, trust: bool, notify: Notify) -> LoadedData:
-    kind = file_kind(path)
+    kind, suffix = file_kind(path), path.suffix.lower()
     files: tuple[Path, ...] = (path,)
     if kind in (FileKind.NPZ, FileKind.NPY, *TENSOR_FILE_KINDS):
         arrays = read_arrays(path, kind, options, trust=trust, notify=notify)
     elif is_idx_images(path):
         arrays, files = read_idx_pair(path, notify)
-    elif kind is FileKind.OTHER and path.suffix.lower() in TABLE_SUFFIXES:
-        return replace(read_table(path, options, notify), files=files)
+    elif kind is FileKind.PARQUET or (kind is FileKind.OTHER and suffix in _TABLE_SUFFIXES):
+        # Imported here, so that other runs do not pay for loading pyarrow.
+        from quantize_tool.inputs.tables.loading import read_table
+
+        return replace(read_table(path, kind, options, notify), files=files)
     else:
         raise InputError(
-            f"{path} is {kind.value}. Pass .npz, .npy, .pt, .safetensors, .csv or .tsv data, a "
-            "folder of images or IDX files, or FILE.py:NAME."
+            f"{path} is {kind.value}. Pass .npz, .npy, .pt, .safetensors, .csv, .tsv, .txt, "
+            ".jsonl or .parquet data, a folder of images, WAV or IDX files, or FILE.py:NAME."
         )
     return replace(rows_from_arrays(arrays, options, str(path), notify), files=files)

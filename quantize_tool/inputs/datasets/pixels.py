@@ -29,7 +29,7 @@ def white_level(values: Tensor, options: DataOptions) -> int | None:
 class PixelRows(Rows):
     def __init__(self, pixels: Tensor, white: int, options: DataOptions) -> None:
         self._pixels, self._white = pixels, white
-        given = options.preprocessing or ImagePreprocessing()
+        given = replace(options.preprocessing or ImagePreprocessing(), library=None)
         is_image = pixels.dim() == 4 and pixels.shape[1] <= MAX_IMAGE_CHANNELS
         channels = pixels.shape[1] if is_image else 1
         self.repeats_grey = is_image and channels == 1 and image_channels(options) == 3
@@ -44,14 +44,17 @@ class PixelRows(Rows):
 
     def take(self, indices: Sequence[int]) -> Batch:
         images = self._pixels[torch.as_tensor(indices, dtype=torch.int64)].float() / self._white
-        if self.preprocessing.size not in (None, tuple(images.shape[2:])):
-            size, (rows, columns) = self.preprocessing.resize_plan(*images.shape[2:])
+        is_resized = self.preprocessing.size not in (None, tuple(images.shape[2:]))
+        if is_resized:
+            size = self.preprocessing.scaled_size(*images.shape[2:])
             mode = "bicubic" if self.preprocessing.interpolation == "bicubic" else "bilinear"
-            images = functional.interpolate(images, size, mode=mode, antialias=True)
-            images = images[:, :, rows, columns].clamp(0, 1)
+            images = functional.interpolate(images, size, mode=mode, antialias=True).clamp(0, 1)
         if self.repeats_grey:
             images = images.expand(-1, 3, -1, -1)
-        return Batch((standard_layout(self.preprocessing.normalise(images)),))
+        images = self.preprocessing.normalise(images)
+        return Batch(
+            (standard_layout(self.preprocessing.centred(images) if is_resized else images),)
+        )
 
 
 def standard_layout(tensor: Tensor) -> Tensor:

@@ -44,6 +44,8 @@ class DataOptions:
     channels: int | None = None
     #: The inputs of the first layer, where that is a Linear.
     features: int | None = None
+    #: The outputs of the last layer, where that is a Linear.
+    outputs: int | None = None
     preprocessing: ImagePreprocessing | None = None
     tokenizer: Any | None = None
     #: The model's classes, to which named labels are matched.
@@ -70,8 +72,11 @@ class DataOptions:
 
     def after(self, earlier: "LoadedData") -> "DataOptions":
         """The options for a run's next source, so that it is read as the first one was."""
+        transform = self.preprocessing and self.preprocessing.transform
+        keeps_size = transform and transform.size_varies and earlier.preprocessing
         return replace(
             self,
+            preprocessing=earlier.preprocessing if keeps_size else self.preprocessing,
             class_names=self.class_names or earlier.class_names,
             audio=self.audio or earlier.audio,
             column_names=self.column_names or earlier.column_names,

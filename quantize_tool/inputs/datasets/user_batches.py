@@ -40,6 +40,10 @@ class BatchCleaner:
         return Batch((), {name: widened(tensor) for name, tensor in inputs.items()}, labels)
 
     def _named(self, item: Any) -> dict[str, Any]:
+        if isinstance(item, Batch):
+            names = self._options.input_names
+            labels = {} if item.labels is None else {"labels": item.labels}
+            return {**dict(zip(names, item.args, strict=False)), **item.kwargs, **labels}
         is_pair = isinstance(item, list | tuple) and len(item) == 2
         if is_pair and isinstance(item[0], Mapping):
             return {**item[0], "labels": item[1]}

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils import data as torch_data
@@ -29,20 +29,31 @@ def read_user_data(spec: str, options: DataOptions, notify: Notify) -> LoadedDat
     if callable(value):
         with explained(f"Calling {spec} failed", "It must work without arguments."):
             value = value()
+    loaded = rows_from_object(value, spec, options, notify)
+    facts = [spec.rpartition(":")[2], loaded.fingerprint, *map(content_digest, found.files)]
+    return replace(loaded, files=found.files, fingerprint=fingerprint(facts))
+
+
+def rows_from_object(
+    value: Any, spec: str, options: DataOptions, notify: Notify, *, is_batched: bool = False
+) -> LoadedData:
+    """`value` is a Dataset or a DataLoader or, with `is_batched`, any collection of batches."""
     clean = BatchCleaner(options, spec, notify)
     with explained(f"Cannot read {spec}", _READ_FIX):
-        data = _as_data(value, spec, options, clean, notify)
+        data = (
+            _Stream(value, clean, spec)
+            if is_batched
+            else _as_data(value, spec, options, clean, notify)
+        )
     # Reading twice shows whether the rows are random in a way that seeding does not fix.
     samples = {_sample_digest(data, spec) for _ in range(2)}
     length = len(data) if isinstance(data, Rows) else None
-    facts = [spec.rpartition(":")[2], length, *map(content_digest, found.files)]
     classes = getattr(getattr(value, "dataset", value), "classes", None)
     return LoadedData(
         data,
         [str(name) for name in classes] if isinstance(classes, list) else None,
-        found.files,
-        fingerprint([*facts, *(samples if len(samples) == 1 else ())]),
-        clean.preprocessing,
+        fingerprint=fingerprint([length, *(samples if len(samples) == 1 else ())]),
+        preprocessing=clean.preprocessing,
     )
 
 
@@ -75,6 +86,8 @@ def _sampled_keys(loader: Any) -> Sequence[Any]:
         return range(len(sampler.data_source))
     if type(sampler) is torch_data.WeightedRandomSampler:
         return [int(key) for key in sampler.weights.nonzero()]
+    if isinstance(sampler, torch_data.DistributedSampler):  # Training shards the rows itself.
+        return range(len(loader.dataset))
     return sorted({int(key) for key in sampler})
 
 

@@ -25,9 +25,10 @@ def load_library_model(
         loaded = load_hugging_face(
             name, arguments, pretrained=pretrained, trust=trust, notify=notify
         )
+    elif library == "timm":
+        loaded = load_timm(name, arguments, pretrained=pretrained)
     else:
-        load = load_timm if library == "timm" else load_torchvision
-        loaded = load(name, arguments, pretrained=pretrained)
+        loaded = load_torchvision(name, arguments, pretrained=pretrained, notify=notify)
     return replace(loaded, stem=re.sub(r"[^\w.-]+", "_", name.rstrip("/").rpartition("/")[2]))
 
 

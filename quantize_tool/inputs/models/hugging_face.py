@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from quantize_tool.inputs.file_kinds import file_kind
 from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, elide, explained
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
+from quantize_tool.inputs.models.sentence_head import SentenceHead
 from quantize_tool.inputs.models.sentence_transformers import SentenceTransformerFiles
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
@@ -58,17 +60,39 @@ def load_hugging_face(
         else:
             build = getattr(model_class, "from_config", model_class)
             module = build(config, **options)
-        loaded = LoadedModel(
-            module,
-            files=tuple(dict.fromkeys((*files, *sentence_files.read))),
-            class_names=_class_names(config),
-            task_hint="embedding" if head else _task_hint(module),
-            sentence_head=head and head.eval(),
-        )
-        loaded = describe_inputs(transformers, loaded, name, trust=trust, notify=notify)
-        if head and loaded.tokenizer is not None:
-            sentence_files.configure(loaded.tokenizer)
-        return loaded
+        loaded = _described(module, name, head, sentence_files, trust, notify)
+        return replace(loaded, files=tuple(dict.fromkeys((*files, *sentence_files.read))))
+
+
+def describe_hugging_face(module: Any, notify: Notify) -> LoadedModel:
+    """A model in memory, with the files of wherever it was loaded from. Its config is changed."""
+    name = module.config.name_or_path
+    module.config.use_cache = False
+    with _quiet(import_library("transformers")), explained(f"Cannot read {name}", DOWNLOAD_FIX):
+        sentence_files = SentenceTransformerFiles(name, notify)
+        head = sentence_files.head() if name and "For" not in type(module).__name__ else None
+        return _described(module, name, head, sentence_files, False, notify)
+
+
+def _described(
+    module: Any,
+    name: str,
+    head: SentenceHead | None,
+    sentence_files: SentenceTransformerFiles,
+    trust: bool,
+    notify: Notify,
+) -> LoadedModel:
+    loaded = LoadedModel(
+        module,
+        class_names=_class_names(module.config),
+        task_hint="embedding" if head else _task_hint(module),
+        sentence_head=head and head.eval(),
+    )
+    transformers = import_library("transformers")
+    loaded = describe_inputs(transformers, loaded, name, trust=trust, notify=notify)
+    if head and loaded.tokenizer is not None:
+        sentence_files.configure(loaded.tokenizer)
+    return loaded
 
 
 def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], trust: bool) -> Any:

@@ -1,11 +1,9 @@
-"""What a Hugging Face model takes: its tokenizer or image preprocessing, and example inputs."""
+"""What a Hugging Face model takes: its tokenizer or processor, and example inputs."""
 
 import inspect
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -13,14 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.image_processors import image_preprocessing
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import example_images
-from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import first_line
 
 _EXAMPLE_TOKENS = 16
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def describe_inputs(
@@ -28,16 +25,19 @@ def describe_inputs(
 ) -> LoadedModel:
     module: Any = loaded.module
     if module.main_input_name == "pixel_values":
-        preprocessing = _image_preprocessing(transformers, name, module.config)
+        preprocessing = image_preprocessing(name, module.config, trust=trust, notify=notify)
         example = Batch((example_images(preprocessing),))
         return replace(loaded, example=example, preprocessing=preprocessing)
     if module.main_input_name == "input_ids":
-        tokenizer = _tokenizer(transformers, name, trust, notify)
+        tokenizer = _tokenizer(transformers, name, trust, notify) if name else None
         if tokenizer is not None:
             _agree_on_padding(tokenizer, module)
         shift = _decoder_inputs(module)
         example = _example_tokens(module.config, shift)
         return replace(loaded, example=example, tokenizer=tokenizer, decoder_inputs=shift)
+    if module.main_input_name in ("input_values", "input_features"):
+        extractor = _feature_extractor(transformers, name, trust, notify)
+        return replace(loaded, feature_extractor=extractor)
     return loaded
 
 
@@ -91,37 +91,9 @@ def _example_tokens(config: Any, decoder_inputs: Callable[[Tensor], Tensor] | No
     return Batch((), inputs)
 
 
-def _image_preprocessing(transformers: Any, name: str, config: Any) -> ImagePreprocessing:
-    channels = getattr(config, "num_channels", 3)
-    model_size = _height_and_width(getattr(config, "image_size", None))
-    file = transformers.utils.cached_file(
-        name, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
-    )
-    if file is None:
-        return ImagePreprocessing(model_size, channels=channels)
-    fields = json.loads(Path(file).read_bytes())
-    size, crop_ratio = _height_and_width(fields.get("size")), fields.get("crop_pct")
-    crop = _height_and_width(fields.get("crop_size")) if fields.get("do_center_crop") else None
-    if size and crop:
-        size, crop_ratio = crop, min(crop[0] / size[0], 1.0)
-    normalised = fields.get("do_normalize", True)
-    return ImagePreprocessing(
-        size or model_size,
-        _floats(fields.get("image_mean", 0.0) if normalised else 0.0),
-        _floats(fields.get("image_std", 1.0) if normalised else 1.0),
-        channels,
-        crop_ratio,
-        _PILLOW_FILTERS.get(fields.get("resample"), "bilinear"),
-    )
-
-
-def _height_and_width(size: Any) -> tuple[int, int] | None:
-    if isinstance(size, dict):
-        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
-    if isinstance(size, int):
-        return size, size
-    return (size[0], size[-1]) if size else None
-
-
-def _floats(values: float | list[float]) -> tuple[float, ...]:
-    return tuple(map(float, values if isinstance(values, list) else [values]))
+def _feature_extractor(transformers: Any, name: str, trust: bool, notify: Notify) -> Any | None:
+    try:
+        return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=trust)
+    except Exception as error:  # Features from an .npz file need no extractor.
+        notify(f"{name} has no usable feature extractor ({first_line(error)}).")
+        return None

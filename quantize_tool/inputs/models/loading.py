@@ -6,18 +6,21 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.models.checkpoint_keys import find_weights
 from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
 from quantize_tool.inputs.models.programs import load_program
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, names_library_model
-from quantize_tool.inputs.models.state_dicts import find_weights, load_weights
+from quantize_tool.inputs.models.state_dicts import load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.wrappers import unwrapped
 
 _PASS_THE_ORIGINAL = "Pass the PyTorch model that it was made from"
 _FIXES = {
@@ -93,7 +96,7 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
     saved = read_tensor_file(
         path, kind, trust=trust, notify=notify, definition=code.module if code else None
     )
-    weights = find_weights(saved.value, path, notify)
+    weights = find_weights(saved.value, path, notify, source.weights_key)
     if isinstance(weights, nn.Module):
         if code or not source.definition:
             _refuse_arguments(source)
@@ -124,6 +127,8 @@ def _build(
 def _refuse_definition(source: ModelSource) -> None:
     if source.definition:
         raise InputError(f"{source.path} brings its own architecture. Remove --model.")
+    if source.weights_key:
+        raise InputError(f"{source.path} has only one set of weights. Remove --weights-key.")
 
 
 def _refuse_arguments(source: ModelSource) -> None:
@@ -132,9 +137,10 @@ def _refuse_arguments(source: ModelSource) -> None:
 
 
 def _prepared(module: nn.Module, name: str, notify: Notify) -> nn.Module:
-    while isinstance(module, nn.DataParallel) or "_orig_mod" in module._modules:
+    inner = unwrapped(module.module if isinstance(module, AveragedModel) else module)
+    if inner is not module:
         notify(f"Removed the {type(module).__name__} wrapper.")
-        module = next(module.children())
+        module = inner
     other_types = set()
     for key, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not nn.parameter.is_lazy(tensor):

@@ -3,6 +3,7 @@
 modules.json names classes to import. Here a name only selects one of our own layers.
 """
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -71,11 +72,7 @@ class SentenceTransformerFiles:
             self._notify(f"{self._name} expects {prompt!a} before each text. Put it in your data.")
 
     def _poolings(self, step: dict[str, Any]) -> list[str]:
-        config = self._config(step)
-        chosen = config.get("pooling_mode") or [
-            name for name, switch in _SWITCHES.items() if config.get(switch)
-        ]
-        names = [chosen] if isinstance(chosen, str) else chosen or ["mean"]
+        names = _pooling_names(self._config(step))
         if unknown := [name for name in names if name not in POOLINGS]:
             raise _Unsupported(unknown[0])
         return names
@@ -137,3 +134,27 @@ def _kind(step: dict[str, Any]) -> str | None:
     """The class's own name, which stays when the library moves it between its modules."""
     library, *path = str(step["type"]).split(".")
     return path[-1] if library == "sentence_transformers" and path else None
+
+
+def head_of(encoder: Any) -> SentenceHead:
+    """Of a SentenceTransformer in memory, whose layers may have changed since it was loaded."""
+    _, *steps = encoder
+    kinds = [type(step).__name__ for step in steps]
+    is_known = kinds[:1] == ["Pooling"] and set(kinds[1:]) <= {"Dense", "Normalize", "Dropout"}
+    if not is_known or any(getattr(step, "use_residual", False) for step in steps):
+        raise InputError(
+            f"The encoder's steps after its transformer ({', '.join(kinds)}) are not supported. "
+            "Wrap it in a module that takes input_ids and attention_mask and returns the embedding."
+        )
+    layers = [
+        Dense(step.linear, step.activation_function) if kind == "Dense" else Normalize()
+        for kind, step in zip(kinds[1:], steps[1:], strict=True)
+        if kind != "Dropout"
+    ]
+    return copy.deepcopy(SentenceHead(_pooling_names(steps[0].get_config_dict()), layers)).eval()
+
+
+def _pooling_names(config: dict[str, Any]) -> list[str]:
+    switched_on = [name for name, switch in _SWITCHES.items() if config.get(switch)]
+    chosen = config.get("pooling_mode") or switched_on or "mean"
+    return [chosen] if isinstance(chosen, str) else list(chosen)

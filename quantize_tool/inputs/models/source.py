@@ -15,6 +15,8 @@ from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
 
 _LOWER_CASE_LITERALS = {"true": True, "false": False, "null": None}
+#: torchvision's published weights for these need an option that no state dict records.
+TRANSFORM_THEIR_INPUT = ("inception_v3", "googlenet")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class ModelSource:
     def from_json(cls, stored: Any, checkpoint: str) -> "ModelSource":
         match stored:
             case {"path": str(path), "definition": str() | None as code, "arguments": dict(given)}:
+                name = (code or "").lower().removeprefix("torchvision:")
+                if "weights_key" not in stored and name in TRANSFORM_THEIR_INPUT:
+                    given = {"transform_input": False} | given  # As the first release built them.
                 key = stored.get("weights_key")
                 return cls(path, code, given, key if isinstance(key, str) else None)
         raise InputError(f"The record of the model in {checkpoint} is damaged. Save it again.")

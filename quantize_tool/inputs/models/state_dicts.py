@@ -1,4 +1,4 @@
-"""Find the weights in a checkpoint, and load all of them or none."""
+"""Load a state dict into a model: all of it, or none."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -6,70 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.models.checkpoint_keys import weights_under
 from quantize_tool.support.errors import InputError
 
-#: In order of preference, where a checkpoint has more than one.
-_WEIGHT_KEYS = (
-    "state_dict",
-    "model_state_dict",
-    "model",
-    "model_state",
-    "module",
-    "net",
-    "weights",
-)
 _MISMATCH_FIX = "Check --model, and give its constructor arguments with --model-arg KEY=VALUE."
-
-
-def find_weights(saved: object, path: Path, notify: Notify) -> nn.Module | Mapping[str, Any]:
-    """The module or state dict in a checkpoint, which may sit beside optimiser state and such."""
-    found = _candidates(saved, ())
-    if not found:
-        raise InputError(
-            f"{path} holds a {type(saved).__name__} with no model or weights in it. Save one with "
-            "torch.save(model, path) or torch.save(model.state_dict(), path)."
-        )
-    usual = [keys for keys in found if all(key in _WEIGHT_KEYS for key in keys)]
-    if not usual and len(found) > 1:
-        raise InputError(
-            f"{path} holds several sets of weights: {elide(map('.'.join, found), 6)}. Save the one "
-            "to convert on its own, or under the key 'state_dict'."
-        )
-    keys = min(usual, key=lambda keys: [*map(_WEIGHT_KEYS.index, keys)], default=next(iter(found)))
-    if keys:
-        others = [".".join(other) for other in found if other != keys]
-        unused = f", not those under {elide(others)}" if others else ""
-        notify(f"Using the weights under '{'.'.join(keys)}' in {path}{unused}.")
-    return found[keys]
-
-
-def _candidates(
-    value: object, keys: tuple[str, ...]
-) -> dict[tuple[str, ...], nn.Module | Mapping[str, Any]]:
-    if isinstance(value, nn.Module):
-        return {keys: value}
-    if not isinstance(value, Mapping) or len(keys) > 2:
-        return {}
-    entries = {key: item for key, item in value.items() if isinstance(key, str)}
-    plain = [item for key, item in entries.items() if not key.endswith("_extra_state")]
-    if plain and all(isinstance(item, Tensor) for item in plain):
-        return {keys: entries}
-    return {
-        inner_keys: weights
-        for key, item in entries.items()
-        for inner_keys, weights in _candidates(item, (*keys, key)).items()
-    }
+_COMPILED = "._orig_mod."
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], path: Path, notify: Notify) -> None:
     expected = module.state_dict(keep_vars=True)
-    weights = _without_prefix(saved, expected.keys(), path, notify)
-    _check_shapes(weights, expected, path)
-    with explained(f"The weights in {path} do not load", _MISMATCH_FIX):
-        result = module.load_state_dict(weights, strict=False)
+    for key, tensor in saved.items():
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
+            limits.check_tensor(f"{key} in {path}", tensor.shape, tensor.element_size())
+    weights: Any = weights_under(saved, "")
+    _undo_compile(weights, expected.keys(), notify)
+    _apply_pruning_masks(weights, expected.keys(), path, notify)
+    weights = _without_prefix(weights, expected.keys(), path, notify)
+    if not weights._metadata and weights.keys() == expected.keys():
+        # safetensors drops the layers' versions, without which some refuse to load.
+        weights._metadata = getattr(expected, "_metadata", {})
+    try:
+        with explained(f"The weights in {path} do not load", _MISMATCH_FIX):
+            result = module.load_state_dict(weights, strict=False)
+    except InputError:
+        _check_shapes(weights, expected, path)  # Not before: a layer may adapt to an old version.
+        raise
+    _record_lazy_sizes(module)
     # safetensors stores a tied weight under only one of its names.
     loaded = {id(expected[key]) for key in weights if key in expected}
     missing = [key for key in result.missing_keys if id(expected.get(key)) not in loaded]
@@ -97,7 +63,10 @@ def _check_shapes(weights: Mapping[str, Any], expected: Mapping[str, Any], path:
         wanted = expected.get(key)
         if not isinstance(tensor, Tensor) or not isinstance(wanted, Tensor):
             continue
-        limits.check_tensor(f"{key} in {path}", tensor.shape, tensor.element_size())
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"{key} in {path} has no values: its lazy layer never ran. Save the trained model."
+            )
         if not nn.parameter.is_lazy(wanted) and tensor.shape != wanted.shape:
             raise InputError(
                 f"{key} has shape {tuple(tensor.shape)} in {path} but {tuple(wanted.shape)} in "
@@ -105,16 +74,50 @@ def _check_shapes(weights: Mapping[str, Any], expected: Mapping[str, Any], path:
             )
 
 
-def _without_prefix(
-    saved: Mapping[str, Any], expected: Collection[str], path: Path, notify: Notify
-) -> dict[str, Any]:
-    """Undo what DataParallel, torch.compile and training wrappers do to the names."""
-    weights = dict(saved)
-    if any("._orig_mod." in key for key in weights) and not any(
-        "_orig_mod." in k for k in expected
-    ):
-        weights = {key.replace("._orig_mod.", "."): value for key, value in weights.items()}
+def _record_lazy_sizes(module: nn.Module) -> None:
+    """A lazy layer takes its weights from a state dict, but goes on stating 0 inputs."""
+    for layer in module.modules():
+        if not isinstance(layer, LazyModuleMixin) or layer.has_uninitialized_params():
+            continue
+        if isinstance(layer, nn.Linear):
+            layer.in_features = layer.weight.shape[1]
+        elif isinstance(layer, nn.modules.conv._ConvNd):
+            outer, inner = layer.weight.shape[:2]
+            layer.in_channels = outer if layer.transposed else inner * layer.groups
+
+
+def _undo_compile(weights: Any, expected: Collection[str], notify: Notify) -> None:
+    if any(_COMPILED in key for key in weights) and not any("_orig_mod." in k for k in expected):
+        for key in list(weights):
+            weights[key.replace(_COMPILED, ".")] = weights.pop(key)
+        # The inner layer comes after its wrapper, so its version is the one that stays.
+        versions = weights._metadata.items()
+        weights._metadata = {f"{k}.".replace(_COMPILED, ".").rstrip("."): v for k, v in versions}
         notify("Removed torch.compile's '_orig_mod.' from inside the weight names.")
+
+
+def _apply_pruning_masks(
+    weights: dict[str, Any], expected: Collection[str], path: Path, notify: Notify
+) -> None:
+    """torch.nn.utils.prune saves a weight as NAME_orig and NAME_mask."""
+    masks_in_model = tuple(f".{key}" for key in expected if key.endswith("_mask"))
+    names = [key.removesuffix("_orig") for key in weights if key.endswith("_orig")]
+    pruned = [
+        name
+        for name in names
+        if f"{name}_mask" in weights and not f".{name}_mask".endswith(masks_in_model)
+    ]
+    for name in pruned:
+        with explained(f"The pruning mask of {name} in {path} does not fit", "Save it again."):
+            weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+    if pruned:
+        notify(f"Applied the pruning masks of {len(pruned)} tensor(s): {elide(pruned)}.")
+
+
+def _without_prefix(
+    weights: Mapping[str, Any], expected: Collection[str], path: Path, notify: Notify
+) -> Mapping[str, Any]:
+    """Undo what DataParallel, torch.compile and training wrappers do to the names."""
     matches = Counter(
         key[:start]
         for key in weights
@@ -129,11 +132,11 @@ def _without_prefix(
         if most < len(expected):
             return weights
         raise InputError(
-            f"{path} holds several sets of weights that fit the model, under {elide(best)}. Point "
-            "--model at the class that holds them all, or save one set on its own."
+            f"{path} holds several sets of weights that fit the model, under {elide(best)}. Choose "
+            "one with --weights-key, or point --model at the class that holds them all."
         )
     prefix = best[0]
     notify(f"Removed the prefix '{prefix}' from the weight names.")
     if outside := [key for key in weights if not key.startswith(prefix)]:
         notify(f"Left out {len(outside)} tensor(s) outside '{prefix}': {elide(outside)}.")
-    return {key[len(prefix) :]: value for key, value in weights.items() if key.startswith(prefix)}
+    return weights_under(weights, prefix)

@@ -3,18 +3,20 @@
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
-from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
-from quantize_tool.inputs.messages import elide, explained
-from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.inputs.libraries import DOWNLOAD_FIX, imagenet_names, import_library
+from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.models.source import TRANSFORM_THEIR_INPUT, LoadedModel
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
 
 _DEFAULT_SIDE = 224
+_TIMM_FITS: dict[str, Literal["cover", "stretch", "pad"]] = {"squash": "stretch", "border": "pad"}
 
 
 def example_images(preprocessing: ImagePreprocessing) -> torch.Tensor:
@@ -32,24 +34,38 @@ def load_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> L
         raise _unknown("timm", name, timm.list_models())
     with explained(f"Cannot load timm:{name}", DOWNLOAD_FIX):
         module = timm.create_model(name, **{"pretrained": pretrained, **arguments})
+    return describe_timm(module, arguments, knows_classes=pretrained)
+
+
+def describe_timm(module: Any, arguments: Mapping[str, Any], *, knows_classes: bool) -> LoadedModel:
+    timm = import_library("timm")
     config = timm.data.resolve_model_data_config(module)
-    channels = arguments.get("in_chans", config["input_size"][0])
-    size = arguments.get("img_size") or config["input_size"][1:]
-    height, width = (size, size) if isinstance(size, int) else size
-    preprocessing = ImagePreprocessing(
-        (height, width),
-        _per_channel(config["mean"], channels),
-        _per_channel(config["std"], channels),
-        channels,
-        None if config["crop_mode"] == "squash" else config["crop_pct"],
-        config["interpolation"],
-    )
+    channels, *size = config["input_size"]
+    size = arguments.get("img_size") or size
+    size = [size, size] if isinstance(size, int) else size
+    config["input_size"] = arguments.get("in_chans", channels), *size
+    preprocessing = timm_preprocessing(config)
+    class_names = _timm_class_names(timm, module) if knows_classes else None
     return LoadedModel(
         module,
         example=Batch((example_images(preprocessing),)),
         preprocessing=preprocessing,
-        class_names=_timm_class_names(timm, module) if pretrained else None,
+        class_names=class_names,
     )
+
+
+def timm_preprocessing(config: Mapping[str, Any]) -> ImagePreprocessing:
+    channels, height, width = config["input_size"]
+    mean, std = _per_channel(config["mean"], channels), _per_channel(config["std"], channels)
+    fit = _TIMM_FITS.get(config["crop_mode"], "cover")
+    crop_ratio = None if fit == "stretch" and config["crop_pct"] == 1 else config["crop_pct"]
+    described = ImagePreprocessing(
+        (height, width), mean, std, channels, crop_ratio, config["interpolation"], fit
+    )
+    if channels not in (1, 3):
+        return described
+    create_transform = import_library("timm").data.create_transform
+    return described.done_by(create_transform(**{**config, "mean": mean, "std": std}))
 
 
 def _per_channel(values: Iterable[float], channels: int) -> tuple[float, ...]:
@@ -61,13 +77,13 @@ def _per_channel(values: Iterable[float], channels: int) -> tuple[float, ...]:
 def _timm_class_names(timm: Any, module: Any) -> list[str] | None:
     names = module.pretrained_cfg.get("label_names")
     if not names and (subset := timm.data.infer_imagenet_subset(module)):
-        info = timm.data.ImageNetInfo(subset)
-        # ImageNet's folders are named by WordNet ID, which no reader would recognise alone.
-        names = [f"{id_} {info.label_name_to_description(id_)}" for id_ in info.label_names()]
+        names = imagenet_names(subset)
     return list(names) if names and len(names) == getattr(module, "num_classes", None) else None
 
 
-def load_torchvision(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> LoadedModel:
+def load_torchvision(
+    name: str, arguments: Mapping[str, Any], *, pretrained: bool, notify: Notify
+) -> LoadedModel:
     models = import_library("torchvision").models
     if name.lower() not in models.list_models():
         raise _unknown("torchvision", name, models.list_models())
@@ -75,6 +91,14 @@ def load_torchvision(name: str, arguments: Mapping[str, Any], *, pretrained: boo
     options: dict[str, Any] = {"weights": "DEFAULT" if pretrained else None}
     if "weights_backbone" in inspect.signature(builder).parameters:
         options["weights_backbone"] = None  # Otherwise downloaded, only to be overwritten.
+    if not pretrained and name.lower() in TRANSFORM_THEIR_INPUT:
+        options["init_weights"] = False  # Slow, and about to be overwritten.
+        if "transform_input" not in arguments:
+            options["transform_input"] = True
+            notify(
+                f"Built {name} with transform_input, as weights tuned from torchvision's need. For "
+                "weights trained from scratch, add --model-arg transform_input=false."
+            )
     options.update(arguments)
     with explained(f"Cannot load torchvision:{name}", DOWNLOAD_FIX):
         module = builder(**options)
@@ -86,6 +110,7 @@ def load_torchvision(name: str, arguments: Mapping[str, Any], *, pretrained: boo
         example=Batch((example_images(preprocessing),)) if preprocessing else None,
         preprocessing=preprocessing,
         class_names=list(categories) if categories else None,
+        task_hint=torchvision_task(module),
     )
 
 
@@ -96,9 +121,15 @@ def _torchvision_preprocessing(transform: Any) -> ImagePreprocessing | None:
     resized = transform.resize_size[0]
     side = getattr(transform, "crop_size", [resized])[0]
     mean, std = tuple(transform.mean), tuple(transform.std)
-    return ImagePreprocessing(
+    described = ImagePreprocessing(
         (side, side), mean, std, 3, side / resized, transform.interpolation.value
     )
+    return described.done_by(transform, size_varies=not hasattr(transform, "crop_size"))
+
+
+def torchvision_task(module: nn.Module) -> str | None:
+    is_segmenter = type(module).__module__.startswith("torchvision.models.segmentation.")
+    return "segmentation" if is_segmenter else None
 
 
 def _unknown(library: str, name: str, known: list[str]) -> InputError:

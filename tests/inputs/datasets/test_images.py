@@ -102,3 +102,20 @@ def test_flags_win_over_the_models_config():
 def test_bad_flags(flags):
     with pytest.raises(InputError, match="takes"):
         merge_preprocessing(None, *flags)
+
+
+@pytest.mark.parametrize("name", ["1.png", "1.tif", "1.pgm"])
+def test_16_bit_grey_keeps_every_level(batch_from, notices, name):
+    levels = np.array([[0, 100, 128, 4095]], np.uint16)
+    save(f"flat/{name}", Image.fromarray(levels))
+    assert batch_from("flat").args[0].flatten().tolist() == pytest.approx(levels[0] / 65535)
+    assert "if white is 4095" in " ".join(notices)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("u2", {"tiffinfo": {339: 2}}), ("i4", {}), ("f4", {})]
+)
+def test_pixels_of_unknown_range_are_refused(data_from, dtype, options):
+    save("flat/1.tif", Image.fromarray(GREY.astype(dtype)), **options)
+    with pytest.raises(InputError, match="range the file does not state"):
+        data_from("flat")

@@ -1,71 +1,57 @@
 import pytest
 import torch
 
-from quantize_tool.inputs import conform_labels
+from quantize_tool.inputs import map_labels
+from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import LabelledRows
 from quantize_tool.support.batches import Batch, TensorRows, in_order
 from quantize_tool.support.errors import InputError
 
-CLASSES = torch.tensor([2, 0, 1, 2])
-TARGETS = torch.rand(4, 3)
-MASKS = torch.randint(3, (4, 5, 6))
-
-
-@pytest.fixture(params=["held apart", "random access", "stream"])
-def conformed(request):
-    def conform(labels, output_shape):
-        everything = Batch((torch.zeros(len(labels), 1),), {}, labels)
-        data = {
-            "held apart": LabelledRows(TensorRows(Batch(everything.args)), labels),
-            "random access": TensorRows(everything),
-            "stream": [everything.select(slice(2)), everything.select(slice(2, None))],
-        }[request.param]
-        batches = in_order(conform_labels(data, output_shape, "d.npz"), 3)
-        return torch.cat([batch.labels for batch in batches])
-
-    return conform
+ROWS = Batch((torch.zeros(4, 1),), {}, torch.tensor([5, 6, 7, 8]))
 
 
 @pytest.mark.parametrize(
-    ("labels", "output_shape", "expected"),
+    "data",
     [
-        (CLASSES, (3,), CLASSES),
-        (CLASSES.float()[:, None], (3,), CLASSES),
-        (torch.eye(3)[CLASSES], (3,), CLASSES),
-        (torch.eye(3).long()[CLASSES], (3,), CLASSES),
-        (TARGETS, (3,), TARGETS),
-        (CLASSES, (1,), CLASSES.float()[:, None]),
-        (TARGETS[:, :1], (), TARGETS[:, 0]),
-        (MASKS[:, None].float(), (3, 5, 6), MASKS),
-        (torch.tensor([[1, -100]] * 4), (16, 3), torch.tensor([[1, -100]] * 4)),
+        LabelledRows(TensorRows(Batch(ROWS.args)), ROWS.labels),
+        TensorRows(ROWS),
+        [ROWS.select(slice(2)), ROWS.select(slice(2, None))],
     ],
 )
-def test_labels_take_the_form_that_the_output_implies(conformed, labels, output_shape, expected):
-    torch.testing.assert_close(conformed(labels, output_shape), expected)
+def test_labels_are_converted_with_their_row_numbers(data):
+    converted = map_labels(data, lambda labels, rows: 10 * labels + torch.tensor(rows))
+    labels = torch.cat([batch.labels for batch in in_order(converted, 3)])
+    assert labels.tolist() == [50, 61, 72, 83]
 
 
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (torch.tensor([1, 2, 1, 3]), r"Row 3 of d\.npz has the label 3.*0 to 2\. Subtract 1"),
-        (torch.tensor([0, 1, -1, 0]), "Row 2 .* label -1"),
-        (torch.tensor([0, 1.5, 1, 0]), r"Row 1 .* label 1\.5"),
-        (torch.eye(4), r"shape \(4,\).*shape \(3,\)"),
-    ],
-)
-def test_labels_that_do_not_fit(conformed, labels, message):
-    with pytest.raises(InputError, match=message):
-        conformed(labels, (3,))
-
-
-def test_one_bad_label_among_many_is_found_before_training(data_from):
-    labels = torch.zeros(1000)
-    labels[777] = 9
-    torch.save((torch.zeros(1000, 2), labels), "d.pt")
-    with pytest.raises(InputError, match="Row 777"):
-        conform_labels(data_from("d.pt").data, (3,), "d.pt")
+def test_every_label_of_a_file_is_converted_before_training(data_from):
+    torch.save((torch.zeros(1000, 2), torch.zeros(1000)), "d.pt")
+    seen = []
+    map_labels(data_from("d.pt").data, lambda labels, rows: seen.extend(rows))
+    assert seen == list(range(1000))
 
 
 def test_unlabelled_data_is_left_alone():
-    rows = TensorRows(Batch((TARGETS,)))
-    assert conform_labels(rows, (3,), "d.npz") is rows
+    rows = TensorRows(Batch(ROWS.args))
+    assert map_labels(rows, None) is rows
+
+
+NAMES = [
+    *("n02012849 crane", "n02113186 Cardigan, Cardigan Welsh corgi", "n02963159 cardigan"),
+    *("n03126707 crane", "n03494278 harmonica, mouth organ, harp", "n03495258 harp"),
+]
+
+
+def test_a_class_goes_by_its_own_name_before_anothers_synonym():
+    found = ["harp", "Harp", "cardigan", "Cardigan", "mouth_organ", "n03126707"]
+    assert index_labels(found, NAMES, "set", print)[0].tolist() == [5, 5, 2, 1, 4, 3]
+    with pytest.raises(InputError, match=r"'crane' in set may be class 0 .* or 3"):
+        index_labels(["crane"], NAMES, "set", print)
+
+
+def test_wordnet_ids_for_a_model_that_does_not_know_them():
+    weights = pytest.importorskip("torchvision.models").ResNet18_Weights.DEFAULT
+    found = ["n01440764", "n02102040", "n02979186"]
+    for names, outputs in ((weights.meta["categories"], None), (None, 1000)):
+        assert index_labels(found, names, "set", print, outputs)[0].tolist() == [0, 217, 482]
+    assert index_labels(found, None, "set", print, 3)[0].tolist() == [0, 1, 2]

@@ -1,6 +1,5 @@
 """timm, torchvision and transformers, with tiny random models and no network."""
 
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from quantize_tool.inputs import load_data, options_for
 from quantize_tool.support.errors import InputError
 
 timm = pytest.importorskip("timm")
@@ -29,7 +29,7 @@ def test_timm_as_the_definition(model_from):
 def test_torchvision_as_the_model(model_from):
     loaded = model_from("torchvision:squeezenet1_1", weights=None, num_classes=3)
     assert loaded.stem == "squeezenet1_1" and loaded.module.num_classes == 3
-    assert json.loads(json.dumps(dataclasses.asdict(loaded.preprocessing))) == {
+    assert json.loads(json.dumps(loaded.preprocessing.metadata())) == {
         **{"size": [224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
         **{"channels": 3, "crop_ratio": 0.875, "interpolation": "bilinear"},
     }
@@ -107,13 +107,56 @@ def test_a_config_cannot_name_a_kernel_to_download(model_from, text_model, monke
         model_from("tiny.v1")
 
 
-def test_image_preprocessing_comes_from_the_config(model_from):
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
-    transformers.ResNetForImageClassification(config).save_pretrained("vision")
-    fields = {"size": {"shortest_edge": 32}, "crop_size": 24, "do_center_crop": True}
-    fields |= {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.5, "resample": 3}
-    Path("vision/preprocessor_config.json").write_text(json.dumps(fields))
-    loaded = model_from("vision")
-    expected = ((24, 24), (0.1, 0.2, 0.3), (0.5,), 3, 0.75, "bicubic")
-    assert dataclasses.astuple(loaded.preprocessing) == expected
-    assert loaded.module(*loaded.example.args).logits.shape == (2, 2)
+@pytest.mark.parametrize("pad_token", [None, "[PAD]"])
+def test_padding_uses_the_token_that_the_config_names(model_from, text_model, tokenizer, pad_token):
+    tokenizer.pad_token, tokenizer.eos_token = pad_token, "[UNK]"
+    tokenizer.save_pretrained("tiny.v1")
+    edit_config(pad_token_id=6)
+    loaded = model_from("tiny.v1")
+    padded = loaded.tokenizer(["bad", "very good film"], padding=True, return_tensors="pt")
+    alone = loaded.module(torch.tensor([[3]])).logits
+    torch.testing.assert_close(loaded.module(**padded).logits[:1], alone)
+
+
+@pytest.mark.parametrize("head", ["BartForConditionalGeneration", "BartForSequenceClassification"])
+def test_a_decoder_gets_what_it_would_make_itself(model_from, tokenizer, head):
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 4}
+    sizes = {
+        f"{half}_{key}": size for key, size in sizes.items() for half in ("encoder", "decoder")
+    }
+    config = transformers.BartConfig(vocab_size=7, d_model=4, init_std=1.0, **sizes)
+    getattr(transformers, head)(config).save_pretrained("bart")
+    tokenizer.save_pretrained("bart")
+    Path("d.txt").write_text("very bad good\n")
+    loaded = model_from("bart")
+    rows = load_data("d.txt", options_for(loaded), trust=False, notify=print).data
+    assert rows.take([0]).kwargs["decoder_input_ids"].tolist() == [[2, 5, 3]]
+    for given in (rows.take([0]).kwargs, loaded.example.kwargs):
+        assert torch.equal(loaded.module(**given).logits, loaded.module(given["input_ids"]).logits)
+
+
+@pytest.mark.parametrize(
+    ("fields", "task"),
+    [
+        ({}, "classes"),
+        ({"problem_type": "multi_label_classification"}, "multilabel"),
+        ({"problem_type": "regression"}, "regression"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "language-model"),
+        ({"architectures": ["GPT2Model"]}, None),
+    ],
+)
+def test_the_task_that_a_config_states(model_from, text_model, fields, task):
+    edit_config(**fields)
+    assert model_from("tiny.v1").task_hint == task
+
+
+@pytest.mark.parametrize("form", ["plain", "prefixed", "safetensors"])
+def test_a_model_that_needs_the_versions_of_its_layers(model_from, form):
+    model = torchvision.models.mnasnet0_5(num_classes=2)
+    if form == "safetensors":
+        safetensors.torch.save_file(model.state_dict(), "m.pt")
+    else:
+        saved = torch.nn.DataParallel(model) if form == "prefixed" else model
+        torch.save({"state_dict": saved.state_dict()}, "m.pt")
+    loaded = model_from("m.pt", "torchvision:mnasnet0_5", num_classes=2)
+    torch.testing.assert_close(loaded.module.state_dict(), model.state_dict())

@@ -2,11 +2,26 @@ from pathlib import Path
 
 import pytest
 
+from quantize_tool.inputs import DataOptions, load_data
+from quantize_tool.inputs.tables import text_files
 from quantize_tool.support.errors import InputError
 
 CLEAN = "a,b,label\n1.5,-2,0\n0.25,1000,1\n3,4.5,1\n"
 ROWS = CLEAN.partition("\n")[2]
 X, Y = [[1.5, -2], [0.25, 1000], [3, 4.5]], [0, 1, 1]
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["one chunk", "many chunks"])
+def chunks(request, monkeypatch):
+    """The first chunk must show the table's form. After it, each line is a chunk of its own."""
+    whole = text_files.TextFile.chunks
+
+    def in_small_parts(file):
+        lines = "".join(whole(file)).splitlines(keepends=True)
+        yield from ["".join(lines[:8]), *lines[8:]]
+
+    if request.param:
+        monkeypatch.setattr(text_files.TextFile, "chunks", in_small_parts)
 
 
 def written(content, name="d.csv"):
@@ -42,6 +57,9 @@ def written(content, name="d.csv"):
         CLEAN + "Total,1002.5,2\n",
         ",a,b,label\n0,1.5,-2,0\n1,0.25,1000,1\n2,3,4.5,1\n",
         "0,1,2\n" + ROWS,
+        CLEAN.replace("1000,1", "1000,1,"),
+        CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
+        CLEAN.replace("1000", ' "1000" ').replace("\n3", "\n  \n3"),
         "Label,a,b\n0,1.5,-2\n1,0.25,1000\n1,3,4.5\n",
         "kind,a,b\ncat,1.5,-2\ndog,0.25,1000\nDog.,3,4.5\n",
     ],
@@ -52,7 +70,7 @@ def test_ordinary_forms_read_like_the_clean_file(batch_from, content):
 
 
 def test_what_is_skipped_or_guessed_is_announced(data_from, notices):
-    data_from(written("Title\n\na;b;c\n1,5;2;0\n3;4;1\n"))
+    data_from(written("Title\n\na;b;c\n1,5;2;0\n\n3;4;1\n"))
     for notice in ("1 blank", "1 title", "line 3 is the header", "'c' as the label", "decimal"):
         assert notice in " ".join(notices)
 
@@ -85,12 +103,12 @@ def test_choosing_the_label(batch_from, content, options, width, labels):
         (CLEAN.replace("4.5", '"4,5"'), {}, "decimal mark differs"),
         ("a;label\n1,234;0\n5,678;1\n", {}, "'1,234', where the comma may mark"),
         (CLEAN.replace("1000,", ""), {}, "Line 3 .* 2 cell"),
-        ("1,2\n" + ROWS, {}, "Line 1 .* column 3, has no"),
+        ("1,2\n" + ROWS, {}, "Line 1 .* 2 cell"),
         (CLEAN.replace("1000", '"1000'), {}, "line 3"),
         ("a,b,label\n", {}, "no rows"),
         ("\n\n", {}, "no rows"),
         ("a,b\n\0\0", {}, "not plain text"),
-        ("text,label\ngood,1\nbad,0\n", {}, "tokenizer"),
+        ("text,label\ngood,1\nbad,0\n", {}, "a model with a tokenizer"),
         (CLEAN, {"label_column": "price"}, "--label-column price matches nothing"),
         (CLEAN, {"sample_shape": (5,)}, "2 input column.* takes 5"),
         ("".join(f"{n % 2},{n}.5,0\n" for n in range(12)), {}, "Cannot tell which column"),
@@ -101,42 +119,63 @@ def test_bad_tables(data_from, content, options, message):
         data_from(written(content), **options)
 
 
+LONG = "a;b;label\n" + "1;2;0\n" * 20
+
+
+def test_a_decimal_comma_far_down_holds_for_the_rows_above(batch_from):
+    batch = batch_from(written(LONG.replace("1;", "1.000;", 1) + "0,5;2;1\n"))
+    assert batch.args[0][[0, 1, -1], 0].tolist() == [1000, 1, 0.5]
+
+
+def test_a_column_that_starts_empty_is_not_dropped(data_from):
+    with pytest.raises(InputError, match=r"Line 2 .* column 'b', has no usable value"):
+        data_from(written(LONG.replace(";2;", ";;") + "1;2;0\n"))
+
+
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("row", "message"),
+    [("1;x;0", "Line 26 .* 'x'"), ("1;0", "Line 26 .* 2 cell"), ('1;"2;0\n1;2;0', "line 26")],
+)
+def test_lines_are_counted_through_blank_rows_and_broken_cells(data_from, row, message):
+    with pytest.raises(InputError, match=message):
+        data_from(written(LONG + '\n1;2;"0\n\n"\n' + row))
+
+
+def test_the_numbers_that_pandas_writes_as_a_header(batch_from):
+    assert batch_from(written("0,1,2\n5,0,1\n6,3,0\n")).labels.tolist() == [1, 0]
+    assert batch_from(written("0,1,2\n3,4,5\n6,7,8\n")).labels.tolist() == [2, 5, 8]
+
+
+def test_a_header_with_a_name_too_few_is_not_shifted(data_from):
+    with pytest.raises(InputError, match=r"Line 1 .* 2 cell"):
+        data_from(written("label,a\n" + ROWS))
+
+
+@pytest.mark.parametrize(
+    ("content", "inputs", "labels"),
     [
-        ("d.tsv", '" very good film\t1\nbad "\t0\n'),
-        ("d.tsv", '""" very good film"\t1\n"bad """\t0\n'),
-        ("d.tsv", '""" very good film";1\n"bad """;0\n'),
-        ("d.csv", 'id,Sentiment,text\n7,POS,""" very\ngood film"\n8,neg,"bad """\n'),
+        ("x,y,kind\n1,2,0\n3,4,1\n", [1, 2], [0, 1]),
+        ("kind,x,y\ncat,1,2\ndog,3,4\n", [1, 2], [0, 1]),
+        ("w,x,y\n1,2,0\n3,4,1\n", [1, 2], [0, 1]),
     ],
 )
-def test_text_is_tokenised_and_padded_for_each_batch(data_from, tokenizer, name, content):
-    rows = data_from(written(content, name), tokenizer=tokenizer, class_names=["neg", "pos"]).data
-    batch = rows.take([0, 1])
-    assert batch.kwargs["input_ids"].tolist() == [[6, 5, 2, 4], [3, 6, 0, 0]]
-    assert batch.kwargs["attention_mask"].tolist() == [[1, 1, 1, 1], [1, 1, 0, 0]]
-    assert batch.labels.tolist() == [1, 0]
-    assert rows.take([1]).kwargs["input_ids"].tolist() == [[3, 6]]
+def test_y_is_a_coordinate_or_the_label(batch_from, content, inputs, labels):
+    batch = batch_from(written(content), features=2)
+    assert (batch.args[0][0].tolist(), batch.labels.tolist()) == (inputs, labels)
 
 
-def test_lines_of_prose_are_unlabelled_and_cut_to_length(batch_from, tokenizer):
-    name = written("good , good film\nbad film\nvery , very , bad\n", "d.txt")
-    batch = batch_from(name, tokenizer=tokenizer, max_length=2)
-    assert batch.kwargs["input_ids"].tolist() == [[2, 1], [3, 4], [5, 1]] and batch.labels is None
+def test_remarks_are_left_out_if_the_numbers_are_all_the_model_takes(batch_from):
+    batch = batch_from(written("a,remarks,b,label\n1,checked,2,0\n3,,4,1\n"), features=2)
+    assert batch.args[0].tolist() == [[1, 2], [3, 4]]
 
 
-def test_a_pair_of_texts(batch_from, tokenizer):
-    name = written("premise,hypothesis,label\ngood,bad film,1\n")
-    assert batch_from(name, tokenizer=tokenizer).kwargs["input_ids"].tolist() == [[2, 3, 4]]
+def test_several_label_columns(batch_from):
+    batch = batch_from(written(CLEAN), label_column="label,1")
+    assert batch.labels.tolist() == [[0, 1.5], [1, 0.25], [1, 3]]
 
 
-def test_the_label_is_not_guessed_among_several(data_from, batch_from, tokenizer):
-    name = written("body,stars,year\ngood film,4,2001\nbad film,1,2002\n")
-    with pytest.raises(InputError, match="--label-column"):
-        data_from(name, tokenizer=tokenizer)
-    assert batch_from(name, tokenizer=tokenizer, label_column="stars").labels.tolist() == [4, 1]
-
-
-def test_a_first_sentence_without_its_label_is_not_taken_for_a_title(data_from, tokenizer):
-    with pytest.raises(InputError, match=r"Line 1 .* no usable value"):
-        data_from(written("good film\t\nbad film\t0\nvery good\t1\n", "d.tsv"), tokenizer=tokenizer)
+def test_a_second_table_is_read_in_the_first_ones_order(data_from):
+    options = DataOptions().after(data_from(written(CLEAN)))
+    name = written("label,note,B,a\n1,x,2,3\n", "test.csv")
+    batch = load_data(name, options, trust=False, notify=print).data.take([0])
+    assert (batch.args[0].tolist(), batch.labels.tolist()) == ([[3, 2]], [1])

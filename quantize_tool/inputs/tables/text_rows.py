@@ -1,9 +1,36 @@
 """Rows of text, tokenised a batch at a time by the model's own tokenizer."""
 
+import unicodedata
 from collections.abc import Sequence
+from typing import overload
+
+import pyarrow as pa
 
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.support.batches import Batch, Rows
+
+
+class Texts(Sequence[str]):
+    """Columns of text in turns, row by row. They stay in Arrow's form, which is far smaller."""
+
+    def __init__(self, *columns: pa.ChunkedArray) -> None:
+        self._columns = columns
+
+    def __len__(self) -> int:
+        return sum(map(len, self._columns))
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        row, column = divmod(int(index), len(self._columns))
+        # macOS stores an accent apart from its letter, and web pages leave no-break spaces. A
+        # tokenizer would take both for other text.
+        text = unicodedata.normalize("NFC", self._columns[column][row].as_py())
+        return text.replace("\u00a0", " ")
 
 
 class TextRows(Rows):
@@ -36,3 +63,7 @@ class TextRows(Rows):
         if self._decoder_inputs:
             inputs["decoder_input_ids"] = self._decoder_inputs(inputs["input_ids"])
         return Batch((), inputs)
+
+
+def rows_of_texts(texts: list[str], options: DataOptions) -> TextRows:
+    return TextRows([Texts(pa.chunked_array([texts], pa.large_string()))], options)

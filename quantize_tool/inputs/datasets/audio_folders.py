@@ -1,0 +1,188 @@
+"""A folder of recordings, alone or with target recordings. soundfile decodes them as needed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantize_tool.inputs.datasets.arrays import check_finite, widened
+from quantize_tool.inputs.datasets.folders import Samples
+from quantize_tool.inputs.datasets.labels import PairedRows
+from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData
+from quantize_tool.inputs.libraries import import_library
+from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.support.batches import Batch, Rows
+from quantize_tool.support.errors import InputError
+
+AUDIO_SUFFIXES = (".wav", ".flac")
+_LONGEST_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class _Clip:
+    path: Path
+    sample_rate: int
+    channels: int
+    samples: int
+
+
+def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) -> LoadedData:
+    clips, targets = ([*map(_read_header, paths)] for paths in (samples.paths, samples.answers))
+    rate = _one_sample_rate([*clips, *targets], samples.folder, options)
+    shape = _row_shape(clips, rate, options)
+    channels, length = (1, *shape)[-2:]
+    for clip in (*clips, *targets):
+        if channels > 1 and clip.channels not in (1, channels):
+            raise InputError(
+                f"{clip.path} has {clip.channels} channels, but the model takes {channels}. "
+                "Convert it, or correct --input-shape."
+            )
+    changes = {
+        "padded with silence": sum(clip.samples < length for clip in clips),
+        "cut": sum(clip.samples > length for clip in clips),
+        f"mixed to {channels} channel(s)": sum(clip.channels != channels for clip in clips),
+    }
+    notify(
+        f"{samples.folder}: {len(clips)} clips at {rate} Hz are read as rows of shape {shape}"
+        + "".join(f", {count} {change}" for change, count in changes.items() if count)
+        + ". --input-shape sets the length."
+    )
+    extractor, audio = options.feature_extractor, AudioFormat(rate, length)
+    waveforms = _Waveforms(samples.paths, shape)
+    rows = waveforms if extractor is None else _Features(waveforms, audio, options)
+    if not targets:
+        return LoadedData(rows, audio=audio)
+    for clip, target in zip(clips, targets, strict=True):
+        if clip.samples != target.samples:
+            raise InputError(
+                f"{target.path} has {target.samples} samples but its input {clip.path} has "
+                f"{clip.samples}. Cut each pair to one length."
+            )
+    paired = PairedRows(rows, _Waveforms(samples.answers, shape).stacked)
+    return LoadedData(paired, audio=audio, task_hint="regression")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    soundfile = import_library("soundfile", "Reading audio")
+    with (
+        explained(f"Cannot read the recording {path}", "Remove or replace it."),
+        path.open("rb") as file,
+        soundfile.SoundFile(file) as sound,
+    ):
+        yield sound
+
+
+def _read_header(path: Path) -> _Clip:
+    with _opened(path) as sound:
+        if not sound.frames:
+            raise InputError(f"{path} holds no sound. Remove or replace it.")
+        return _Clip(path, sound.samplerate, sound.channels, sound.frames)
+
+
+def _one_sample_rate(clips: list[_Clip], folder: Path, options: DataOptions) -> int:
+    counts = Counter(clip.sample_rate for clip in clips)
+    rate = counts.most_common(1)[0][0]
+    if odd := next((clip for clip in clips if clip.sample_rate != rate), None):
+        raise InputError(
+            f"The sample rates in {folder} are mixed: {odd.path} is at {odd.sample_rate} Hz, but "
+            f"{counts[rate]} of the {len(clips)} recordings are at {rate} Hz. Resample them all "
+            "to the rate that the model was trained at."
+        )
+    required = {
+        "the model takes": getattr(options.feature_extractor, "sampling_rate", None),
+        "the other data is at": options.audio and options.audio.sample_rate,
+    }
+    for whose, wanted in required.items():
+        if wanted and wanted != rate:
+            raise InputError(
+                f"The sample rate in {folder} is {rate} Hz, but {whose} {wanted} Hz. Resample the "
+                "recordings."
+            )
+    return rate
+
+
+def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int, ...]:
+    """(samples,) or (channels, samples), whichever the model runs on."""
+    stated, longest = options.sample_shape, max(clip.samples for clip in clips)
+    length = options.audio.samples if options.audio else min(longest, _LONGEST_SECONDS * rate)
+    if options.feature_extractor is not None:
+        return stated if stated and len(stated) == 1 else (length,)
+    if stated and len(stated) > 2:
+        raise InputError(
+            f"--input-shape gives rows of shape {stated}, but a recording is (samples,) or "
+            "(channels, samples). Compute the features in the model, or in a Dataset."
+        )
+    if stated or options.accepts is None:
+        return stated or (length,)
+    # Only a model that has layers for several channels gets more than one.
+    stored = max(clip.channels for clip in clips)
+    several = [(options.channels,)] if options.channels and 1 < options.channels <= 2 else []
+    for samples in dict.fromkeys(filter(None, (length, rate, options.features))):
+        for axes in dict.fromkeys([*several, (), (1,), (stored,)]):
+            # With this many rows, they cannot pass for the channels of one unbatched row.
+            if options.accepts(torch.zeros(max(stored, 2) + 1, *axes, samples)):
+                return (*axes, samples)
+    raise InputError(
+        f"The model does not run on waveforms of {length} or {rate} samples. Give their shape, as "
+        "in --input-shape 1,1,16000. If it takes a spectrogram, compute that in a Dataset."
+    )
+
+
+@dataclass
+class _Waveforms(Rows):
+    paths: Sequence[Path]
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        return Batch((self.stacked(indices),))
+
+    def stacked(self, indices: Sequence[int]) -> Tensor:
+        clips = map(self.unpadded, indices)
+        padded = [functional.pad(clip, (0, self.shape[-1] - clip.shape[-1])) for clip in clips]
+        return torch.stack(padded).reshape(len(indices), *self.shape)
+
+    def unpadded(self, index: int) -> Tensor:
+        """(channels, samples), in -1..1."""
+        channels, length = (1, *self.shape)[-2:]
+        with _opened(self.paths[index]) as sound:
+            clip = torch.from_numpy(sound.read(length, dtype="float32", always_2d=True))
+        check_finite(clip, str(self.paths[index]))
+        return clip.T if clip.shape[1] == channels else clip.mean(1).expand(channels, -1)
+
+
+class _Features(Rows):
+    """Waveforms as a Hugging Face model's own feature extractor prepares them."""
+
+    def __init__(self, waveforms: _Waveforms, audio: AudioFormat, options: DataOptions) -> None:
+        if "decoder_input_ids" in options.input_names:
+            raise InputError(
+                "This model also takes the tokens of each transcript, which a folder of recordings "
+                "lacks. Give its inputs from a Dataset with --data FILE.py:NAME."
+            )
+        self._waveforms, self._audio, self._options = waveforms, audio, options
+
+    def __len__(self) -> int:
+        return len(self._waveforms)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        extractor: Any = self._options.feature_extractor
+        if "input_values" in extractor.model_input_names:  # It normalises each clip, then pads.
+            clips = [self._waveforms.unpadded(index)[0].numpy() for index in indices]
+            padding = {"padding": "max_length", "max_length": self._audio.samples}
+        else:
+            clips, padding = list(self._waveforms.stacked(indices).numpy()), {}
+        found = extractor(
+            clips, sampling_rate=self._audio.sample_rate, return_tensors="pt", **padding
+        )
+        names = [name for name in self._options.input_names if name in found]
+        return Batch((), {name: widened(found[name]) for name in names})

@@ -1,0 +1,43 @@
+"""A model that a caller of the library has in memory, read as the same one in a file would be."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.hugging_face import describe_hugging_face
+from quantize_tool.inputs.models.sentence_transformers import head_of
+from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvision_task
+from quantize_tool.support.wrappers import unwrapped
+
+
+def loaded_from(module: nn.Module, notify: Notify = lambda _: None) -> LoadedModel:
+    """The caller's module is not changed, so it keeps its device, its type and its mode."""
+    model: Any = unwrapped(module)
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
+    if ("sentence_transformers", "SentenceTransformer") in bases:
+        loaded = describe_hugging_face(_sharing_tensors(model[0].auto_model), notify)
+        head = head_of(model)
+        return replace(loaded, tokenizer=model.tokenizer, sentence_head=head, task_hint="embedding")
+    if ("transformers", "PreTrainedModel") in bases:
+        return describe_hugging_face(_sharing_tensors(model), notify)
+    if isinstance(getattr(model, "pretrained_cfg", None), dict):
+        built_for = {
+            "in_chans": next(
+                (each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d)), 3
+            ),
+            "img_size": getattr(getattr(model, "patch_embed", None), "img_size", None),
+        }
+        return describe_timm(model, built_for, knows_classes=True)
+    return LoadedModel(model, task_hint=torchvision_task(model))
+
+
+def _sharing_tensors(module: nn.Module) -> nn.Module:
+    """A copy whose config can be changed, at no cost in memory."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
+    for weight in module.parameters():
+        shared[id(weight)] = nn.Parameter(weight.detach(), weight.requires_grad)
+    return copy.deepcopy(module, shared)

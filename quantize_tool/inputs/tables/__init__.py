@@ -1,0 +1,1 @@
+"""Tables and text files, read by pyarrow a block at a time."""
