@@ -63,7 +63,7 @@ def find_batch_axes(feed: Feed, run: Forward) -> tuple[dict[str, int], list[int 
             try:
                 results = _with_one_more_row(feed, axes, run)
             except Exception as error:  # The model does not take this guess.
-                failure = failure or place_of(error)
+                failure = failure or error
                 continue
             workable.append((axes, [_grown_axis(*pair) for pair in results]))
             if any(_repeats_first_row(*pair) for pair in results):
@@ -71,10 +71,10 @@ def find_batch_axes(feed: Feed, run: Forward) -> tuple[dict[str, int], list[int 
     if workable:
         return min(workable, key=lambda found: 0 not in found[1] or 1 in found[0].values())
     raise InputError(
-        f"The model runs only at the example's batch size{failure or ''}. Put the batch on the "
+        f"The model runs only at the example's batch size{place_of(failure)}. Put the batch on the "
         "first or second axis of its inputs, and take its size from x.shape instead of writing it "
         "into forward. Save an exported program with a dynamic batch."
-    )
+    ) from failure
 
 
 def axes_for_rows(rows: Feed, run: Forward) -> dict[str, int]:

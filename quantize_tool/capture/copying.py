@@ -29,7 +29,7 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
     memo: dict[int, Any] = {id(dtype): torch.float32 for dtype in widened} | dict(tensors or {})
     functions = [value for value in held.values() if isinstance(value, FunctionType)]
     for key, value in held.items():
-        if isinstance(value, Tensor) and key not in memo:
+        if isinstance(value, Tensor) and key not in memo and _needs_own_copy(value, widened):
             memo[key] = _copied_tensor(value, widened)
         elif not is_copyable(value):
             memo[key] = value
@@ -51,6 +51,13 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
     for module in copied.modules():
         _finish_lazy(module)
     return copied
+
+
+def _needs_own_copy(tensor: Tensor, widened: frozenset[torch.dtype]) -> bool:
+    """Where deepcopy would take too much memory, keep an unusable kind of tensor, or refuse."""
+    if isinstance(tensor, nn.Parameter) or is_lazy(tensor):
+        return True
+    return tensor.dtype in widened or tensor.is_inference() or not tensor.is_leaf
 
 
 def _copied_tensor(tensor: Tensor, widened: frozenset[torch.dtype]) -> Tensor:

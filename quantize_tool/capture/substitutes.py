@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from quantize_tool.capture import packed_sequences
 
+aten = torch.ops.aten
 _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16, Tensor.double: torch.float64}
 
 
@@ -52,6 +53,29 @@ def embedding_bag(
     if mode == "max":
         return torch.where(counts[:, None] > 0, total, 0.0)
     return total / counts[:, None].clamp(min=1) if mode == "mean" else total
+
+
+def _program_embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    *others: Any,
+) -> tuple[Tensor, None, None, None]:
+    """The operator that an exported program calls. Only its backward pass reads other results."""
+    name = ("sum", "mean", "max")[mode]
+    bags = embedding_bag(indices, weight, offsets, None, 2, scale_grad_by_freq, name, *others)
+    return bags, None, None, None
+
+
+def grouped_mm(
+    rows: Tensor, experts: Tensor, offs: Tensor, bias: None = None, out_dtype: Any = None
+) -> Tensor:
+    """Rows sorted by expert, each times its own expert's matrix. Every expert is computed."""
+    owner = (torch.arange(rows.shape[0], device=rows.device)[:, None] >= offs[:-1]).sum(1)
+    products = torch.einsum("si,eio->seo", rows, experts)
+    return products.gather(1, owner[:, None, None].expand(-1, 1, experts.shape[2]))[:, 0]
 
 
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
@@ -106,9 +130,19 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     functional.embedding_bag: embedding_bag,
     torch.istft: istft,
     Tensor.istft: istft,
+    aten.istft.default: istft,
+    aten.embedding_bag.default: _program_embedding_bag,
+    aten.embedding_bag.padding_idx: _program_embedding_bag,
     torch._pack_padded_sequence: packed_sequences.pack,
     torch._pad_packed_sequence: packed_sequences.unpack,
 }
+#: By name, as transformers defines one of them only when it is imported.
+_GROUPED_PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+
+
+def _substitute_for(function: Any) -> Callable[..., Any] | None:
+    is_grouped = getattr(function, "__name__", "") in _GROUPED_PRODUCTS
+    return grouped_mm if is_grouped else _SUBSTITUTES.get(function)
 
 
 class Substitutes(TorchFunctionMode):
@@ -116,7 +150,7 @@ class Substitutes(TorchFunctionMode):
 
     def __init__(self, widened: frozenset[torch.dtype], active: bool = True) -> None:
         super().__init__()
-        self._widened, self._substitutes = widened, _SUBSTITUTES if active else {}
+        self._widened, self._active = widened, active
         #: The name of the first function replaced, and the calls that led to it from the model.
         self.first_use: tuple[str, list[traceback.FrameSummary]] | None = None
         self._depth = len(list(traceback.walk_stack(None)))
@@ -130,6 +164,7 @@ class Substitutes(TorchFunctionMode):
         if self._widened:
             func = Tensor.float if _CASTS.get(func) in self._widened else func
             args, kwargs = map(self._wide, args), {k: self._wide(v) for k, v in kwargs.items()}
-        if func in self._substitutes and self.first_use is None:
+        substitute = _substitute_for(func) if self._active else None
+        if substitute and self.first_use is None:
             self.first_use = func.__name__.lstrip("_"), traceback.extract_stack()[self._depth + 1 :]
-        return self._substitutes.get(func, func)(*args, **kwargs)
+        return (substitute or func)(*args, **kwargs)

@@ -1,12 +1,15 @@
 """Translate a lowered graph's standard operators with the PyTorch exporter."""
 
+import difflib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from quantize_tool.capture.nodes import op_name, source_line
 from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.capture.tracing import FreeAxes, dynamic_shapes, quiet_export
 from quantize_tool.formats.layers import OPSET
@@ -45,6 +48,16 @@ def _name_batch(model: ir.Model, batch_axes: Sequence[int | None]) -> None:
             value.shape = ir.Shape(["batch" if size in symbols else size for size in value.shape])
 
 
+def _place_of(message: str, module: nn.Module) -> str:
+    """The user's line for an operator that the message names, perhaps as one of its steps."""
+    named = re.search(r"op='\w+\.(\w+)'", message)
+    if named is None or not isinstance(module, fx.GraphModule):
+        return ""
+    nodes = {op_name(node): node for node in reversed(module.graph.nodes)}
+    close = difflib.get_close_matches(named[1], nodes, 1, cutoff=0.7)
+    return f" ({close[0]}{source_line(nodes[close[0]])})" if close else ""
+
+
 def translate(lowered: Lowered, feed: Feed, free: FreeAxes) -> ir.Model:
     tensors = tuple(_exportable(tensor, free[name]) for name, tensor in feed.items())
     try:
@@ -59,8 +72,8 @@ def translate(lowered: Lowered, feed: Feed, free: FreeAxes) -> ir.Model:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise InputError(
-            f"The model cannot be written as ONNX: {first_line(cause)} "
-            "Replace that operator with ones that torch.onnx supports."
+            f"The model cannot be written as ONNX{_place_of(str(cause), lowered.module)}: "
+            f"{first_line(cause)} Replace that operator with ones that torch.onnx supports."
         ) from error
     assert exported is not None
     _name_batch(exported.model, [lowered.batch_axes.get(name) for name in feed])

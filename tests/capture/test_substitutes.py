@@ -90,6 +90,24 @@ def test_an_enhancer_takes_any_length(path):
     torch.testing.assert_close(file_outputs(path, other), call(converted, other), atol=1e-3, rtol=0)
 
 
+def test_a_programs_bags_are_substituted_too():
+    bags, example = nn.EmbeddingBag(6, 5, padding_idx=1), (TOKENS, torch.tensor([0, 3, 3]))
+    free = [{0: torch.export.Dim.DYNAMIC}] * 2
+    converted = qt.convert(
+        torch.export.export(bags, example, dynamic_shapes=free).module(), example
+    )
+    assert quantized_layers(converted) == {"weight"}
+    torch.testing.assert_close(float_outputs(converted, example), [bags(*example)])
+
+
+def test_grouped_mm():
+    rows, experts, ends = torch.randn(7, 4), torch.randn(4, 4, 8), torch.tensor([2, 2, 6, 7])
+    expected = torch.cat(
+        [x @ w for x, w in zip(rows.tensor_split(ends[:-1]), experts, strict=True)]
+    )
+    torch.testing.assert_close(substitutes.grouped_mm(rows, experts, ends), expected)
+
+
 def packing(m, x, lengths):
     packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
     packed, (hidden, cell) = m.lstm(packed)
