@@ -5,7 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantize_tool.formats.layers import OPSET, STANDARD_DOMAIN, PackedLayer
+from quantize_tool.formats.layers import KERNEL_DOMAIN, OPSET, STANDARD_DOMAIN, PackedLayer
+from quantize_tool.formats.levels import INPUT_LEVELS, Quantizer
 from quantize_tool.formats.packing import pack
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.targets.functions import IR_VERSION
@@ -30,7 +31,7 @@ def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fie
         )
         chosen["thresholds"] = np.sort(rng.normal(0, 0.5, shape).astype(np.float32), axis=0)
         chosen["input_scale"] = np.array(0.7, np.float32)
-    elif input_kind == "int8" and kind != "Linear":
+    elif input_kind == "int6" or (input_kind == "int8" and kind != "Linear"):
         chosen["input_scale"] = np.array(0.02, np.float32)
     packed = pack(codes.astype(np.int8), encoding)
     fields = chosen | fields
@@ -39,17 +40,29 @@ def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fie
     )
 
 
+def random_quantizer(kind, channels, zero_point=0):
+    if kind in ("int8", "int6"):
+        return Quantizer(kind, zero_point, np.array(0.3, np.float32))
+    edges = np.random.default_rng(1).normal(size=(len(INPUT_LEVELS[kind]) - 1, channels))
+    return Quantizer(kind, zero_point, thresholds=np.sort(edges.astype(np.float32), axis=0))
+
+
 def single_layer_model(layer, domain=STANDARD_DOMAIN):
     """A ModelProto with the inputs `x` and, if the layer has one, `residual`."""
     shape = ir.Shape([None] * len(layer.weight_shape))
     x_type = ir.DataType.INT64 if layer.kind == "Embedding" else ir.DataType.FLOAT
+    x_type = ir.DataType.UINT8 if layer.takes_levels else x_type
     x = ir.val("x", x_type, shape if layer.kind != "Linear" else None)
     residual = ir.val("residual", ir.DataType.FLOAT) if layer.has_residual else None
     inputs = [x, residual] if residual else [x]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
-    node = NodeWriter(model).node(layer, domain, x, residual)
-    node.outputs[0].name, node.outputs[0].dtype = "y", ir.DataType.FLOAT
+    node = NodeWriter(model).node(
+        layer, KERNEL_DOMAIN if layer.takes_levels else domain, x, residual
+    )
+    outputs = [("y", ir.DataType.FLOAT)] * layer.gives_floats + [("levels", ir.DataType.UINT8)]
+    for value, (name, dtype) in zip(node.outputs, outputs, strict=False):
+        value.name, value.dtype = name, dtype
     graph.append(node)
-    graph.outputs.append(node.outputs[0])
+    graph.outputs.extend(node.outputs)
     return ir.to_proto(model)

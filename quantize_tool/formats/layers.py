@@ -1,12 +1,21 @@
 """A quantized layer as plain arrays: what one node of an exported file holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantize_tool.formats.levels import (
+    INPUT_LEVELS,
+    LEVELS_VERSION,
+    Attributes,
+    Pooling,
+    Quantizer,
+)
+from quantize_tool.formats.levels import Floats as Floats
+from quantize_tool.formats.levels import InputKind as InputKind
 from quantize_tool.formats.packing import unpack
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
 
@@ -23,6 +32,7 @@ STANDARD_DOMAIN = "quantize_tool.standard"
 #: Ends the name of an Identity node in front of an input quantizer that has no node of its own.
 TAP_SUFFIX = "#input"
 #: A node's inputs by position. One that a layer does not have is the empty name.
+#: A layer that gives levels has one more, the scale or the thresholds of their quantizer.
 NODE_INPUTS = (
     "x",
     "packed",
@@ -35,9 +45,7 @@ NODE_INPUTS = (
 )
 
 LayerKind = Literal["Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding", "Weight"]
-InputKind = Literal["float", "int8", "ternary", "binary"]
-Activation = Literal["none", "relu", "relu6", "gelu"]
-Floats = NDArray[np.float32]
+Activation = Literal["none", "relu", "relu6", "gelu", "silu", "hardswish"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +70,12 @@ class PackedLayer:
     pads: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
     group: int = 1
+    #: Its input is already levels, and its tensors have their channels last. Only then can it pool,
+    #: or give levels as well as floats or in their place.
+    takes_levels: bool = False
+    pooling: Pooling | None = None
+    gives_floats: bool = True
+    output: Quantizer | None = None
 
     @property
     def format(self) -> WeightFormat:
@@ -69,15 +83,47 @@ class PackedLayer:
 
     @property
     def version(self) -> int:
-        return self.format.version
+        return (
+            LEVELS_VERSION
+            if self.takes_levels or self.input_kind == "int6"
+            else self.format.version
+        )
+
+    @property
+    def input_quantizer(self) -> Quantizer:
+        return Quantizer(self.input_kind, self.zero_point, self.input_scale, self.thresholds)
+
+    def alone(self) -> "PackedLayer":
+        """The layer from floats to floats, without what the passes over the graph fused in."""
+        activation = "none" if self.activation in ("silu", "hardswish") else self.activation
+        return replace(
+            self,
+            activation=activation,
+            takes_levels=False,
+            pooling=None,
+            gives_floats=True,
+            output=None,
+        )
 
     @property
     def op_type(self) -> str:
         """ONNX functions cannot branch on attributes, so each variant has its own name."""
         if self.kind in ("Embedding", "Weight"):
             return f"{self.kind}_{self.encoding}"
-        suffix = "_add" if self.has_residual else ""
-        return f"{self.kind}_{self.encoding}_{self.input_kind}_{self.activation}{suffix}"
+        source = "levels" if self.takes_levels else self.input_kind
+        words: list[str] = [self.kind, self.encoding, source, self.activation]
+        words += ["add"] * self.has_residual + ["pool"] * bool(self.pooling)
+        words += ["float"] * (self.takes_levels and self.gives_floats)
+        return "_".join([*words, self.output.rule] if self.output else words)
+
+    @property
+    def signature(self) -> str:
+        """What the layer takes and gives."""
+        if not self.takes_levels:
+            return "FloatsToFloats"
+        return (
+            f"LevelsTo{'Floats' if not self.output else 'Both' if self.gives_floats else 'Levels'}"
+        )
 
     @property
     def codes(self) -> NDArray[np.int8]:
@@ -90,8 +136,8 @@ class PackedLayer:
         arrays = {name: getattr(self, name) for name in NODE_INPUTS[1:-1]}
         return {name: array for name, array in arrays.items() if array is not None}
 
-    def attributes(self) -> dict[str, int | tuple[int, ...]]:
-        found: dict[str, int | tuple[int, ...]] = {
+    def attributes(self) -> Attributes:
+        found: Attributes = {
             "format_version": self.version,
             "weight_shape": self.weight_shape,
         }
@@ -100,4 +146,8 @@ class PackedLayer:
         if self.kind.startswith("Conv"):
             found |= {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
             found["group"] = self.group
+        if self.takes_levels:
+            found["input_levels"] = len(INPUT_LEVELS[self.input_kind])
+        for ending in (self.pooling, self.output):
+            found |= ending.attributes() if ending else {}
         return found

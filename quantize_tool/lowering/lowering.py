@@ -118,7 +118,10 @@ class _Lowering:
             return self.graph.call_function(recurrent.recurrent_layers, (op_name(node), named))
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._copy_of)
         assert callable(node.target)
-        return self.graph.call_function(node.target, args, dict(kwargs))
+        copy = self.graph.call_function(node.target, args, dict(kwargs))
+        # So that an operator that cannot be written is refused with the user's line.
+        copy.meta["stack_trace"] = node.meta.get("stack_trace")
+        return copy
 
     def _bare_weight(self, name: str) -> fx.Node:
         site, index = self.quantization.capture.sites[name], self.freezer.add_bare_weight(name)

@@ -20,6 +20,7 @@ from quantize_tool.formats.layers import (
     LayerKind,
     PackedLayer,
 )
+from quantize_tool.formats.levels import INPUT_LEVELS, Pooling, Quantizer, kind_with
 from quantize_tool.formats.packing import check_bytes
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.runtime.library import find_library
@@ -29,7 +30,7 @@ from quantize_tool.support.errors import InputError, first_line
 _OP_TYPE_FIELDS = {
     "kind": get_args(LayerKind),
     "encoding": tuple(WEIGHT_FORMATS),
-    "input_kind": get_args(InputKind),
+    "input_kind": (*get_args(InputKind), "levels"),
     "activation": get_args(Activation),
 }
 _ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
@@ -49,7 +50,7 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise InputError(f"{path} holds no ONNX graph. Export it again.")
     own = (KERNEL_DOMAIN, STANDARD_DOMAIN)
     versions = [opset.version for opset in model.opset_import if opset.domain in own]
-    versions += [a.i for n in layer_nodes(model) for a in n.attribute if a.name == "format_version"]
+    versions += [a.i for n in _own_nodes(model) for a in n.attribute if a.name == "format_version"]
     if (version := max(versions, default=0)) > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this release reads up to "
@@ -59,6 +60,16 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 
 def layer_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Our nodes that hold weights."""
+    return [n for n in _own_nodes(model) if not n.op_type.startswith(("Quantize_", "MaxPool_"))]
+
+
+def variant_of(node: onnx.NodeProto) -> str:
+    """The node's full name of type, which the kernels' nodes of version 2 keep in an attribute."""
+    return next((a.s.decode() for a in node.attribute if a.name == "variant"), node.op_type)
+
+
+def _own_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if node.domain in (KERNEL_DOMAIN, STANDARD_DOMAIN)]
 
 
@@ -86,21 +97,36 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
 def _read_layer(
     node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], folder: str
 ) -> PackedLayer:
-    words = node.op_type.split("_")
+    words = variant_of(node).split("_")
     fields: dict[str, Any] = dict(zip(_OP_TYPE_FIELDS, words, strict=False))
     if any(word not in _OP_TYPE_FIELDS[field] for field, word in fields.items()):
-        raise ValueError(f"{node.op_type} is no layer type")
-    roles = NODE_INPUTS[1:] if fields["kind"] == "Weight" else NODE_INPUTS
+        raise ValueError(f"{variant_of(node)} is no layer type")
+    roles = NODE_INPUTS[1:] if fields["kind"] == "Weight" else (*NODE_INPUTS, "output")
     for role, name in zip(roles, node.input, strict=False):
         if name and role not in ("x", "residual"):
             # Reading external data fills the tensor in, and the model would then hold it twice.
             tensor = onnx.TensorProto()
             tensor.CopyFrom(stored[name])
             fields[role] = numpy_helper.to_array(tensor, folder)
-    for attribute in node.attribute:
-        if attribute.name in _ATTRIBUTES:
-            fields[attribute.name] = tuple(attribute.ints) or attribute.i
+    attributes: dict[str, Any] = {a.name: tuple(a.ints) or a.i for a in node.attribute}
+    fields |= {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
+    if fields.get("input_kind") == "levels":
+        fields |= _level_fields(words[4:], attributes, fields)
     return PackedLayer(node.name, has_residual="add" in words, **fields)
+
+
+def _level_fields(
+    ending: list[str], attributes: dict[str, Any], fields: dict[str, Any]
+) -> dict[str, Any]:
+    found: dict[str, Any] = {"takes_levels": True, "gives_floats": "float" in ending}
+    found["input_kind"] = kind_with(attributes["input_levels"])
+    if "pool" in ending:
+        found["pooling"] = Pooling(*(attributes[name] for name in Pooling.__dataclass_fields__))
+    if "rounded" in ending or "compared" in ending:
+        rule = {"scale" if "rounded" in ending else "thresholds": fields["output"]}
+        kind = kind_with(attributes["output_levels"])
+        found["output"] = Quantizer(kind, attributes["output_zero_point"], **rule)
+    return found
 
 
 def _check_arrays(layer: PackedLayer) -> None:
@@ -112,7 +138,11 @@ def _check_arrays(layer: PackedLayer) -> None:
     if layer.thresholds is not None:
         edges = 2 if layer.input_kind == "ternary" else 1
         shapes["thresholds"] = (edges, layer.weight_shape[1] * layer.group)
-    for role, array in layer.stored_arrays().items():
+    arrays = layer.stored_arrays()
+    if layer.output:
+        rows, arrays["output"] = len(INPUT_LEVELS[layer.output.kind]) - 1, layer.output.array
+        shapes["output"] = () if layer.output.rule == "rounded" else (rows, channels)
+    for role, array in arrays.items():
         dtype = np.uint8 if role == "packed" else np.float32
         if array.shape != shapes.get(role, (channels,)) or array.dtype != dtype:
             raise ValueError(f"`{role}` is {array.dtype} {list(array.shape)}")

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.formats.layers import InputKind
+from quantize_tool.formats.levels import INPUT_LEVELS, InputKind
 from quantize_tool.schemes import estimators
 
 _FIT_ROWS = 4096
 _FIT_VALUES = 1 << 17
+#: Ranges to try for six bits, as shares of the largest magnitude.
+_CLIPS = torch.logspace(-1, 0.05, 22).tolist()
 
 
 @dataclass(frozen=True)
@@ -174,13 +176,15 @@ def _int8_rows(x: Tensor) -> Tensor:
     return (x / step).round() * step
 
 
-def _int8_range(x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-    return (x / scale).round().clamp(-127.0 - zero_point, 127.0 - zero_point) * scale
+def _in_range(x: Tensor, kind: InputKind, scale: Tensor, zero_point: Tensor) -> Tensor:
+    least, most = (float(INPUT_LEVELS[kind][end]) - zero_point for end in (0, -1))
+    return (x / scale).round().clamp(least, most) * scale
 
 
-class Int8Input(InputQuantizer):
-    """A calibrated range for a convolution; for a Linear, each row's own range at run time."""
+class RangeQuantizer(InputQuantizer):
+    """Evenly spaced levels over a calibrated range, which starts at 0 if no input is negative."""
 
+    kind: ClassVar[InputKind]
     scale: Tensor
     zero_point: Tensor
 
@@ -191,22 +195,56 @@ class Int8Input(InputQuantizer):
 
     @torch.no_grad()
     def fit(self, rows: Tensor, rectify: bool) -> None:
-        self.zero_point.fill_(-127 if rows.min() >= 0 else 0)
-        # The sample misses the rarest peaks, and a quarter more range costs a third of a bit.
-        self.scale.copy_(1.25 * rows.abs().max().clamp(min=1e-6) / (127 - self.zero_point))
+        levels = INPUT_LEVELS[self.kind]
+        self.zero_point.fill_(levels[0] if rows.min() >= 0 else 0)
+        whole_range = rows.abs().max().clamp(min=1e-6) / (levels[-1] - self.zero_point)
+        self.scale.copy_(self._choose_scale(rows, whole_range))
+
+    def _choose_scale(self, rows: Tensor, whole_range: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
         exact = x.detach().float()
-        if self.layout.axis == -1:
-            return estimators.straight_through(_int8_rows(exact).to(x.dtype), x)
-        value = _int8_range(exact, self.scale, self.zero_point)
+        value = _in_range(exact, self.kind, self.scale, self.zero_point)
         within_range = (value - exact).abs() <= self.scale
         return estimators.straight_through(value.to(x.dtype), x * within_range)
 
     def freeze(self) -> FrozenInput:
-        if self.layout.axis == -1:
-            return FrozenInput("int8")
-        return FrozenInput("int8", self.scale.clone(), zero_point=int(self.zero_point))
+        return FrozenInput(self.kind, self.scale.clone(), zero_point=int(self.zero_point))
+
+
+class Int8Input(RangeQuantizer):
+    """A calibrated range for a convolution; for a Linear, each row's own range at run time."""
+
+    kind = "int8"
+
+    def _choose_scale(self, rows: Tensor, whole_range: Tensor) -> Tensor:
+        # The sample misses the rarest peaks, and a quarter more range costs a third of a bit.
+        return 1.25 * whole_range
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.layout.axis != -1:
+            return super().forward(x)
+        return estimators.straight_through(_int8_rows(x.detach().float()).to(x.dtype), x)
+
+    def freeze(self) -> FrozenInput:
+        return FrozenInput("int8") if self.layout.axis == -1 else super().freeze()
+
+
+class Int6Input(RangeQuantizer):
+    """64 levels, few enough for Winograd in bytes, over the range with the least squared error."""
+
+    kind = "int6"
+
+    def _choose_scale(self, rows: Tensor, whole_range: Tensor) -> Tensor:
+        sample = rows[:: -(-rows.numel() // (4 * _FIT_VALUES))]
+
+        def error(clip: float) -> float:
+            value = _in_range(sample, self.kind, clip * whole_range, self.zero_point)
+            return float((value - sample).square().sum())
+
+        best: float = min(_CLIPS, key=error)
+        return best * whole_range
 
 
 class TopKInput(InputQuantizer):
@@ -226,6 +264,6 @@ def apply_frozen(frozen: FrozenInput, layout: InputLayout, x: Tensor) -> Tensor:
         return _int8_rows(x)
     zero_point = torch.tensor(float(frozen.zero_point))
     if frozen.thresholds is None:
-        return _int8_range(x, frozen.scale, zero_point)
+        return _in_range(x, frozen.kind, frozen.scale, zero_point)
     edges = torch.stack([layout.along_channels(row, x) for row in frozen.thresholds])
     return _levels(x, edges, frozen.scale, zero_point)

@@ -17,6 +17,7 @@ from quantize_tool.formats.layers import (
     STANDARD_DOMAIN,
     PackedLayer,
 )
+from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding
 
 #: onnxruntime 1.20 reads it.
@@ -26,13 +27,16 @@ CONTRIB_DOMAIN = "com.microsoft"
 
 _WEIGHT_INPUTS = NODE_INPUTS[1:4]
 _WEIGHT_ATTRIBUTES = ("format_version", "weight_shape")
-_ACTIVATIONS = {
+#: Statements that define `{y}` from `{x}`.
+ACTIVATIONS = {
     "none": "",
-    "relu": "y = Relu({x})",
+    "relu": "{y} = Relu({x})",
     "relu6": """low = Constant<value_float = 0.0>()
                 high = Constant<value_float = 6.0>()
-                y = Clip({x}, low, high)""",
-    "gelu": "y = Gelu({x})",
+                {y} = Clip({x}, low, high)""",
+    "gelu": "{y} = Gelu({x})",
+    "silu": "gate = Sigmoid({x}) {y} = Mul({x}, gate)",
+    "hardswish": "{y} = HardSwish({x})",
 }
 _ROW_LENGTH = """shape = Constant<value_ints: ints = @weight_shape>()
                  one = Constant<value_ints = [1]>()
@@ -50,29 +54,46 @@ def functions_for(layer: PackedLayer, domain: str) -> list[onnx.FunctionProto]:
         return [*codes, _weight(layer.encoding)]
     if layer.kind == "Linear":
         helpers = [*(codes if layer.format.planes > 1 else ()), _transposed_weight(layer.encoding)]
-        product = "product = MatMul({q}, w) {biased} = Add(product, bias)"
+        product = (
+            _weight_call(helpers[-1]) + "product = MatMul({q}, w) {biased} = Add(product, bias)"
+        )
     else:
-        helpers = [*codes, _weight(layer.encoding)]
-        product = """{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
-            dilations: ints = @dilations, group: int = @group>({q}, w, bias)"""
-    weight = f"""w = {STANDARD_DOMAIN}.{helpers[-1].name}
-        <format_version: int = @format_version, weight_shape: ints = @weight_shape>
-        (packed, positive_scale, negative_scale)"""
-    body = layer_body(layer, f"{weight} {product}")
+        helpers, product = convolution(layer)
+    body = layer_body(layer, product)
     return [*helpers, function(domain, layer.op_type, NODE_INPUTS, layer.attributes(), body)]
 
 
+def convolution(layer: PackedLayer) -> tuple[list[onnx.FunctionProto], str]:
+    """Helpers, and the statements that define `{biased}` from the quantized input `{q}`."""
+    helpers = [*code_functions(layer.encoding), _weight(layer.encoding)]
+    product = """{biased} = Conv<strides: ints = @strides, pads: ints = @pads,
+        dilations: ints = @dilations, group: int = @group>({q}, w, bias)"""
+    return helpers, _weight_call(helpers[-1]) + product
+
+
+def _weight_call(helper: onnx.FunctionProto) -> str:
+    return f"""w = {STANDARD_DOMAIN}.{helper.name}
+        <format_version: int = @format_version, weight_shape: ints = @weight_shape>
+        (packed, positive_scale, negative_scale) """
+
+
 def function(
-    domain: str, name: str, inputs: Iterable[str], attributes: Iterable[str], body: Iterable[str]
+    domain: str,
+    name: str,
+    inputs: Iterable[str],
+    attributes: Iterable[str],
+    body: Iterable[str],
+    outputs: Iterable[str] = ("y",),
 ) -> onnx.FunctionProto:
-    """A function from statements in ONNX's text syntax that end by defining `y`."""
+    """A function from statements in ONNX's text syntax that define its outputs."""
     names, statements = ", ".join(attributes), "\n".join(body)
     versions = {"": OPSET, STANDARD_DOMAIN: DOMAIN_VERSION}
     if f"{CONTRIB_DOMAIN}." in statements:
         versions[CONTRIB_DOMAIN] = 1
     imports = ", ".join(f'"{used}" : {version}' for used, version in versions.items())
     header = f'<domain: "{domain}", opset_import: [{imports}]> {name} {names and f"<{names}>"}'
-    return onnx.parser.parse_function(f"{header} ({', '.join(inputs)}) => (y) {{ {statements} }}")
+    signature = f"({', '.join(inputs)}) => ({', '.join(outputs)})"
+    return onnx.parser.parse_function(f"{header} {signature} {{ {statements} }}")
 
 
 def layer_body(layer: PackedLayer, product: str) -> list[str]:
@@ -87,7 +108,7 @@ def layer_body(layer: PackedLayer, product: str) -> list[str]:
     if layer.has_residual:
         total = "total" if activated else "y"
         lines.append(f"{total} = Add({biased}, residual)")
-    return [*lines, _ACTIVATIONS[layer.activation].format(x=total)]
+    return [*lines, ACTIVATIONS[layer.activation].format(x=total, y="y")]
 
 
 def _table(encoding: Encoding, bytes_axis: int) -> str:
@@ -229,19 +250,19 @@ def _quantize_input(layer: PackedLayer) -> str:
             q = Mul(level, step)"""
     zero_point = """point = Constant<value_int: int = @zero_point>()
         origin = Cast<to = 1>(point)"""
-    if layer.input_kind == "int8":
+    levels = INPUT_LEVELS[layer.input_kind]
+    if layer.input_kind in ("int8", "int6"):
         return f"""{zero_point}
             ratio = Div(x, input_scale)
             rounded = Round(ratio)
-            bottom = Constant<value_float = -127.0>()
-            top = Constant<value_float = 127.0>()
+            bottom = Constant<value_float = {levels[0]}.0>()
+            top = Constant<value_float = {levels[-1]}.0>()
             least = Sub(bottom, origin)
             most = Sub(top, origin)
             level = Clip(rounded, least, most)
             q = Mul(level, input_scale)"""
     channel_shape = [-1] + [1] * (len(layer.weight_shape) - 2)
     lines = [zero_point, f"channels = Constant<value_ints = {channel_shape}>()"]
-    levels = WEIGHT_FORMATS[layer.input_kind].levels
     for index, level in enumerate(levels):
         lines.append(f"""level{index} = Constant<value_float = {level}.0>()
             offset{index} = Sub(level{index}, origin)

@@ -1,14 +1,14 @@
 """Which layers the kernel library should run: a fixed rule on shapes.
 
-A convolution goes to the library if it is estimated to take fewer cycles there than as its ONNX
-function. The constants describe the AVX2 kernels; docs/kernels.md says how they work.
+The library chooses how to run each of them when it loads the file. A convolution with a float input
+goes to it only if that is estimated to take fewer cycles than onnxruntime's own convolution. The
+constants describe the AVX2 sum tables; docs/kernels.md says how they work.
 """
 
 import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from quantize_tool.formats.layers import InputKind, PackedLayer
+from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.lowering.geometry import output_shape
 
 # With a float input, a narrower or shallower Linear spends longer on tables than it saves.
@@ -18,7 +18,7 @@ _MIN_LINEAR_INPUTS = 16
 #: The estimates are rough, so a near tie goes to onnxruntime.
 _LEAST_GAIN = 1.08
 
-_LANES: dict[InputKind, int] = {"float": 16, "int8": 32, "ternary": 64, "binary": 64}
+_LANES = 16
 _MIN_FOLD_DEPTH = 24
 _TABLE_STEP = 4
 
@@ -32,39 +32,54 @@ _MOVE_ELEMENT = 1.3
 
 # Cycles in the function.
 _MULTIPLY_ADD = 1 / 16
-_QUANTIZE_ELEMENT: dict[InputKind, float] = {"float": 0, "int8": 2, "ternary": 7, "binary": 3}
-#: Standard operators that quantize also force onnxruntime to change the layout.
-_CHANGE_LAYOUT = 0.6
-_QUANTIZE_CALLS = 14000
+
+
+def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
+    """The names of the layers that should take levels.
+
+    A lone convolution gains nothing by that unless it is for Winograd, so its file stays version 1.
+    """
+    able = [
+        layer
+        for layer in layers
+        if layer.kind == "Conv2d" and layer.input_kind != "float" and _sums_fit(layer)
+    ]
+    is_useful = len(able) > 1 or any(layer.input_kind == "int6" for layer in able)
+    return {layer.name for layer in able} if is_useful else set()
 
 
 def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
     """`input_shape` is the layer's input for the example, whose batch size must not matter."""
-    if layer.encoding not in ("binary", "ternary"):
+    if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _sums_fit(layer):
         return False
+    if layer.takes_levels or layer.input_kind == "int8":
+        return True
+    if layer.encoding == "int8" or layer.input_kind == "int6":
+        return False
+    if layer.input_kind != "float":
+        return True
     if layer.kind == "Linear":
         outputs, inputs = layer.weight_shape
-        is_wide = outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
-        return is_wide or layer.input_kind != "float"
-    if layer.kind in ("Conv1d", "Conv2d"):
-        image = input_shape[2:]
-        return _LEAST_GAIN * _kernel_cycles(layer, image) < _function_cycles(layer, image)
-    return False
+        return outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
+    image = input_shape[2:]
+    return _LEAST_GAIN * _kernel_cycles(layer, image) < _function_cycles(layer, image)
+
+
+def _sums_fit(layer: PackedLayer) -> bool:
+    """The library refuses rows so long that a sum could pass 32 bits."""
+    longest = min(1 << 21, (1 << 23) // (layer.format.levels[-1] + 1))
+    return math.prod(layer.weight_shape[1:]) <= longest
 
 
 def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
+    """Wider weights count as ternary, so that a choice of widths moves no layer to float memory."""
     outputs, channels, *window = layer.weight_shape
     depth = channels * math.prod(window)
     axis = 0 if window[0] > 1 else -1
     can_fold = layer.strides[axis] == 1 and depth // window[axis] >= _MIN_FOLD_DEPTH
     folds = window[axis] if can_fold else 1
-
-    # Integer lanes take unequal scales as two sets of one-bit weights.
-    is_split = layer.input_kind != "float" and not np.array_equal(
-        layer.positive_scale, layer.negative_scale
-    )
-    per_table = 5 if is_split or layer.encoding == "binary" else 3
-    tables = _TABLE_STEP * math.ceil(depth / folds / per_table / _TABLE_STEP) * (1 + is_split)
+    per_table = 5 if layer.encoding == "binary" else 3
+    tables = _TABLE_STEP * math.ceil(depth / folds / per_table / _TABLE_STEP)
     per_tile = tables * (layer.group * _BUILD_TABLE + outputs * folds * _LOOKUP)
 
     *rows, columns = _output_size(layer, image)
@@ -74,29 +89,15 @@ def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
     )
     pitch = columns + max(math.ceil(margin / layer.strides[-1]), 0)
     positions = (math.prod(rows) - 1) * pitch + columns
-    tiles = math.ceil(positions / _LANES[layer.input_kind])
-    return _CALL + tiles * per_tile + _MOVE_ELEMENT * sum(_elements(layer, image))
+    elements = channels * layer.group * math.prod(image) + outputs * math.prod(rows) * columns
+    return _CALL + math.ceil(positions / _LANES) * per_tile + _MOVE_ELEMENT * elements
 
 
 def _function_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
-    inputs, outputs = _elements(layer, image)
-    _, channels, *window = layer.weight_shape
+    outputs, channels, *window = layer.weight_shape
     # onnxruntime skips the taps that fall on padding, which on a tiny image is most of them.
     taps = math.prod(map(min, window, image))
-    cycles = outputs * channels * taps * _MULTIPLY_ADD
-    if layer.input_kind != "float":
-        cycles += _QUANTIZE_CALLS + inputs * _QUANTIZE_ELEMENT[layer.input_kind]
-        cycles += (inputs + outputs) * _CHANGE_LAYOUT
-    return cycles
-
-
-def _elements(layer: PackedLayer, image: tuple[int, ...]) -> tuple[int, int]:
-    """In one sample's input and output."""
-    outputs, channels = layer.weight_shape[:2]
-    return (
-        channels * layer.group * math.prod(image),
-        outputs * math.prod(_output_size(layer, image)),
-    )
+    return outputs * math.prod(_output_size(layer, image)) * channels * taps * _MULTIPLY_ADD
 
 
 def _output_size(layer: PackedLayer, image: tuple[int, ...]) -> list[int]:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from quantize_tool.formats.layers import NODE_INPUTS, STANDARD_DOMAIN, PackedLayer
 from quantize_tool.formats.packing import unpack
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding
+from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.targets.functions import CONTRIB_DOMAIN, code_functions, function, layer_body
-from quantize_tool.targets.nodes import NodeWriter
+from quantize_tool.targets.nodes import NodeWriter, write_steps
 
 #: Inputs that share one 8-bit step. Smaller blocks are slower, and larger ones hardly faster.
 BLOCK = 128
@@ -25,15 +26,13 @@ _ACCURACY_LEVEL = 4
 _PARTS = {"whole": (-7, 7), "positive": (0, 7), "negative": (-7, 0)}
 
 
-def write_layer(
-    writer: NodeWriter,
-    layer: PackedLayer,
-    input_shape: tuple[int, ...],
-    operands: Sequence[ir.Value],
-) -> list[ir.Node]:
-    """The nodes for a layer, given its input and residual. The last one gives the result."""
+def write(graph: LayerGraph) -> None:
+    write_steps(graph, write_layer)
+
+
+def write_layer(writer: NodeWriter, layer: PackedLayer, operands: Sequence[ir.Value]) -> ir.Node:
     if layer.kind != "Linear" or layer.encoding == "int8":
-        return [writer.node(layer, STANDARD_DOMAIN, *operands)]
+        return writer.node(layer, STANDARD_DOMAIN, *operands)
     # MatMulNBits has one scale for both signs, so unequal scales take a product for each.
     is_symmetric = np.array_equal(layer.positive_scale, layer.negative_scale)
     parts = ["whole"] if is_symmetric else ["positive", "negative"]
@@ -48,7 +47,7 @@ def write_layer(
 
     writer.define(STANDARD_DOMAIN, op_type, functions)
     inputs = writer.inputs(layer, *operands)
-    return [ir.node(op_type, inputs, attributes, domain=STANDARD_DOMAIN, name=layer.name)]
+    return ir.node(op_type, inputs, attributes, domain=STANDARD_DOMAIN, name=layer.name)
 
 
 def _sum_of_products(encoding: Encoding, parts: Sequence[str]) -> str:

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN, STANDARD_DOMAIN, PackedLayer
-from quantize_tool.targets.kernel_rule import uses_kernel
-from quantize_tool.targets.nodes import NodeWriter
+from quantize_tool.lowering.layer_graph import LayerGraph
+from quantize_tool.lowering.passes.fusion import fuse_endings
+from quantize_tool.lowering.passes.integers import keep_integers
+from quantize_tool.lowering.passes.layouts import put_channels_last
+from quantize_tool.targets.kernel_rule import layers_on_levels, uses_kernel
+from quantize_tool.targets.nodes import NodeWriter, write_steps
 
 
-def write_layer(
-    writer: NodeWriter,
-    layer: PackedLayer,
-    input_shape: tuple[int, ...],
-    operands: Sequence[ir.Value],
-) -> list[ir.Node]:
-    """The nodes for a layer, given its input and residual. The last one gives the result."""
-    domain = KERNEL_DOMAIN if uses_kernel(layer, input_shape) else STANDARD_DOMAIN
-    return [writer.node(layer, domain, *operands)]
+def write(graph: LayerGraph) -> None:
+    def write_layer(
+        writer: NodeWriter, layer: PackedLayer, operands: Sequence[ir.Value]
+    ) -> ir.Node:
+        is_taken = uses_kernel(layer, graph.example_shapes[layer.name])
+        return writer.node(layer, KERNEL_DOMAIN if is_taken else STANDARD_DOMAIN, *operands)
+
+    put_channels_last(graph, layers_on_levels([layer for _, layer in graph.steps(PackedLayer)]))
+    fuse_endings(graph)
+    keep_integers(graph)
+    write_steps(graph, write_layer)

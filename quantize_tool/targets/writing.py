@@ -1,4 +1,4 @@
-"""Put the packed layers into a translated graph, and save it."""
+"""Write a lowered model as an ONNX file of one target."""
 
 import hashlib
 import json
@@ -11,16 +11,15 @@ import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
-from quantize_tool.formats.layers import TAP_SUFFIX
-from quantize_tool.lowering import markers
+from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.support.errors import InputError
 from quantize_tool.targets import ort, portable
 from quantize_tool.targets.functions import IR_VERSION
-from quantize_tool.targets.nodes import NodeWriter
 from quantize_tool.targets.translation import translate
 
-TARGETS = {"portable": portable.write_layer, "ort": ort.write_layer}
+#: Each turns the steps of a LayerGraph into nodes, in place.
+TARGETS = {"portable": portable.write, "ort": ort.write}
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
 
@@ -39,33 +38,14 @@ def to_onnx(
     metadata: Mapping[str, Any] | None = None,
 ) -> ir.Model:
     model = translate(lowered, feed, free)
-    _replace_markers(model, lowered, target)
+    TARGETS[target](LayerGraph(model, lowered))
     _tidy(model, list(feed), output_names)
     shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
-    version = max((layer.version for layer in lowered.layers), default=1)
+    version = max((node.attributes.get_int("format_version", 1) for node in model.graph), default=1)
     facts = {"format_version": version, "target": target, "example_shapes": shapes}
     for key, value in {**facts, **(metadata or {})}.items():
         model.metadata_props[f"quantize_tool.{key}"] = json.dumps(value)
     return model
-
-
-def _replace_markers(model: ir.Model, lowered: Lowered, target: str) -> None:
-    writer = NodeWriter(model)
-    for number, node in enumerate(model.graph.all_nodes()):
-        node.name = f"n{number}"
-    for marker in [node for node in model.graph if node.domain == markers.DOMAIN]:
-        operands = [value for value in marker.inputs if value is not None]
-        if marker.op_type == "Tap":
-            name = f"{marker.attributes.get_string('call')}{TAP_SUFFIX}"
-            nodes = [ir.node("Identity", operands, name=name)]
-        else:
-            index = marker.attributes["index"].as_int()
-            layer, shape = lowered.layers[index], lowered.input_shapes[index]
-            nodes = TARGETS[target](writer, layer, shape, operands)
-        ir.convenience.replace_nodes_and_values(
-            model.graph, marker, [marker], nodes, marker.outputs, nodes[-1].outputs
-        )
-    model.graph.opset_imports.pop(markers.DOMAIN, None)
 
 
 def _tidy(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> None:

@@ -18,7 +18,8 @@ def check_contents(stored: Sequence[PackedLayer], expected: Sequence[PackedLayer
     for layer in stored:
         if layer.name not in wanted:
             raise ValidationError(f"The file has a layer {layer.name} that the model lacks.")
-        _compare(layer, wanted[layer.name])
+        # What passes fuse into a layer is left to the run of the file.
+        _compare(layer.alone(), wanted[layer.name])
 
 
 def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:

@@ -2,9 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
+from quantize_tool.formats.levels import Pooling
 from quantize_tool.runtime import open_session, read_layers
 from quantize_tool.support.errors import InputError
-from tests.layer_models import random_layer, single_layer_model
+from tests.layer_models import random_layer, random_quantizer, single_layer_model
 
 
 def saved(tmp_path, layer, edit=lambda model: None):
@@ -27,6 +28,17 @@ def saved(tmp_path, layer, edit=lambda model: None):
 def test_a_layer_reads_back_as_written(layer, tmp_path):
     (found,) = read_layers(saved(tmp_path, layer))
     np.testing.assert_equal(vars(found), vars(layer))
+
+
+@pytest.mark.parametrize("kind", ["int6", "ternary"])
+def test_a_layer_on_levels_reads_back_as_written(kind, tmp_path):
+    layer = random_layer(
+        "Conv2d", "int4", (4, 3, 3, 2), kind, takes_levels=True, gives_floats=kind == "int6",
+        pooling=Pooling((3, 2), (2, 1), (1, 0, 1, 0), 1), output=random_quantizer(kind, 4),
+    )  # fmt: skip
+    (found,) = read_layers(saved(tmp_path, layer))
+    np.testing.assert_equal(vars(found.output), vars(layer.output))
+    np.testing.assert_equal(vars(found) | {"output": None}, vars(layer) | {"output": None})
 
 
 def newer_opset(model):

@@ -19,7 +19,7 @@ def ort_model(layer):
     inputs = [ir.val(name, ir.DataType.FLOAT) for name in names]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
-    graph.extend(ort.write_layer(NodeWriter(model), layer, (), inputs))
+    graph.append(ort.write_layer(NodeWriter(model), layer, inputs))
     graph.outputs.append(graph[-1].outputs[0])
     graph.outputs[0].name, graph.outputs[0].dtype = "y", ir.DataType.FLOAT
     return ir.to_proto(model).SerializeToString()

@@ -41,6 +41,7 @@ class Buffer {
 // is what makes concurrent calls safe.
 struct Scratch {
   Buffer inputs, channel, sums, totals;
+  Buffer transposed, corners, offsets, steps, lines, tiles, outputs, unpooled;
 
   static Scratch& of_this_thread() {
     thread_local Scratch scratch;

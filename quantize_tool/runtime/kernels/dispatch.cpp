@@ -2,8 +2,35 @@
 
 #include <cstdlib>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace qt {
 namespace {
+
+#if defined(__x86_64__) && QT_HAS_AVX_VNNI
+bool has_avx_vnni() {
+#ifdef QT_TEST_AVX_VNNI_AS_AVX512
+  return __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#else
+  unsigned a = 0, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+#endif
+}
+#elif defined(__aarch64__)
+bool has_dot_product() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found;
@@ -12,9 +39,13 @@ std::vector<InstructionSet> detect() {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
       found.push_back({"avx512", &avx512_kernels()});
     }
+#if QT_HAS_AVX_VNNI
+    if (has_avx_vnni()) found.push_back({"avxvnni", &avx_vnni_kernels()});
+#endif
     found.push_back({"avx2", &avx2_kernels()});
   }
 #elif defined(__aarch64__)
+  if (has_dot_product()) found.push_back({"neondot", &neon_dot_kernels()});
   found.push_back({"neon", &neon_kernels()});
 #endif
   found.push_back({"reference", nullptr});

@@ -3,6 +3,9 @@
 
 #include "kernels.h"
 
+// Older compilers come with assemblers that lack AVX-VNNI.
+#define QT_HAS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 13)
+
 namespace qt {
 
 struct InstructionSet {
@@ -21,7 +24,9 @@ bool kernels_are_worthwhile();
 
 // Each exists only on its architecture, and may be called only if the processor supports it.
 const Kernels& avx512_kernels();
+const Kernels& avx_vnni_kernels();
 const Kernels& avx2_kernels();
+const Kernels& neon_dot_kernels();
 const Kernels& neon_kernels();
 
 }  // namespace qt

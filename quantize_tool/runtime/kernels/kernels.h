@@ -5,11 +5,118 @@
 
 namespace qt {
 
-// ---- Sum tables: the product for a tile of many rows or pixels. See simd/sum_tables.h. ----
+constexpr int kLineBytes = 64;
+// Bytes past the end of its data that a vector may touch in a scratch buffer.
+constexpr int kSlack = 64;
+// Weights whose two scales do not factor out are two parts, with a sum and a scale for each.
+constexpr int kMaxParts = 2;
+
+// ---- Floats to levels. See simd/quantize.h. ----
+
+struct Quantizer {
+  Input input;
+  float step;       // unused where each row has its own
+  int least, most;  // of the level less its zero point
+  int zero;         // what is stored for the zero point
+  // Thresholds by channel, padded, or null. For binary levels the two are equal.
+  const float *lower, *upper;
+};
+
+// ---- Dot products. See simd/products.h. ----
+
+// A word is four bytes of one row's input: a float, four levels, or the bits of 16 or 32 levels.
+// A line of weights is the word that each output of a block multiplies it by.
+constexpr int kWordBytes = 4, kBlockOutputs = kLineBytes / kWordBytes;
+// A row of sums covers a panel of outputs.
+constexpr int kPanelBlocks = 4, kPanelOutputs = kPanelBlocks * kBlockOutputs;
+constexpr int kSumsRowBytes = kPanelOutputs * kWordBytes;
+constexpr int kMaxTileRows = 6, kMaxPackedRows = 4;
+
+// A packed line holds several lines of weights as fields of 2 or 4 bits, the first in the lowest
+// bits of each byte, or of each word for floats. A codebook gives each field's weight.
+struct alignas(kLineBytes) Codebook {
+  // By four bits, and repeated to fill a vector. With 2-bit fields, `upper` is for the second.
+  int8_t lower[kLineBytes], upper[kLineBytes];
+  float floats[16];
+};
+
+struct ProductJob {
+  const uint8_t* const* rows;
+  Index count;
+  Index shift;           // word k of a row is at rows[row] + shift + offsets[k]
+  const Index* offsets;  // [words]
+  Index words;
+  const uint8_t* lines;  // [blocks][words], aligned to a line
+  Index block_bytes;
+  int blocks;
+  Index run;  // words after which narrow sums must be widened
+  // The sums start from these: the same row for all with a stride of 0, or else `sums` itself.
+  const void* initial;
+  Index initial_stride;
+  void* sums;  // [count][kPanelOutputs], float or int32
+  const Codebook* codebook;
+};
+
+using ProductKernel = void (*)(const ProductJob&);
+
+// One way to multiply words by lines.
+struct Product {
+  int max_weight;  // the largest magnitude for which it is exact
+  Index capacity;  // ProductJob::run times the largest magnitude can be this much
+  int cost;        // instructions for each word and vector of outputs
+  int shift;       // what it subtracts from each byte of the input
+  ProductKernel expanded;
+  // For at most kMaxPackedRows rows whose words follow each other, with 2-bit or 4-bit fields.
+  ProductKernel packed[2];
+  // Each output multiplies its own channel. A word of `offsets` is a tap, and in a line the lane i
+  // of each vector has the weight of depthwise_channel(i), in that channel's byte.
+  ProductKernel depthwise;
+};
+
+constexpr int depthwise_channel(int lane, int lanes) {
+  return lane % (lanes / 4) * 4 + lane / (lanes / 4);
+}
+
+// The kernels that exist both for floats and for levels.
+struct WordKernels {
+  // Unpacks `count` packed lines of 2-bit or 4-bit fields, and prefetches those `ahead` bytes on.
+  void (*expand[2])(const Codebook&, const uint8_t* packed, Index count, Index ahead,
+                    uint8_t* lines);
+  // Winograd's transforms: see simd/winograd.h.
+  void (*transform_weights)(const uint8_t* const* taps, Index lines, uint8_t* target, Index stride);
+  void (*transform_input)(const uint8_t* corner, Index pixel_bytes, Index pitch, uint8_t* target,
+                          Index stride);
+  void (*transform_sums)(const void* products, Index tiles, int blocks, void* sums);
+};
+
+// Rows of a panel's sums to outputs with their channels last. See simd/epilogue.h.
+struct EpilogueJob {
+  int parts;
+  const void* sums[kMaxParts];
+  const float *scales[kMaxParts], *bias;  // these and the tensors start at the panel's first output
+  Index count, outputs;
+  const Index* pixels;  // where each row goes; a negative one is dropped
+  const float* steps;   // by pixel, or null if `step` serves all
+  float step;
+  Activation activation;
+  const float* residual;  // each of these three may be null
+  float* y;
+  uint8_t* levels;
+  Index stride;  // from one pixel to the next
+  Quantizer quantizer;
+};
+
+// The maximum of a window of pixels, for each of `count` windows in a row.
+struct PoolJob {
+  const uint8_t* corner;
+  Index rows, columns, pitch, pixel_bytes;
+  Index count, step;  // `step` is in bytes, from one window to the next
+  uint8_t* target;
+};
+
+// ---- Sum tables: a product for a tile of many rows or pixels. See simd/sum_tables.h. ----
 
 // A table entry is one cache line, with one lane for each row or pixel of the tile.
-constexpr int kLineBytes = 64;
-
 // A lane's type in the tables. Float lanes read floats and give float sums. The others read int8
 // levels and give sums twice their own width.
 enum class Lane { kFloat, kInt16, kInt8 };
@@ -37,41 +144,8 @@ struct TableJob {
   void* sums;  // [outputs][lane], aligned to a line
 };
 
-// ---- Dot products: the product for a few rows of a Linear. See simd/dot_*. ----
-
-// A block is a line of 16 words, one for each output. A word holds 16 fields of two bits, each a
-// code plus 1. Shifting by 2f and masking with 0x03030303 leaves those of inputs 4f to 4f + 3.
-constexpr int kBlockOutputs = 16, kBlockDepth = 16;
-constexpr int field_shift(int k) { return 8 * (k % 4) + 2 * (k / 4); }
-constexpr int kMaxDotRows = 4;
-
-struct DotJob {
-  const void* inputs;     // [rows][depth], floats or int8 levels
-  const int32_t* totals;  // [rows], the sum of each row's levels
-  Index rows, depth;      // depth is a multiple of kBlockDepth, padded with zeros
-  float low;              // what field 0 multiplies a float by
-  const uint32_t* words;  // [outputs / 16][depth / 16][16], aligned to a line
-  Index outputs;          // a multiple of kBlockOutputs
-  void* sums;             // [rows][outputs], float or int32
-};
-
-// ---- Before the product. See simd/quantize.h. ----
-
-struct Quantizer {
-  Input input;
-  float step;  // unused where each row has its own
-  int zero_point;
-  const float *lower, *upper;  // thresholds by channel, padded; binary inputs use only `upper`
-};
-
-// ---- After the product. See simd/finish.h. ----
-
-// Weights whose two scales do not factor out are two parts, with a sum and a scale for each.
-constexpr int kMaxParts = 2;
-// Bytes past the end of its data that a vector may touch in a scratch buffer.
-constexpr int kSlack = 64;
-
 // y = activation(sum over parts((sum - offset) * scale) * step + bias + residual)
+// See simd/table_finish.h.
 struct FinishJob {
   int parts;
   const void* sums[kMaxParts];
@@ -99,33 +173,52 @@ struct Piece {
   Index column, offset, count;
 };
 
-struct Kernels {
+struct TableKernels {
   int floats_per_vector;
-
-  // Indexed by Lane.
-  void (*sum_tables[3])(const TableJob&);
-  void (*dot_floats)(const DotJob&);
-  void (*dot_levels)(const DotJob&);
-
-  // `count` values of one channel.
-  void (*quantize_channel)(const Quantizer&, Index channel, const float* x, Index count,
+  // The arrays are indexed by Lane.
+  void (*sum[3])(const TableJob&);
+  // `count` values of one channel. Returns whether any was rounded from NaN.
+  bool (*quantize_channel)(const Quantizer&, Index channel, const float* x, Index count,
                            int8_t* levels);
-  // One row of a Linear. Returns its step.
-  float (*quantize_row)(const Quantizer&, const float* x, Index depth, int8_t* levels);
   // Rows of a Linear to `tile[depth][lanes]`, as floats or levels, and their steps. The tile has
-  // room for a depth rounded up to kBlockDepth.
+  // room for a depth rounded up to kBlockOutputs.
   void (*quantize_tile)(const Quantizer&, const float* x, Index rows, Index depth, Index lanes,
                         void* tile, float* steps);
-
-  // For the sums of a DotJob with `sums_stride` outputs.
-  void (*finish_rows)(const FinishJob&, bool floats, Index rows, Index sums_stride,
-                      const float* steps);
-  // For the sums of a TableJob, indexed by Lane.
-  void (*finish_linear_tile[3])(const FinishJob&, Index rows, const float* steps);
+  void (*finish_linear[3])(const FinishJob&, Index rows, const float* steps);
   void (*spread[3])(const SpreadJob&);
   // The job's sums are a SpreadJob's totals, so its offsets do not apply again.
   void (*finish_conv[3])(const FinishJob&, Index sums_stride, const Piece* pieces, Index count,
                          float step);
+};
+
+// ---- All kernels of one instruction set. ----
+
+struct Kernels {
+  int lanes;  // words in a vector
+
+  Product float_product;
+  Product level_products[3];  // fastest first; the last takes any weight
+  // Gives -2 times the number of bits that differ.
+  Product bit_product;
+  int bits_per_byte;  // 8, or 4 with the upper half clear
+  WordKernels on_floats, on_levels;
+
+  // Returns whether any value was rounded from NaN.
+  bool (*quantize)(const Quantizer&, const float* x, Index pixels, Index channels, uint8_t* levels);
+  // The step of an int8 row of a Linear.
+  float (*row_step)(const float* x, Index count);
+  bool (*has_nan)(const uint8_t* levels, Index count);
+  void (*transpose)(const float* source, Index source_stride, Index rows, Index columns,
+                    float* target, Index target_stride);
+
+  void (*finish_floats)(const EpilogueJob&);
+  void (*finish_integers)(const EpilogueJob&);
+  // levels = round(clamp(sum * scale + bias, least, most)), with the quantizer's two bounds.
+  void (*round_sums)(const EpilogueJob&);
+  void (*pool_floats)(const PoolJob&);
+  void (*pool_levels)(const PoolJob&);
+
+  TableKernels tables;
 };
 
 }  // namespace qt

@@ -1,52 +1,58 @@
-// A layer that is ready to run. Nothing from here down knows about onnxruntime.
+// What all ways to run a Linear or a convolution share.
 #pragma once
 
-#include <memory>
-
-#include "kernels.h"
-#include "spec.h"
-#include "threads.h"
+#include "buffer.h"
+#include "operation.h"
 
 namespace qt {
 
-// A convolution's window along one axis.
-struct Window {
-  Index size = 1, stride = 1, dilation = 1, pad_before = 0, pad_after = 0;
-
-  Index span() const { return (size - 1) * dilation + 1; }
-  Index output_size(Index input_size) const {
-    return (input_size + pad_before + pad_after - span()) / stride + 1;
-  }
+// Every input is a batch of images. Conv1d has images one row high, and a Linear of one pixel.
+struct Images {
+  Index count, height, width;
 };
 
-class Layer {
+// Rows of one image's output, from the row `first` on.
+struct Rows {
+  const float* data;
+  Index first;
+};
+
+class Layer : public Operation {
  public:
-  virtual ~Layer() = default;
+  Shape output_shape(const Shape& input) const final;
+  bool has_residual() const final { return variant_.has_residual; }
 
-  // Throws std::invalid_argument if the layer cannot take an input of this shape.
-  Shape output_shape(const Shape& input) const;
-
-  // `x` has passed output_shape, with a result that is not empty. `residual` is null if the layer
-  // has none. Any number of threads may call this at once.
-  virtual void run(const Tensor<float>& x, const float* residual, float* y,
-                   const Pool& pool) const = 0;
+  // At least `rows` of one image, on this thread, for a layer from levels to floats with no
+  // residual.
+  virtual Rows run_rows(const void* x, const Shape& shape, Range rows, Buffer& target) const;
 
  protected:
   explicit Layer(const LayerSpec& spec);
 
-  // Conv1d is Conv2d on an image one row high.
-  Index height_of(const Shape& input) const { return variant_.spatial_axes == 2 ? input[2] : 1; }
+  Images images_of(const Shape& input) const;
+  // Where a value lies in x, or in an output, given that tensor's sizes.
+  Index position(Index image, Index channel, Index pixel, Index channels, Index area) const {
+    return variant_.takes_levels ? (image * area + pixel) * channels + channel
+                                 : (image * channels + channel) * area + pixel;
+  }
+  // Integer sums cannot hold NaN, so a convolution that met one calls this last. It sets every
+  // output whose window holds a NaN, as a float convolution would.
+  void spread_nans(const Call& call) const;
 
   const Variant variant_;
   const Index outputs_, channels_, depth_, groups_;
   Window vertical_, horizontal_;
 };
 
-// Validates the spec. With null `kernels` the layer is the plain C++ reference.
-std::unique_ptr<Layer> make_layer(const LayerSpec& spec, const Kernels* kernels);
-
 std::unique_ptr<Layer> make_reference(const LayerSpec& spec);
-std::unique_ptr<Layer> make_linear(const LayerSpec& spec, const Kernels& kernels);
-std::unique_ptr<Layer> make_conv(const LayerSpec& spec, const Kernels& kernels);
+std::unique_ptr<Layer> make_dot_layer(const LayerSpec& spec, const Kernels& kernels);
+// Whether the dot products could use Winograd, if their weights and levels are small enough.
+bool suits_winograd(const LayerSpec& spec);
+std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
+// Sum tables take ternary or binary weights, and floats with their channels first.
+bool tables_can_run(const LayerSpec& spec);
+std::unique_ptr<Layer> make_table_layer(const LayerSpec& spec, const Kernels& kernels);
+std::unique_ptr<Layer> make_table_linear(const LayerSpec& spec, const Kernels& kernels);
+std::unique_ptr<Layer> make_table_conv(const LayerSpec& spec, const Kernels& kernels);
 
 }  // namespace qt

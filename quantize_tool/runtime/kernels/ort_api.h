@@ -67,6 +67,8 @@ struct CustomOp {
   ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                           \
   ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                            \
   ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)       \
+  ENTRY(87, KernelInfoGetAttribute_string, Status*, const KernelInfo*, const char*, char*,         \
+        size_t*)                                                                                   \
   ENTRY(88, KernelContext_GetInputCount, Status*, const Context*, size_t*)                         \
   ENTRY(90, KernelContext_GetInput, Status*, const Context*, size_t, const Value**)                \
   ENTRY(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**)   \

@@ -1,11 +1,30 @@
 #include "ort_node.h"
 
+#include <map>
+
 #include "dispatch.h"
+#include "max_pool.h"
 
 namespace qt {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;
+// Each registered op_type costs every session some 18 KB, and version 2 has hundreds of variants.
+// So a file numbers those that it uses, and an attribute names the variant.
+constexpr int kSlots = 24;
+
+// A layer's inputs by position, as in docs/formats.md.
+enum NodeInput : size_t {
+  kX,
+  kPacked,
+  kPositiveScale,
+  kNegativeScale,
+  kBias,
+  kInputScale,
+  kThresholds,
+  kResidual,
+  kOutputQuantizer,
+};
 
 template <class T>
 Tensor<T> view(const ort::Functions& api, const ort::Value* value, const std::string& name) {
@@ -25,6 +44,8 @@ Tensor<T> view(const ort::Functions& api, const ort::Value* value, const std::st
   return {static_cast<const T*>(data), shape};
 }
 
+}  // namespace
+
 class NodeReader {
  public:
   NodeReader(const ort::Functions& api, const ort::KernelInfo* info) : api_(api), info_(info) {}
@@ -43,8 +64,16 @@ class NodeReader {
     return values;
   }
 
+  std::string text(const char* name) const {
+    size_t size = 0;
+    require_attribute(api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size), name);
+    std::string value(size, '\0');
+    check(api_, api_.KernelInfoGetAttribute_string(info_, name, value.data(), &size));
+    return value.c_str();
+  }
+
   template <class T>
-  Tensor<T> constant(NodeInput position, const std::string& name) const {
+  Tensor<T> constant(size_t position, const std::string& name) const {
     size_t count = 0;
     check(api_, api_.KernelInfo_GetInputCount(info_, &count));
     require(position < count, "the input " + name + " is missing");
@@ -73,11 +102,44 @@ class NodeReader {
   const ort::KernelInfo* info_;
 };
 
-LayerSpec read_spec(const NodeReader& node, const Variant& variant) {
+namespace {
+
+void check_version(const NodeReader& node, int least) {
   const int64_t version = node.integer("format_version");
-  require(version == kFormatVersion,
-          "format_version is " + std::to_string(version) + ", and this library reads version " +
-              std::to_string(kFormatVersion) + ". Upgrade quantize-tool");
+  const std::string found = "format_version is " + std::to_string(version);
+  require(version <= kFormatVersion, found + ", and this library reads up to version " +
+                                         std::to_string(kFormatVersion) +
+                                         ". Upgrade quantize-tool");
+  require(version >= least, found + ", but this op_type needs version " + std::to_string(least));
+}
+
+// The attribute gives the number of levels.
+Input read_kind(const NodeReader& node, const char* name) {
+  const int64_t count = node.integer(name);
+  for (const InputFormat& format : kInputFormats) {
+    if (count > 0 && format.count == count) return static_cast<Input>(&format - kInputFormats);
+  }
+  throw std::invalid_argument(std::string(name) + " cannot be " + std::to_string(count));
+}
+
+LevelSpec read_quantizer(const NodeReader& node, Rule rule, size_t position) {
+  LevelSpec spec;
+  spec.kind = read_kind(node, "output_levels");
+  spec.zero_point = node.integer("output_zero_point");
+  if (rule == Rule::kRounded) spec.scale = node.constant<float>(position, "output_scale");
+  if (rule == Rule::kCompared)
+    spec.thresholds = node.constant<float>(position, "output_thresholds");
+  return spec;
+}
+
+PoolSpec read_pooling(const NodeReader& node, bool on_levels) {
+  return {on_levels, node.integers("pool_shape"), node.integers("pool_strides"),
+          node.integers("pool_pads"), node.integer("ceil_mode") != 0};
+}
+
+LayerSpec read_spec(const NodeReader& node, Variant variant) {
+  check_version(node, variant.version());
+  if (variant.takes_levels) variant.input = read_kind(node, "input_levels");
   LayerSpec spec;
   spec.variant = variant;
   spec.weight_shape = node.integers("weight_shape");
@@ -96,7 +158,68 @@ LayerSpec read_spec(const NodeReader& node, const Variant& variant) {
     spec.dilations = node.integers("dilations");
     spec.group = node.integer("group");
   }
+  if (variant.pools) spec.pooling = read_pooling(node, false);
+  if (variant.gives_levels != Rule::kNone) {
+    spec.output = read_quantizer(node, variant.gives_levels, kOutputQuantizer);
+  }
   return spec;
+}
+
+// What a layer takes and gives. With a number it is the op_type of a slot.
+std::string signature_of(const Variant& variant) {
+  if (!variant.takes_levels) return "FloatsToFloats";
+  if (variant.gives_levels == Rule::kNone) return "LevelsToFloats";
+  return variant.gives_floats ? "LevelsToBoth" : "LevelsToLevels";
+}
+
+const Variant& read_variant(const NodeReader& node, const std::string& signature) {
+  static const auto by_name = [] {
+    std::map<std::string, Variant> variants;
+    for (const Variant& variant : all_variants()) variants[variant.op_type()] = variant;
+    return variants;
+  }();
+  check_version(node, 2);
+  const auto found = by_name.find(node.text("variant"));
+  require(found != by_name.end() && signature_of(found->second) == signature,
+          "variant does not name a layer of the type " + signature);
+  return found->second;
+}
+
+// With a slot, it is the type of every variant with this one's signature.
+NodeType layer_type(const Variant& like, std::optional<int> slot) {
+  const bool gives_levels = like.gives_levels != Rule::kNone;
+  std::vector<int> inputs(kOutputQuantizer + gives_levels, ort::kFloat), outputs;
+  inputs[kPacked] = ort::kUint8;
+  if (like.takes_levels) inputs[kX] = ort::kUint8;
+  if (like.gives_floats) outputs.push_back(ort::kFloat);
+  if (gives_levels) outputs.push_back(ort::kUint8);
+  return {slot ? signature_of(like) + std::to_string(*slot) : like.op_type(), inputs, outputs,
+          kBias + 1, [like, slot](const NodeReader& node, const Kernels* kernels) {
+            const Variant& variant = slot ? read_variant(node, signature_of(like)) : like;
+            return make_layer(read_spec(node, variant), kernels);
+          }};
+}
+
+NodeType quantize_type(const char* name, Rule rule) {
+  return {name,
+          {ort::kFloat, ort::kFloat},
+          {ort::kUint8},
+          2,
+          [rule](const NodeReader& node, const Kernels* kernels) {
+            check_version(node, 2);
+            const Shape order = node.integers("perm");
+            const bool channels_first = order == Shape{0, 2, 3, 1};
+            require(channels_first || order == Shape{0, 1, 2, 3},
+                    "perm must be [0, 2, 3, 1] or [0, 1, 2, 3]");
+            return make_quantize(read_quantizer(node, rule, 1), rule, channels_first, kernels);
+          }};
+}
+
+NodeType max_pool_type(const char* name, int element) {
+  return {name, {element}, {element}, 1, [element](const NodeReader& node, const Kernels* kernels) {
+            check_version(node, 2);
+            return std::make_unique<MaxPool>(read_pooling(node, element == ort::kUint8), kernels);
+          }};
 }
 
 class OrtPool final : public Pool {
@@ -120,12 +243,28 @@ void check(const ort::Functions& api, ort::Status* status) {
   throw std::runtime_error(api.GetErrorMessage(status));
 }
 
-OrtNode::OrtNode(const ort::Functions& api, const ort::KernelInfo* info, const Variant& variant)
-    : api_(api), has_residual_(variant.has_residual) {
+std::vector<NodeType> all_node_types() {
+  std::vector<NodeType> types{quantize_type("Quantize_rounded", Rule::kRounded),
+                              quantize_type("Quantize_compared", Rule::kCompared),
+                              max_pool_type("MaxPool_float", ort::kFloat),
+                              max_pool_type("MaxPool_levels", ort::kUint8)};
+  std::map<std::string, Variant> signatures;
+  for (const Variant& variant : all_variants()) {
+    if (variant.version() == 1) types.push_back(layer_type(variant, std::nullopt));
+    signatures.emplace(signature_of(variant), variant);
+  }
+  for (const auto& [signature, variant] : signatures) {
+    for (int slot = 0; slot < kSlots; ++slot) types.push_back(layer_type(variant, slot));
+  }
+  return types;
+}
+
+OrtNode::OrtNode(const ort::Functions& api, const ort::KernelInfo* info, const NodeType& type)
+    : api_(api), type_(type) {
   const NodeReader node(api_, info);
   const InstructionSet& instruction_set = chosen_instruction_set();
   try {
-    layer_ = make_layer(read_spec(node, variant), instruction_set.kernels);
+    operation_ = type.make(node, instruction_set.kernels);
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument("layer " + node.node_name() + ": " + error.what());
   }
@@ -138,22 +277,31 @@ void OrtNode::compute(ort::Context* context) const {
     const ort::Value* value = nullptr;
     if (position < input_count) check(api_, api_.KernelContext_GetInput(context, position, &value));
     if (!value) throw std::invalid_argument("the input " + name + " is missing");
-    return view<float>(api_, value, name);
+    return value;
   };
 
-  const Tensor<float> x = input(kX, "x");
-  const Shape shape = layer_->output_shape(x.shape);
-  Tensor<float> residual;
-  if (has_residual_) {
-    residual = input(kResidual, "residual");
+  Call call{};
+  const auto take = [&](const auto& x) { call.x = x.data, call.shape = x.shape; };
+  type_.inputs[kX] == ort::kUint8 ? take(view<uint8_t>(api_, input(kX, "x"), "x"))
+                                  : take(view<float>(api_, input(kX, "x"), "x"));
+  const Shape shape = operation_->output_shape(call.shape);
+  if (operation_->has_residual()) {
+    const Tensor<float> residual = view<float>(api_, input(kResidual, "residual"), "residual");
     require_shape(residual.shape, shape, "residual");
+    call.residual = residual.data;
   }
-  ort::Value* output = nullptr;
-  check(api_, api_.KernelContext_GetOutput(context, 0, shape.data(), shape.size(), &output));
-  if (element_count(shape) == 0) return;
-  void* y = nullptr;
-  check(api_, api_.GetTensorMutableData(output, &y));
-  layer_->run(x, residual.data, static_cast<float*>(y), OrtPool(api_, context));
+  const bool is_empty = element_count(shape) == 0;
+  for (size_t position = 0; position < type_.outputs.size(); ++position) {
+    ort::Value* output = nullptr;
+    check(api_,
+          api_.KernelContext_GetOutput(context, position, shape.data(), shape.size(), &output));
+    if (!output) throw std::invalid_argument("an output is missing");
+    void* data = nullptr;
+    if (!is_empty) check(api_, api_.GetTensorMutableData(output, &data));
+    if (type_.outputs[position] == ort::kFloat) call.y = static_cast<float*>(data);
+    if (type_.outputs[position] == ort::kUint8) call.levels = static_cast<uint8_t*>(data);
+  }
+  if (!is_empty) operation_->run(call, OrtPool(api_, context));
 }
 
 }  // namespace qt

@@ -1,4 +1,4 @@
-// The library's entry point: registers one custom operator for each Variant.
+// The library's entry point: registers one custom operator for each NodeType.
 #include <deque>
 
 #include "dispatch.h"
@@ -26,26 +26,25 @@ struct Kernel {
 
 struct Operator : ort::CustomOp {
   const ort::Functions& api;
-  const Variant variant;
-  const std::string name;
+  const NodeType type;
 
   static const Operator& of(const CustomOp* op) { return *static_cast<const Operator*>(op); }
 
-  Operator(const ort::Functions& functions, const Variant& which)
-      : CustomOp{}, api(functions), variant(which), name(which.op_type()) {
+  Operator(const ort::Functions& functions, const NodeType& which)
+      : CustomOp{}, api(functions), type(which) {
     version = ort::kCustomOpVersion;
-    GetName = [](const CustomOp* op) { return of(op).name.c_str(); };
+    GetName = [](const CustomOp* op) { return of(op).type.name.c_str(); };
     GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
-    GetInputTypeCount = [](const CustomOp*) -> size_t { return kNodeInputs; };
-    GetInputType = [](const CustomOp*, size_t position) {
-      return position == kPacked ? ort::kUint8 : ort::kFloat;
-    };
-    GetInputCharacteristic = [](const CustomOp*, size_t position) {
-      return position <= kBias ? ort::kRequired : ort::kOptional;
+    GetInputTypeCount = [](const CustomOp* op) { return of(op).type.inputs.size(); };
+    GetInputType = [](const CustomOp* op, size_t position) { return of(op).type.inputs[position]; };
+    GetInputCharacteristic = [](const CustomOp* op, size_t position) {
+      return position < of(op).type.required_inputs ? ort::kRequired : ort::kOptional;
     };
     GetInputMemoryType = [](const CustomOp*, size_t) { return ort::kDefaultMemory; };
-    GetOutputTypeCount = [](const CustomOp*) -> size_t { return 1; };
-    GetOutputType = [](const CustomOp*, size_t) { return ort::kFloat; };
+    GetOutputTypeCount = [](const CustomOp* op) { return of(op).type.outputs.size(); };
+    GetOutputType = [](const CustomOp* op, size_t position) {
+      return of(op).type.outputs[position];
+    };
     GetOutputCharacteristic = [](const CustomOp*, size_t) { return ort::kRequired; };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const CustomOp*) { return 1; };
     GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](const CustomOp*) { return 1; };
@@ -53,7 +52,7 @@ struct Operator : ort::CustomOp {
                         void** kernel) {
       const Operator& self = of(op);
       return as_status(self.api, [&] {
-        *kernel = new Kernel{self.api, OrtNode(self.api, info, self.variant)};
+        *kernel = new Kernel{self.api, OrtNode(self.api, info, self.type)};
       });
     };
     KernelComputeV2 = [](void* state, ort::Context* context) {
@@ -71,8 +70,8 @@ struct Registry {
 
   explicit Registry(const ort::Functions& functions) : api(functions) {
     check(api, api.CreateCustomOpDomain("quantize_tool", &domain));
-    for (const Variant& variant : all_variants()) {
-      check(api, api.CustomOpDomain_Add(domain, &operators.emplace_back(api, variant)));
+    for (const NodeType& type : all_node_types()) {
+      check(api, api.CustomOpDomain_Add(domain, &operators.emplace_back(api, type)));
     }
   }
 };

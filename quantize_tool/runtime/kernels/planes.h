@@ -15,10 +15,6 @@
 
 namespace qt {
 
-struct Range {
-  Index begin, end;
-};
-
 struct PlaneAxis {
   // Elements `begin` to `end` of the plane are inputs, from `source` on. The rest is padding.
   struct Phase {

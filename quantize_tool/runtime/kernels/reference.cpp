@@ -1,57 +1,60 @@
 // docs/formats.md in plain loops. The vector kernels are tested against this: with a quantized
-// input they must give the same bits, except after a GELU.
+// input they must give the same bits, except after a GELU or a SiLU.
 #include <algorithm>
 #include <cmath>
 
 #include "layer.h"
+#include "quantizer.h"
 
 namespace qt {
 namespace {
-
-std::vector<float> copy_of(const Tensor<float>& tensor) {
-  if (!tensor.data) return {};
-  return {tensor.data, tensor.data + element_count(tensor.shape)};
-}
 
 class Reference final : public Layer {
  public:
   explicit Reference(const LayerSpec& spec)
       : Layer(spec),
         codes_(outputs_ * depth_),
-        positive_(copy_of(spec.positive_scale)),
-        negative_(copy_of(spec.negative_scale)),
-        bias_(copy_of(spec.bias)),
-        thresholds_(copy_of(spec.thresholds)),
-        input_scale_(variant_.has_input_scale() ? *spec.input_scale.data : 1.0f),
-        zero_point_(static_cast<float>(spec.zero_point)),
-        symmetric_(positive_ == negative_) {
+        positive_(padded(spec.positive_scale.data, outputs_)),
+        negative_(padded(spec.negative_scale.data, outputs_)),
+        bias_(padded(spec.bias.data, outputs_)),
+        input_(spec, StoredQuantizer::kBytes),
+        output_(spec.output),
+        whole_(spec.whole_scales()),
+        rounds_sums_(spec.rounds_sums()) {
     for (Index output = 0; output < outputs_; ++output) {
       spec.unpack_row(output, &codes_[output * depth_]);
     }
   }
 
-  // A row of a Linear is an image of one pixel.
-  void run(const Tensor<float>& x, const float* residual, float* y, const Pool&) const override {
-    const Index height = height_of(x.shape), width = variant_.spatial_axes ? x.shape.back() : 1;
-    const Index size = channels_ * height * width;
+  void run(const Call& call, const Pool&) const override {
+    const auto [images, height, width] = images_of(call.shape);
+    const Index area = height * width;
     const Index rows = vertical_.output_size(height), columns = horizontal_.output_size(width);
-    std::vector<float> levels(size);
-    for (const float* image = x.data; image != x.data + element_count(x.shape); image += size) {
-      const float step = variant_.scales_each_row() ? row_step(image) : input_scale_;
-      for (Index i = 0; i < size; ++i) levels[i] = level(image[i], i / (height * width), step);
+    std::vector<float> values(channels_ * area);
+    for (Index image = 0; image < images; ++image) {
+      const float step = variant_.scales_each_row() ? row_step(call, image) : input_.step;
+      for (Index i = 0; i < channels_ * area; ++i) {
+        values[i] =
+            value(call, position(image, i / area, i % area, channels_, area), i / area, step);
+      }
       for (Index output = 0; output < outputs_; ++output) {
         for (Index pixel = 0; pixel < rows * columns; ++pixel) {
-          const float sum =
-              product(levels, height, width, output, pixel / columns, pixel % columns);
-          const float biased = sum * step + bias_[output];
-          *y++ = activate(residual ? biased + *residual++ : biased);
+          const Sums sums =
+              product(values, height, width, output, pixel / columns, pixel % columns);
+          write(call, position(image, output, pixel, outputs_, rows * columns), output, sums, step);
         }
       }
     }
   }
 
  private:
-  float row_step(const float* row) const {
+  // Over the positive and the negative codes. A double holds any sum of levels exactly.
+  struct Sums {
+    double above = 0, below = 0;
+  };
+
+  float row_step(const Call& call, Index number) const {
+    const float* row = static_cast<const float*>(call.x) + number * channels_;
     float peak = 1e-20f;
     for (Index c = 0; c < channels_; ++c) {
       if (std::isnan(row[c])) return row[c];
@@ -60,42 +63,59 @@ class Reference final : public Layer {
     return peak / 127.0f;
   }
 
-  // The level less the zero point.
-  float level(float x, Index channel, float step) const {
-    switch (variant_.input) {
-      case Input::kInt8:
-        return std::fmin(std::fmax(std::nearbyint(x / step), -127 - zero_point_),
-                         127 - zero_point_);
-      case Input::kTernary:
-        if (!(x < thresholds_[channels_ + channel])) return 1 - zero_point_;
-        return (x < thresholds_[channel] ? -1 : 0) - zero_point_;
-      case Input::kBinary: return (x < thresholds_[channel] ? -1 : 1) - zero_point_;
-      default: return x;
-    }
+  // A float input as it is; else the level less the zero point.
+  float value(const Call& call, Index at, Index channel, float step) const {
+    if (variant_.input == Input::kFloat) return static_cast<const float*>(call.x)[at];
+    const int byte = variant_.takes_levels
+                         ? static_cast<const uint8_t*>(call.x)[at]
+                         : input_.level(static_cast<const float*>(call.x)[at], channel, step);
+    return byte == kNanByte ? NAN : byte - input_.zero;
   }
 
-  float product(const std::vector<float>& levels, Index height, Index width, Index output,
-                Index row, Index column) const {
+  Sums product(const std::vector<float>& values, Index height, Index width, Index output, Index row,
+               Index column) const {
     const Index group_channels = channels_ / groups_;
     const Index first_channel = output / (outputs_ / groups_) * group_channels;
     const int8_t* code = &codes_[output * depth_];
-    double above = 0, below = 0;  // a double holds any sum of levels exactly
+    Sums sums;
     for (Index c = first_channel; c < first_channel + group_channels; ++c) {
       for (Index i = 0; i < vertical_.size; ++i) {
         for (Index j = 0; j < horizontal_.size; ++j, ++code) {
-          const Index v = row * vertical_.stride + i * vertical_.dilation - vertical_.pad_before;
-          const Index h =
-              column * horizontal_.stride + j * horizontal_.dilation - horizontal_.pad_before;
+          const Index v = vertical_.input_at(row, i), h = horizontal_.input_at(column, j);
           if (v < 0 || v >= height || h < 0 || h >= width) continue;
-          const double value = levels[(c * height + v) * width + h];
-          above += *code > 0 ? value : 0;
-          below += *code < 0 ? value : 0;
+          const double x = values[(c * height + v) * width + h];
+          sums.above += x * std::max<int>(*code, 0);
+          sums.below += x * std::max<int>(-*code, 0);
         }
       }
     }
-    if (symmetric_) return static_cast<float>(above - below) * positive_[output];
-    return static_cast<float>(above) * positive_[output] -
-           static_cast<float>(below) * negative_[output];
+    return sums;
+  }
+
+  void write(const Call& call, Index at, Index output, Sums sums, float step) const {
+    float y = static_cast<float>(sums.above) * positive_[output] -
+              static_cast<float>(sums.below) * negative_[output];
+    if (whole_) {
+      const float sum = whole_->positive * sums.above - whole_->negative * sums.below;
+      const float scale = positive_[output] / whole_->positive;
+      if (rounds_sums_) {
+        call.levels[at] = rounded(sum, scale * step, bias_[output]);
+        return;
+      }
+      y = sum * scale;
+    }
+    y = y * step + bias_[output];
+    y = activate(call.residual ? y + call.residual[at] : y);
+    if (call.y) call.y[at] = y;
+    if (call.levels) call.levels[at] = output_.level(y, output, output_.step);
+  }
+
+  uint8_t rounded(float sum, float scale, float bias) const {
+    if (std::isnan(sum)) return kNanByte;
+    const float level = std::fma(sum, scale / output_.step, bias / output_.step + output_.zero);
+    const float least = output_.level(activate(-INFINITY), 0, output_.step);
+    const float most = output_.level(activate(INFINITY), 0, output_.step);
+    return static_cast<uint8_t>(std::nearbyint(std::fmin(std::fmax(level, least), most)));
   }
 
   float activate(float value) const {
@@ -103,14 +123,17 @@ class Reference final : public Layer {
       case Activation::kRelu: return std::max(value, 0.0f);
       case Activation::kRelu6: return std::clamp(value, 0.0f, 6.0f);
       case Activation::kGelu: return 0.5f * value * std::erfc(-value / std::sqrt(2.0f));
+      case Activation::kSilu: return value / (1 + std::exp(-value));
+      case Activation::kHardswish: return value * std::clamp(value * (1.0f / 6) + 0.5f, 0.0f, 1.0f);
       default: return value;
     }
   }
 
   std::vector<int8_t> codes_;
-  const std::vector<float> positive_, negative_, bias_, thresholds_;
-  const float input_scale_, zero_point_;
-  const bool symmetric_;
+  const std::vector<float> positive_, negative_, bias_;
+  const StoredQuantizer input_, output_;
+  const std::optional<WholeScales> whole_;
+  const bool rounds_sums_;
 };
 
 }  // namespace

@@ -1,34 +1,19 @@
 #include "spec.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 
 namespace qt {
 namespace {
 
-// Keeps every integer sum, and four times it, inside 32 bits.
-constexpr Index kMaxDepth = Index{1} << 21;
-// For strides, pads and dilations: keeps products of them far inside 64 bits.
-constexpr Index kMaxSpacing = Index{1} << 20;
 constexpr Index kMaxElements = Index{1} << 48;
+// Folding a gain into two scales rounds each a few times, by 6e-8 at most.
+constexpr double kRatioTolerance = 1e-6;
+// Nine times this fits a byte, as Winograd's transform needs.
+constexpr int kMaxWholeScale = 14;
 
-constexpr int codes_per_byte(Encoding encoding) { return encoding == Encoding::kBinary ? 8 : 5; }
-
-using ByteCodes = std::array<std::array<int8_t, 8>, 256>;
-
-constexpr ByteCodes decode_every_byte(int base) {
-  ByteCodes table{};
-  for (int byte = 0; byte < 256; ++byte) {
-    for (int place = 0, rest = byte; place < 8; ++place, rest /= base) {
-      table[byte][place] = static_cast<int8_t>(rest % base * (base == 2 ? 2 : 1) - 1);
-    }
-  }
-  return table;
-}
-
-constexpr ByteCodes kBinaryCodes = decode_every_byte(2), kTernaryCodes = decode_every_byte(3);
+// Keeps a sum of bytes times weights of up to `top` inside 32 bits.
+constexpr Index max_depth(int top) { return std::min<Index>(1 << 21, (1 << 23) / (top + 1)); }
 
 std::string describe(const Shape& shape) {
   std::string text;
@@ -36,26 +21,37 @@ std::string describe(const Shape& shape) {
   return "[" + text + "]";
 }
 
-void require_list(const Shape& values, int count, Index least, Index most, const char* name) {
-  const auto in_range = [&](Index value) { return least <= value && value <= most; };
-  require(values.size() == static_cast<size_t>(count) &&
-              std::all_of(values.begin(), values.end(), in_range),
-          std::string(name) + " is " + describe(values) + ", but must be " + std::to_string(count) +
-              " numbers from " + std::to_string(least) + " to " + std::to_string(most));
+void require_scale(const Tensor<float>& scale, const std::string& name) {
+  require_shape(scale.shape, {}, name);
+  require(*scale.data > 0 && std::isfinite(*scale.data), name + " must be finite and above 0");
+}
+
+void require_zero_point(Index zero_point, Index lowest, const std::string& name) {
+  require(zero_point == 0 || zero_point == lowest,
+          name + " cannot be " + std::to_string(zero_point));
 }
 
 void validate_quantizer(const LayerSpec& spec) {
   const Variant& variant = spec.variant;
-  const Index lowest = !variant.has_input_scale() ? 0 : variant.input == Input::kInt8 ? -127 : -1;
-  require(spec.zero_point == 0 || spec.zero_point == lowest,
-          "zero_point cannot be " + std::to_string(spec.zero_point));
-  if (variant.has_input_scale()) {
-    require_shape(spec.input_scale.shape, {}, "input_scale");
-    const float scale = *spec.input_scale.data;
-    require(scale > 0 && std::isfinite(scale), "input_scale must be finite and above 0");
-  }
+  const bool has_scale = variant.has_input_scale();
+  require_zero_point(spec.zero_point, has_scale ? format_of(variant.input).lowest : 0,
+                     "zero_point");
+  if (has_scale) require_scale(spec.input_scale, "input_scale");
   if (variant.threshold_rows()) {
     require_shape(spec.thresholds.shape, {variant.threshold_rows(), spec.channels()}, "thresholds");
+  }
+}
+
+void validate_codes(const LayerSpec& spec) {
+  const WeightFormat& format = *spec.variant.format;
+  require_shape(spec.packed.shape, {spec.outputs(), format.row_bytes(spec.depth())}, "packed");
+  bool present[256] = {};
+  std::for_each_n(spec.packed.data, element_count(spec.packed.shape),
+                  [&](uint8_t byte) { present[byte] = true; });
+  for (int byte = 0; byte < 256; ++byte) {
+    if (!present[byte] || format.is_valid(byte)) continue;
+    throw std::invalid_argument("packed holds the byte " + std::to_string(byte) +
+                                ", which is not made of " + format.name + " codes");
   }
 }
 
@@ -71,6 +67,14 @@ void require_shape(const Shape& found, const Shape& expected, const std::string&
                               describe(expected));
 }
 
+void require_list(const Shape& values, int count, Index least, Index most, const char* name) {
+  const auto in_range = [&](Index value) { return least <= value && value <= most; };
+  require(values.size() == static_cast<size_t>(count) &&
+              std::all_of(values.begin(), values.end(), in_range),
+          std::string(name) + " is " + describe(values) + ", but must be " + std::to_string(count) +
+              " numbers from " + std::to_string(least) + " to " + std::to_string(most));
+}
+
 Index element_count(const Shape& shape) {
   if (std::count(shape.begin(), shape.end(), 0)) return 0;
   Index count = 1;
@@ -82,24 +86,37 @@ Index element_count(const Shape& shape) {
 }
 
 std::string Variant::op_type() const {
-  static const char* const kinds[] = {"Linear", "Conv1d", "Conv2d"};
-  static const char* const encodings[] = {"_binary", "_ternary"};
-  static const char* const inputs[] = {"_float", "_int8", "_ternary", "_binary"};
-  static const char* const activations[] = {"_none", "_relu", "_relu6", "_gelu"};
-  return std::string(kinds[spatial_axes]) + encodings[static_cast<int>(encoding)] +
-         inputs[static_cast<int>(input)] + activations[static_cast<int>(activation)] +
-         (has_residual ? "_add" : "");
+  static const char* const kinds[] = {"Linear_", "Conv1d_", "Conv2d_"};
+  static const char* const activations[] = {"_none", "_relu", "_relu6",
+                                            "_gelu", "_silu", "_hardswish"};
+  static const char* const rules[] = {"", "_rounded", "_compared"};
+  return std::string(kinds[spatial_axes]) + format->name + "_" +
+         (takes_levels ? "levels" : format_of(input).name) +
+         activations[static_cast<int>(activation)] + (has_residual ? "_add" : "") +
+         (pools ? "_pool" : "") + (takes_levels && gives_floats ? "_float" : "") +
+         rules[static_cast<int>(gives_levels)];
 }
 
 std::vector<Variant> all_variants() {
   std::vector<Variant> variants;
-  for (const int axes : {0, 1, 2}) {
-    for (const Encoding encoding : {Encoding::kBinary, Encoding::kTernary}) {
-      for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary}) {
-        for (const Activation activation :
-             {Activation::kNone, Activation::kRelu, Activation::kRelu6, Activation::kGelu}) {
-          variants.push_back({axes, encoding, input, activation, false});
-          variants.push_back({axes, encoding, input, activation, true});
+  for (const WeightFormat& format : kWeightFormats) {
+    for (int number = 0; number <= static_cast<int>(Activation::kHardswish); ++number) {
+      const auto activation = static_cast<Activation>(number);
+      for (const bool add : {false, true}) {
+        for (const Rule rule : {Rule::kNone, Rule::kRounded, Rule::kCompared}) {
+          for (const bool floats : {true, false}) {
+            if (!floats && rule == Rule::kNone) continue;
+            variants.push_back({2, &format, Input::kInt8, activation, add, true, floats, rule});
+            if (add || activation > Activation::kRelu6) continue;
+            variants.push_back(
+                {2, &format, Input::kInt8, activation, add, true, floats, rule, true});
+          }
+        }
+        if (activation > Activation::kGelu) continue;
+        for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary}) {
+          if (format.base == 256 && input != Input::kInt8) continue;
+          for (const int axes : {0, 1, 2})
+            variants.push_back({axes, &format, input, activation, add});
         }
       }
     }
@@ -107,39 +124,65 @@ std::vector<Variant> all_variants() {
   return variants;
 }
 
+void LevelSpec::validate(Rule rule, Index channels) const {
+  const InputFormat& format = format_of(kind);
+  require((format.threshold_rows > 0) == (rule == Rule::kCompared),
+          "output_levels cannot be " + std::to_string(format.count));
+  require_zero_point(zero_point, format.lowest, "output_zero_point");
+  if (rule == Rule::kRounded) return require_scale(scale, "output_scale");
+  require_shape(thresholds.shape, {format.threshold_rows, channels}, "output_thresholds");
+}
+
 void LayerSpec::validate() const {
   const int axes = variant.spatial_axes;
   require_list(weight_shape, 2 + axes, 1, INT32_MAX, "weight_shape");
-  require(depth() <= kMaxDepth,
-          "weight_shape has more than " + std::to_string(kMaxDepth) + " weights per output");
+  const Index most = max_depth(variant.format->top);
+  require(depth() <= most,
+          "weight_shape has more than " + std::to_string(most) + " weights per output");
   require_list(strides, axes, 1, kMaxSpacing, "strides");
   require_list(dilations, axes, 1, kMaxSpacing, "dilations");
   require_list(pads, 2 * axes, 0, kMaxSpacing, "pads");
   require(group >= 1 && outputs() % group == 0, "group must divide the output channels");
-
-  const Index row_bytes = ceil_div(depth(), codes_per_byte(variant.encoding));
-  require_shape(packed.shape, {outputs(), row_bytes}, "packed");
-  if (variant.encoding == Encoding::kTernary) {
-    const int largest = *std::max_element(packed.data, packed.data + outputs() * row_bytes);
-    require(largest < 243, "packed holds the byte " + std::to_string(largest) +
-                               ", which is not five ternary codes");
-  }
+  validate_codes(*this);
   require_shape(positive_scale.shape, {outputs()}, "positive_scale");
   require_shape(negative_scale.shape, {outputs()}, "negative_scale");
   require_shape(bias.shape, {outputs()}, "bias");
   validate_quantizer(*this);
+  if (variant.gives_levels != Rule::kNone) output.validate(variant.gives_levels, outputs());
 }
 
-void LayerSpec::unpack_row(Index output, int8_t* codes) const {
-  const ByteCodes& table = variant.encoding == Encoding::kBinary ? kBinaryCodes : kTernaryCodes;
-  const Index per_byte = codes_per_byte(variant.encoding), count = depth();
-  const uint8_t* byte = packed.data + output * packed.shape[1];
-  Index k = 0;
-  // A fixed size copies fastest, and the next byte's codes overwrite the excess.
-  for (; k + 8 <= count; k += per_byte) std::memcpy(codes + k, table[*byte++].data(), 8);
-  for (; k < count; k += per_byte) {
-    std::memcpy(codes + k, table[*byte++].data(), std::min(per_byte, count - k));
+std::optional<float> LayerSpec::common_ratio() const {
+  const float *positive = positive_scale.data, *negative = negative_scale.data;
+  if (std::equal(positive, positive + outputs(), negative)) return 1.0f;
+  const auto smaller = [](float a, float b) { return std::fabs(a) < std::fabs(b); };
+  const Index largest = std::max_element(positive, positive + outputs(), smaller) - positive;
+  if (positive[largest] == 0) return std::nullopt;
+  const float ratio = negative[largest] / positive[largest];
+  for (Index row = 0; row < outputs(); ++row) {
+    const double error = std::fabs(double{ratio} * positive[row] - negative[row]);
+    if (!(error <= kRatioTolerance * std::fabs(negative[row]))) return std::nullopt;
   }
+  return ratio;
+}
+
+std::optional<WholeScales> LayerSpec::whole_scales() const {
+  const float* scales = positive_scale.data;
+  if (std::equal(scales, scales + outputs(), negative_scale.data)) return WholeScales{1, 1};
+  const std::optional<float> ratio = common_ratio();
+  if (!ratio || variant.format->top > 1 || depth() > max_depth(kMaxWholeScale)) return std::nullopt;
+  for (int positive = 1; positive <= kMaxWholeScale; ++positive) {
+    const double exact = double{*ratio} * positive, negative = std::round(exact);
+    if (negative >= 1 && negative <= kMaxWholeScale &&
+        std::fabs(exact - negative) <= kRatioTolerance * negative) {
+      return WholeScales{positive, static_cast<int>(negative)};
+    }
+  }
+  return std::nullopt;
+}
+
+bool LayerSpec::rounds_sums() const {
+  return variant.gives_levels == Rule::kRounded && !variant.gives_floats && !variant.has_residual &&
+         variant.activation <= Activation::kRelu6 && whole_scales();
 }
 
 }  // namespace qt

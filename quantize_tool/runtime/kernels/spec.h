@@ -2,22 +2,28 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "formats.h"
+
 namespace qt {
 
-using Index = int64_t;
 using Shape = std::vector<Index>;
 
-constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
-constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
+struct Range {
+  Index begin, end;
+};
 
-// These three throw std::invalid_argument.
+// For strides, pads and dilations: keeps products of them far inside 64 bits.
+constexpr Index kMaxSpacing = Index{1} << 20;
+
+// These four throw std::invalid_argument.
 void require(bool condition, const std::string& problem);
 void require_shape(const Shape& found, const Shape& expected, const std::string& name);
+void require_list(const Shape& values, int count, Index least, Index most, const char* name);
 Index element_count(const Shape& shape);
 
 template <class T>
@@ -26,25 +32,52 @@ struct Tensor {
   Shape shape;
 };
 
-enum class Encoding { kBinary, kTernary };
-enum class Input { kFloat, kInt8, kTernary, kBinary };
-enum class Activation { kNone, kRelu, kRelu6, kGelu };
+enum class Activation { kNone, kRelu, kRelu6, kGelu, kSilu, kHardswish };
+// How floats become levels.
+enum class Rule { kNone, kRounded, kCompared };
 
-// What a node's op_type says.
+// What a layer's op_type says.
 struct Variant {
   int spatial_axes = 0;  // 0 for Linear
-  Encoding encoding = Encoding::kTernary;
-  Input input = Input::kFloat;
+  const WeightFormat* format = nullptr;
+  Input input = Input::kFloat;  // an attribute, where the layer takes levels
   Activation activation = Activation::kNone;
   bool has_residual = false;
+  // x holds levels, and all tensors have their channels last. Only then can it give levels or pool.
+  bool takes_levels = false;
+  bool gives_floats = true;
+  Rule gives_levels = Rule::kNone;
+  bool pools = false;
 
   std::string op_type() const;
-  int threshold_rows() const { return input == Input::kTernary ? 2 : input == Input::kBinary; }
+  int version() const { return takes_levels ? 2 : format->version; }
+  int threshold_rows() const { return format_of(input).threshold_rows; }
   bool scales_each_row() const { return input == Input::kInt8 && spatial_axes == 0; }
   bool has_input_scale() const { return input != Input::kFloat && !scales_each_row(); }
 };
 
 std::vector<Variant> all_variants();
+
+// A quantizer that gives levels to a later layer.
+struct LevelSpec {
+  Input kind = Input::kFloat;
+  Index zero_point = 0;
+  Tensor<float> scale, thresholds;  // it has one of the two
+
+  // Throws std::invalid_argument.
+  void validate(Rule rule, Index channels) const;
+};
+
+struct PoolSpec {
+  bool on_levels = false;
+  Shape shape, strides, pads;
+  bool ceil_mode = false;
+};
+
+// What the codes +1 and -1 count as, in a sum that then needs only one scale.
+struct WholeScales {
+  int positive, negative;
+};
 
 // The tensors are borrowed, and need only last until the layer is made.
 struct LayerSpec {
@@ -55,6 +88,8 @@ struct LayerSpec {
   Index zero_point = 0;
   Shape strides, pads, dilations;
   Index group = 1;
+  LevelSpec output;
+  PoolSpec pooling;
 
   // Throws std::invalid_argument. Every other member assumes that this has passed.
   void validate() const;
@@ -63,8 +98,19 @@ struct LayerSpec {
   Index channels() const { return weight_shape[1] * group; }
   // Weights per output channel.
   Index depth() const { return element_count(weight_shape) / outputs(); }
+  float step() const { return variant.has_input_scale() ? *input_scale.data : 1.0f; }
   // Writes the depth() codes of one output channel.
-  void unpack_row(Index output, int8_t* codes) const;
+  void unpack_row(Index output, int8_t* codes) const {
+    variant.format->unpack(packed.data + output * packed.shape[1], depth(), codes);
+  }
+
+  // negative_scale / positive_scale, if that is the same for every output.
+  std::optional<float> common_ratio() const;
+  // Exists if the two scales are equal, or if the codes are ternary or binary and the common ratio
+  // is one of small whole numbers.
+  std::optional<WholeScales> whole_scales() const;
+  // Whether each integer sum is scaled, shifted and rounded straight to a level.
+  bool rounds_sums() const;
 };
 
 }  // namespace qt

@@ -10,8 +10,6 @@ namespace {
 
 // Less work than this is done sooner than another thread can join in.
 constexpr Index kMinSharedCycles = 30'000;
-// Keeps a block's sums in the level-2 cache.
-constexpr Index kMaxBlockOutputs = 2048;
 // The first calls, and a few later ones, plan for twice the threads seen, in case there are more.
 constexpr unsigned kFirstProbes = 6, kProbeInterval = 61;
 
@@ -42,7 +40,7 @@ struct Cut {
 
 // The cut with which the last of `threads` finishes first.
 Cut best_cut(const Workload& work, Index threads) {
-  const Index fewest_blocks = ceil_div(work.outputs, kMaxBlockOutputs);
+  const Index fewest_blocks = ceil_div(work.outputs, work.max_outputs);
   Cut best{};
   Index best_time = INT64_MAX;
   for (Index blocks = fewest_blocks; blocks < fewest_blocks + threads; ++blocks) {

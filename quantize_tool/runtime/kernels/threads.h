@@ -17,12 +17,20 @@ class Pool {
   ~Pool() = default;
 };
 
+// For work inside a task.
+struct SerialPool final : Pool {
+  void run(void (*task)(void*, size_t), void* state, size_t count) const override {
+    for (size_t index = 0; index < count; ++index) task(state, index);
+  }
+};
+
 // A layer's product: for each group, a run of tiles by a number of outputs.
 struct Workload {
   Index groups, tiles, outputs;
   Index halo;               // tiles that each cut of the run repeats
   Index setup;              // what each cut of the outputs repeats in a tile, counted in outputs
   Index cycles_per_output;  // a rough figure, to tell whether other threads are worth waking
+  Index max_outputs;        // in a share
 };
 
 // One task's part of a Workload. `first_output` is a multiple of kBlockOutputs.

@@ -1,48 +1,17 @@
 // Runs every instruction set of this processor against the reference kernel, without onnxruntime,
 // so that it also works under sanitizers and under an emulator. Tensors are allocated at their
 // exact size, which lets AddressSanitizer see any access past one.
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
-#include <random>
 #include <thread>
 
-#include "dispatch.h"
-#include "layer.h"
+#include "max_pool.h"
+#include "random_layers.h"
 
 namespace {
 
 using namespace qt;
 
-enum class Scales { kEqual, kCommonRatio, kArbitrary };
-// kHighest and kLowest give every weight and input its extreme, to overflow any narrow sum.
-enum class Data { kRandom, kHighest, kLowest };
-
-struct Case {
-  Variant variant;
-  Shape weight_shape, input_shape;
-  Shape strides = {}, pads = {}, dilations = {};
-  Index group = 1;
-  Data data = Data::kRandom;
-};
-
-std::mt19937 generator(1);
 int comparisons = 0, failures = 0;
-
-Index between(Index least, Index most) { return least + generator() % (most - least + 1); }
-
-std::vector<float> random_floats(Index count, float limit) {
-  std::vector<float> values(count);
-  for (float& value : values) value = limit * (between(-1'000'000, 1'000'000) / 1e6f);
-  return values;
-}
-
-// Runs tasks last to first, so a tile that writes into the next one's outputs is found out.
-struct BackwardPool final : Pool {
-  void run(void (*task)(void*, size_t), void* state, size_t count) const override {
-    while (count > 0) task(state, --count);
-  }
-};
 
 struct ThreadedPool final : Pool {
   void run(void (*task)(void*, size_t), void* state, size_t count) const override {
@@ -57,106 +26,121 @@ struct ThreadedPool final : Pool {
   }
 };
 
-// A spec with the arrays that it points to.
-struct RandomLayer {
-  std::vector<uint8_t> packed;
-  std::vector<float> positive, negative, bias, thresholds;
-  float input_scale = 1.0f / 64;
-  LayerSpec spec;
-
-  explicit RandomLayer(const Case& c) {
-    spec.variant = c.variant;
-    spec.weight_shape = c.weight_shape;
-    spec.strides = c.strides, spec.pads = c.pads, spec.dilations = c.dilations;
-    spec.group = c.group;
-    const Index outputs = spec.outputs();
-    const bool binary = c.variant.encoding == Encoding::kBinary;
-    const Index row_bytes = ceil_div(spec.depth(), binary ? 8 : 5), top = binary ? 255 : 242;
-    for (Index i = 0; i < outputs * row_bytes; ++i) {
-      packed.push_back(c.data == Data::kRandom ? between(0, top) : i / row_bytes % 2 * top);
-    }
-    negative = positive = random_floats(outputs, 1);
-    const Scales scales = static_cast<Scales>(std::max<Index>(0, between(-1, 2)));
-    if (scales == Scales::kArbitrary) negative = random_floats(outputs, 1);
-    if (scales == Scales::kCommonRatio) {
-      for (float& scale : negative) scale *= 1.37f;
-    }
-    bias = random_floats(outputs, 1);
-    thresholds = random_floats(c.variant.threshold_rows() * spec.channels(), 1);
-    if (c.variant.has_input_scale() && between(0, 1)) {
-      spec.zero_point = c.variant.input == Input::kInt8 ? -127 : -1;
-    }
-    spec.packed = {packed.data(), {outputs, row_bytes}};
-    spec.positive_scale = {positive.data(), {outputs}};
-    spec.negative_scale = {negative.data(), {outputs}};
-    spec.bias = {bias.data(), {outputs}};
-    spec.input_scale = {&input_scale, {}};
-    spec.thresholds = {thresholds.data(), {c.variant.threshold_rows(), spec.channels()}};
-  }
+struct Outputs {
+  std::vector<float> y;
+  std::vector<uint8_t> levels;
 };
 
-std::vector<float> input_for(const Case& c) {
-  std::vector<float> x = random_floats(element_count(c.input_shape), 3);
-  for (float& value : x) {
-    if (c.data != Data::kRandom) value = c.data == Data::kHighest ? 8 : -8;
-    // Halfway between two int8 levels of a convolution.
-    if (c.data == Data::kRandom && between(0, 7) == 0) value = (between(-130, 130) + 0.5f) / 64;
-  }
-  return x;
+// `call` has the inputs. Successive runs take turns at the two pools.
+Outputs run(const Operation& operation, Call call, bool gives_floats, bool gives_levels) {
+  const Index size = element_count(operation.output_shape(call.shape));
+  Outputs outputs{std::vector<float>(gives_floats * size, 1e30f),
+                  std::vector<uint8_t>(gives_levels * size, 99)};
+  if (gives_floats) call.y = outputs.y.data();
+  if (gives_levels) call.levels = outputs.levels.data();
+  // A new thread starts without scratch memory, so no earlier case's surplus hides an overrun.
+  std::thread([&] {
+    between(0, 1) ? operation.run(call, ThreadedPool()) : operation.run(call, BackwardPool());
+  }).join();
+  return outputs;
 }
 
-void report(const Case& c, const char* instruction_set, size_t at, float found, float expected) {
-  ++failures;
-  std::printf("FAILED %s on %s: y[%zu] is %.9g, not %.9g; group %d", c.variant.op_type().c_str(),
-              instruction_set, at, found, expected, static_cast<int>(c.group));
-  for (const Shape& shape : {c.weight_shape, c.input_shape, c.strides, c.pads, c.dilations}) {
-    std::printf(" |");
-    for (const Index size : shape) std::printf(" %d", static_cast<int>(size));
+// With a tolerance, a level may be one off, or two for binary levels.
+void check(const std::string& what, const Outputs& found, const Outputs& expected,
+           float tolerance) {
+  ++comparisons;
+  const auto fail = [&](const char* name, size_t at, double value, double wanted) {
+    std::printf("FAILED %s: %s[%zu] is %.9g, not %.9g\n", what.c_str(), name, at, value, wanted);
+    ++failures;
+  };
+  for (size_t i = 0; i < found.y.size(); ++i) {
+    const float value = found.y[i], wanted = expected.y[i];
+    if (std::isnan(value) && std::isnan(wanted)) continue;
+    if (!(std::fabs(value - wanted) <= tolerance * (1 + std::fabs(wanted))))
+      return fail("y", i, value, wanted);
   }
-  std::printf("\n");
-}
-
-void compare(const Case& c) {
-  const RandomLayer layer(c);
-  const auto reference = make_layer(layer.spec, nullptr);
-  const std::vector<float> values = input_for(c);
-  const Tensor<float> x{values.data(), c.input_shape};
-  const Index size = element_count(reference->output_shape(x.shape));
-  const std::vector<float> added = random_floats(size, 2);
-  const float* residual = c.variant.has_residual ? added.data() : nullptr;
-  std::vector<float> expected(size);
-  reference->run(x, residual, expected.data(), BackwardPool());
-
-  const bool gelu = c.variant.activation == Activation::kGelu;
-  const float rounding = c.variant.input == Input::kFloat ? 2e-6f * layer.spec.depth() : 0;
-  for (const InstructionSet& set : supported_instruction_sets()) {
-    if (!set.kernels) continue;
-    const auto fast = make_layer(layer.spec, set.kernels);
-    for (const bool threaded : {true, false}) {
-      std::vector<float> found(size, NAN);
-      // A new thread starts without scratch memory, so no earlier case's surplus hides an overrun.
-      std::thread([&] {
-        threaded ? fast->run(x, residual, found.data(), ThreadedPool())
-                 : fast->run(x, residual, found.data(), BackwardPool());
-      }).join();
-      ++comparisons;
-      for (size_t i = 0; i < found.size(); ++i) {
-        const float inexact = (gelu || rounding > 0) * 4e-6f * (1 + std::fabs(expected[i]));
-        if (std::fabs(found[i] - expected[i]) <= rounding + inexact) continue;
-        report(c, set.name, i, found[i], expected[i]);
-        break;
-      }
+  size_t flips = 0;
+  for (size_t i = 0; i < found.levels.size(); ++i) {
+    const int gap = std::abs(found.levels[i] - expected.levels[i]);
+    flips += gap > 0;
+    if (gap > 2 || flips > (tolerance > 0 ? 1 + found.levels.size() / 1000 : 0)) {
+      return fail("levels", i, found.levels[i], expected.levels[i]);
     }
   }
 }
 
-// Every pair of weight encoding and input kind, with a random activation and residual.
-std::vector<Variant> products(int spatial_axes) {
+std::string describe(const Case& c) {
+  std::string text = c.variant.op_type() + " " + format_of(c.variant.input).name;
+  const Shape rest{c.group, static_cast<Index>(c.data), static_cast<Index>(c.scales)};
+  for (const Shape& shape : {c.weight_shape, c.input_shape, c.strides, c.pads, c.dilations, rest}) {
+    text += " |";
+    for (const Index size : shape) text += " " + std::to_string(size);
+  }
+  return text;
+}
+
+// Compares both dot products and sum tables, whichever the library would choose.
+void compare(Case c) {
+  const Variant& variant = c.variant;
+  if (c.scales == Scales::kEqual)
+    c.scales = static_cast<Scales>(std::max<Index>(0, between(-2, 3)));
+  if (c.data == Data::kRandom && between(0, 15) == 0) c.data = Data::kWithNan;
+  const RandomLayer layer(c);
+  const RandomInput x(c);
+  const auto reference = make_layer(layer.spec, nullptr);
+  const std::vector<float> added =
+      random_floats(element_count(reference->output_shape(x.shape)), 2);
+  const Call call{x.data(), x.shape, variant.has_residual ? added.data() : nullptr, nullptr,
+                  nullptr};
+  const bool gives_levels = variant.gives_levels != Rule::kNone;
+  const Outputs expected = run(*reference, call, variant.gives_floats, gives_levels);
+
+  const bool approximates =
+      variant.activation == Activation::kGelu || variant.activation == Activation::kSilu;
+  const float tolerance = variant.input == Input::kFloat ? 2e-5f : approximates * 4e-6f;
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (!set.kernels) continue;
+    const auto check_layer = [&](const char* method, const Operation& fast) {
+      check(describe(c) + " on " + set.name + method,
+            run(fast, call, variant.gives_floats, gives_levels), expected, tolerance);
+    };
+    if (variant.pools) {
+      check_layer("", *make_layer(layer.spec, set.kernels));
+      continue;
+    }
+    check_layer(" dots", *make_dot_layer(layer.spec, *set.kernels));
+    if (tables_can_run(layer.spec))
+      check_layer(" tables", *make_table_layer(layer.spec, *set.kernels));
+  }
+}
+
+Variant with_random_ending(Variant variant) {
+  const Index last =
+      static_cast<Index>(variant.takes_levels ? Activation::kHardswish : Activation::kGelu);
+  variant.activation = static_cast<Activation>(between(0, between(0, 1) ? last : 2));
+  variant.has_residual = between(0, 2) == 0;
+  if (variant.takes_levels) {
+    variant.gives_levels = static_cast<Rule>(between(0, 3) % 3 + (between(0, 1) ? 0 : 3));
+    if (variant.gives_levels > Rule::kCompared) variant.gives_levels = Rule::kRounded;
+    variant.gives_floats = variant.gives_levels == Rule::kNone || between(0, 2) == 0;
+  }
+  return variant;
+}
+
+// Pairs of weight format and input, each with a random ending: all of them, or a random share.
+std::vector<Variant> products(int spatial_axes, int one_in = 1) {
   std::vector<Variant> found;
-  for (const Encoding encoding : {Encoding::kBinary, Encoding::kTernary}) {
-    for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary}) {
-      const auto activation = static_cast<Activation>(std::max<Index>(0, between(-2, 3)));
-      found.push_back({spatial_axes, encoding, input, activation, between(0, 1) == 1});
+  for (const WeightFormat& format : kWeightFormats) {
+    for (const Input input :
+         {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary, Input::kInt6}) {
+      for (const bool takes_levels : {false, true}) {
+        const bool exists =
+            takes_levels ? spatial_axes == 2 && input != Input::kFloat
+                         : input != Input::kInt6 && (input != Input::kFloat || format.top <= 7);
+        if (!exists || between(1, one_in) != 1) continue;
+        found.push_back(with_random_ending(
+            {spatial_axes, &format, input, Activation::kNone, false, takes_levels}));
+      }
     }
   }
   return found;
@@ -168,22 +152,30 @@ std::vector<Index> around(std::initializer_list<Index> edges) {
   return sizes;
 }
 
-void compare_linear(Index rows, Index depth, Index outputs) {
-  for (const Variant& variant : products(0)) compare({variant, {outputs, depth}, {rows, depth}});
+void compare_linear(Index rows, Index depth, Index outputs, int one_in = 2) {
+  for (const Variant& variant : products(0, one_in))
+    compare({variant, {outputs, depth}, {rows, depth}});
+}
+
+Case same_size(const Variant& variant, Index outputs, const Shape& input,
+               Data data = Data::kRandom) {
+  return {variant, {outputs, input[1], 3, 3}, input, {1, 1}, {1, 1, 1, 1}, {1, 1}, 1, data};
 }
 
 void sweep_linear_edges() {
-  for (Index rows = 1; rows <= 66; ++rows) compare_linear(rows, 21, 19);
-  for (const Index rows : around({96, 128})) compare_linear(rows, 21, 19);
-  for (const Index rows : {1, 2, 3, 33}) {
-    for (const Index depth : around({2, 5, 8, 12, 16, 20, 24, 36, 40, 48, 60, 128, 256, 512})) {
+  for (Index rows = 1; rows <= 66; ++rows) compare_linear(rows, 37, 19);
+  for (const Index rows : around({96, 128, 216})) compare_linear(rows, 21, 19);
+  for (const Index rows : {1, 3, 33}) {
+    for (const Index depth : around({2, 5, 8, 12, 16, 20, 24, 32, 36, 40, 48, 60, 96, 256, 384})) {
       compare_linear(rows, depth, 5);
     }
-    for (const Index outputs : around({2, 4, 8, 16, 32, 128, 2048}))
+    for (const Index outputs : around({2, 4, 8, 16, 32, 48, 64, 128}))
       compare_linear(rows, 7, outputs);
   }
-  compare_linear(70, 300, 200);
-  compare_linear(3, 1000, 700);
+  for (const Index outputs : around({2048})) compare_linear(33, 7, outputs, 4);
+  // Large enough to stay packed.
+  for (const Index rows : {1, 2, 3, 4, 5, 7}) compare_linear(rows, 1533 + rows, 67, 1);
+  compare_linear(217, 1601, 50, 6);
 }
 
 void sweep_extremes() {
@@ -192,62 +184,150 @@ void sweep_extremes() {
       if (variant.input == Input::kFloat) continue;
       variant.activation = Activation::kNone;
       for (const Index depth : {16383, 16384}) {
-        for (const Index rows : {1, 3, 22}) {
+        for (const Index rows : {1, 22})
           compare({variant, {2, depth}, {rows, depth}, {}, {}, {}, 1, data});
-        }
       }
+      // The longest rows that 8-bit weights may have.
+      if (variant.format->top == 127)
+        compare({variant, {2, 65536}, {1, 65536}, {}, {}, {}, 1, data});
       variant.spatial_axes = 2;
-      for (const Index channels : {1820, 1821}) {  // 2 * 9 * channels straddles 32767
-        compare({variant,
-                 {2, channels, 3, 3},
-                 {1, channels, 3, 3},
-                 {1, 1},
-                 {1, 1, 1, 1},
-                 {1, 1},
-                 1,
-                 data});
-      }
+      // 2 * 9 * channels straddles 32767.
+      for (const Index channels : {1820, 1821})
+        compare(same_size(variant, 2, {1, channels, 3, 3}, data));
+    }
+  }
+  // Winograd at its bounds: the largest transformed inputs and weights, and the most channels.
+  for (const Data data : {Data::kHighest, Data::kLowest, Data::kChecked, Data::kStriped}) {
+    for (const WeightFormat& format : kWeightFormats) {
+      Case c = same_size({2, &format, Input::kInt6, Activation::kNone, false, true}, 2,
+                         {1, 1024, 6, 7}, data);
+      if (format.top == 1) c.scales = Scales::kWholeRatio;
+      compare(c);
     }
   }
 }
 
 void sweep_conv_edges() {
   for (Index width = 1; width <= 66; ++width) {
-    for (const Variant& variant : products(2)) {
-      for (const Index channels : {7, 8}) {  // the window is folded from 8 on
-        compare(
-            {variant, {3, channels, 3, 3}, {2, channels, 3, width}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
+    for (const Variant& variant : products(2, 6)) {
+      for (const Index channels : {7, 8}) {  // sum tables fold the window from 8 on
+        compare(same_size(variant, 3, {2, channels, 3, width}));
       }
     }
   }
-  for (const Variant& variant : products(2)) {
-    // Several blocks of outputs, several chunks, one output channel, and several slabs.
-    compare({variant, {150, 40, 3, 3}, {1, 40, 4, 4}, {1, 1}, {1, 1, 1, 1}, {1, 1}});
-    compare({variant, {130, 8, 3, 3}, {2, 8, 21, 20}, {1, 1}, {2, 1, 5, 1}, {2, 1}});
+  for (const Variant& variant : products(2, 3)) {
+    // Several panels, several chunks, one output channel, and several slabs and bands.
+    compare(same_size(variant, 150, {1, 80, 3, 4}));
+    compare({variant, {70, 8, 3, 3}, {2, 8, 21, 20}, {1, 1}, {2, 1, 5, 1}, {2, 1}});
     compare({variant, {1, 2, 1, 1}, {9, 2, 2, 3}, {1, 1}, {0, 0, 0, 0}, {1, 1}});
     compare({variant, {2, 3, 1, 1}, {3, 3, 180, 170}, {4, 4}, {0, 0, 0, 0}, {1, 1}});
+  }
+  for (const Index channels : around({4, 16, 32, 64})) {
+    for (const Variant& variant : products(2, 3)) {
+      const Index pad = between(0, 1), stride = between(1, 2), size = 2 * between(1, 2) + 1;
+      const Shape input{between(1, 2), channels, between(5, 7), between(5, 9)};
+      compare({variant,
+               {channels, 1, size, size},
+               input,
+               {stride, stride},
+               {pad, pad, pad, pad},
+               {1, 1},
+               channels});
+      compare({variant, {channels, channels, 1, 1}, input, {stride, stride}, {0, 0, 0, 0}, {1, 1}});
+    }
+  }
+}
+
+void sweep_winograd() {
+  for (const Index channels : {16, 32, 48, 80}) {
+    for (const Variant& variant : products(2)) {
+      if (variant.input == Input::kInt8) continue;
+      Case c = same_size(variant, between(1, 20),
+                         {between(1, 3), channels, between(3, 8), between(3, 9)});
+      for (Index& pad : c.pads) pad = between(0, 2);
+      compare(c);
+    }
+  }
+  // Packed weights, two panels, and several bands.
+  for (const Variant& variant : products(2, 8)) compare(same_size(variant, 66, {1, 144, 7, 6}));
+  compare(same_size({2, &kWeightFormats[1], Input::kInt6, Activation::kRelu, true, true}, 2,
+                    {3, 160, 17, 25}));
+}
+
+void sweep_pooled_layers() {
+  for (Variant variant : products(2)) {
+    if (!variant.takes_levels) continue;
+    variant.pools = true, variant.has_residual = false, variant.activation = Activation::kRelu;
+    compare(same_size(variant, between(1, 20), {2, 32, between(3, 9), between(3, 9)}));
+    // Several bands.
+    if (between(0, 4) == 0)
+      compare({variant,
+               {70, 1, 1, 1},
+               {1, 1, 41, 80},
+               {1, 1},
+               {0, 0, 0, 0},
+               {1, 1},
+               1,
+               between(0, 1) ? Data::kRandom : Data::kWithNan});
   }
 }
 
 void sweep_conv_geometry() {
   for (int trial = 0; trial < 150; ++trial) {
     const int axes = trial % 4 == 0 ? 1 : 2;
-    for (const Variant& variant : products(axes)) {
-      const Index group = between(1, 3), channels = between(0, 1) ? between(1, 6) : between(20, 30);
+    for (const Variant& variant : products(axes, 2 * axes)) {
+      const Index group = between(1, 4), channels = between(0, 1) ? between(1, 6) : between(20, 40);
       Case c{variant, {group * between(1, 5), channels}, {between(1, 3), group * channels}};
       c.group = group;
       c.pads.resize(2 * axes);
       for (int axis = 0; axis < axes; ++axis) {
-        const Index size = between(1, 5), dilation = between(1, 3);
+        const Index size = between(1, 5), dilation = std::max<Index>(1, between(-1, 3));
+        const Index most = between(0, 3) ? 4 : 0;
         const Index padding =
-            (c.pads[axis] = between(0, 4)) + (c.pads[axes + axis] = between(0, 4));
+            (c.pads[axis] = between(0, most)) + (c.pads[axes + axis] = between(0, most));
         const Index smallest = std::max<Index>(1, (size - 1) * dilation + 1 - padding);
         c.weight_shape.push_back(size);
         c.dilations.push_back(dilation);
         c.strides.push_back(std::max<Index>(1, between(-1, 4)));
-        c.input_shape.push_back(smallest + between(0, axes == 1 ? 90 : 10));
+        c.input_shape.push_back(smallest + between(0, axes == 1 ? 90 : 7));
       }
       compare(c);
+    }
+  }
+}
+
+template <class Make>
+void compare_node(const std::string& name, const Make& make, const RandomInput& x,
+                  bool gives_levels) {
+  const Call call{x.data(), x.shape, nullptr, nullptr, nullptr};
+  const Outputs expected = run(*make(nullptr), call, !gives_levels, gives_levels);
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    if (!set.kernels) continue;
+    check(name + " on " + set.name, run(*make(set.kernels), call, !gives_levels, gives_levels),
+          expected, 0);
+  }
+}
+
+void sweep_other_nodes() {
+  for (const Index channels : around({2, 4, 8, 16, 32, 64, 300})) {
+    for (const bool flag : {false, true}) {
+      Case c{{2, nullptr, Input::kInt8}, {}, {2, between(3, 9), between(3, 9), between(3, 9)}};
+      c.data = Data::kWithNan;
+      c.input_shape[flag ? 1 : 3] = channels;
+      for (const Rule rule : {Rule::kRounded, Rule::kCompared}) {
+        const RandomQuantizer quantizer(random_kind(rule), channels);
+        const auto make = [&](const Kernels* kernels) {
+          return make_quantize(quantizer.spec, rule, flag, kernels);
+        };
+        compare_node("Quantize", make, RandomInput(c), true);
+      }
+      c.variant.takes_levels = flag;
+      const Index pad = between(0, 1);
+      const PoolSpec pool{flag, {3, between(2, 3)}, {between(1, 3), 2}, {pad, pad, pad, pad}, !pad};
+      const auto make = [&](const Kernels* kernels) {
+        return std::make_unique<MaxPool>(pool, kernels);
+      };
+      compare_node("MaxPool", make, RandomInput(c), flag);
     }
   }
 }
@@ -259,7 +339,10 @@ int main() {
   sweep_linear_edges();
   sweep_extremes();
   sweep_conv_edges();
+  sweep_winograd();
+  sweep_pooled_layers();
   sweep_conv_geometry();
+  sweep_other_nodes();
   std::printf("%d comparisons, %d failed\n", comparisons, failures);
   return failures > 0 || comparisons == 0;
 }

@@ -8,13 +8,14 @@ import pytest
 from onnxruntime import InferenceSession
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN
+from quantize_tool.formats.levels import INPUT_LEVELS, TO_CHANNELS_LAST
 from quantize_tool.runtime import library_path
 from quantize_tool.runtime.session import create_session, session_options
 from tests.layer_models import single_layer_model
 
-ENCODINGS = ["binary", "ternary"]
+ENCODINGS = ["binary", "ternary", "ternary2", "int4"]
 INPUT_KINDS = ["float", "int8", "ternary", "binary"]
-VECTOR_SETS = ["avx512", "avx2", "neon"]
+VECTOR_SETS = ["avx512", "avxvnni", "avx2", "neondot", "neon"]
 
 
 def kernel_model(layer):
@@ -61,6 +62,10 @@ def random_feed(layer, shape, seed=0):
     feed = {"x": rng.standard_normal(shape, np.float32)}
     if layer.has_residual:
         feed["residual"] = rng.standard_normal(output_shape(layer, shape), np.float32)
+    if layer.takes_levels:
+        levels = np.array(INPUT_LEVELS[layer.input_kind])
+        feed["x"] = rng.choice(levels - levels[0], shape).astype(np.uint8)
+        feed = {name: x.transpose(TO_CHANNELS_LAST).copy() for name, x in feed.items()}
     return feed
 
 

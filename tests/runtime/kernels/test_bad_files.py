@@ -6,17 +6,31 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.layer_models import random_layer
+from quantize_tool.formats.levels import Pooling, Quantizer
+from tests.layer_models import random_layer, random_quantizer
 from tests.runtime.kernels.sessions import kernel_model, kernel_session, load, random_feed, run
 
 CONV = random_layer("Conv2d", "ternary", (4, 3, 3, 3), "ternary", has_residual=True)
 LINEAR = random_layer("Linear", "binary", (4, 9), "int8")
+ON_LEVELS = random_layer(
+    "Conv2d", "int4", (4, 3, 3, 3), "int6", takes_levels=True,
+    pooling=Pooling((2, 2), (2, 2), (0,) * 4), output=random_quantizer("ternary", 4),
+)  # fmt: skip
+
+
+def with_attribute(layer, name, value):
+    model = kernel_model(layer)
+    attributes = model.graph.node[0].attribute
+    attributes.remove(next(attribute for attribute in attributes if attribute.name == name))
+    if value is not None:
+        attributes.append(helper.make_attribute(name, value))
+    return model
 
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("format_version", 2, "format_version is 2.*Upgrade"),
+        ("format_version", 3, "format_version is 3.*Upgrade"),
         ("format_version", None, "format_version is missing"),
         ("weight_shape", None, "weight_shape is missing"),
         ("weight_shape", [4, 27], "weight_shape is"),
@@ -40,13 +54,64 @@ LINEAR = random_layer("Linear", "binary", (4, 9), "int8")
     ],
 )
 def test_wrong_attribute(name, value, message):
-    model = kernel_model(CONV)
-    attributes = model.graph.node[0].attribute
-    attributes.remove(next(attribute for attribute in attributes if attribute.name == name))
-    if value is not None:
-        attributes.append(helper.make_attribute(name, value))
     with pytest.raises(Exception, match=f"layer layer: .*{message}"):
-        load(model)
+        load(with_attribute(CONV, name, value))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("format_version", 1, "needs version 2"),
+        ("variant", None, "variant is missing"),
+        ("variant", "Conv2d_int5_levels_none_pool_float_compared", "variant does not name"),
+        ("variant", "Conv2d_int4_levels_none_pool_compared", "variant does not name"),
+        ("input_levels", 0, "input_levels cannot be 0"),
+        ("input_levels", 3, "thresholds must be an initializer"),
+        ("zero_point", -127, "zero_point cannot be -127"),
+        ("output_levels", 255, "output_levels cannot be 255"),
+        ("output_levels", 2, "output_thresholds has shape"),
+        ("output_zero_point", 5, "output_zero_point cannot be 5"),
+        ("pool_shape", [2], "pool_shape is"),
+        ("pool_strides", [0, 1], "pool_strides is"),
+        ("pool_pads", [0, 0, 2, 0], "an input in every window"),
+        ("ceil_mode", None, "ceil_mode is missing"),
+    ],
+)
+def test_wrong_attribute_of_a_layer_on_levels(name, value, message):
+    with pytest.raises(Exception, match=f"layer layer: .*{message}"):
+        load(with_attribute(ON_LEVELS, name, value))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "byte"), [("ternary2", 243), ("int4", 0x0F), ("int4", 0xF0), ("int8", 128)]
+)
+def test_invalid_code_or_short_row(encoding, byte):
+    layer = random_layer("Linear", encoding, (4, 9), "int8")
+    with pytest.raises(Exception, match="packed has shape"):
+        load(kernel_model(replace(layer, packed=layer.packed[:, :-1])))
+    layer.packed[-1, -1] = byte
+    with pytest.raises(Exception, match=f"byte {byte}, which is not made of {encoding} codes"):
+        load(kernel_model(layer))
+
+
+def test_wrong_output_scale():
+    layer = replace(ON_LEVELS, output=Quantizer("int8", scale=np.array(0, "f")))
+    with pytest.raises(Exception, match="output_scale must be finite and above 0"):
+        load(kernel_model(layer))
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [((1, 5, 5, 4), "x has shape"), ((1, 3, 5, 3), "pooling window")]
+)
+def test_wrong_shape_of_levels(shape, message):
+    with pytest.raises(Exception, match=message):
+        run(kernel_session(ON_LEVELS), {"x": np.zeros(shape, np.uint8)})
+
+
+def test_bytes_that_are_no_level_do_no_harm():
+    layer = random_layer("Conv2d", "int4", (4, 32, 3, 3), "int6", takes_levels=True)
+    x = np.random.default_rng(0).integers(255, size=(1, 12, 12, 32), dtype=np.uint8)
+    assert np.isfinite(run(kernel_session(layer), {"x": x})).all()
 
 
 @pytest.mark.parametrize(
@@ -90,8 +155,10 @@ def test_weights_that_are_a_graph_input():
         load(model)
 
 
-def test_padding_that_would_exhaust_memory():
-    layer = replace(CONV, pads=(50_000,) * 4, dilations=(50_000,) * 2)
+@pytest.mark.parametrize("weight_shape", [(4, 3, 3, 3), (16, 3, 3, 3)])
+def test_padding_that_would_exhaust_memory(weight_shape):
+    layer = random_layer("Conv2d", "ternary", weight_shape, "ternary")
+    layer = replace(layer, pads=(50_000,) * 4, dilations=(50_000,) * 2)
     with pytest.raises(Exception, match="far too large"):
         run(kernel_session(layer), random_feed(layer, (1, 3, 5, 5)))
 

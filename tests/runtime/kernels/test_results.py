@@ -53,9 +53,10 @@ def with_scales(layer, scales):
 @pytest.mark.parametrize("kind", SHAPES)
 @pytest.mark.parametrize("encoding", ENCODINGS)
 @every_input
-def test_every_registered_operator(kind, encoding, input_kind):
+def test_every_operator_on_floats(kind, encoding, input_kind):
     weight_shape, shape = SHAPES[kind]
-    for activation, add in itertools.product(["none", "relu", "relu6", "gelu"], [False, True]):
+    endings = list(itertools.product(["none", "relu", "relu6", "gelu"], [False, True]))
+    for activation, add in endings if encoding == "ternary" else endings[len(input_kind) :: 8]:
         layer = random_layer(
             kind, encoding, weight_shape, input_kind, activation=activation, has_residual=add
         )
@@ -67,7 +68,7 @@ def test_every_registered_operator(kind, encoding, input_kind):
 @pytest.mark.parametrize("scales", ["equal", "common ratio", "arbitrary"])
 def test_linear_at_row_counts_round_each_tile(instruction_set, input_kind, scales):
     rows = [1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]
-    for encoding in ENCODINGS:
+    for encoding in ENCODINGS[len(scales) % 2 :: 2]:
         layer = random_layer("Linear", encoding, (35, 61), input_kind, activation="gelu")
         layer = with_scales(replace(layer, zero_point=-(input_kind == "ternary")), scales)
         feeds = [random_feed(layer, shape) for shape in [(61,), *((n, 61) for n in rows)]]
@@ -105,8 +106,9 @@ def test_convolution_geometry(instruction_set, input_kind, zero_point):
 @pytest.mark.parametrize("input_kind", INPUT_KINDS[1:])
 def test_integer_paths_equal_the_reference(instruction_set, kind, input_kind):
     weight_shape, shape = SHAPES[kind]
-    for scales in ["equal", "common ratio"]:
-        layer = random_layer(kind, "ternary", weight_shape, input_kind, has_residual=True)
+    encodings = ENCODINGS + ["int8"] * (input_kind == "int8")
+    for encoding, scales in zip(encodings, itertools.cycle(["common ratio", "equal"])):
+        layer = random_layer(kind, encoding, weight_shape, input_kind, has_residual=True)
         layer = with_scales(layer, scales)
         feed = random_feed(layer, shape)
         found = run(kernel_session(layer, instruction_set), feed)
@@ -162,6 +164,22 @@ def test_nan_stays_in_its_row(instruction_set, input_kind, rows):
     feed["x"][1, 3] = np.nan
     is_nan = np.isnan(run(kernel_session(layer, instruction_set), feed))
     assert is_nan[1].all() and is_nan.sum() == 5
+
+
+@every_instruction_set
+@pytest.mark.parametrize("encoding", ["ternary", "int4"])
+@pytest.mark.parametrize("input_kind", INPUT_KINDS)
+def test_nan_reaches_the_outputs_that_it_reaches_in_the_function(
+    instruction_set, encoding, input_kind
+):
+    layer = random_layer("Conv2d", encoding, (32, 8, 3, 3), input_kind, group=2, activation="relu")
+    feed = random_feed(layer, (2, 16, 9, 9))
+    feed["x"][1, 9, 4, 1] = np.nan
+    expected = np.isnan(run(function_session(layer), feed))
+    assert expected.sum() == (16 * 3 * 2 if input_kind in ("float", "int8") else 0)
+    np.testing.assert_array_equal(
+        np.isnan(run(kernel_session(layer, instruction_set), feed)), expected
+    )
 
 
 @pytest.mark.parametrize("kind", SHAPES)

@@ -2,28 +2,28 @@
 
 import pytest
 
-from quantize_tool.targets.kernel_rule import uses_kernel
+from quantize_tool.targets.kernel_rule import layers_on_levels, uses_kernel
 from tests.layer_models import random_layer
 
 
 @pytest.mark.parametrize(
-    ("weight_shape", "size", "fields", "with_float", "with_int8"),
+    ("weight_shape", "size", "fields", "with_float"),
     [
-        ((64, 64, 3, 3), 56, {}, True, True),
-        ((512, 512, 3, 3), 7, {}, True, True),
-        ((128, 64, 3, 3), 56, {"strides": (2, 2)}, True, True),
-        ((256, 1024, 1, 1), 14, {}, True, True),
-        ((256, 64, 3, 3), 14, {"group": 4}, True, True),
-        ((16, 16, 3, 3), 32, {}, False, True),
-        ((24, 96, 1, 1), 56, {}, False, True),
-        ((96, 1, 3, 3), 56, {"group": 96}, False, False),
-        ((256, 256, 3, 3), 2, {}, False, False),
-        ((256, 64, 1, 1), 1, {}, False, False),
+        ((64, 64, 3, 3), 56, {}, True),
+        ((512, 512, 3, 3), 7, {}, True),
+        ((128, 64, 3, 3), 56, {"strides": (2, 2)}, True),
+        ((256, 1024, 1, 1), 14, {}, True),
+        ((256, 64, 3, 3), 14, {"group": 4}, True),
+        ((16, 16, 3, 3), 32, {}, False),
+        ((24, 96, 1, 1), 56, {}, False),
+        ((96, 1, 3, 3), 56, {"group": 96}, False),
+        ((256, 256, 3, 3), 2, {}, False),
+        ((256, 64, 1, 1), 1, {}, False),
     ],
 )
 @pytest.mark.parametrize("batch", [1, 64])
-def test_convolution(weight_shape, size, fields, with_float, with_int8, batch):
-    for input_kind, expected in [("float", with_float), ("int8", with_int8)]:
+def test_convolution(weight_shape, size, fields, with_float, batch):
+    for input_kind, expected in [("float", with_float), ("int8", True)]:
         pads = (weight_shape[2] // 2,) * 4
         layer = random_layer("Conv2d", "ternary", weight_shape, input_kind, pads=pads, **fields)
         assert uses_kernel(layer, (batch, weight_shape[1] * layer.group, size, size)) == expected
@@ -35,7 +35,12 @@ def test_convolution(weight_shape, size, fields, with_float, with_int8, batch):
         (random_layer("Linear", "ternary", (256, 256)), (1, 256), True),
         (random_layer("Linear", "ternary", (10, 256)), (1, 256), False),
         (random_layer("Linear", "ternary", (10, 256), "int8"), (1, 256), True),
-        (random_layer("Linear", "int8", (256, 256), "int8"), (1, 256), False),
+        (random_layer("Linear", "int8", (256, 256), "int8"), (1, 256), True),
+        (random_layer("Linear", "int8", (256, 256)), (1, 256), False),
+        (random_layer("Linear", "int8", (1, 65537), "int8"), (1, 65537), False),
+        (random_layer("Linear", "ternary2", (256, 256)), (1, 256), True),
+        (random_layer("Conv2d", "int4", (64, 64, 3, 3)), (1, 64, 28, 28), True),
+        (random_layer("Conv1d", "ternary", (64, 64, 3), "int6"), (1, 64, 64), False),
         (random_layer("Conv1d", "binary", (64, 64, 9)), (1, 64, 64), True),
         (random_layer("Conv1d", "binary", (16, 16, 5)), (1, 16, 256), False),
         (random_layer("Conv3d", "binary", (64, 64, 3, 3, 3)), (1, 64, 9, 9, 9), False),
@@ -44,3 +49,12 @@ def test_convolution(weight_shape, size, fields, with_float, with_int8, batch):
 )
 def test_other_layers(layer, input_shape, expected):
     assert uses_kernel(layer, input_shape) == expected
+
+
+@pytest.mark.parametrize(
+    ("input_kinds", "expected"),
+    [(["float", "int8"], False), (["binary", "int8"], True), (["float", "int6"], True)],
+)
+def test_a_lone_convolution_takes_levels_only_for_winograd(input_kinds, expected):
+    layers = [random_layer("Conv2d", "ternary", (4, 4, 3, 3), kind) for kind in input_kinds]
+    assert bool(layers_on_levels(layers)) == expected

@@ -1,32 +1,61 @@
-// Instantiates every kernel for one instruction set.
+// Instantiates the kernels that every instruction set shares.
 #pragma once
 
-#include "dot.h"
-#include "finish.h"
+#include "epilogue.h"
+#include "moves.h"
+#include "products.h"
 #include "quantize.h"
 #include "sum_tables.h"
+#include "table_finish.h"
+#include "winograd.h"
 
 namespace qt {
 namespace {
 
-template <class Isa, class DotLevels>
-constexpr Kernels assemble_kernels() {
-  using F = Finish<Isa>;
-  return {
+template <class Isa, bool kFloats>
+constexpr WordKernels word_kernels() {
+  using W = Winograd<Isa, kFloats>;
+  return {{expand<Isa, kFloats, 2>, expand<Isa, kFloats, 4>}, W::weights, W::input, W::sums};
+}
+
+// Sets all but the products and the kernels that transpose.
+template <class Isa>
+constexpr Kernels with_wide_kernels(Kernels kernels) {
+  kernels.lanes = Isa::kBytes / kWordBytes;
+  kernels.on_floats = word_kernels<Isa, true>();
+  kernels.on_levels = word_kernels<Isa, false>();
+  kernels.quantize = Quantize<Isa>::pixels;
+  kernels.row_step = Quantize<Isa>::row_step;
+  kernels.has_nan = Quantize<Isa>::has_nan;
+  kernels.finish_floats = Epilogue<Isa>::template finish<float>;
+  kernels.finish_integers = Epilogue<Isa>::template finish<int32_t>;
+  kernels.round_sums = Epilogue<Isa>::round_sums;
+  kernels.pool_floats = max_pool<Isa, float>;
+  kernels.pool_levels = max_pool<Isa, uint8_t>;
+  kernels.tables.sum[static_cast<int>(Lane::kFloat)] = sum_tables<Isa, float>;
+  kernels.tables.sum[static_cast<int>(Lane::kInt16)] = sum_tables<Isa, int16_t>;
+  kernels.tables.sum[static_cast<int>(Lane::kInt8)] = sum_tables<Isa, int8_t>;
+  return kernels;
+}
+
+// All but the products.
+template <class Isa>
+constexpr Kernels common_kernels() {
+  using F = TableFinish<Isa>;
+  Kernels kernels{};
+  kernels.transpose = transpose<Isa>;
+  kernels.tables = {
       Isa::kBytes / sizeof(float),
-      {sum_tables<Isa, float>, sum_tables<Isa, int16_t>, sum_tables<Isa, int8_t>},
-      for_each_dot_block<DotFloats<Isa>>,
-      for_each_dot_block<DotLevels>,
+      {},
       Quantize<Isa>::channel,
-      Quantize<Isa>::row,
       Quantize<Isa>::tile,
-      F::rows,
       {F::template linear_tile<float, Lane::kFloat>, F::template linear_tile<int32_t, Lane::kInt16>,
        F::template linear_tile<int16_t, Lane::kInt8>},
       {F::template spread<float, Lane::kFloat>, F::template spread<int32_t, Lane::kInt16>,
        F::template spread<int16_t, Lane::kInt8>},
       {F::template conv<float>, F::template conv<int32_t>, F::template conv<int16_t>},
   };
+  return with_wide_kernels<Isa>(kernels);
 }
 
 }  // namespace

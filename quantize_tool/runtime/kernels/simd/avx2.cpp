@@ -1,4 +1,4 @@
-// AVX2 with FMA.
+// AVX2 with FMA, and the same with AVX-VNNI.
 #if defined(__x86_64__)
 
 #include <immintrin.h>
@@ -8,6 +8,14 @@
 QT_TARGET_BEGIN("avx2,fma")
 
 #include "assemble.h"
+
+// AVX-VNNI is AVX-512 VNNI's instruction in another encoding, so the tests can run these kernels
+// on a processor that has only the latter.
+#ifdef QT_TEST_AVX_VNNI_AS_AVX512
+#define QT_VNNI_ENCODING ""
+#else
+#define QT_VNNI_ENCODING "%{vex%} "
+#endif
 
 namespace qt {
 namespace {
@@ -45,6 +53,29 @@ struct Avx2 {
     return _mm256_permutevar_ps(values, (__m256i)fields);
   }
 
+  // values[field & 15]
+  static QT_INLINE Floats pick_of_16(const float* values, Words fields) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<Floats>(values), (__m256i)fields),
+                            _mm256_permutevar8x32_ps(load<Floats>(values + 8), (__m256i)fields),
+                            (Floats)(fields << 28));
+  }
+  // table[index] for each byte, where `table` repeats every 16 bytes.
+  static QT_INLINE Words look_up(Words table, Words indices) {
+    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+  }
+  // values[order] for each word.
+  static QT_INLINE Words permute(Words values, Words order) {
+    return (Words)_mm256_permutevar8x32_epi32((__m256i)values, (__m256i)order);
+  }
+  // A quarter of a vector from memory, four times over.
+  static QT_INLINE Words repeat_quarter(const uint8_t* source) {
+    return (Words)_mm256_set1_epi64x(load<int64_t>(source));
+  }
+  // False for NaN.
+  static QT_INLINE bool all_below(Floats x, Floats limit) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(x, limit, _CMP_NLT_UQ)) == 0;
+  }
+
   static QT_INLINE __m128i low(__m256i x) { return _mm256_castsi256_si128(x); }
   static QT_INLINE __m128i high(__m256i x) { return _mm256_extracti128_si256(x, 1); }
   static QT_INLINE Shorts widen_low(Bytes x) {
@@ -63,9 +94,16 @@ struct Avx2 {
   static QT_INLINE Ints load_widened(const int16_t* source) {
     return (Ints)_mm256_cvtepi16_epi32(load<__m128i>(source));
   }
-  static QT_INLINE void store_narrowed(int8_t* target, Ints x) {
-    const __m128i shorts = _mm_packs_epi32(low((__m256i)x), high((__m256i)x));
-    store(target, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
+  // Stores the low byte of each lane.
+  static QT_INLINE void store_narrowed(void* target, Ints x) {
+    const __m256i bytes = (__m256i)look_up((Words)x, splat<Words>(0x0c080400u));
+    store(target, _mm_cvtsi128_si64(_mm_unpacklo_epi32(low(bytes), high(bytes))));
+  }
+  // Four vectors of 0 to 255 as bytes.
+  static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
+    const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
+                                              _mm256_packs_epi32((__m256i)c, (__m256i)d));
+    return permute((Words)bytes, Words{0, 4, 1, 5, 2, 6, 3, 7});
   }
 
   // Two rounds of interleaving transpose each 4 x 4 quarter, and a third swaps two quarters.
@@ -85,60 +123,89 @@ struct Avx2 {
   }
 };
 
-// maddubs multiplies unsigned fields by signed levels and adds pairs into 16 bits.
-struct DotLevels {
-  using Ints = Avx2::Ints;
-  using Shorts = Avx2::Shorts;
-  using Words = Avx2::Words;
+using Words = Avx2::Words;
 
-  template <int kRows>
-  static void run(const DotJob& job, Index row, Index output) {
-    // With registers to spare, odd fields are masked where they lie, which saves their shifts. They
-    // then count four times, in a sum of their own.
-    constexpr bool kInPlace = kRows <= 2;
-    // A block adds at most 2 * 2 * 8 * 127 to such a sum, and 4 * 2 * 2 * 127 to a plain one.
-    constexpr Index kRun = (kInPlace ? 8 : 16) * kBlockDepth;
-    const Index depth = job.depth;
-    const int8_t* x = static_cast<const int8_t*>(job.inputs) + row * depth;
-    const uint32_t* words = words_of(job, output);
-    Ints sums[kRows][2];
-    clear(sums);
-    for (Index k = 0; k < depth;) {
-      Shorts partial[kRows][2][2];
-      clear(partial);
-      for (const Index end = std::min(depth, k + kRun); k < end; k += kBlockDepth) {
-        const Words block[2] = {load<Words>(words), load<Words>(words + 8)};
-        words += kBlockOutputs;
-        QT_UNROLL for (int f = 0; f < 4; ++f) {
-          const int odd = kInPlace ? f % 2 : 0;
-          __m256i fields[2];
-          QT_UNROLL for (int v = 0; v < 2; ++v) {
-            fields[v] = (__m256i)(block[v] >> 2 * (f - odd) & 0x03030303u << 2 * odd);
-          }
-          QT_UNROLL for (int r = 0; r < kRows; ++r) {
-            const __m256i levels = _mm256_set1_epi32(load<int32_t>(x + r * depth + k + 4 * f));
-            QT_UNROLL for (int v = 0; v < 2; ++v) {
-              const Shorts products = (Shorts)_mm256_maddubs_epi16(fields[v], levels);
-              partial[r][v][odd] = Avx2::pinned(partial[r][v][odd] + products);
-            }
-          }
-        }
-      }
-      QT_UNROLL for (int r = 0; r < kRows; ++r) {
-        QT_UNROLL for (int v = 0; v < 2; ++v) {
-          const Shorts both = partial[r][v][0] + (partial[r][v][1] >> 2);
-          sums[r][v] += (Ints)_mm256_madd_epi16((__m256i)both, _mm256_set1_epi16(1));
-        }
-      }
-    }
-    QT_UNROLL for (int r = 0; r < kRows; ++r) {
-      QT_UNROLL for (int v = 0; v < 2; ++v)
-          store_level_sums(job, row + r, output + 8 * v, sums[r][v]);
-    }
+// Multiplies unsigned levels by signed weights, and adds pairs into 16 bits. It saturates, so a
+// pair must stay within 32767: with levels up to 255, for weights up to 64.
+QT_INLINE Words pair_sums(Words x, Words w) {
+  return (Words)_mm256_maddubs_epi16((__m256i)x, (__m256i)w);
+}
+
+QT_INLINE Words word_sums(Words pairs) {
+  return (Words)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
+
+// Sums stay in 16 bits. A word adds at most 2 * 255 times the largest weight, and 64 of those fit.
+struct MultiplySmall : MultiplyBase<Avx2, 6, 1> {
+  static constexpr bool kNarrow = true;
+  static constexpr int kMaxWeight = 16, kCost = 2;
+  static constexpr Index kCapacity = INT16_MAX / (2 * 255);
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    return Avx2::pinned((Words)_mm256_add_epi16((__m256i)sums, (__m256i)pair_sums(x, w)));
+  }
+  static QT_INLINE Words widen(Words sums) { return word_sums(sums); }
+};
+
+struct MultiplyMedium : MultiplyBase<Avx2, 5, 1> {
+  static constexpr int kMaxWeight = INT16_MAX / (2 * 255), kCost = 3;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    return Avx2::pinned(sums + word_sums(pair_sums(x, w)));
   }
 };
 
-constexpr Kernels kKernels = assemble_kernels<Avx2, DotLevels>();
+// Levels less 128 give their sign to the weights, and a pair is then within 2 * 128 * 127.
+struct MultiplyLarge : MultiplyBase<Avx2, 4, 1> {
+  static constexpr int kCost = 4, kShift = 128;
+
+  static QT_INLINE Words input(Words x) { return x ^ 0x80808080u; }
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    return MultiplyMedium::step(sums, (Words)_mm256_abs_epi8((__m256i)x),
+                                (Words)_mm256_sign_epi8((__m256i)w, (__m256i)x));
+  }
+};
+
+// Counts differing bits, four to a byte, by table. A word adds at most 4 to each byte.
+struct CountNibbles : MultiplyBase<Avx2, 5, 1> {
+  static constexpr bool kNarrow = true;
+  static constexpr Index kCapacity = UINT8_MAX / 4;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    const Words counts{0x02010100, 0x03020201, 0x03020201, 0x04030302,
+                       0x02010100, 0x03020201, 0x03020201, 0x04030302};
+    return Avx2::pinned(sums + Avx2::look_up(counts, x ^ w));
+  }
+  static QT_INLINE Words widen(Words sums) {
+    return word_sums(pair_sums(sums, (Words)_mm256_set1_epi8(-2)));
+  }
+};
+
+constexpr Kernels kKernels = [] {
+  Kernels kernels = common_kernels<Avx2>();
+  kernels.float_product = product_of<Operands::kFloats, MultiplyFloats<Avx2, 6, 1>>();
+  kernels.level_products[0] = product_of<Operands::kLevels, MultiplySmall>();
+  kernels.level_products[1] = product_of<Operands::kLevels, MultiplyMedium>();
+  kernels.level_products[2] = product_of<Operands::kLevels, MultiplyLarge>();
+  kernels.bit_product = product_of<Operands::kBits, CountNibbles>();
+  kernels.bits_per_byte = 4;
+  return kernels;
+}();
+
+#if QT_HAS_AVX_VNNI
+struct MultiplyVnni : MultiplyBase<Avx2, 6, 1> {
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    asm(QT_VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(x), "x"(w));
+    return sums;
+  }
+};
+
+constexpr Kernels kVnniKernels = [] {
+  Kernels kernels = kKernels;
+  kernels.level_products[0] = product_of<Operands::kLevels, MultiplyVnni>();
+  return kernels;
+}();
+#endif
 
 }  // namespace
 }  // namespace qt
@@ -146,5 +213,8 @@ constexpr Kernels kKernels = assemble_kernels<Avx2, DotLevels>();
 QT_TARGET_END
 
 const qt::Kernels& qt::avx2_kernels() { return kKernels; }
+#if QT_HAS_AVX_VNNI
+const qt::Kernels& qt::avx_vnni_kernels() { return kVnniKernels; }
+#endif
 
 #endif

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI, for the products. Quantizing and finishing are left to the AVX2 kernels.
+// AVX-512 with VNNI, and VPOPCNTDQ where present. Transposing is left to the AVX2 kernels.
 #if defined(__x86_64__)
 
 #include <immintrin.h>
@@ -7,8 +7,7 @@
 
 QT_TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512vnni")
 
-#include "dot.h"
-#include "sum_tables.h"
+#include "assemble.h"
 
 namespace qt {
 namespace {
@@ -41,6 +40,33 @@ struct Avx512 {
     return _mm512_maskz_permutevar_ps(0xffff, values, (__m512i)fields);
   }
 
+  static QT_INLINE Floats pick_of_16(const float* values, Words fields) {
+    return (Floats)permute(load<Words>(values), fields);
+  }
+  static QT_INLINE Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+  static QT_INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+  static QT_INLINE Ints round(Floats x) { return (Ints)_mm512_maskz_cvtps_epi32(0xffff, x); }
+  static QT_INLINE Words look_up(Words table, Words indices) {
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+  }
+  static QT_INLINE Words permute(Words values, Words order) {
+    return (Words)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)order, (__m512i)values);
+  }
+  static QT_INLINE Words repeat_quarter(const uint8_t* source) {
+    return (Words)_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(source));
+  }
+  static QT_INLINE bool all_below(Floats x, Floats limit) {
+    return _mm512_cmp_ps_mask(x, limit, _CMP_NLT_UQ) == 0;
+  }
+  static QT_INLINE void store_narrowed(void* target, Ints x) {
+    store(target, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)x));
+  }
+  static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
+    const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
+                                              _mm512_packs_epi32((__m512i)c, (__m512i)d));
+    return permute((Words)bytes, Words{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
+  }
+
   template <int kHalf, class V>
   static QT_INLINE __m256i half(V x) {
     return _mm512_maskz_extracti64x4_epi64(0xff, (__m512i)x, kHalf);
@@ -58,36 +84,33 @@ struct Avx512 {
   }
 };
 
-// dpbusd multiplies unsigned fields by signed levels and adds fours into 32 bits. Odd fields are
-// masked where they lie, which saves their shifts, and so count four times.
-struct DotLevels {
-  using Ints = Avx512::Ints;
-  using Words = Avx512::Words;
+using Words = Avx512::Words;
 
-  template <int kRows>
-  static void run(const DotJob& job, Index row, Index output) {
-    const Index depth = job.depth;
-    const int8_t* x = static_cast<const int8_t*>(job.inputs) + row * depth;
-    const uint32_t* words = words_of(job, output);
-    Ints sums[kRows][4];
-    clear(sums);
-    for (Index k = 0; k < depth; k += kBlockDepth, words += kBlockOutputs) {
-      const Words block = load<Words>(words);
-      QT_UNROLL for (int f = 0; f < 4; ++f) {
-        const __m512i fields = (__m512i)(block >> 4 * (f / 2) & 0x03030303u << 2 * (f % 2));
-        QT_UNROLL for (int r = 0; r < kRows; ++r) {
-          const __m512i levels = _mm512_set1_epi32(load<int32_t>(x + r * depth + k + 4 * f));
-          sums[r][f] =
-              Avx512::pinned((Ints)_mm512_dpbusd_epi32((__m512i)sums[r][f], fields, levels));
-        }
-      }
-    }
-    QT_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Ints sum = sums[r][0] + sums[r][2] + ((sums[r][1] + sums[r][3]) >> 2);
-      store_level_sums(job, row + r, output, sum);
-    }
+// Multiplies unsigned levels by signed weights, and adds fours into 32 bits. With the intrinsic,
+// GCC copies each sum to another register and back.
+struct MultiplyVnni : MultiplyBase<Avx512, 6, 4> {
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+    return sums;
   }
 };
+
+struct CountBits : MultiplyBase<Avx512, 6, 4> {
+  static constexpr bool kNarrow = true;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    Words count;
+    asm("vpxord %3, %2, %1\n\tvpopcntd %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sums), "=&v"(count)
+        : "v"(x), "v"(w));
+    return sums;
+  }
+  static QT_INLINE Words widen(Words sums) { return -(sums + sums); }
+};
+
+constexpr Product kFloatProduct = product_of<Operands::kFloats, MultiplyFloats<Avx512, 6, 4>>();
+constexpr Product kLevelProduct = product_of<Operands::kLevels, MultiplyVnni>();
+constexpr Product kBitProduct = product_of<Operands::kBits, CountBits>();
 
 }  // namespace
 }  // namespace qt
@@ -96,12 +119,12 @@ QT_TARGET_END
 
 const qt::Kernels& qt::avx512_kernels() {
   static const Kernels kernels = [] {
-    Kernels wide = avx2_kernels();
-    wide.sum_tables[static_cast<int>(Lane::kFloat)] = sum_tables<Avx512, float>;
-    wide.sum_tables[static_cast<int>(Lane::kInt16)] = sum_tables<Avx512, int16_t>;
-    wide.sum_tables[static_cast<int>(Lane::kInt8)] = sum_tables<Avx512, int8_t>;
-    wide.dot_floats = for_each_dot_block<DotFloats<Avx512>>;
-    wide.dot_levels = for_each_dot_block<DotLevels>;
+    Kernels wide = with_wide_kernels<Avx512>(avx2_kernels());
+    wide.float_product = kFloatProduct;
+    wide.level_products[0] = kLevelProduct;
+    if (__builtin_cpu_supports("avx512vpopcntdq")) {
+      wide.bit_product = kBitProduct, wide.bits_per_byte = 8;
+    }
     return wide;
   }();
   return kernels;

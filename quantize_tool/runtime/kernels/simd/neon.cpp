@@ -1,4 +1,4 @@
-// NEON, as every 64-bit Arm processor has it.
+// NEON, as every 64-bit Arm processor has it, and the same with the dot product extension.
 #if defined(__aarch64__)
 
 #include <arm_neon.h>
@@ -35,16 +35,38 @@ struct Neon {
     return (Floats)vqtbl1q_u8((uint8x16_t)values, (uint8x16_t)bytes);
   }
 
+  static QT_INLINE Floats pick_of_16(const float* values, Words fields) {
+    const Words bytes = (fields & 15) * 0x04040404 + 0x03020100;
+    return (Floats)vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(values)),
+                              (uint8x16_t)bytes);
+  }
+  static QT_INLINE Words look_up(Words table, Words indices) {
+    return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+  }
+  static QT_INLINE Words permute(Words values, Words order) {
+    return (Words)pick((Floats)values, order);
+  }
+  static QT_INLINE Words repeat_quarter(const uint8_t* source) {
+    return vdupq_n_u32(load<uint32_t>(source));
+  }
+  static QT_INLINE bool all_below(Floats x, Floats limit) {
+    return vminvq_u32(vcltq_f32(x, limit)) != 0;
+  }
+
   static QT_INLINE Shorts widen_low(Bytes x) { return vmovl_s8(vget_low_s8(x)); }
   static QT_INLINE Shorts widen_high(Bytes x) { return vmovl_high_s8(x); }
   static QT_INLINE Ints widen_low(Shorts x) { return vmovl_s16(vget_low_s16(x)); }
   static QT_INLINE Ints widen_high(Shorts x) { return vmovl_high_s16(x); }
   static QT_INLINE Shorts load_widened(const int8_t* source) { return vmovl_s8(vld1_s8(source)); }
   static QT_INLINE Ints load_widened(const int16_t* source) { return vmovl_s16(vld1_s16(source)); }
-  static QT_INLINE void store_narrowed(int8_t* target, Ints x) {
+  static QT_INLINE void store_narrowed(void* target, Ints x) {
     const int16x4_t shorts = vmovn_s32(x);
     const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
     store(target, vget_lane_s32(vreinterpret_s32_s8(bytes), 0));
+  }
+  static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
+    return (Words)vuzp1q_s8((Bytes)vuzp1q_s16((Shorts)a, (Shorts)b),
+                            (Bytes)vuzp1q_s16((Shorts)c, (Shorts)d));
   }
 
   static QT_INLINE void transpose(Floats (&rows)[4]) {
@@ -56,57 +78,63 @@ struct Neon {
   }
 };
 
-// A widening multiply-add keeps four 16-bit sums for each output, one for each byte of its word.
-struct DotLevels {
-  template <int kRows>
-  static void run(const DotJob& job, Index row, Index output) {
-    // A block adds at most 4 * 2 * 127 to a sum.
-    constexpr Index kRun = 32 * kBlockDepth;
-    const Index depth = job.depth;
-    const int8_t* x = static_cast<const int8_t*>(job.inputs) + row * depth;
-    // Eight outputs at a time, so that the sums of four rows fit in registers.
-    for (int half = 0; half < kBlockOutputs; half += 8) {
-      const uint32_t* words = words_of(job, output) + half;
-      Neon::Ints sums[kRows][2];
-      clear(sums);
-      for (Index k = 0; k < depth;) {
-        int16x8_t partial[kRows][2][2];
-        clear(partial);
-        for (const Index end = std::min(depth, k + kRun); k < end; k += kBlockDepth) {
-          QT_UNROLL for (int f = 0; f < 4; ++f) {
-            QT_UNROLL for (int v = 0; v < 2; ++v) {
-              const Neon::Words block = load<Neon::Words>(words + k + 4 * v);
-              const int8x16_t fields = (int8x16_t)(block >> 2 * f & 0x03030303u);
-              QT_UNROLL for (int r = 0; r < kRows; ++r) {
-                const auto levels =
-                    (int8x16_t)vdupq_n_s32(load<int32_t>(x + r * depth + k + 4 * f));
-                int16x8_t(&pair)[2] = partial[r][v];
-                pair[0] = vmlal_s8(pair[0], vget_low_s8(fields), vget_low_s8(levels));
-                pair[1] = vmlal_high_s8(pair[1], fields, levels);
-              }
-            }
-          }
-        }
-        QT_UNROLL for (int r = 0; r < kRows; ++r) {
-          QT_UNROLL for (int v = 0; v < 2; ++v) {
-            sums[r][v] += vpaddq_s32(vpaddlq_s16(partial[r][v][0]), vpaddlq_s16(partial[r][v][1]));
-          }
-        }
-      }
-      QT_UNROLL for (int r = 0; r < kRows; ++r) {
-        QT_UNROLL for (int v = 0; v < 2; ++v) {
-          store_level_sums(job, row + r, output + half + 4 * v, sums[r][v]);
-        }
-      }
-    }
+using Words = Neon::Words;
+
+// Arm multiplies signed by signed bytes, so levels lose 128 first.
+template <int kRows>
+struct MultiplySigned : MultiplyBase<Neon, kRows, 1> {
+  static constexpr int kShift = 128;
+
+  static QT_INLINE Words input(Words x) { return x ^ 0x80808080u; }
+};
+
+// A pair of products is within 2 * 128 * 127, and so fits 16 bits.
+struct MultiplyWidening : MultiplySigned<5> {
+  static constexpr int kCost = 4;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    const int8x16_t a = (int8x16_t)x, b = (int8x16_t)w;
+    const int16x8_t pairs =
+        vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (Words)vpadalq_s16((int32x4_t)sums, pairs);
   }
 };
 
-constexpr Kernels kKernels = assemble_kernels<Neon, DotLevels>();
+struct MultiplyDot : MultiplySigned<6> {
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
+    return sums;
+  }
+};
+
+// A word adds at most 8 to each byte.
+struct CountBits : MultiplyBase<Neon, 6, 1> {
+  static constexpr bool kNarrow = true;
+  static constexpr Index kCapacity = UINT8_MAX / 8;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    return sums + (Words)vcntq_u8((uint8x16_t)(x ^ w));
+  }
+  static QT_INLINE Words widen(Words sums) {
+    const Words count = vpaddlq_u16(vpaddlq_u8((uint8x16_t)sums));
+    return -(count + count);
+  }
+};
+
+template <class MultiplyLevels>
+constexpr Kernels kKernels = [] {
+  Kernels kernels = common_kernels<Neon>();
+  kernels.float_product = product_of<Operands::kFloats, MultiplyFloats<Neon, 6, 1>>();
+  kernels.level_products[0] = product_of<Operands::kLevels, MultiplyLevels>();
+  kernels.bit_product = product_of<Operands::kBits, CountBits>();
+  kernels.bits_per_byte = 8;
+  return kernels;
+}();
 
 }  // namespace
 
-const Kernels& neon_kernels() { return kKernels; }
+const Kernels& neon_kernels() { return kKernels<MultiplyWidening>; }
+const Kernels& neon_dot_kernels() { return kKernels<MultiplyDot>; }
 
 }  // namespace qt
 

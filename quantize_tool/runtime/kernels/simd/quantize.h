@@ -1,4 +1,4 @@
-// Floats to the int8 levels of docs/formats.md, bit for bit.
+// Floats to the levels of docs/formats.md, bit for bit.
 #pragma once
 
 #include "vectors.h"
@@ -6,26 +6,104 @@
 namespace qt {
 namespace {
 
+// Rounds x / step. Dividing is slow, so it multiplies by the inverse. Below 255 the two differ by
+// less than 255 * 3 * 2^-24, which matters only that near to a tie, and there it does divide.
+template <class Isa>
+class Rounder {
+ public:
+  using Floats = Vector<float, Isa>;
+  using Ints = Vector<int32_t, Isa>;
+
+  QT_INLINE Rounder(const Quantizer& q, Floats step)
+      : step_(step),
+        least_(splat<Floats>(static_cast<float>(q.least))),
+        most_(splat<Floats>(static_cast<float>(q.most))),
+        zero_(splat<Ints>(q.zero)) {
+    // An inverse that would lose precision is NaN, and so always fails the test below.
+    inverse_ = (step > 1e-30f) & (step < 1e30f) ? 1.0f / step : splat<Floats>(__builtin_nanf(""));
+  }
+
+  QT_INLINE Ints operator()(Floats x) {
+    Floats ratio = clamped(x * inverse_);
+    const Ints level = Isa::round(ratio);
+    const Floats distance = magnitude_of<Isa>(ratio - __builtin_convertvector(level, Floats));
+    if (__builtin_expect(Isa::all_below(distance, splat<Floats>(0.4999f)), 1)) return level + zero_;
+    ratio = clamped(x / step_);
+    met_nan = met_nan || !Isa::all_below(ratio, splat<Floats>(256.0f));
+    return ratio == ratio ? Isa::round(ratio) + zero_ : splat<Ints>(int{kNanByte});
+  }
+
+  bool met_nan = false;
+
+ private:
+  QT_INLINE Floats clamped(Floats ratio) const { return Isa::min(most_, Isa::max(least_, ratio)); }
+
+  Floats step_, inverse_, least_, most_;
+  Ints zero_;
+};
+
+template <class Isa, class Floats = Vector<float, Isa>, class Ints = Vector<int32_t, Isa>>
+QT_INLINE Ints compared(const Quantizer& q, Floats x, Floats lower, Floats upper) {
+  const Ints lowest = splat<Ints>(q.zero + q.least);
+  return x < upper ? (x < lower ? lowest : lowest + 1) : lowest + 2;
+}
+
 template <class Isa>
 class Quantize {
  public:
-  static void channel(const Quantizer& q, Index channel, const float* x, Index count,
-                      int8_t* levels) {
-    switch (q.input) {
-      case Input::kInt8: return run<Input::kInt8, false>(q, q.step, 0, x, count, levels);
-      case Input::kTernary: return run<Input::kTernary, false>(q, 0, channel, x, count, levels);
-      default: return run<Input::kBinary, false>(q, 0, channel, x, count, levels);
+  static bool pixels(const Quantizer& shared, const float* x, Index pixels, Index channels,
+                     uint8_t* levels) {
+    const Quantizer q = shared;  // a private copy stays in registers across stores
+    if (!q.lower) return round_all(q, x, pixels * channels, levels);
+    for (Index pixel = 0; pixel < pixels; ++pixel, x += channels, levels += channels) {
+      for (Index c = 0; c < channels; c += kWidth) {
+        const Ints level = compared<Isa>(q, load_up_to<Floats>(x + c, channels - c),
+                                         load<Floats>(q.lower + c), load<Floats>(q.upper + c));
+        store_bytes<Isa>(levels + c, level, channels - c);
+      }
     }
+    return false;
   }
 
-  static float row(const Quantizer& q, const float* x, Index depth, int8_t* levels) {
-    const float step = step_of(q, x, depth);
-    switch (q.input) {
-      case Input::kInt8: run<Input::kInt8, true>(q, step, 0, x, depth, levels); break;
-      case Input::kTernary: run<Input::kTernary, true>(q, step, 0, x, depth, levels); break;
-      default: run<Input::kBinary, true>(q, step, 0, x, depth, levels);
+  static float row_step(const float* x, Index count) {
+    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
+    Ints peaks{};
+    for (Index k = 0; k < count; k += kWidth) {
+      const Ints bits = (Ints)magnitude_of<Isa>(load_up_to<Floats>(x + k, count - k));
+      peaks = peaks < bits ? bits : peaks;
     }
-    return step;
+    int32_t bits = 0;
+    for (int i = 0; i < kWidth; ++i) bits = bits < peaks[i] ? peaks[i] : bits;
+    const float peak = load<float>(&bits);
+    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
+  }
+
+  static bool has_nan(const uint8_t* levels, Index count) {
+    using Bytes = Vector<uint8_t, Isa>;
+    Bytes peaks{};
+    Index i = 0;
+    for (; i + Isa::kBytes <= count; i += Isa::kBytes) {
+      const Bytes bytes = load<Bytes>(levels + i);
+      peaks = peaks < bytes ? bytes : peaks;
+    }
+    const Floats marks = __builtin_convertvector((Ints)((peaks == kNanByte) & 1), Floats);
+    bool found = !Isa::all_below(marks, splat<Floats>(1.0f));
+    for (; i < count; ++i) found |= levels[i] == kNanByte;
+    return found;
+  }
+
+  // The rest serve the sum tables.
+
+  static bool channel(const Quantizer& shared, Index channel, const float* x, Index count,
+                      int8_t* levels) {
+    const Quantizer q = shared;
+    if (!q.lower) return round_all(q, x, count, levels);
+    const Floats lower = splat<Floats>(q.lower[channel]), upper = splat<Floats>(q.upper[channel]);
+    for (Index i = 0; i < count; i += kWidth) {
+      Isa::store_narrowed(levels + i,
+                          compared<Isa>(q, load_up_to<Floats>(x + i, count - i), lower, upper));
+    }
+    return false;
   }
 
   static void tile(const Quantizer& q, const float* x, Index rows, Index depth, Index lanes,
@@ -34,18 +112,16 @@ class Quantize {
       const float* sources[kWidth];
       for (int i = 0; i < kWidth; ++i) {  // lanes past the last row repeat it
         sources[i] = x + std::min(first + i, rows - 1) * depth;
-        steps[first + i] = step_of(q, sources[i], depth);
+        steps[first + i] = q.input == Input::kInt8 ? row_step(sources[i], depth) : q.step;
       }
       const Floats step = load<Floats>(steps + first);
       int8_t* levels = static_cast<int8_t*>(tile) + first;
-      switch (q.input) {
-        case Input::kInt8: columns<Input::kInt8>(q, step, sources, depth, lanes, levels); break;
-        case Input::kTernary:
-          columns<Input::kTernary>(q, step, sources, depth, lanes, levels);
-          break;
-        case Input::kBinary: columns<Input::kBinary>(q, step, sources, depth, lanes, levels); break;
-        default:
-          columns<Input::kFloat>(q, step, sources, depth, lanes, static_cast<float*>(tile) + first);
+      if (q.input == Input::kFloat) {
+        columns<Rule::kNone>(q, step, sources, depth, lanes, static_cast<float*>(tile) + first);
+      } else if (q.lower) {
+        columns<Rule::kCompared>(q, step, sources, depth, lanes, levels);
+      } else {
+        columns<Rule::kRounded>(q, step, sources, depth, lanes, levels);
       }
     }
   }
@@ -55,57 +131,23 @@ class Quantize {
   using Ints = Vector<int32_t, Isa>;
   static constexpr int kWidth = Isa::kBytes / sizeof(float);
 
-  static float step_of(const Quantizer& q, const float* x, Index depth) {
-    if (q.input != Input::kInt8) return q.step;
-    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
-    Ints peaks{};
-    for (Index k = 0; k < depth; k += kWidth) {
-      const Ints bits = (Ints)load_up_to<Floats>(x + k, depth - k) & INT32_MAX;
-      peaks = peaks < bits ? bits : peaks;
+  static bool round_all(const Quantizer& q, const float* x, Index count, void* levels) {
+    Rounder<Isa> round(q, splat<Floats>(q.step));
+    uint8_t* bytes = static_cast<uint8_t*>(levels);
+    Index i = 0;
+    for (; i + kWidth <= count; i += kWidth) {
+      Isa::store_narrowed(bytes + i, round(load<Floats>(x + i)));
     }
-    int32_t bits = 0;
-    for (int i = 0; i < kWidth; ++i) bits = bits < peaks[i] ? peaks[i] : bits;
-    const float peak = load<float>(&bits);
-    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
-  }
-
-  // A comparison gives -1 where it holds and 0 elsewhere.
-  template <Input kInput>
-  static QT_INLINE Ints level(Floats x, Floats step, int zero_point, Floats lower, Floats upper) {
-    if constexpr (kInput == Input::kInt8) {
-      const Floats least = splat<Floats>(-127.0f - zero_point);
-      const Floats most = splat<Floats>(127.0f - zero_point);
-      return Isa::round(Isa::min(Isa::max(x / step, least), most)) + zero_point;
-    } else if constexpr (kInput == Input::kTernary) {
-      const Ints below = x < upper;
-      return 1 + below + (below & (x < lower));
-    } else {
-      return (x < upper) | 1;
-    }
-  }
-
-  // Consecutive values: of one channel, or with kAcross of consecutive channels.
-  template <Input kInput, bool kAcross>
-  static void run(const Quantizer q, float step, Index channel, const float* x, Index count,
-                  int8_t* levels) {
-    Floats lower{}, upper{};
-    if constexpr (kInput != Input::kInt8 && !kAcross) {
-      lower = splat<Floats>(q.lower[channel]), upper = splat<Floats>(q.upper[channel]);
-    }
-    for (Index i = 0; i < count; i += kWidth) {
-      if constexpr (kInput != Input::kInt8 && kAcross) {
-        lower = load<Floats>(q.lower + i), upper = load<Floats>(q.upper + i);
-      }
-      const Floats values = load_up_to<Floats>(x + i, count - i);
-      Isa::store_narrowed(levels + i,
-                          level<kInput>(values, splat<Floats>(step), q.zero_point, lower, upper));
-    }
+    if (i < count)
+      store_bytes<Isa>(bytes + i, round(load_up_to<Floats>(x + i, count - i)), count - i);
+    return round.met_nan;
   }
 
   // kWidth rows to kWidth lanes of every input of a tile.
-  template <Input kInput, class T>
+  template <Rule kRule, class T>
   static void columns(const Quantizer q, Floats step, const float* const* rows, Index depth,
                       Index lanes, T* tile) {
+    Rounder<Isa> round(q, step);
     float last_square[kWidth][kWidth] = {};
     const Index whole = depth / kWidth * kWidth;
     for (int i = 0; i < kWidth && whole < depth; ++i) {
@@ -121,13 +163,13 @@ class Quantize {
       Isa::transpose(square);
       QT_UNROLL for (int i = 0; i < kWidth; ++i) {
         const Index k = first + i;
-        if constexpr (kInput == Input::kFloat) {
+        if constexpr (kRule == Rule::kNone) {
           store(tile + k * lanes, square[i]);
-        } else if constexpr (kInput == Input::kInt8) {
-          Isa::store_narrowed(tile + k * lanes, level<kInput>(square[i], step, 0, step, step));
+        } else if constexpr (kRule == Rule::kRounded) {
+          Isa::store_narrowed(tile + k * lanes, round(square[i]));
         } else {
           const Floats lower = splat<Floats>(q.lower[k]), upper = splat<Floats>(q.upper[k]);
-          Isa::store_narrowed(tile + k * lanes, level<kInput>(square[i], step, 0, lower, upper));
+          Isa::store_narrowed(tile + k * lanes, compared<Isa>(q, square[i], lower, upper));
         }
       }
     }

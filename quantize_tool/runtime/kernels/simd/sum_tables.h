@@ -55,6 +55,9 @@ class SumTables {
     }
   }
 
+  // A weight of 0 must still pass on a NaN, as it does in a float layer.
+  static QT_INLINE V times_zero(V x) { return x - x; }
+
   // One vector of every entry at a time, which is as much as the registers hold.
   static QT_INLINE void build(const TableJob& job, Index first, V low_factor, Line* table) {
     static constexpr Source kZeros[kVectors * kWidth] = {};
@@ -75,7 +78,8 @@ class SumTables {
       }
       constexpr int kTop = kInputs - 1, kSpan = kEntries / kBase;
       fill<kTop - 1, kSpan / kBase>(low[kTop], low, high, table, v);
-      if constexpr (kBase == 3) fill<kTop - 1, kSpan / kBase>(V{}, low, high, table + kSpan, v);
+      if constexpr (kBase == 3)
+        fill<kTop - 1, kSpan / kBase>(times_zero(high[kTop]), low, high, table + kSpan, v);
       fill<kTop - 1, kSpan / kBase>(high[kTop], low, high, table + (kBase - 1) * kSpan, v);
     }
   }
@@ -89,7 +93,8 @@ class SumTables {
     } else {
       constexpr int kNext = kInput - 1, kNextPlace = kPlace / kBase;
       fill<kNext, kNextPlace>(sum + low[kInput], low, high, entries, v);
-      if constexpr (kBase == 3) fill<kNext, kNextPlace>(sum, low, high, entries + kPlace, v);
+      if constexpr (kBase == 3)
+        fill<kNext, kNextPlace>(sum + times_zero(high[kInput]), low, high, entries + kPlace, v);
       fill<kNext, kNextPlace>(sum + high[kInput], low, high, entries + (kBase - 1) * kPlace, v);
     }
   }

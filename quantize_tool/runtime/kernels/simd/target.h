@@ -21,5 +21,6 @@
 #endif
 
 #define QT_INLINE inline __attribute__((always_inline))
+#define QT_INLINE_LAMBDA __attribute__((always_inline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define QT_UNROLL QT_PRAGMA(GCC unroll 16)

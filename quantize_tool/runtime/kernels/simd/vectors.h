@@ -45,13 +45,23 @@ QT_INLINE void clear(T (&array)[kSize]) {
   QT_UNROLL for (int i = 0; i < kSize; ++i) clear(array[i]);
 }
 
+// Copies fewer than kSize values, in pieces whose sizes the compiler knows.
+template <int kSize, class T>
+QT_INLINE void copy_part(T* target, const T* source, Index count) {
+  QT_UNROLL for (int size = kSize / 2; size > 0; size /= 2) {
+    if (!(count & size)) continue;
+    std::memcpy(target, source, size * sizeof(T));
+    target += size, source += size;
+  }
+}
+
 // Reads no more than `count` floats, and fills the vector up with zeros.
 template <class V>
 QT_INLINE V load_up_to(const float* source, Index count) {
   constexpr int kWidth = sizeof(V) / sizeof(float);
   if (__builtin_expect(count >= kWidth, 1)) return load<V>(source);
-  float values[kWidth];
-  QT_UNROLL for (int i = 0; i < kWidth; ++i) values[i] = i < count ? source[i] : 0.0f;
+  float values[kWidth] = {};
+  copy_part<kWidth>(values, source, count);
   return load<V>(values);
 }
 
@@ -59,9 +69,24 @@ template <class V>
 QT_INLINE void store_up_to(float* target, V value, Index count) {
   constexpr int kWidth = sizeof(V) / sizeof(float);
   if (__builtin_expect(count >= kWidth, 1)) return store(target, value);
-  QT_UNROLL for (int i = 0; i < kWidth - 1; ++i) {
-    if (i < count) target[i] = value[i];
-  }
+  float values[kWidth];
+  store(values, value);
+  copy_part<kWidth>(target, values, count);
+}
+
+// The low byte of each of the first `count` lanes.
+template <class Isa>
+QT_INLINE void store_bytes(uint8_t* target, Vector<int32_t, Isa> values, Index count) {
+  constexpr int kWidth = Isa::kBytes / sizeof(int32_t);
+  if (__builtin_expect(count >= kWidth, 1)) return Isa::store_narrowed(target, values);
+  uint8_t bytes[kWidth];
+  Isa::store_narrowed(bytes, values);
+  copy_part<kWidth>(target, bytes, count);
+}
+
+template <class Isa>
+QT_INLINE Vector<float, Isa> magnitude_of(Vector<float, Isa> x) {
+  return (Vector<float, Isa>)((Vector<int32_t, Isa>)x & INT32_MAX);
 }
 
 }  // namespace

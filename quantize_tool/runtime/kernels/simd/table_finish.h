@@ -1,23 +1,17 @@
-// Sums to outputs in one pass: scale, bias, residual and activation.
+// The sums of tables to outputs in one pass: scale, bias, residual and activation.
 //
 // The float operations and their order are the reference's, with none fused, so that integer sums
 // give the same bits on every instruction set and at every batch size.
 #pragma once
 
-#include "vectors.h"
+#include "activations.h"
 
 namespace qt {
 namespace {
 
 template <class Isa>
-class Finish {
+class TableFinish {
  public:
-  static void rows(const FinishJob& job, bool floats, Index rows, Index sums_stride,
-                   const float* steps) {
-    floats ? finish_rows<float>(job, rows, sums_stride, steps)
-           : finish_rows<int32_t>(job, rows, sums_stride, steps);
-  }
-
   // Transposes a strip of outputs at a time into the layout that finish_rows takes.
   template <class Sum, Lane kLane>
   static void linear_tile(const FinishJob& job, Index rows, const float* steps) {
@@ -138,27 +132,7 @@ class Finish {
 
   static QT_INLINE void write(const FinishJob& job, Floats value, Index at, Index count) {
     if (job.residual) value += load_up_to<Floats>(job.residual + at, count);
-    if (job.activation == Activation::kGelu) {
-      value = gelu(value);
-    } else if (job.activation != Activation::kNone) {
-      value = Isa::max(Floats{}, value);
-      if (job.activation == Activation::kRelu6) value = Isa::min(splat<Floats>(6.0f), value);
-    }
-    store_up_to(job.y + at, value, count);
-  }
-
-  // gelu(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, and erfc(z) = p(z)^-16 to within 3e-7 for a
-  // polynomial p of degree 6 (Abramowitz and Stegun, formula 7.1.28).
-  static QT_INLINE Floats gelu(Floats x) {
-    constexpr float kCoefficients[] = {0.0002765672f, 0.0001520143f, 0.0092705272f,
-                                       0.0422820123f, 0.0705230784f, 1.0f};
-    // Past 10 the second term is below 1e-19, and the limit keeps p^16 finite.
-    const Floats magnitude = Isa::min((Floats)((Ints)x & INT32_MAX), splat<Floats>(10.0f));
-    const Floats z = magnitude * 0.70710678f;
-    Floats p = splat<Floats>(0.0000430638f);
-    QT_UNROLL for (const float c : kCoefficients) p = Isa::fma(p, z, splat<Floats>(c));
-    QT_UNROLL for (int i = 0; i < 4; ++i) p *= p;
-    return Isa::max(Floats{}, x) - 0.5f * magnitude / p;
+    store_up_to(job.y + at, activate<Isa>(value, job.activation), count);
   }
 };
 

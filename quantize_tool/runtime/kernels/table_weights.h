@@ -1,13 +1,16 @@
-// A layer's constants, repacked once for the vector kernels.
+// A layer's constants, repacked once for the sum tables.
 #pragma once
 
 #include "buffer.h"
-#include "kernels.h"
+#include "quantizer.h"
 
 namespace qt {
 
+// Workload::max_outputs: keeps a share's sums in the level-2 cache.
+constexpr Index kMaxTableOutputs = 2048;
+
 // Cuts each output's weights, seen as [outer][folds][inner], into `folds` rows of [outer][inner].
-// conv.cpp says why.
+// table_conv.cpp says why.
 struct Folding {
   Index folds = 1, inner = 1;
 };
@@ -18,10 +21,10 @@ struct Folding {
 //   scales in a common ratio r   value = -r, 0, 1; only float lanes can hold this
 //   anything else                two parts with values 0 and 1: one marks the codes +1 and has
 //                                positive_scale, the other the codes -1 and has -negative_scale
-class Weights {
+class TableWeights {
  public:
-  Weights(const LayerSpec& spec, Folding folding);
-  Weights(const Weights&) = delete;
+  TableWeights(const LayerSpec& spec, Folding folding);
+  TableWeights(const TableWeights&) = delete;
 
   int parts() const { return parts_; }
   Lane lane() const { return lane_; }
@@ -32,14 +35,12 @@ class Weights {
   // Scales and bias for some outputs. The sums and `y` are left to the caller.
   FinishJob finish_job(Index first_output, Index outputs) const;
   // Runs the sum tables for some outputs of a tile, and gives their finish_job with its sums.
-  FinishJob sum_tile(const Kernels& kernels, const void* inputs, const Index* offsets,
+  FinishJob sum_tile(const TableKernels& kernels, const void* inputs, const Index* offsets,
                      Index first_output, Index outputs) const;
-  // The same through dot products, for a Linear. `rows` has its inputs, totals, rows and depth.
-  FinishJob dot_rows(const Kernels& kernels, DotJob rows, Index first_output, Index outputs) const;
 
  private:
   struct Part {
-    Buffer indices, words;
+    Buffer indices;
     std::vector<float> scales;
     std::vector<int32_t> offsets;  // zero_point * sum of values, which the sums of levels lack
   };
@@ -56,8 +57,8 @@ class Weights {
   Lane lane_ = Lane::kFloat;
   Index tables_ = 0;
   Part part_[kMaxParts];
-  std::vector<float> bias_, lower_, upper_;
-  Quantizer quantizer_{};
+  std::vector<float> bias_;
+  const StoredQuantizer quantizer_;
 };
 
 }  // namespace qt

@@ -9,7 +9,7 @@
 
 #include "layer.h"
 #include "planes.h"
-#include "weights.h"
+#include "table_weights.h"
 
 namespace qt {
 namespace {
@@ -34,20 +34,20 @@ Folding folding_for(const Window& vertical, const Window& horizontal, Index dept
   return {folded.size, vertical.size > 1 ? horizontal.size : 1};
 }
 
-class Conv final : public Layer {
+class TableConv final : public Layer {
  public:
-  Conv(const LayerSpec& spec, const Kernels& kernels)
+  TableConv(const LayerSpec& spec, const Kernels& kernels)
       : Layer(spec),
-        kernels_(kernels),
+        kernels_(kernels.tables),
         folding_(folding_for(vertical_, horizontal_, depth_)),
         weights_(spec, folding_),
         lanes_(lanes_per_tile(weights_.lane())) {}
 
-  void run(const Tensor<float>& x, const float* residual, float* y,
-           const Pool& pool) const override {
-    const PlaneAxis vertical(vertical_, height_of(x.shape));
-    const PlaneAxis horizontal(horizontal_, x.shape.back());
-    const Index batch = x.shape[0], area = vertical.inputs * horizontal.inputs;
+  void run(const Call& call, const Pool& pool) const override {
+    const auto [batch, height, width] = images_of(call.shape);
+    const PlaneAxis vertical(vertical_, height), horizontal(horizontal_, width);
+    const Index area = height * width;
+    std::atomic<bool> has_nan{false};
     const Index output_area = vertical.outputs * horizontal.outputs;
     const Index slab_images = ceil_div(batch, ceil_div(batch * channels_ * area, kSlabElements));
     for (Index first = 0; first < batch; first += slab_images) {
@@ -57,15 +57,17 @@ class Conv final : public Layer {
                       images,
                       area,
                       output_area,
-                      x.data + first * channels_ * area,
-                      residual ? residual + done : nullptr,
-                      y + done};
+                      static_cast<const float*>(call.x) + first * channels_ * area,
+                      call.residual ? call.residual + done : nullptr,
+                      call.y + done,
+                      has_nan};
       if (weights_.lane() == Lane::kFloat) {
         multiply(slab, fill_planes<float>(slab, pool), pool);
       } else {
         multiply(slab, fill_planes<int8_t>(slab, pool), pool);
       }
     }
+    if (has_nan) spread_nans(call);
   }
 
  private:
@@ -74,6 +76,7 @@ class Conv final : public Layer {
     Index images, area, output_area;
     const float *x, *residual;
     float* y;
+    std::atomic<bool>& has_nan;
   };
 
   // How a slab's tiles reach its outputs: fold f at position p belongs to output p - f * shift.
@@ -92,7 +95,7 @@ class Conv final : public Layer {
       throw std::invalid_argument("pads and dilations are far too large for this input");
     }
     T* planes = Scratch::of_this_thread().inputs.reserve<T>(size + tail);
-    const T padding = static_cast<T>(weights_.quantizer().zero_point);
+    const T padding = static_cast<T>(weights_.quantizer().zero);
     std::fill_n(planes + size, tail, padding);
 
     const Index per_task = ceil_div(kTaskElements, slab.images * slab.area);
@@ -101,7 +104,7 @@ class Conv final : public Layer {
         std::fill_n(planes + c * channel_size, channel_size, padding);
         for (Index image = 0; image < slab.images; ++image) {
           const float* x = slab.x + (image * channels_ + c) * slab.area;
-          slab.planes.scatter(quantized<T>(x, c, slab.area), image, planes + c * channel_size);
+          slab.planes.scatter(quantized<T>(x, c, slab), image, planes + c * channel_size);
         }
       }
     });
@@ -109,12 +112,14 @@ class Conv final : public Layer {
   }
 
   template <class T>
-  const T* quantized(const float* x, Index channel, Index count) const {
+  const T* quantized(const float* x, Index channel, const Slab& slab) const {
     if constexpr (std::is_same_v<T, float>) {
       return x;
     } else {
-      int8_t* levels = Scratch::of_this_thread().channel.reserve<int8_t>(count);
-      kernels_.quantize_channel(weights_.quantizer(), channel, x, count, levels);
+      int8_t* levels = Scratch::of_this_thread().channel.reserve<int8_t>(slab.area);
+      if (kernels_.quantize_channel(weights_.quantizer(), channel, x, slab.area, levels)) {
+        slab.has_nan = true;
+      }
       return levels;
     }
   }
@@ -142,7 +147,8 @@ class Conv final : public Layer {
                         outputs_ / groups_,
                         ceil_div(walk.reach, lanes_),
                         kTileSetup / folding_.folds,
-                        weights_.lookups()};
+                        weights_.lookups(),
+                        kMaxTableOutputs};
     scheduler_.share(pool, work, [&](const Share& share) {
       const Index begin = share.first_tile * lanes_;
       run_band(slab, walk,
@@ -200,17 +206,17 @@ class Conv final : public Layer {
     }
   }
 
-  const Kernels& kernels_;
+  const TableKernels& kernels_;
   const Folding folding_;
-  const Weights weights_;
+  const TableWeights weights_;
   const Index lanes_;
   Scheduler scheduler_;
 };
 
 }  // namespace
 
-std::unique_ptr<Layer> make_conv(const LayerSpec& spec, const Kernels& kernels) {
-  return std::make_unique<Conv>(spec, kernels);
+std::unique_ptr<Layer> make_table_conv(const LayerSpec& spec, const Kernels& kernels) {
+  return std::make_unique<TableConv>(spec, kernels);
 }
 
 }  // namespace qt

@@ -1,0 +1,99 @@
+"""The levels that a layer's input can have, and the steps that pass them between layers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+InputKind = Literal["float", "int8", "ternary", "binary", "int6"]
+Floats = NDArray[np.float32]
+Attributes = dict[str, int | tuple[int, ...]]
+
+#: The first version of the ONNX format in which layers pass levels to each other.
+LEVELS_VERSION = 2
+#: The byte that NaN is rounded to. It is above every level, so a maximum keeps it.
+NAN_BYTE = 255
+#: The `perm` of a Transpose.
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+#: Between layers a level is one byte, its distance from the first. The kernels mirror this table.
+INPUT_LEVELS: dict[InputKind, range] = {
+    "int8": range(-127, 128),
+    "int6": range(-32, 32),
+    "ternary": range(-1, 2),
+    "binary": range(-1, 2, 2),
+}
+
+
+def kind_with(count: int) -> InputKind:
+    """The kind that has this many levels. Raises KeyError if none does."""
+    return {len(levels): kind for kind, levels in INPUT_LEVELS.items()}[count]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantizer:
+    """Floats to levels: rounded in steps of `scale`, or compared with `thresholds`."""
+
+    kind: InputKind
+    zero_point: int = 0
+    scale: Floats | None = None
+    thresholds: Floats | None = None
+
+    @property
+    def rule(self) -> Literal["rounded", "compared"]:
+        return "rounded" if self.thresholds is None else "compared"
+
+    @property
+    def array(self) -> Floats:
+        """The one constant that the rule needs."""
+        array = self.scale if self.thresholds is None else self.thresholds
+        assert array is not None
+        return array
+
+    def attributes(self) -> Attributes:
+        return {"output_levels": len(INPUT_LEVELS[self.kind]), "output_zero_point": self.zero_point}
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The window of a 2-D maximum, as in ONNX's MaxPool."""
+
+    pool_shape: tuple[int, ...]
+    pool_strides: tuple[int, ...]
+    pool_pads: tuple[int, ...]
+    ceil_mode: int = 0
+
+    def attributes(self) -> Attributes:
+        return dict(vars(self))
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """A node from an image of floats to levels with their channels last."""
+
+    quantizer: Quantizer
+    from_channels_first: bool
+
+    @property
+    def op_type(self) -> str:
+        return f"Quantize_{self.quantizer.rule}"
+
+    def attributes(self) -> Attributes:
+        perm = TO_CHANNELS_LAST if self.from_channels_first else (0, 1, 2, 3)
+        return {"format_version": LEVELS_VERSION, "perm": perm, **self.quantizer.attributes()}
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    """A node that pools floats or levels with their channels last."""
+
+    pooling: Pooling
+    on_levels: bool = False
+
+    @property
+    def op_type(self) -> str:
+        return "MaxPool_levels" if self.on_levels else "MaxPool_float"
+
+    def attributes(self) -> Attributes:
+        return {"format_version": LEVELS_VERSION} | self.pooling.attributes()

@@ -1,0 +1,250 @@
+#include "dot_weights.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "quantizer.h"
+
+namespace qt {
+namespace {
+
+// Weights that take no more than this are unpacked once, at load.
+constexpr Index kMaxUnpackedBytes = 96 << 10;
+// Bits are packed this many at a time. With fewer channels, bytes are as fast.
+constexpr Index kBitChannels = 32;
+
+}  // namespace
+
+bool counts_bits(const LayerSpec& spec) {
+  const std::optional<WholeScales> whole = spec.whole_scales();
+  return spec.variant.format->base == 2 && spec.variant.input == Input::kBinary && whole &&
+         whole->positive * whole->negative == 1 && spec.group == 1 &&
+         spec.channels() >= kBitChannels;
+}
+
+void pack_bits(const uint8_t* levels, Index channels, int bits_per_byte, uint8_t* bits) {
+  for (Index c = 0; c < channels; c += kBitChannels, bits += kBitChannels / bits_per_byte) {
+    uint64_t eights[4] = {};
+    if (channels - c >= kBitChannels) {
+      std::memcpy(eights, levels + c, kBitChannels);
+    } else {
+      std::memcpy(eights, levels + c, channels - c);
+    }
+    constexpr uint64_t kTwos = 0x0202020202020202;
+    const uint64_t nibbles = (eights[0] & kTwos) >> 1 | (eights[1] & kTwos) |
+                             (eights[2] & kTwos) << 1 | (eights[3] & kTwos) << 2;
+    const uint32_t word = static_cast<uint32_t>(nibbles | nibbles >> 28);
+    bits_per_byte == 4 ? std::memcpy(bits, &nibbles, 8) : std::memcpy(bits, &word, 4);
+  }
+}
+
+DotWeights::DotWeights(const LayerSpec& spec, const Window& vertical, const Window& horizontal,
+                       const Kernels& kernels)
+    : kernels_(kernels),
+      vertical_(vertical),
+      horizontal_(horizontal),
+      channels_(spec.channels()),
+      taps_(vertical.size * horizontal.size),
+      padded_outputs_(spec.outputs() + kBlockOutputs) {
+  choose_values(spec);
+  choose_layout(spec);
+  store(spec);
+  if (field_bits_ && parts_ * blocks_ * words_ * kLineBytes <= kMaxUnpackedBytes) expand_for_good();
+}
+
+void DotWeights::choose_values(const LayerSpec& spec) {
+  const WeightFormat& format = *spec.variant.format;
+  scales_[0] = padded(spec.positive_scale.data, spec.outputs());
+  top_ = format.top, lowest_code_ = -format.top;
+  const bool floats = spec.variant.input == Input::kFloat;
+  if (const std::optional<WholeScales> whole = spec.whole_scales()) {
+    above_[0] = whole->positive, below_[0] = whole->negative;
+    top_ *= std::max(whole->positive, whole->negative);
+    for (float& scale : scales_[0]) scale /= whole->positive;
+  } else if (const std::optional<float> ratio = spec.common_ratio(); ratio && floats) {
+    below_[0] = *ratio;
+  } else {
+    parts_ = 2, below_[0] = 0, below_[1] = 1;
+    scales_[1] = padded(spec.negative_scale.data, spec.outputs());
+  }
+  kind_ = floats ? WordKind::kFloat : counts_bits(spec) ? WordKind::kBits : WordKind::kLevels;
+}
+
+void DotWeights::choose_layout(const LayerSpec& spec) {
+  const Index group_outputs = spec.outputs() / spec.group, group_channels = spec.weight_shape[1];
+  is_depthwise_ =
+      kind_ == WordKind::kLevels && spec.group > 1 && group_outputs * group_channels == 1;
+  if (is_depthwise_) {
+    merged_groups_ = spec.group;
+    segment_codes_ = 1, words_ = taps_;
+    overreads_ = channels_ % kBlockOutputs != 0;
+  } else {
+    // A float weight of 0 would still let a NaN into the other group.
+    for (Index count = 2; kind_ != WordKind::kFloat && count * group_outputs <= kBlockOutputs;
+         ++count) {
+      if (spec.group % count == 0) merged_groups_ = count;
+    }
+    const Index channels = merged_groups_ * group_channels;
+    const bool adjoin = channels == channels_ && horizontal_.dilation == 1;
+    segment_taps_ = adjoin && kind_ != WordKind::kBits ? horizontal_.size : 1;
+    const Index unit = kind_ == WordKind::kFloat  ? 1
+                       : kind_ == WordKind::kBits ? kBitChannels
+                                                  : kWordBytes;
+    segment_codes_ = round_up(segment_taps_ * channels, unit);
+    overreads_ = segment_codes_ != segment_taps_ * channels;
+    words_ = taps_ / segment_taps_ * bytes_of(segment_codes_) / kWordBytes;
+    const int top_code = spec.variant.format->top;
+    if (kind_ != WordKind::kBits && top_code <= 7) field_bits_ = top_code == 1 ? 2 : 4;
+  }
+  block_bytes_ = (field_bits_ ? ceil_div(words_, words_per_line()) : words_) * kLineBytes;
+  const Index outputs = merged_groups_ * group_outputs;
+  for (Index group = 0; group < spec.group / merged_groups_; ++group) {
+    for (Index first = 0; first < outputs; first += kPanelOutputs) {
+      panels_.push_back({group * outputs + first, std::min<Index>(kPanelOutputs, outputs - first),
+                         blocks_, is_depthwise_ ? first : group * merged_groups_ * group_channels});
+      blocks_ += panels_.back().blocks();
+    }
+  }
+  for (int part = 0; field_bits_ && part < parts_; ++part) {
+    const auto weight = [&](int field) {
+      return value(part, std::min(field % (1 << field_bits_) + lowest_code_, -lowest_code_));
+    };
+    for (int i = 0; i < 16; ++i) codebooks_[part].floats[i] = weight(i);
+    for (int i = 0; kind_ == WordKind::kLevels && i < kLineBytes; ++i) {
+      codebooks_[part].lower[i] = static_cast<int8_t>(weight(i % 16));
+      codebooks_[part].upper[i] = static_cast<int8_t>(weight(i % 16 / 4));
+    }
+  }
+}
+
+Index DotWeights::bytes_of(Index channels) const {
+  if (kind_ == WordKind::kBits) return round_up(channels, kBitChannels) / kernels_.bits_per_byte;
+  return kind_ == WordKind::kFloat ? channels * kWordBytes : channels;
+}
+
+void DotWeights::store(const LayerSpec& spec) {
+  const Index group_outputs = spec.outputs() / spec.group, group_channels = spec.weight_shape[1];
+  const Index merged = is_depthwise_ ? 1 : merged_groups_;
+  uint8_t* lines[kMaxParts] = {};
+  for (int part = 0; part < parts_; ++part) {
+    if (part == 0 || !field_bits_)
+      lines[part] = lines_[part].reserve<uint8_t>(blocks_ * block_bytes_);
+    if (kind_ != WordKind::kFloat) tap_totals_[part].resize(taps_ * padded_outputs_);
+  }
+  std::vector<int8_t> row(spec.depth());
+  std::vector<int8_t> codes(round_up(taps_ / segment_taps_ * segment_codes_, 16));
+  for (const Panel& panel : panels_) {
+    for (Index i = 0; i < panel.outputs; ++i) {
+      const Index output = panel.first_output + i;
+      spec.unpack_row(output, row.data());
+      if (merged > 1) std::fill(codes.begin(), codes.end(), 0);
+      for (Index tap = 0; tap < taps_; ++tap) {
+        int8_t* target = &codes[tap / segment_taps_ * segment_codes_ +
+                                (tap % segment_taps_ * merged + output / group_outputs % merged) *
+                                    group_channels];
+        if (taps_ == 1) std::copy(row.begin(), row.end(), target);
+        for (Index c = 0; taps_ > 1 && c < group_channels; ++c) target[c] = row[c * taps_ + tap];
+        int32_t above = 0, total = 0;
+        for (Index c = 0; c < group_channels; ++c)
+          above += std::max<int8_t>(target[c], 0), total += target[c];
+        for (int part = 0; kind_ != WordKind::kFloat && part < parts_; ++part) {
+          tap_totals_[part][tap * padded_outputs_ + output] =
+              static_cast<int>(above_[part]) * above +
+              static_cast<int>(below_[part]) * (total - above);
+        }
+      }
+      const Index block = (panel.first_block + i / kBlockOutputs) * block_bytes_;
+      if (field_bits_)
+        store_fields(codes.data(), lines[0] + block + i % kBlockOutputs * kWordBytes);
+      for (int part = 0; !field_bits_ && part < parts_; ++part) {
+        store_values(part, codes.data(), i % kBlockOutputs, lines[part] + block);
+      }
+    }
+  }
+}
+
+void DotWeights::store_fields(const int8_t* codes, uint8_t* lane) const {
+  const int bits = field_bits_, count = words_per_line(), lowest = lowest_code_;
+  const bool floats = kind_ == WordKind::kFloat;
+  for (const uint8_t* end = lane + block_bytes_; lane != end; lane += kLineBytes) {
+    uint32_t word = 0;
+    for (int i = 0; i < count; ++i, codes += floats ? 1 : kWordBytes) {
+      uint32_t fields = *codes - lowest;
+      if (!floats) {  // four bytes at once; clearing each top bit stops a carry
+        std::memcpy(&fields, codes, kWordBytes);
+        fields = ((fields & 0x7f7f7f7f) + 0x01010101u * -lowest) & 0x0f0f0f0f;
+      }
+      word |= fields << bits * i;
+    }
+    std::memcpy(lane, &word, kWordBytes);
+  }
+}
+
+void DotWeights::store_values(int part, const int8_t* codes, int lane, uint8_t* block) const {
+  std::vector<uint8_t> words(words_ * kWordBytes);
+  const auto byte_of = [&](int8_t code) { return static_cast<int8_t>(value(part, code)); };
+  if (kind_ == WordKind::kBits) {
+    std::vector<uint8_t> levels(taps_ * segment_codes_);
+    std::transform(codes, codes + levels.size(), levels.begin(),
+                   [](int8_t code) { return code > 0 ? 2 : 0; });
+    pack_bits(levels.data(), levels.size(), kernels_.bits_per_byte, words.data());
+  } else if (is_depthwise_) {
+    for (Index tap = 0; tap < taps_; ++tap)
+      words[tap * kWordBytes + lane % 4] = byte_of(codes[tap]);
+    const int channel = lane % kernels_.lanes;
+    lane -= channel;
+    while (depthwise_channel(lane % kernels_.lanes, kernels_.lanes) != channel) ++lane;
+  } else {
+    std::transform(codes, codes + words.size(), words.begin(), byte_of);
+  }
+  for (Index k = 0; k < words_; ++k) {
+    std::memcpy(block + k * kLineBytes + lane * kWordBytes, &words[k * kWordBytes], kWordBytes);
+  }
+}
+
+void DotWeights::expand_for_good() {
+  Buffer expanded[kMaxParts];
+  Index block_bytes = 0;
+  for (int part = 0; part < parts_; ++part) {
+    uint8_t* lines = expanded[part].reserve<uint8_t>(blocks_ * round_up(words_, 16) * kLineBytes);
+    block_bytes = unpacked(part, 0, blocks_, 0, words_, lines).block_bytes;
+  }
+  std::move(expanded, expanded + kMaxParts, lines_);
+  field_bits_ = 0, block_bytes_ = block_bytes;
+}
+
+void DotWeights::write_offsets(Index pitch, Index* offsets) const {
+  const Index segment_words = words_ / (taps_ / segment_taps_), pixel_bytes = bytes_of(channels_);
+  for (Index row = 0; row < vertical_.size; ++row) {
+    for (Index column = 0; column < horizontal_.size; column += segment_taps_) {
+      const Index start =
+          row * vertical_.dilation * pitch + column * horizontal_.dilation * pixel_bytes;
+      for (Index k = 0; k < segment_words; ++k) *offsets++ = start + k * kWordBytes;
+    }
+  }
+}
+
+Lines DotWeights::packed(const Panel& panel) const {
+  return {lines_[0].data<uint8_t>() + panel.first_block * block_bytes_, block_bytes_};
+}
+
+Lines DotWeights::unpacked(int part, Index first_block, int blocks, Index first, Index words,
+                           uint8_t* scratch) const {
+  const Index start = first_block * block_bytes_;
+  if (!field_bits_)
+    return {lines_[part].data<uint8_t>() + start + first * kLineBytes, block_bytes_};
+  const WordKernels& kernels = kind_ == WordKind::kFloat ? kernels_.on_floats : kernels_.on_levels;
+  const Index per_line = words_per_line(), count = ceil_div(words, per_line);
+  const uint8_t* source = lines_[0].data<uint8_t>() + start + first / per_line * kLineBytes;
+  // The same words of the next panel.
+  const Index ahead =
+      first_block + blocks + kPanelBlocks <= blocks_ ? kPanelBlocks * block_bytes_ : 0;
+  const Index block_bytes = count * per_line * kLineBytes;
+  for (int block = 0; block < blocks; ++block) {
+    kernels.expand[field_bits_ / 4](codebooks_[part], source + block * block_bytes_, count, ahead,
+                                    scratch + block * block_bytes);
+  }
+  return {scratch, block_bytes};
+}
+
+}  // namespace qt

@@ -1,0 +1,42 @@
+// Takes the sums of dot products to a layer's outputs, in either layout.
+#pragma once
+
+#include "dot_weights.h"
+#include "quantizer.h"
+
+namespace qt {
+
+class Finisher {
+ public:
+  Finisher(const LayerSpec& spec, const DotWeights& weights, const Kernels& kernels);
+
+  // One panel of a run of pixels, which are numbered through the batch. `area` is an image's.
+  struct Patch {
+    const Call& call;
+    Index area;
+    const Panel& panel;
+    Range pixels;
+  };
+
+  // A job for the patch, whose pixels count from the patch's first. It lacks its rows of sums.
+  EpilogueJob open(const Patch& patch, float step) const;
+  void finish(const EpilogueJob& job) const { kernel_(job); }
+  // Once every pixel of the patch is finished.
+  void close(const Patch& patch, const EpilogueJob& job) const;
+
+ private:
+  template <class Move>
+  void for_each_image(const Patch& patch, const Move& move) const;
+
+  const Kernels& kernels_;
+  const Activation activation_;
+  const Index outputs_;
+  const int parts_;
+  // Such outputs are finished in scratch memory, and then transposed.
+  const bool channels_first_;
+  void (*kernel_)(const EpilogueJob&);
+  StoredQuantizer quantizer_;
+  std::vector<float> scales_[kMaxParts], bias_;
+};
+
+}  // namespace qt

@@ -1,0 +1,58 @@
+// A node that is ready to run. Nothing from here down knows about onnxruntime.
+#pragma once
+
+#include <memory>
+
+#include "kernels.h"
+#include "spec.h"
+#include "threads.h"
+
+namespace qt {
+
+// A window along one axis.
+struct Window {
+  Index size = 1, stride = 1, dilation = 1, pad_before = 0, pad_after = 0;
+
+  Index span() const { return (size - 1) * dilation + 1; }
+  Index output_size(Index input_size) const {
+    return (input_size + pad_before + pad_after - span()) / stride + 1;
+  }
+  // The input that a tap of an output reads. It lies outside the input on padding.
+  Index input_at(Index output, Index tap) const {
+    return output * stride + tap * dilation - pad_before;
+  }
+};
+
+// One run's tensors. Those that the node lacks are null.
+struct Call {
+  const void* x;  // floats or levels
+  Shape shape;
+  const float* residual;
+  float* y;
+  uint8_t* levels;
+  Index first_pixel = 0;  // of the output, where the last three hold only a part
+};
+
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  // Throws std::invalid_argument if the node cannot take an input of this shape.
+  virtual Shape output_shape(const Shape& input) const = 0;
+
+  virtual bool has_residual() const { return false; }
+
+  // The shape has passed output_shape, with a result that is not empty. Any number of threads may
+  // call this at once.
+  virtual void run(const Call& call, const Pool& pool) const = 0;
+};
+
+// These two validate their spec. With null `kernels` the result is the plain C++ reference.
+
+std::unique_ptr<Operation> make_layer(const LayerSpec& spec, const Kernels* kernels);
+
+// Floats, with their channels first or last, to levels with their channels last.
+std::unique_ptr<Operation> make_quantize(const LevelSpec& spec, Rule rule, bool channels_first,
+                                         const Kernels* kernels);
+
+}  // namespace qt

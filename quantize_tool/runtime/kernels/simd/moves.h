@@ -1,0 +1,73 @@
+// Kernels that only move or pick values: transposing and max pooling.
+#pragma once
+
+#include "vectors.h"
+
+namespace qt {
+namespace {
+
+// A last square that is not whole moves back, to overlap the one before.
+template <class Isa>
+void transpose(const float* source, Index source_stride, Index rows, Index columns, float* target,
+               Index target_stride) {
+  using Floats = Vector<float, Isa>;
+  constexpr int kWidth = Isa::kBytes / sizeof(float);
+  if (rows < kWidth || columns < kWidth) {
+    for (Index row = 0; row < rows; ++row) {
+      QT_PRAGMA(GCC unroll 4) for (Index column = 0; column < columns; ++column) {
+        target[column * target_stride + row] = source[row * source_stride + column];
+      }
+    }
+    return;
+  }
+  // Two squares at a time along the rows fill whole cache lines of the target.
+  for (Index strip = 0; strip < rows; strip += 2 * kWidth) {
+    for (Index j = 0; j < columns; j += kWidth) {
+      for (Index i = strip; i < std::min(rows, strip + 2 * kWidth); i += kWidth) {
+        const Index row = std::min(i, rows - kWidth), column = std::min(j, columns - kWidth);
+        Floats square[kWidth];
+        QT_UNROLL for (int k = 0; k < kWidth; ++k) {
+          square[k] = load<Floats>(source + (row + k) * source_stride + column);
+        }
+        Isa::transpose(square);
+        QT_UNROLL for (int k = 0; k < kWidth; ++k) {
+          store(target + (column + k) * target_stride + row, square[k]);
+        }
+      }
+    }
+  }
+}
+
+// V is a vector or one value. NaN wins.
+template <class V>
+QT_INLINE void pool_at(const PoolJob& job, const uint8_t* source, uint8_t* target) {
+  V peak = load<V>(source);
+  for (Index row = 0; row < job.rows; ++row, source += job.pitch) {
+    for (Index column = row == 0; column < job.columns; ++column) {
+      const V value = load<V>(source + column * job.pixel_bytes);
+      peak = value > peak ? value : peak;
+      peak = value != value ? value : peak;
+    }
+  }
+  store(target, peak);
+}
+
+template <class Isa, class T>
+void max_pool(const PoolJob& shared) {
+  const PoolJob job = shared;  // a private copy stays in registers across stores
+  for (Index window = 0; window < job.count; ++window) {
+    const uint8_t* source = job.corner + window * job.step;
+    uint8_t* target = job.target + window * job.pixel_bytes;
+    Index at = 0;
+    for (; at + Isa::kBytes <= job.pixel_bytes; at += Isa::kBytes) {
+      pool_at<Vector<T, Isa>>(job, source + at, target + at);
+    }
+    for (; at + 16 <= job.pixel_bytes; at += 16) {
+      pool_at<typename VectorOf<T, 16>::Type>(job, source + at, target + at);
+    }
+    for (; at < job.pixel_bytes; at += sizeof(T)) pool_at<T>(job, source + at, target + at);
+  }
+}
+
+}  // namespace
+}  // namespace qt

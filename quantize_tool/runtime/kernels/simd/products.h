@@ -1,0 +1,285 @@
+// Dot products: a word of each row's input is broadcast, and multiplies lines of weights. Each lane
+// is one output, so no sum across a vector is needed.
+//
+// The loops are templates on a `Multiply`, which has:
+//   kRows, kBlocks        the tile of sums that its registers hold
+//   input(x)              takes kShift from each byte of a word
+//   step(sums, x, w)      adds the products of two vectors of words
+//   kNarrow, widen(sums)  whether `step` keeps sums in another form than float or int32
+#pragma once
+
+#include "vectors.h"
+
+namespace qt {
+namespace {
+
+template <class IsaType, int kTileRows, int kTileBlocks>
+struct MultiplyBase {
+  using Isa = IsaType;
+  using Words = Vector<uint32_t, Isa>;
+  static constexpr int kRows = kTileRows, kBlocks = kTileBlocks;
+  static constexpr bool kNarrow = false, kFloats = false;
+  static constexpr int kMaxWeight = 127, kCost = 1, kShift = 0;
+  static constexpr Index kCapacity = INT32_MAX;
+
+  static QT_INLINE Words input(Words x) { return x; }
+  static QT_INLINE Words widen(Words sums) { return sums; }
+  static QT_INLINE Words add(Words a, Words b) { return a + b; }
+};
+
+template <class Isa, int kRows, int kBlocks>
+struct MultiplyFloats : MultiplyBase<Isa, kRows, kBlocks> {
+  using Words = Vector<uint32_t, Isa>;
+  using Floats = Vector<float, Isa>;
+  static constexpr bool kFloats = true;
+
+  static QT_INLINE Words step(Words sums, Words x, Words w) {
+    return Isa::pinned((Words)Isa::fma((Floats)x, (Floats)w, (Floats)sums));
+  }
+  static QT_INLINE Words add(Words a, Words b) { return (Words)((Floats)a + (Floats)b); }
+};
+
+// Gives the lines that a packed line holds.
+template <class Isa, bool kFloats, int kBits>
+class Unpacker {
+ public:
+  using Words = Vector<uint32_t, Isa>;
+  static constexpr int kLines = (kFloats ? 32 : 8) / kBits;
+
+  QT_INLINE explicit Unpacker(const Codebook& codebook)
+      : floats_(codebook.floats),
+        lower_(kFloats ? load<Words>(codebook.floats) : load<Words>(codebook.lower)),
+        upper_(load<Words>(codebook.upper)) {}
+
+  QT_INLINE Words operator()(Words packed, int line) const {
+    if constexpr (!kFloats) {
+      const Words nibbles = packed >> line * kBits / 4 * 4 & 0x0f0f0f0fu;
+      return Isa::look_up(line * kBits % 4 ? upper_ : lower_, nibbles);
+    } else if constexpr (kBits == 2) {
+      return (Words)Isa::pick((Vector<float, Isa>)lower_, packed >> 2 * line);
+    } else {
+      return (Words)Isa::pick_of_16(floats_, packed >> 4 * line);
+    }
+  }
+
+ private:
+  const float* floats_;
+  Words lower_, upper_;
+};
+
+template <class Isa, bool kFloats, int kBits>
+void expand(const Codebook& shared, const uint8_t* packed, Index count, Index ahead,
+            uint8_t* lines) {
+  using Unpack = Unpacker<Isa, kFloats, kBits>;
+  const Unpack unpack(shared);
+  for (Index i = 0; i < count; ++i, packed += kLineBytes, lines += Unpack::kLines * kLineBytes) {
+    __builtin_prefetch(packed + ahead, 0, 2);
+    QT_UNROLL for (int at = 0; at < kLineBytes; at += Isa::kBytes) {
+      const auto fields = load<typename Unpack::Words>(packed + at);
+      QT_UNROLL for (int line = 0; line < Unpack::kLines; ++line) {
+        store(lines + line * kLineBytes + at, unpack(fields, line));
+      }
+    }
+  }
+}
+
+template <class Multiply>
+class Products {
+ public:
+  static void expanded(const ProductJob& job) {
+    for (int block = 0; block < job.blocks; block += Multiply::kBlocks) {
+      // Rows are shared out evenly, since a tile of few rows waits for its weights.
+      Index tiles = ceil_div(job.count, Multiply::kRows);
+      for (Index row = 0; row < job.count; --tiles) {
+        const Index left = job.count - row;
+        const int rows =
+            left > (Multiply::kRows - 1) * tiles ? Multiply::kRows : ceil_div(left, tiles);
+        pick_tile<Multiply::kRows, Multiply::kBlocks>(job, row, rows, block);
+        row += rows;
+      }
+    }
+  }
+
+  template <int kBits>
+  static void packed(const ProductJob& job) {
+    static_assert(kMaxPackedRows == 4);
+    for (int block = 0; block < job.blocks; ++block) {
+      switch (job.count) {
+        case 1: packed_tile<kBits, 1>(job, block); break;
+        case 2: packed_tile<kBits, 2>(job, block); break;
+        case 3: packed_tile<kBits, 3>(job, block); break;
+        default: packed_tile<kBits, 4>(job, block);
+      }
+    }
+  }
+
+  // The window must be no longer than `run`. Rows past the last repeat it, into spare sums.
+  static void depthwise(const ProductJob& shared) {
+    const ProductJob job = shared;  // a private copy stays in registers across stores
+    constexpr int kLanes = Isa::kBytes / kWordBytes, kRows = kMaxTileRows;
+    Words order{};
+    for (int lane = 0; lane < kLanes; ++lane) order[depthwise_channel(lane, kLanes)] = lane;
+    for (Index row = 0; row < job.count; row += kRows) {
+      const uint8_t* rows[kRows];
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        rows[r] = job.rows[std::min(row + r, job.count - 1)] + job.shift;
+      }
+      for (Index v = 0; v < job.blocks * kPerBlock; ++v) {
+        const uint8_t* line =
+            job.lines + v / kPerBlock * job.block_bytes + v % kPerBlock * Isa::kBytes;
+        Words sums[kRows];
+        clear(sums);
+        for (Index tap = 0; tap < job.words; ++tap, line += kLineBytes) {
+          const Words w = load<Words>(line);
+          const Index at = job.offsets[tap] + v * kLanes;
+          QT_UNROLL for (int r = 0; r < kRows; ++r) {
+            sums[r] =
+                Multiply::step(sums[r], Multiply::input(Isa::repeat_quarter(rows[r] + at)), w);
+          }
+        }
+        const Words initial = load<Words>(static_cast<const char*>(job.initial) + v * Isa::kBytes);
+        char* target = static_cast<char*>(job.sums) + row * kSumsRowBytes + v * Isa::kBytes;
+        QT_UNROLL for (int r = 0; r < kRows; ++r) {
+          store(target + r * kSumsRowBytes,
+                Isa::permute(Multiply::widen(sums[r]), order) + initial);
+        }
+      }
+    }
+  }
+
+ private:
+  using Isa = typename Multiply::Isa;
+  using Words = Vector<uint32_t, Isa>;
+  static constexpr int kPerBlock = kLineBytes / Isa::kBytes;
+
+  static QT_INLINE Words broadcast(const uint8_t* word) {
+    return Multiply::input(splat<Words>(load<uint32_t>(word)));
+  }
+
+  template <int kRows, int kBlocks>
+  static QT_INLINE void pick_tile(const ProductJob& job, Index row, int rows, int block) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return pick_tile<kRows - 1, kBlocks>(job, row, rows, block);
+    }
+    pick_width<kRows, kBlocks>(job, row, block);
+  }
+
+  template <int kRows, int kBlocks>
+  static QT_INLINE void pick_width(const ProductJob& job, Index row, int block) {
+    if constexpr (kBlocks > 1) {
+      if (job.blocks - block < kBlocks) return pick_width<kRows, kBlocks - 1>(job, row, block);
+    }
+    tile<kRows, kBlocks * kPerBlock>(job, row, block);
+  }
+
+  template <int kRows, int kVectors>
+  static __attribute__((noinline)) void tile(const ProductJob& job, Index row, int block) {
+    const uint8_t* rows[kRows];
+    QT_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = job.rows[row + r] + job.shift;
+    const Index block_bytes = job.block_bytes;
+    const uint8_t* line = job.lines + block * block_bytes;
+    char* const target = static_cast<char*>(job.sums) + row * kSumsRowBytes + block * kLineBytes;
+    Index stride = job.initial_stride;
+    const char* initial = static_cast<const char*>(job.initial) + row * stride + block * kLineBytes;
+    const Index *offset = job.offsets, *const last = offset + job.words;
+    do {
+      Words sums[kRows][kVectors];
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] =
+              Multiply::kNarrow ? Words{} : load<Words>(initial + r * stride + v * Isa::kBytes);
+        }
+      }
+      const Index* end = Multiply::kNarrow && last - offset > job.run ? offset + job.run : last;
+      do {
+        Words w[kVectors];
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          w[v] = Isa::pinned(
+              load<Words>(line + v / kPerBlock * block_bytes + v % kPerBlock * Isa::kBytes));
+        }
+        QT_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Words x = broadcast(rows[r] + *offset);
+          QT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+              Multiply::step(sums[r][v], x, w[v]);
+        }
+        line += kLineBytes;
+      } while (++offset != end);
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          Words sum = Multiply::widen(sums[r][v]);
+          if (Multiply::kNarrow) sum += load<Words>(initial + r * stride + v * Isa::kBytes);
+          store(target + r * kSumsRowBytes + v * Isa::kBytes, sum);
+        }
+      }
+      initial = target, stride = kSumsRowBytes;
+    } while (Multiply::kNarrow && offset != last);
+  }
+
+  template <int kBits, int kRows>
+  static __attribute__((noinline)) void packed_tile(const ProductJob& job, int block) {
+    using Unpack = Unpacker<Isa, Multiply::kFloats, kBits>;
+    // Enough separate sums to hide the latency of a multiply-add.
+    constexpr int kWanted = Multiply::kNarrow || kRows * kPerBlock > 4 ? 1
+                            : kRows * kPerBlock > 2                    ? 2
+                                                                       : 4;
+    constexpr int kChains = std::min(kWanted, Unpack::kLines);
+    const Unpack unpack(*job.codebook);
+    const uint8_t* rows[kRows];
+    QT_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = job.rows[r] + job.shift;
+    const uint8_t* line = job.lines + block * job.block_bytes;
+    char* const target = static_cast<char*>(job.sums) + block * kLineBytes;
+    const char* initial = static_cast<const char*>(job.initial) + block * kLineBytes;
+    const Index words = job.words, run = job.run / Unpack::kLines * Unpack::kLines;
+    for (Index k = 0, stride = 0; k < words; initial = target, stride = kSumsRowBytes) {
+      Words sums[kRows][kPerBlock][kChains];
+      clear(sums);
+      for (const Index end = std::min(words, k + run); k < end; k += Unpack::kLines) {
+        __builtin_prefetch(line + 32 * kLineBytes);
+        Words fields[kPerBlock];
+        QT_UNROLL for (int v = 0; v < kPerBlock; ++v) fields[v] =
+            load<Words>(line + v * Isa::kBytes);
+        line += kLineBytes;
+        QT_UNROLL for (int i = 0; i < Unpack::kLines; ++i) {
+          Words w[kPerBlock];
+          QT_UNROLL for (int v = 0; v < kPerBlock; ++v) w[v] = unpack(fields[v], i);
+          QT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Words x = broadcast(rows[r] + (k + i) * kWordBytes);
+            QT_UNROLL for (int v = 0; v < kPerBlock; ++v) {
+              sums[r][v][i % kChains] = Multiply::step(sums[r][v][i % kChains], x, w[v]);
+            }
+          }
+        }
+      }
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        QT_UNROLL for (int v = 0; v < kPerBlock; ++v) {
+          Words sum = load<Words>(initial + r * stride + v * Isa::kBytes);
+          QT_UNROLL for (const Words& chain : sums[r][v]) sum =
+              Multiply::add(sum, Multiply::widen(chain));
+          store(target + r * kSumsRowBytes + v * Isa::kBytes, sum);
+        }
+      }
+    }
+  }
+};
+
+enum class Operands { kFloats, kLevels, kBits };
+
+template <Operands kOperands, class Multiply>
+constexpr Product product_of() {
+  using P = Products<Multiply>;
+  Product product{Multiply::kMaxWeight,
+                  Multiply::kCapacity,
+                  Multiply::kCost,
+                  Multiply::kShift,
+                  P::expanded,
+                  {},
+                  nullptr};
+  if constexpr (kOperands != Operands::kBits) {
+    product.packed[0] = P::template packed<2>, product.packed[1] = P::template packed<4>;
+  }
+  if constexpr (kOperands == Operands::kLevels) product.depthwise = P::depthwise;
+  return product;
+}
+
+}  // namespace
+}  // namespace qt
