@@ -23,7 +23,6 @@ HEADINGS = (
     "CPU time",
     "Wall time",
     "Peak memory",
-    "4x weights + 1 GB",
 )
 
 
@@ -65,7 +64,6 @@ def measure(size: str, folder: Path) -> list[str]:
         f"{usage.ru_utime + usage.ru_stime:.0f} s",
         f"{seconds:.0f} s",
         f"{peak / 1e9:.2f} GB",
-        f"{4 * outcome['float_bytes'] / 1e9 + 1:.2f} GB",
     ]
 
 

@@ -1,5 +1,7 @@
 """An eval graph must draw no random numbers, or no file could be validated against it."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -55,6 +57,9 @@ def without_regularisers(trace: Trace) -> Trace:
         if name == "bernoulli":
             mean = named["self"] if named.get("p") is None else named["p"]
             node.target, node.args, node.kwargs = _filled, (named["self"], mean, mutates(node)), {}
+        elif name == "floor" and (draw := _uniform_addend(node.args[0])):
+            # floor(p + uniform) is how many models draw a mask, and its mean is p.
+            draw.target, node.target = torch.ops.aten.zeros.default, torch.ops.aten.clone.default
         elif name == "randn_like":
             node.target = torch.ops.aten.zeros_like.default
         elif named.get("running_mean", True) is not None:
@@ -62,6 +67,11 @@ def without_regularisers(trace: Trace) -> Trace:
                 set_argument(node, switch, type(named[switch])(0))
     module.recompile()
     return Trace(module, trace.state_names)
+
+
+def _uniform_addend(total: Any) -> fx.Node | None:
+    addends = total.all_input_nodes if op_name(total) == "add" else []
+    return next((node for node in addends if node.target is torch.ops.aten.rand.default), None)
 
 
 def _filled(like: torch.Tensor, value: float | torch.Tensor, in_place: bool) -> torch.Tensor:

@@ -15,6 +15,8 @@ X = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 def regularised(m, x):
     hidden = m.drop(m.norm(m.first(x)))
     hidden = hidden + m.depth(m.second(hidden))
+    if m.training:
+        hidden = hidden / 0.8 * (0.8 + torch.rand(x.shape[0], 1)).floor_()
     return m.head(hidden + torch.randn_like(hidden) if m.training else hidden)
 
 
