@@ -31,6 +31,8 @@ def is_copyable(value: Any) -> bool:
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, (*_ATOMS, Tensor, FunctionType)) or not is_copyable(value):
         return ()
+    if hasattr(type(value), "__deepcopy__") and not isinstance(value, nn.Module):
+        return ()  # It copies itself in its own way.
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple | set | deque):

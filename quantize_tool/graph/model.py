@@ -102,8 +102,8 @@ class _Forward:
     """`forward`, with the original's signature, by which trainers choose the columns to pass."""
 
     def __get__(self, model: "QuantizedModel | None", owner: type) -> Any:
-        def forward(self: QuantizedModel, /, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
-            return _call(self, args, kwargs if labels is None else kwargs | {"labels": labels})
+        def forward(self: QuantizedModel, /, *args: Any, labels: Any = ..., **kwargs: Any) -> Any:
+            return _call(self, args, kwargs if labels is ... else kwargs | {"labels": labels})
 
         if model is None:
             return forward

@@ -66,3 +66,12 @@ def test_the_teacher_is_left_as_it_is(is_another_network):
     qt.finetune(qt.convert(model, (x,)), [x], teacher=teacher, epochs=1)
     torch.testing.assert_close(teacher.state_dict(), before, rtol=0, atol=0)
     assert teacher.training and not teacher.seen
+
+
+def test_a_converted_model_can_be_the_teacher():
+    model, x = nn.Linear(4, 2), torch.randn(8, 4)
+    student, wider = qt.convert(model, (x,), quantize_all=True), qt.convert(model, (x,), "int8")
+    sample = Feeder(student, [x], 8).first
+    torch.testing.assert_close(
+        Teacher.of(student, wider, sample)(sample).outputs["output"], wider(x)
+    )
