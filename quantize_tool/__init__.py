@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.support.listener import Listener
 
 if TYPE_CHECKING:
     from quantize_tool import nn, runtime
@@ -14,8 +15,10 @@ if TYPE_CHECKING:
     from quantize_tool.api.converting import convert
     from quantize_tool.api.exporting import export, validate
     from quantize_tool.api.gradient_check import check_gradients
+    from quantize_tool.api.quantize import quantize
     from quantize_tool.graph.model import QuantizedModel
     from quantize_tool.report.layers import summary
+    from quantize_tool.report.outcome import Outcome
     from quantize_tool.runtime import open_session, read_layers
     from quantize_tool.schemes.presets import Scheme
     from quantize_tool.schemes.recipe import Recipe
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "Listener",
+    "Outcome",
     "QuantizeError",
     "QuantizedModel",
     "Recipe",
@@ -37,6 +42,7 @@ __all__ = [
     "load",
     "nn",
     "open_session",
+    "quantize",
     "read_layers",
     "runtime",
     "save",
@@ -45,6 +51,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Outcome": "report.outcome",
     "QuantizedModel": "graph.model",
     "Recipe": "schemes.recipe",
     "Scheme": "schemes.presets",
@@ -55,6 +62,7 @@ _HOMES = {
     "finetune": "training.tuning",
     "load": "api.checkpoints",
     "open_session": "runtime",
+    "quantize": "api.quantize",
     "read_layers": "runtime",
     "save": "api.checkpoints",
     "summary": "report.layers",

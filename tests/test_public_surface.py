@@ -6,6 +6,7 @@ import quantize_tool as qt
 
 def test_the_public_names_are_these_and_all_resolve():
     assert set(qt.__all__) == {
+        *("quantize", "Outcome", "Listener"),
         *("convert", "finetune", "export", "validate", "summary", "save", "load"),
         *("open_session", "read_layers", "runtime", "nn", "check_gradients"),
         *("QuantizedModel", "Recipe", "Scheme", "WeightQuantizer"),

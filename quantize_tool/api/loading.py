@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from quantize_tool import inputs
+from quantize_tool.api import sentence_embedding
 from quantize_tool.api.shapes import (
     example_from_flags,
     infer_example,
@@ -15,13 +17,19 @@ from quantize_tool.api.shapes import (
 )
 from quantize_tool.api.task_choice import settle_task
 from quantize_tool.capture.capture import Capture, capture
+from quantize_tool.capture.copying import private_copy
+from quantize_tool.capture.layout import as_model_takes
+from quantize_tool.capture.signature import split_example
+from quantize_tool.capture.structure import map_leaves, tensors_in
+from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel, float_view
-from quantize_tool.support.batches import Batch, Data, in_order
+from quantize_tool.support.batches import Batch, Data, Rows, in_order
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.guessing import Hints
 from quantize_tool.tasks.task import Task
+from quantize_tool.training.feeding import Feeder
 
 _EXAMPLE_ROWS = 8
 DataRole = Literal["--data", "--val-data", "--eval-data"]
@@ -34,14 +42,14 @@ _SPLITS: dict[DataRole, inputs.Split] = {
 
 @dataclass(frozen=True)
 class Sources:
-    """The flags that say where the model and the data come from."""
+    """The options that say where the model and the data come from."""
 
-    model: str
+    model: str | nn.Module
     definition: str | None = None
     model_arguments: Sequence[str] = ()
     trust: bool = False
     input_shapes: Sequence[str] = ()
-    data: dict[DataRole, str | None] = field(default_factory=dict)
+    data: dict[DataRole, Any] = field(default_factory=dict)
     resize: Sequence[int] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
@@ -50,10 +58,45 @@ class Sources:
     text_column: str | None = None
     batch_size: int | None = None
     task: str | None = None
+    weights_key: str | None = None
+    example_inputs: Any = None
+    #: Whether the user's own loss or metric reads the labels.
+    has_own_labels: bool = False
+
+    @property
+    def path(self) -> str:
+        if not isinstance(self.model, str):
+            raise InputError(
+                f"Cannot read a model from a {type(self.model).__name__}. Give an nn.Module, a "
+                "path, or timm:NAME, torchvision:NAME or hf:NAME."
+            )
+        return self.model
 
     def model_source(self) -> inputs.ModelSource:
         arguments = inputs.parse_model_arguments(self.model_arguments)
-        return inputs.ModelSource(self.model, self.definition, arguments)
+        return inputs.ModelSource(self.path, self.definition, arguments, self.weights_key)
+
+    def data_name(self, role: DataRole) -> str:
+        return f"{role} {self.data[role]}" if isinstance(self.data[role], str) else role
+
+    def load_model(self, listener: Listener) -> inputs.LoadedModel:
+        if isinstance(self.model, nn.Module):
+            loaded = self._private_model(self.model, listener)
+        else:
+            loaded = inputs.load_model(self.model_source(), trust=self.trust, notify=listener.note)
+        if isinstance(loaded.module, QuantizedModel):
+            raise InputError("The model is already converted. Give the original float model.")
+        return loaded
+
+    def _private_model(self, model: nn.Module, listener: Listener) -> inputs.LoadedModel:
+        """The caller's module as a file would give it: on the CPU, in float32 and in eval mode."""
+        if self.definition or self.model_arguments or self.weights_key:
+            raise InputError("--model, --model-arg and --weights-key are for a file, not a module.")
+        loaded = inputs.loaded_from(model, listener.note)
+        module = private_copy(loaded.module).cpu()
+        for part in module.modules():
+            part.training = False  # An exported program refuses eval().
+        return replace(loaded, module=module)
 
 
 @dataclass
@@ -64,7 +107,8 @@ class Job:
     loaded: inputs.LoadedModel
     captured: Capture
     state: dict[str, torch.Tensor]
-    example: Batch
+    #: A Batch, or forward's arguments as the user gave them.
+    example: Any
     data: dict[DataRole, inputs.LoadedData]
     metadata: dict[str, Any]
     #: None if the model has no floating-point output.
@@ -77,8 +121,17 @@ class Job:
         return float_view(self.captured, self.state)
 
     @property
+    def example_batch(self) -> Batch:
+        """The example under the model's flat input names."""
+        return Batch(kwargs=self.captured.signature.feed(self.example))
+
+    @property
     def files(self) -> list[Path]:
         return [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
+
+    def feeder(self, data: Data) -> Feeder:
+        reference = self.reference
+        return Feeder(reference, data, self.sources.batch_size or default_batch_size(reference))
 
     def rows(self, role: DataRole) -> Data | None:
         return self.data[role].data if role in self.data else None
@@ -98,22 +151,42 @@ def open_job(
     for role, spec in sources.data.items():
         if spec is not None:
             options = replace(options, split=_SPLITS[role])
-            data[role] = inputs.load_data(spec, options, trust=sources.trust, notify=listener.note)
+            data[role] = _load_data(role, options, sources, listener)
             options = options.after(data[role])
             preprocessing = data[role].preprocessing or preprocessing
+    metadata: dict[str, Any] = {
+        "class_names": options.class_names,
+        "preprocessing": preprocessing and preprocessing.metadata(),
+    }
+    if audio := next((found.audio for found in data.values() if found.audio), None):
+        metadata["audio"] = asdict(audio)
+    if not isinstance(sources.model, nn.Module):
+        metadata["source"] = asdict(_absolute(sources.model_source()))
     with own_randomness(0):
         example = _example(sources, loaded, data, options.required_inputs, listener)
+        head = loaded.sentence_head
+        if (
+            sources.task == "embedding"
+            and not tensors_in(split_example(example))[0].is_floating_point()
+        ):
+            head = head or inputs.SentenceHead()
+            loaded = replace(loaded, module=sentence_embedding.with_head(loaded.module, head))
+            metadata[sentence_embedding.METADATA_KEY] = sentence_embedding.describe(head)
         captured, state = capture(loaded.module, example, trainable)
-        metadata = {
-            "source": asdict(_absolute(sources.model_source())),
-            "class_names": options.class_names,
-            "preprocessing": preprocessing and preprocessing.metadata(),
-        }
         job = Job(sources, loaded, captured, state, example, data, metadata)
-        named = {f"{role} {sources.data[role]}": found for role, found in data.items()}
-        hints = Hints(sources.task, loaded.task_hint, loaded.sentence_head)
-        job.task, job.scoring_task = settle_task(job.reference, example, named, hints)
+        named = {sources.data_name(role): found for role, found in data.items()}
+        hints = Hints(sources.task, loaded.task_hint, head, has_own_labels=sources.has_own_labels)
+        if captured.sites:  # Planning refuses a model with nothing to quantize.
+            job.task, job.scoring_task = settle_task(job.reference, job.example_batch, named, hints)
     return job
+
+
+def _load_data(
+    role: DataRole, options: inputs.DataOptions, sources: Sources, listener: Listener
+) -> inputs.LoadedData:
+    if isinstance(spec := sources.data[role], str):
+        return inputs.load_data(spec, options, trust=sources.trust, notify=listener.note)
+    return inputs.data_from(spec, options, listener.note, role)
 
 
 def _absolute(source: inputs.ModelSource) -> inputs.ModelSource:
@@ -145,12 +218,18 @@ def _example(
     data: dict[DataRole, inputs.LoadedData],
     input_count: int,
     listener: Listener,
-) -> Batch:
+) -> Any:
+    if sources.example_inputs is not None:
+        return map_leaves(_on_cpu_in_float32, sources.example_inputs)
     for role, found in data.items():
         batch = next(in_order(found.data, _EXAMPLE_ROWS, input_count), None)
         if batch is None:
-            raise InputError(f"{role} {sources.data[role]} has no rows. Check the file.")
-        batch = batch.select(slice(_EXAMPLE_ROWS))
+            raise InputError(f"{sources.data_name(role)} has no rows. Give at least one.")
+        batch = map_leaves(_on_cpu_in_float32, batch)
+        if isinstance(found.data, Rows):
+            batch = as_model_takes(loaded.module, batch)
+        else:
+            batch = batch.select(slice(_EXAMPLE_ROWS))
         if role == "--eval-data":
             # The example sets activation ranges, and rows kept for scoring must shape nothing.
             return Batch(
@@ -166,6 +245,13 @@ def _example(
     shape = ",".join(map(str, (1, *example.shape[1:])))
     listener.note(f"Inferred the input shape {shape}. If your inputs differ, give --input-shape.")
     return Batch((example,))
+
+
+def _on_cpu_in_float32(_: str, value: Any) -> Any:
+    """As the job's copy of the model is, wherever the caller's own lives."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.cpu().float() if value.dtype in (torch.half, torch.bfloat16) else value.cpu()
 
 
 def _look_alike(x: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,15 @@
 """Measure an exported file against the float model: quality, size and latency."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.report.outcome import Quality
+from quantize_tool.report.samples import ChangedRows
+from quantize_tool.report.verdict import is_near_chance
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
@@ -13,15 +17,23 @@ from quantize_tool.runtime.timing import latencies
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
 from quantize_tool.support.listener import Listener
-from quantize_tool.tasks.scoring import score
+from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
+from quantize_tool.training.objective import structured
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.replay import run_session
 
 
-def file_quality(
-    path: Path, reference: QuantizedModel, task: Task, samples: Iterable[FeedBatch], data: str
-) -> Quality:
+def score_file(
+    path: Path,
+    reference: QuantizedModel,
+    task: Task,
+    samples: Iterable[FeedBatch],
+    data: str,
+    metric: Callable[[Any, Tensor], Any] | None,
+    changed: ChangedRows,
+) -> Score:
+    """The file in plain onnxruntime, against the float model. `data` names the samples."""
     session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
     teacher = Teacher(reference)
     names = reference.quantization.capture.evaluation.output_names
@@ -34,15 +46,16 @@ def file_quality(
                 f"{path} does not run on the {data}: {first_line(error)}"
             ) from error
 
-    found = score(task, samples, predict, lambda s: teacher(s).outputs)
-    headline, worst = found.headline, found.worst_output or found.headline
-    return Quality(
-        headline.measure.name,
-        headline.float_model,
-        headline.quantized,
-        worst.quantized,
-        found.rows,
-        data,
+    def own(outputs: Outputs, labels: Tensor) -> float:
+        return float(metric(structured(reference, outputs), labels)) if metric else 0
+
+    return score(
+        task,
+        samples,
+        predict,
+        lambda s: teacher(s).outputs,
+        own if metric else None,
+        changed.observe,
     )
 
 
@@ -55,7 +68,7 @@ def warn_if_near_chance(
     teacher = Teacher(reference)
     outputs = {id(s): teacher(s).outputs for s in samples}
     found = score(task, samples, lambda s: outputs[id(s)], lambda s: outputs[id(s)]).headline
-    if found.float_model < chance + 0.15 * (100 - chance):
+    if not found.against_float and is_near_chance(found, chance):
         listener.note(
             f"The float model's {found.measure.name} on {name} is {found.float_model:.1f}, near "
             f"chance ({chance:.1f}). The preprocessing or the order of the classes is probably "

@@ -1,37 +1,41 @@
-"""The `convert` command's job."""
+"""The job behind `quantize` and the `convert` command: load, plan, fit, write, score, report."""
 
+import contextlib
 import gc
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_tool import inputs
 from quantize_tool.api import checkpoints, measuring
+from quantize_tool.api.advice import Run, changes_to_try
 from quantize_tool.api.converting import combine_choices
 from quantize_tool.api.exporting import export_float, export_quietly
 from quantize_tool.api.fitting import Fitted, TuningOptions, fit
 from quantize_tool.api.loading import Job, Sources, open_job
 from quantize_tool.api.output_files import OutputFiles, write_report
+from quantize_tool.api.preflight import check_job
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
-from quantize_tool.fitting.calibration import calibration_rows
-from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.plan import make_plan, recipe_of
 from quantize_tool.report.distributions import distributions
-from quantize_tool.report.layers import summary
+from quantize_tool.report.layers import summarise
 from quantize_tool.report.outcome import Outcome, Quality
+from quantize_tool.report.samples import ChangedRow, ChangedRows
+from quantize_tool.report.verdict import RowKind, judge, sentence
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
+from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.batches import Data, FeedBatch
-from quantize_tool.support.errors import QuantizeError
-from quantize_tool.support.listener import Listener
+from quantize_tool.support.batches import Data
+from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.listener import Listener, Notebook
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.writing import check_target
 from quantize_tool.training import distributed
 from quantize_tool.training.budget import BudgetMissed
-from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.store import Store
 from quantize_tool.validation.checks import Validation
 
@@ -40,16 +44,20 @@ _NOT_ACCURACY = "No real data was used: the figures come from {} and are not acc
 
 @dataclass(frozen=True)
 class Choices:
-    """The flags that say which layer gets which precision."""
+    """The options that say which layer gets which precision."""
 
-    scheme: str | None = None
+    scheme: str | Scheme | None = None
     activations: str | None = None
     keep: tuple[str, ...] = ()
     quantize_all: bool = False
-    recipe: Path | None = None
+    recipe: Recipe | StrPath | None = None
+
+    @property
+    def recipe_file(self) -> Path | None:
+        return None if isinstance(self.recipe, Recipe | None) else Path(self.recipe)
 
     def combined(self) -> Recipe:
-        recipe = Recipe.load(self.recipe) if self.recipe else None
+        recipe = self.recipe if isinstance(self.recipe, Recipe | None) else Recipe.load(self.recipe)
         return combine_choices(recipe, self.scheme, self.activations, self.keep, self.quantize_all)
 
 
@@ -58,8 +66,7 @@ def load_with_recipe(
 ) -> tuple[inputs.LoadedModel, Recipe]:
     if sources.definition is None:
         choices.combined()  # Fail at once; a --model file may still register the scheme.
-    loaded = inputs.load_model(sources.model_source(), trust=sources.trust, notify=listener.note)
-    return loaded, choices.combined()
+    return sources.load_model(listener), choices.combined()
 
 
 def convert_job(
@@ -68,90 +75,145 @@ def convert_job(
     tuning: TuningOptions,
     output: Path | None,
     target: str,
-    listener: Listener,
+    notebook: Notebook,
+    return_model: bool,
 ) -> Outcome | None:
     """None in every process but the first, which alone writes files."""
     check_target(target)
-    if output is not None:
-        OutputFiles(output).check([])
-    is_open_search = tuning.max_drop is not None and not (choices.scheme or choices.recipe)
+    given = _given_options(sources, choices, tuning)
+    is_open_search = bool(given & {"max_drop", "max_size"}) and not given & {"scheme", "recipe"}
     if is_open_search:
         choices = replace(choices, scheme="binary")
-    loaded, recipe = load_with_recipe(sources, choices, listener)
-    label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
-    outputs = OutputFiles(output or loaded.folder / f"{loaded.stem}.{label}.onnx")
-    outputs.check(loaded.files)
-    job = open_job(sources, loaded, listener, trainable=not tuning.plain_rounding)
-    outputs.check(job.files)
-    plan = make_plan(job.captured, recipe)
-    _check_data(job, listener)
-    store = Store(outputs.state)
-    try:
+    with contextlib.ExitStack() as held:
         with distributed.process_group(tuning.device):
-            fitted = fit(job, plan, tuning, target, store, listener)
+            if output is not None:
+                outputs = held.enter_context(_claimed(output, []))
+            loaded, recipe = load_with_recipe(sources, choices, notebook)
+            label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
+            if output is None:
+                default = OutputFiles.default_path(loaded.folder, loaded.stem, label)
+                outputs = held.enter_context(_claimed(default, loaded.files))
+            outputs.check(loaded.files)
+            job = open_job(sources, loaded, notebook, trainable=not tuning.plain_rounding)
+            outputs.check(job.files)
+            plan = make_plan(job.captured, recipe)
+            is_reused = check_job(job, tuning.settings, notebook)
+            store = held.enter_context(_resumable(outputs, tuning, notebook))
+            fitted = fit(job, plan, tuning, target, store, notebook)
             if distributed.rank():
                 return None
+        outcome = _write(fitted, job, outputs, label, target, notebook)
+        outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
+        notes = *outcome.notes, *_run_notes(job, fitted, tuning)
+        histograms, scored = (
+            distributions(fitted.model),
+            _scored_rows(job, fitted, tuning, is_reused),
+        )
+        outcome = replace(outcome, model=fitted.model if return_model else None)
+        # A big model's copies and sessions do not all fit in memory at once: each goes when done.
+        del fitted, loaded
+        gc.collect()
+        notebook.progress("Measuring", 0)
+        run = Run(
+            given,
+            outcome.summary,
+            outcome.quantized_bytes,
+            outcome.error_shares,
+            tuning.max_drop,
+            choices.keep,
+        )
+        outcome, changed = _judged(outcome, job, scored, tuning, run, notebook)
+        with tempfile.TemporaryDirectory() as folder:
+            float_path, feed = Path(folder, "float.onnx"), _one_row(job)
+            export_float(job.reference, job.captured.signature.feed(job.example), float_path)
+            del job, scored
+            gc.collect()
+            outcome = replace(
+                outcome,
+                float_bytes=stored_size(float_path),
+                latency_ms=measuring.time_files(outputs.onnx, float_path, feed),
+                notes=(*notebook.notes, *map(notebook.spell, notes)),
+                notes_shown=len(notebook.notes),
+            )
+        notebook.progress("Measuring", 1)
+        write_report(outcome, histograms, changed)
+        return outcome
+
+
+def _given_options(sources: Sources, choices: Choices, tuning: TuningOptions) -> frozenset[str]:
+    options = {
+        "data": sources.data.get("--data"),
+        "scheme": choices.scheme,
+        "recipe": choices.recipe,
+        "max_drop": tuning.max_drop,
+        "max_size": tuning.max_size,
+        "plain_rounding": tuning.plain_rounding or None,
+    }
+    return frozenset(name for name, value in options.items() if value is not None)
+
+
+@contextlib.contextmanager
+def _claimed(path: Path, sources: Iterable[Path]) -> Iterator[OutputFiles]:
+    """The first process locks the files, and all stop if it cannot."""
+    outputs, refusal = OutputFiles(path), None
+    outputs.check(sources)
+    with contextlib.ExitStack() as held:
+        try:
+            if distributed.rank() == 0:
+                held.enter_context(outputs.locked())
+        except InputError as error:
+            refusal = str(error)
+        if refusal := distributed.from_first(refusal):
+            raise InputError(refusal)
+        yield outputs
+
+
+@contextlib.contextmanager
+def _resumable(outputs: OutputFiles, tuning: TuningOptions, listener: Listener) -> Iterator[Store]:
+    """The run's saved state, which stays until its last file is written."""
+    store, is_owner = Store(outputs.state), not (tuning.plain_rounding or distributed.rank())
+    try:
+        yield store
     except BaseException as error:
-        store.remove(keep_work=not isinstance(error, BudgetMissed))
+        if is_owner:
+            store.remove(keep_work=not isinstance(error, BudgetMissed))
+            if isinstance(error, KeyboardInterrupt) and outputs.state.exists():
+                listener.note("The same command with --resume goes on from here.")
         raise
-    fitted.model.quantization.metadata = job.metadata
-    validation = _publish(fitted, job, outputs, target, listener)
-    files = {"onnx": outputs.onnx, "checkpoint": outputs.checkpoint, "report": outputs.report}
-    if choices.recipe and outputs.recipe.exists() and choices.recipe.samefile(outputs.recipe):
-        listener.note(f"{outputs.recipe} is an input, so it was left as it is.")
-    else:
-        recipe_of(fitted.model.quantization.plan, recipe).save(outputs.recipe)
-        files["recipe"] = outputs.recipe
-    if not tuning.plain_rounding:
+    if is_owner:
         store.remove()
-    layers, histograms = summary(fitted.model), distributions(fitted.model)
-    notes = (
-        *layers.notes,
-        *validation.notes,
-        *_run_notes(job, fitted, tuning),
-        *([] if find_library() else [MISSING]),
-    )
-    outcome = Outcome(
+
+
+def _write(
+    fitted: Fitted, job: Job, outputs: OutputFiles, label: str, target: str, listener: Listener
+) -> Outcome:
+    fitted.model.quantization.metadata = job.metadata
+    validation, layers = _publish(fitted, job, outputs, target, listener), summarise(fitted.model)
+    files = {"onnx": outputs.onnx, "checkpoint": outputs.checkpoint, "report": outputs.report}
+    return Outcome(
         label,
         layers,
         validation,
         {role: str(path) for role, path in files.items()},
         stored_size(outputs.onnx),
-        notes=notes,
+        notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
         losses=tuple(fitted.history.losses),
     )
-    samples, rows_name = _scoring_rows(job, fitted)
-    # A big model's copies and sessions do not all fit in memory at once, so each goes when done.
-    del fitted, loaded
-    gc.collect()
-    listener.progress("Measuring", 0)
-    with tempfile.TemporaryDirectory() as folder:
-        quality = _quality(outputs.onnx, job, samples, rows_name)
-        float_path, feed = Path(folder, "float.onnx"), _one_row(job)
-        export_float(job.reference, job.captured.signature.feed(job.example), float_path)
-        del job, samples
-        gc.collect()
-        latency = measuring.time_files(outputs.onnx, float_path, feed)
-        outcome = replace(
-            outcome, quality=quality, float_bytes=stored_size(float_path), latency_ms=latency
-        )
-    listener.progress("Measuring", 1)
-    write_report(outcome, histograms)
-    return outcome
 
 
-def _feeder(job: Job, data: Data) -> Feeder:
-    reference = job.reference
-    return Feeder(reference, data, default_batch_size(reference))
-
-
-def _check_data(job: Job, listener: Listener) -> None:
-    rows = min(256, calibration_rows(job.reference))
-    for role, found in job.data.items():
-        with own_randomness(0):
-            samples = list(_feeder(job, found.data).draw(rows, 0))
-        if job.scoring_task is not None:
-            measuring.warn_if_near_chance(job.reference, job.scoring_task, samples, role, listener)
+def _with_recipe(
+    outcome: Outcome,
+    fitted: Fitted,
+    recipe: Recipe,
+    given: Path | None,
+    outputs: OutputFiles,
+    listener: Listener,
+) -> Outcome:
+    if given and outputs.recipe.exists() and given.samefile(outputs.recipe):
+        listener.note(f"{outputs.recipe} is an input, so it was left as it is.")
+        return outcome
+    recipe_of(fitted.model.quantization.plan, recipe).save(outputs.recipe)
+    return replace(outcome, files=outcome.files | {"recipe": str(outputs.recipe)})
 
 
 def _publish(
@@ -194,20 +256,62 @@ def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:
     return notes
 
 
-def _scoring_rows(job: Job, fitted: Fitted) -> tuple[Iterable[FeedBatch], str]:
+@dataclass(frozen=True)
+class _ScoredRows:
+    data: Data
+    name: str
+    kind: RowKind
+
+
+def _scored_rows(job: Job, fitted: Fitted, tuning: TuningOptions, is_reused: bool) -> _ScoredRows:
+    """The best rows at hand. `is_reused` says that they are also among those to fit on."""
+    kind: RowKind = "fitted" if is_reused and not tuning.plain_rounding else "unseen"
     for role in ("--eval-data", "--val-data"):
         if (data := job.rows(role)) is not None:
-            return _feeder(job, data), f"{role} rows"
-    if fitted.rows is not None:
-        return _feeder(job, fitted.rows), fitted.rows_name
-    return _feeder(job, [job.example]), "random inputs"
+            return _ScoredRows(data, f"{role} rows", kind)
+    if fitted.rows is None:
+        return _ScoredRows([job.example_batch], "random inputs", "random")
+    if fitted.rows_name == "training rows" and not tuning.plain_rounding:
+        kind = "fitted"
+    return _ScoredRows(fitted.rows, fitted.rows_name, kind if job.data else "synthetic")
 
 
-def _quality(path: Path, job: Job, samples: Iterable[FeedBatch], name: str) -> Quality | None:
-    if job.scoring_task is None:
-        return None
+def _judged(
+    outcome: Outcome,
+    job: Job,
+    rows: _ScoredRows,
+    tuning: TuningOptions,
+    run: Run,
+    listener: Listener,
+) -> tuple[Outcome, list[ChangedRow]]:
+    """The outcome with its quality and verdict, and the rows that changed most."""
+    task, name = job.scoring_task, listener.spell(rows.name)
+    if task is None:
+        return replace(outcome, verdict_text=sentence(judge(None, rows.kind), None, name, "")), []
+    task = task if job.data else replace(task, reads_labels=False)
+    axes, names = dict(job.captured.batch_axes), job.metadata["class_names"]
+    changed = ChangedRows(task, axes, names, job.loaded.tokenizer)
     with own_randomness(0):
-        return measuring.file_quality(path, job.reference, job.scoring_task, samples, name)
+        score = measuring.score_file(
+            Path(outcome.files["onnx"]),
+            job.reference,
+            task,
+            job.feeder(rows.data),
+            rows.name,
+            tuning.settings.metric,
+            changed,
+        )
+    judgement = judge(score, rows.kind, task.chance() if tuning.settings.metric is None else None)
+    changes = changes_to_try(judgement, run)
+    outcome = replace(
+        outcome,
+        quality=Quality.from_score(score, task.name, task.output, name),
+        verdict=judgement.verdict,
+        verdict_text=sentence(
+            judgement, score, name, listener.call_with(changes) if changes else ""
+        ),
+    )
+    return outcome, changed.rows if job.data else []
 
 
 def _one_row(job: Job) -> Feed:

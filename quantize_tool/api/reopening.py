@@ -17,7 +17,7 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.report.distributions import distributions
-from quantize_tool.report.layers import Summary, summary
+from quantize_tool.report.layers import Summary, summarise
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import load_onnx, stored_size
@@ -28,10 +28,10 @@ from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_fi
 
 
 def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
-    stored = checkpoints.read_header(sources.model).metadata.get("source")
+    stored = checkpoints.read_header(sources.path).metadata.get("source")
     given = sources.model_source()
     if stored is None and given.definition is None:
-        raise InputError(f"{sources.model} does not name its model. Add --model FILE.py:NAME.")
+        raise InputError(f"{sources.path} does not name its model. Add --model FILE.py:NAME.")
     source = inputs.ModelSource.from_json(stored, given.path) if stored else replace(given, path="")
     return inputs.vetted_source(source, given, trust=sources.trust, notify=listener.note)
 
@@ -39,19 +39,24 @@ def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
 def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]:
     source = _source(sources, listener)
     architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
-    model = checkpoints.load(sources.model, architecture)
+    model = checkpoints.load(sources.path, architecture)
     generator = torch.Generator().manual_seed(0)
     return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
 
 
 def export_job(sources: Sources, output: Path | None, target: str, listener: Listener) -> Outcome:
     check_target(target)
-    path = Path(sources.model)
-    outputs = OutputFiles(output or path.with_suffix(".onnx"))
+    path = Path(sources.path)
+    outputs = OutputFiles(output or OutputFiles.default_path(path.parent, path.stem))
     checkpoints.read_header(path)
     outputs.check([path], with_checkpoint=False)
+    with outputs.locked():
+        return _export(sources, outputs, target, listener)
+
+
+def _export(sources: Sources, outputs: OutputFiles, target: str, listener: Listener) -> Outcome:
     model, feed = _reopen(sources, listener)
-    validation, layers = export_feed(model, feed, outputs.onnx, target), summary(model)
+    validation, layers = export_feed(model, feed, outputs.onnx, target), summarise(model)
     outcome = Outcome(
         ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
         layers,
@@ -79,4 +84,4 @@ def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summa
     loaded, recipe = load_with_recipe(sources, choices, listener)
     job = open_job(sources, loaded, listener)
     feed = job.captured.signature.feed(job.example)
-    return summary(build(job.captured, job.state, make_plan(job.captured, recipe), feed))
+    return summarise(build(job.captured, job.state, make_plan(job.captured, recipe), feed))

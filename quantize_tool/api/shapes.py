@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.inputs import limits
-from quantize_tool.support.errors import InputError
+from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.support.sizes import parse_sizes
 
 _DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
@@ -44,7 +44,9 @@ def _accepts(model: nn.Module, *inputs: Tensor) -> bool:
     try:
         with torch.no_grad():
             model(*(x.clone() for x in inputs))
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return False
     return True
 

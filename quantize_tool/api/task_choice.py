@@ -29,8 +29,8 @@ def settle_task(
     The two differ only in what rows that are kept for the final score have shown. `data` is named
     by its flag and source, and its labels are put into the task's form.
     """
-    samples = {name: _sample(reference, found.data, name) for name, found in data.items()}
-    made_up = Feeder(reference, [], 1).sample(replace(example, labels=None))
+    samples = {name: spread_sample(reference, found.data, name) for name, found in data.items()}
+    made_up = Feeder(reference, [], 1).sample(example)
     if not any(y.is_floating_point() for y in Runner(reference)(made_up.feed).outputs.values()):
         return None, None
 
@@ -57,7 +57,7 @@ def settle_task(
     return fitting_task, task
 
 
-def _sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
+def spread_sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
     """Rows from all over the data, as a folder's first ones are all of one class."""
     feeder = Feeder(reference, data, _SAMPLE_ROWS)
     try:
@@ -65,7 +65,7 @@ def _sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
         if isinstance(data, Rows):
             rows = range(0, len(data), -(-len(data) // _SAMPLE_ROWS))
             sample = feeder.sample(data.take(rows), rows)
-        Runner(reference)(first_rows(reference, sample).feed)
+        Runner(reference)(_first_rows(reference, sample).feed)
     except (InputError, RuntimeError, IndexError) as error:
         if is_out_of_memory(error):
             raise
@@ -73,7 +73,7 @@ def _sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
     return sample
 
 
-def first_rows(reference: QuantizedModel, sample: FeedBatch, count: int = 4) -> FeedBatch:
+def _first_rows(reference: QuantizedModel, sample: FeedBatch, count: int = 4) -> FeedBatch:
     """A smaller batch, where its rows are on the first axis."""
     labels = sample.labels
     is_simple = labels is None or len(labels) == len(sample)
@@ -84,7 +84,7 @@ def first_rows(reference: QuantizedModel, sample: FeedBatch, count: int = 4) -> 
 
 
 def _try_labels(reference: QuantizedModel, task: Task, sample: FeedBatch) -> None:
-    sample = first_rows(reference, sample)
+    sample = _first_rows(reference, sample)
     if (targets := task.targets_of(sample)) is not None:
         outputs = Runner(reference)(sample.feed).outputs
         task.against_labels(task.values(outputs, sample), targets, sample)

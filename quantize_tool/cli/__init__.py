@@ -1,9 +1,11 @@
 """The `quantize-tool` command: flags and printing. Torch loads only once a command runs."""
 
+import io
 import os
 import signal
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -42,10 +44,20 @@ def _program(
     """Turn a trained float PyTorch model into a small, fast ternary or binary ONNX file."""
 
 
+def _prepare_streams() -> None:
+    """A closed stream takes output in silence, and no file name or symbol is unprintable."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def main() -> None:
     """Exit status: 0 done, 1 the run or a check failed, 2 bad input, 130 interrupted."""
     # As an exception, SIGTERM lets drafts be cleared away like Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _prepare_streams()
     try:
         app(prog_name="quantize-tool")
     except (QuantizeError, OSError, MemoryError) as error:

@@ -1,22 +1,21 @@
 """The `convert` command."""
 
-import math
 import sys
-import time
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from quantize_tool.cli import options
 from quantize_tool.cli.printing import print_json, print_view
-from quantize_tool.support.errors import InputError
 
 
 def convert(
-    model: Annotated[
+    context: Context,
+    source: Annotated[
         str,
         Argument(
-            help="A model file, a Hugging Face folder, or timm:NAME, torchvision:NAME, hf:NAME."
+            metavar="MODEL",
+            help="A model file, a Hugging Face folder, or timm:NAME, torchvision:NAME, hf:NAME.",
         ),
     ],
     scheme: options.SchemeName = None,
@@ -24,9 +23,10 @@ def convert(
     keep: options.Keep = None,
     quantize_all: options.QuantizeAll = False,
     recipe: options.RecipeFile = None,
-    definition: options.Definition = None,
-    model_arguments: options.ModelArguments = None,
-    input_shapes: options.InputShapes = None,
+    model: options.Definition = None,
+    model_arg: options.ModelArguments = None,
+    weights_key: options.WeightsKey = None,
+    input_shape: options.InputShapes = None,
     trust: options.Trust = False,
     data: Annotated[str | None, Option(help="Training data, with or without labels.")] = None,
     val_data: Annotated[
@@ -42,9 +42,27 @@ def convert(
     ] = None,
     max_length: Annotated[int, Option(min=2, help="The most tokens of a text.")] = 128,
     label_column: Annotated[
-        str | None, Option(help="A table's label: a name, a number or none.")
+        str | None, Option(help="A table's labels: names or numbers with commas between, or none.")
     ] = None,
-    text_column: Annotated[str | None, Option(help="A table's text: a name or a number.")] = None,
+    text_column: Annotated[
+        str | None, Option(help="A table's text: a name or a number, or two for a pair.")
+    ] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            help="classes, multilabel, segmentation, regression, embedding or language-model. "
+            "By default it is guessed."
+        ),
+    ] = None,
+    metric: Annotated[
+        str | None,
+        Option(
+            metavar="FILE.py:NAME", help="Your own score of (outputs, labels); higher is better."
+        ),
+    ] = None,
+    loss: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your own loss of (outputs, labels).")
+    ] = None,
     epochs: Annotated[
         int | None, Option(min=0, help="0 only calibrates. By default 2, or more on few rows.")
     ] = None,
@@ -78,49 +96,23 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Quantize a float model, fine-tune it, and write a validated ONNX file."""
-    deadline = (
-        time.monotonic() + options.seconds(time_limit) if time_limit is not None else math.inf
-    )
-    if max_drop is not None and not 0 <= max_drop < math.inf:
-        raise InputError(f"--max-drop must be 0 or more points, not {max_drop}.")
-    if plain_rounding and (epochs or max_drop is not None):
-        raise InputError("--plain-rounding does no tuning. Leave out --epochs and --max-drop.")
-
-    from quantize_tool.api.fitting import TuningOptions
-    from quantize_tool.api.loading import Sources
-    from quantize_tool.api.quantizing import Choices, convert_job
-    from quantize_tool.cli.display import working
+    from quantize_tool import quantize
+    from quantize_tool.cli.display import CommandDisplay, working
     from quantize_tool.report.terminal import outcome_view
-    from quantize_tool.training.distributed import choose_device
-    from quantize_tool.training.settings import Settings
 
-    sources = Sources(
-        model,
-        definition,
-        model_arguments or (),
-        trust,
-        input_shapes or (),
-        {"--data": data, "--val-data": val_data, "--eval-data": eval_data},
-        options.numbers("--resize", resize, int),
-        options.numbers("--mean", mean, float),
-        options.numbers("--std", std, float),
-        max_length,
-        label_column,
-        text_column,
-        batch_size,
-    )
-    choices = Choices(scheme, activations, tuple(keep or ()), quantize_all, recipe)
-    settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, deadline=deadline)
-    tuning = TuningOptions(
-        settings, choose_device(device), plain_rounding, max_drop, resume, max_size
-    )
+    # Each flag is the keyword of the same name.
+    defaults = {parameter.name: parameter.default for parameter in context.command.params}
+    given = {
+        name: value for name, value in context.params.items() if value not in (defaults[name], ())
+    }
+    keywords = {name: value for name, value in given.items() if name not in ("source", "as_json")}
     try:
-        with working() as display:
-            outcome = convert_job(sources, choices, tuning, output, target, display)
+        with working(CommandDisplay(source, keywords)) as display:
+            outcome = quantize(source, **keywords, listener=display, return_model=False)
     except KeyboardInterrupt:
-        print("Interrupted. The same command with --resume goes on from here.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         sys.exit(130)
     if outcome is not None and as_json:
-        print_json(outcome.as_json() | {"notes": [*display.notes, *outcome.notes]})
+        print_json(outcome.as_json())
     elif outcome is not None:
         print_view(outcome_view(outcome))

@@ -1,78 +1,37 @@
 """Progress and notes go to standard error, and the result alone to standard output."""
 
 import contextlib
-import os
+import shlex
 import sys
-import time
-from collections.abc import Iterator
-from datetime import timedelta
+from collections.abc import Iterator, Mapping
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-from quantize_tool.support.listener import Listener
-
-#: Where there is no terminal to redraw, a line is logged this often.
-_LOG_SECONDS = 30
+from quantize_tool.report.display import Display
+from quantize_tool.support.errors import explaining_memory
 
 
-class Display(Listener):
-    def __init__(self) -> None:
-        # Under torchrun every process has the same things to say.
-        self._console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
-        self.bar = Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[detail]}"),
-            console=self._console,
-            transient=True,
-            disable=not self._console.is_terminal,
-        )
-        self._task = self.bar.add_task("Loading", total=None, detail="")
-        self._stage = ""
-        self.notes: list[str] = []
+class CommandDisplay(Display):
+    """Names options by their flags. `given` holds those of this command that are not at default."""
 
-    def note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
-            self._say(message)
+    def __init__(self, model: str = "", given: Mapping[str, object] | None = None) -> None:
+        super().__init__()
+        self._model, self._given = model, dict(given or {})
 
-    def _say(self, line: str) -> None:
-        self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def spell(self, message: str) -> str:
+        return message
 
-    def progress(self, stage: str, done: float, loss: float | None = None, rows: int = 0) -> None:
-        now = time.monotonic()
-        if stage != self._stage:
-            self._stage, self._started, self._first_done, self._rows = stage, now, done, -rows
-            self._loss, self._logged = loss, now - _LOG_SECONDS
-        self._rows += rows
-        parts, elapsed = [], now - self._started
-        if loss is not None:
-            self._loss = loss if self._loss is None else 0.95 * self._loss + 0.05 * loss
-            parts.append(f"loss {self._loss:.4f}")
-        if self._rows > 0 and elapsed > 0:
-            parts.append(f"{self._rows / elapsed:,.0f} rows/s")
-        if self._first_done < done < 1:
-            left = elapsed * (1 - done) / (done - self._first_done)
-            parts.append(f"{timedelta(seconds=round(left))} left")
-        detail = ", ".join(parts)
-        self.bar.update(self._task, description=stage, total=1, completed=done, detail=detail)
-        is_due = now - self._logged >= _LOG_SECONDS or (done == 1 and loss is not None)
-        if self.bar.disable and is_due:
-            self._logged = now
-            self._say(f"{stage} {done:.0%} {detail}".strip() if done else stage)
-        if done == 1:
-            self._stage = ""
+    def call_with(self, changes: Mapping[str, object]) -> str:
+        words = ["quantize-tool", "convert", self._model]
+        for name, value in (self._given | {"resume": None} | dict(changes)).items():
+            flag = "--" + name.replace("_", "-")
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if each is not None and each is not False:
+                    words += [flag] if each is True else [flag, str(each)]
+        return shlex.join(words)
 
 
 @contextlib.contextmanager
-def working() -> Iterator[Display]:
+def working(display: CommandDisplay | None = None) -> Iterator[CommandDisplay]:
     """Whatever a user's model prints meanwhile goes to standard error too."""
-    display = Display()
-    with contextlib.redirect_stdout(sys.stderr):
-        if display.bar.disable:
-            yield display
-        else:
-            with display.bar:
-                yield display
+    display = display or CommandDisplay()
+    with contextlib.redirect_stdout(sys.stderr), display.shown(), explaining_memory():
+        yield display

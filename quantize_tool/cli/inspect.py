@@ -21,6 +21,7 @@ def inspect(
     recipe: options.RecipeFile = None,
     definition: options.Definition = None,
     model_arguments: options.ModelArguments = None,
+    weights_key: options.WeightsKey = None,
     input_shapes: options.InputShapes = None,
     trust: options.Trust = False,
     as_json: options.Json = False,
@@ -35,7 +36,9 @@ def inspect(
     from quantize_tool.cli.display import working
     from quantize_tool.report.terminal import plan_view
 
-    sources = Sources(model, definition, model_arguments or (), trust, input_shapes or ())
+    sources = Sources(
+        model, definition, model_arguments or (), trust, input_shapes or (), weights_key=weights_key
+    )
     choices = Choices(scheme, activations, tuple(keep or ()), quantize_all, recipe)
     with working() as display:
         summary = inspect_job(sources, choices, display)

@@ -1,15 +1,9 @@
-"""Flags that several commands share, and the reading of their values."""
+"""Flags that several commands share."""
 
-import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from typer import Option
-
-from quantize_tool.support.errors import InputError
-
-Number = TypeVar("Number", int, float)
 
 Definition = Annotated[
     str | None,
@@ -24,6 +18,10 @@ ModelArguments = Annotated[
     list[str] | None,
     Option("--model-arg", metavar="KEY=VALUE", help="A constructor argument. Repeatable."),
 ]
+WeightsKey = Annotated[
+    str | None,
+    Option(help="Which set of weights to take from a checkpoint, such as state_dict_ema."),
+]
 Trust = Annotated[bool, Option("--trust", help="Allow a file to run code while it loads.")]
 InputShapes = Annotated[
     list[str] | None,
@@ -33,7 +31,10 @@ InputShapes = Annotated[
 ]
 SchemeName = Annotated[
     str | None,
-    Option("--scheme", help="ttq (the default), twn, bitnet, tnn, binary, xnor or int8."),
+    Option(
+        "--scheme",
+        help="ttq (the default), twn, bitnet, tnn, binary, xnor, ternary2, int4 or int8.",
+    ),
 ]
 Activations = Annotated[
     str | None,
@@ -41,7 +42,10 @@ Activations = Annotated[
 ]
 Keep = Annotated[
     list[str] | None,
-    Option(metavar="GLOB[=float]", help="Keep these layers at 8 bits, or in float. Repeatable."),
+    Option(
+        metavar="GLOB[=WIDTH]",
+        help="Keep these layers at 8 bits, or at this width or in float. Repeatable.",
+    ),
 ]
 QuantizeAll = Annotated[
     bool, Option("--quantize-all", help="Apply the scheme to the first and last layers too.")
@@ -52,21 +56,3 @@ RecipeFile = Annotated[
 Target = Annotated[str, Option(help="portable, or ort for onnxruntime's own MatMulNBits.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="The .onnx file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-
-
-def numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:
-    try:
-        return None if text is None else [kind(part) for part in re.split("[,x]", text)]
-    except ValueError:
-        raise InputError(f"Cannot read {flag} {text}. Give numbers with commas between.") from None
-
-
-def seconds(text: str) -> float:
-    match = re.fullmatch(r"(?:([\d.]+)h)?(?:([\d.]+)m(?:in)?)?(?:([\d.]+)s)?", text)
-    try:
-        parts = [float(part or 0) for part in match.groups()] if match else [0.0] * 3
-    except ValueError:
-        parts = [0.0] * 3
-    if not any(parts):
-        raise InputError(f"Cannot read --time-limit {text}. Give a unit, as in 90s, 10m or 1h30m.")
-    return parts[0] * 3600 + parts[1] * 60 + parts[2]

@@ -15,4 +15,4 @@ def print_json(result: Any) -> None:
 
 
 def print_view(view: RenderableType) -> None:
-    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(view)
+    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH).print(view, crop=False)

@@ -1,6 +1,6 @@
 """What became of each layer of a converted model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.spelling import as_keywords
 
 #: What a file holds beside tensors, read off real exports: the functions for each kind of weights
 #: and of quantized input, and each node with its names.
@@ -49,11 +50,25 @@ class Summary:
         return plain_text(plan_view(self))
 
 
-@torch.no_grad()
 def summary(model: QuantizedModel) -> Summary:
-    """Each layer's scheme or why it was left, its weights, share of zeros and bytes."""
+    """Each layer's scheme or why it was left, its weights, share of zeros and bytes.
+
+    Args:
+        model: The result of `convert`, `load` or `quantize`.
+
+    Example:
+        >>> [layer.scheme for layer in qt.summary(qt.convert(model, (x,))).layers]
+        ['int8', 'ttq', 'int8']
+    """
     if not isinstance(model, QuantizedModel):
         raise InputError("Only a converted model has a summary. Call convert first.")
+    found = summarise(model)
+    return replace(found, notes=tuple(map(as_keywords, found.notes)))
+
+
+@torch.no_grad()
+def summarise(model: QuantizedModel) -> Summary:
+    """`summary`, with notes that name flags."""
     quantization, captured = model.quantization, model.quantization.capture
     measured = {name: _measure(model, name, weight) for name, weight in latent_weights(model)}
     layers = []

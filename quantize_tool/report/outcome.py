@@ -1,51 +1,125 @@
 """Everything that a finished run reports."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.report.layers import Summary
+from quantize_tool.report.verdict import Verdict
+from quantize_tool.tasks.measures import Reading
+from quantize_tool.tasks.scoring import Score
 from quantize_tool.validation.checks import Validation
 
 
 @dataclass(frozen=True)
-class Quality:
-    """The quantized figure comes from the exported file in plain onnxruntime."""
+class Figure:
+    """One measure of one output."""
 
-    #: "accuracy" or "R²"; "agreement" with the float model where there are no labels.
+    output: str
     measure: str
     float_model: float
     quantized: float
+    #: Positive where the quantized model is worse.
+    drop: float
+    standard_error: float
+    unit: str
+    #: False if it is measured on labels.
+    against_float: bool
+
+    @classmethod
+    def of(cls, reading: Reading) -> "Figure":
+        return cls(
+            reading.output,
+            reading.measure.name,
+            reading.float_model,
+            reading.quantized,
+            reading.drop,
+            reading.standard_error,
+            reading.measure.unit.strip(),
+            reading.against_float,
+        )
+
+
+@dataclass(frozen=True)
+class Quality(Figure):
+    """The figure to quote, from the exported file in plain onnxruntime, and all the others."""
+
+    task: str
+    #: The main output's first measure against the float model.
     agreement: float
     rows: int
     #: Which rows, in words.
     data: str
+    measures: tuple[Figure, ...]
+    #: The output that is furthest from the float model's.
+    worst_output: str
+
+    @classmethod
+    def from_score(cls, score: Score, task: str, main_output: str, data: str) -> "Quality":
+        own = (r for r in score.readings if r.against_float and r.output == main_output)
+        return cls(
+            **asdict(Figure.of(score.headline)),
+            task=task,
+            agreement=next(own, score.worst_output or score.headline).quantized,
+            rows=score.rows,
+            data=data,
+            measures=tuple(map(Figure.of, score.readings)),
+            worst_output=(score.worst_output or score.headline).output,
+        )
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What `quantize` returns. Printing it gives the command's summary, and `as_json` its JSON.
+
+    Example:
+        >>> result = qt.quantize(model, x, "int8", plain_rounding=True, output="small.onnx")
+        >>> result.quality.measure, result.model(x).shape, sorted(result.files)
+        ('agreement', torch.Size([512, 4]), ['checkpoint', 'onnx', 'recipe', 'report'])
+    """
+
     scheme: str
-    summary: Summary
-    validation: Validation
+    summary: Summary = field(repr=False)
+    validation: Validation = field(repr=False)
     #: By role: onnx, checkpoint, recipe, report.
     files: dict[str, str]
     quantized_bytes: int
     #: The float model's ONNX file, from the same exporter.
     float_bytes: int | None = None
-    quality: Quality | None = None
+    quality: Quality | None = field(default=None, repr=False)
     #: Milliseconds for one row on one thread: float, quantized, and kernels where they exist.
     latency_ms: dict[str, float] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    losses: tuple[float, ...] = ()
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    losses: tuple[float, ...] = field(default=(), repr=False)
+    verdict: Verdict = "unmeasured"
+    #: The verdict with its figures and what to try next. Empty where nothing was scored.
+    verdict_text: str = ""
+    #: The quantized model, on the CPU and in eval mode.
+    model: QuantizedModel | None = field(default=None, repr=False)
+    #: Each layer's share of the error in the outputs.
+    error_shares: Mapping[str, float] = field(default_factory=dict, repr=False)
+    #: (bytes, predicted error) of the sizes among which the widths were chosen.
+    size_curve: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+    #: How many of the notes were already shown during the run.
+    notes_shown: int = field(default=0, repr=False)
 
     @property
     def size_ratio(self) -> float | None:
         return self.float_bytes / self.quantized_bytes if self.float_bytes else None
 
     def as_json(self) -> dict[str, Any]:
-        return {
+        facts = {
+            "verdict": self.verdict,
+            "verdict_text": self.verdict_text,
+            "task": self.quality and self.quality.task,
             "scheme": self.scheme,
             "files": self.files,
-            "layers": [asdict(layer) for layer in self.summary.layers],
+            "layers": [
+                asdict(layer) | {"error_share": self.error_shares.get(layer.name)}
+                for layer in self.summary.layers
+            ],
             "quality": self.quality and asdict(self.quality),
             "float_bytes": self.float_bytes,
             "quantized_bytes": self.quantized_bytes,
@@ -55,3 +129,18 @@ class Outcome:
             "steps": len(self.losses),
             "notes": list(self.notes),
         }
+        return {key: _finite(value) for key, value in facts.items()}
+
+    def __str__(self) -> str:
+        from quantize_tool.report.terminal import outcome_view, plain_text
+
+        return plain_text(outcome_view(self))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

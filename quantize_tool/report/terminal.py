@@ -16,6 +16,13 @@ from quantize_tool.report.wording import (
     validation_text,
 )
 
+_TONES = {
+    "close": "bold green",
+    "degraded": "bold yellow",
+    "broken": "bold red",
+    "unmeasured": "bold",
+}
+
 
 def plan_view(summary: Summary) -> RenderableType:
     ratio = summary.float_bytes / summary.predicted_bytes
@@ -30,10 +37,13 @@ def plan_view(summary: Summary) -> RenderableType:
 
 
 def outcome_view(outcome: Outcome) -> RenderableType:
-    lines = [*(f"Note: {note}" for note in outcome.notes)]
+    lines = [f"Note: {note}" for note in outcome.notes[outcome.notes_shown :]]
     lines.append(f"Validation {validation_text(outcome.validation)}.")
     lines += [f"Wrote {path}" for path in outcome.files.values()]
+    # On one line whatever the width, so that its command can be copied.
+    verdict = Text(outcome.verdict_text, _TONES[outcome.verdict], no_wrap=True, overflow="ignore")
     return Group(
+        *([verdict] if outcome.verdict_text else []),
         table(LAYER_COLUMNS, map(layer_cells, outcome.summary.layers)),
         table(("", "Float", "Quantized", ""), comparison_rows(outcome)),
         *map(Text, lines),
@@ -42,5 +52,5 @@ def outcome_view(outcome: Outcome) -> RenderableType:
 
 def plain_text(view: RenderableType) -> str:
     stream = io.StringIO()
-    Console(file=stream, width=160, color_system=None).print(view)
+    Console(file=stream, width=160, color_system=None).print(view, crop=False)
     return stream.getvalue()

@@ -1,7 +1,8 @@
 """The table cells and result lines that the terminal and the HTML report share."""
 
 from quantize_tool.report.layers import LayerSummary
-from quantize_tool.report.outcome import Outcome
+from quantize_tool.report.outcome import Figure, Outcome, Quality
+from quantize_tool.report.verdict import number
 from quantize_tool.validation.checks import Validation
 
 LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")
@@ -29,16 +30,41 @@ def validation_text(validation: Validation) -> str:
     )
 
 
+def figure_cells(figure: Figure) -> tuple[str, str, str]:
+    """The float value, the quantized value and the change."""
+    unit = figure.unit if figure.unit == "%" else f" {figure.unit}".rstrip()
+    quantized = number(figure.quantized) + unit
+    if figure.against_float and (figure.unit == "dB" or not figure.float_model):
+        return "", quantized, ""  # The float model has no distance from itself.
+    change = figure.quantized - figure.float_model
+    spread = f" ± {figure.standard_error:.2g}" if figure.standard_error else ""
+    text = f"{'-' if change < 0 else '+'}{number(abs(change))}{spread}"
+    return number(figure.float_model) + unit, quantized, text + (" points" if unit == "%" else unit)
+
+
+def _quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
+    """The figure to quote, the others of its output, and the first of the worst output."""
+
+    def title(figure: Figure) -> str:
+        has_others = any(other.output != figure.output for other in quality.measures)
+        name = figure.measure[0].upper() + figure.measure[1:]
+        return f"{name} of {figure.output}" if has_others else name
+
+    others = [
+        f for f in quality.measures if (f.output, f.measure) != (quality.output, quality.measure)
+    ]
+    shown = [figure for figure in others if figure.output == quality.output]
+    rows = [(f"{title(quality)}, {quality.rows:,} {quality.data}", *figure_cells(quality))]
+    rows += [(title(figure), *figure_cells(figure)) for figure in shown]
+    worst = [
+        f for f in others if f.output == quality.worst_output != quality.output and f.against_float
+    ]
+    return rows + [(f"{title(f)}, the worst output", *figure_cells(f)) for f in worst[:1]]
+
+
 def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     """What was measured, its float and quantized value, and the change."""
-    rows = []
-    if quality := outcome.quality:
-        unit = "" if quality.measure == "R²" else "%"
-        change = f"{quality.quantized - quality.float_model:+.2f} points"
-        title = f"{quality.measure.capitalize()}, {quality.rows:,} {quality.data}"
-        rows.append(
-            (title, f"{quality.float_model:.2f}{unit}", f"{quality.quantized:.2f}{unit}", change)
-        )
+    rows = _quality_rows(outcome.quality) if outcome.quality else []
     size = size_text(outcome.quantized_bytes)
     if outcome.float_bytes:
         rows.append(

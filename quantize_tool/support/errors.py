@@ -2,6 +2,8 @@
 
 import errno
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|bad_alloc|bad allocation|not enough memory|(can.?t|cannot|failed to) allocate",
@@ -37,3 +39,23 @@ def is_out_of_memory(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Report a failed allocation as that, whatever the step that met it took it for."""
+    try:
+        yield
+    except Exception as error:
+        is_explained = isinstance(error, QuantizeError) and "fit in memory" in str(error)
+        if is_explained or not is_out_of_memory(error):
+            raise
+        cause: BaseException = error
+        while cause.__cause__ is not None and is_out_of_memory(cause.__cause__):
+            cause = cause.__cause__
+        place = "on the GPU" if re.search("CUDA|MPS", str(cause)) else "on this machine"
+        raise QuantizeError(
+            f"Out of memory: the run does not fit in memory {place} ({first_line(cause)[:200]}). "
+            "Lower --batch-size or the size of the inputs, stream the data from a Dataset, or "
+            "free some memory."
+        ) from error

@@ -1,6 +1,6 @@
 """One class of several, for each row or for each of its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -22,7 +22,7 @@ from quantize_tool.tasks.measures import (
     row_means,
     row_sums,
 )
-from quantize_tool.tasks.task import Outputs, Task
+from quantize_tool.tasks.task import Outputs, Shown, Task
 
 #: Classes are skewed when the largest has twice the rows of the smallest, and this many more.
 _SKEW_ROWS = 20
@@ -176,6 +176,21 @@ class Classes(Task):
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         found, wanted = self.logits(values, batch), self.logits(expected, batch)
         return row_means(divergences(found, wanted), self._real(found, batch))
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        """The class, at the position that changed most."""
+        found, wanted = self.logits(values, batch), self.logits(expected, batch)
+        changes, real = divergences(found, wanted), self._real(found, batch)
+        position = int((changes if real is None else changes * real).argmax())
+
+        def choice(logits: Tensor) -> str:
+            chance, number = logits.flatten(0, -2)[position].softmax(0).max(0)
+            place = f" at position {position}" if self.has_positions else ""
+            return f"{name_of(int(number))} ({chance:.0%}){place}"
+
+        return choice(found), choice(wanted)
 
 
 def _are_one_hot(clues: Clues) -> bool:

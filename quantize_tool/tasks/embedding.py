@@ -1,6 +1,6 @@
 """One vector for each row, to be compared with others by its cosine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,7 +12,7 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.task import Shown, Task
 
 NEIGHBOURS = 10
 #: Among fewer rows, chance alone would keep a third of the neighbours.
@@ -75,11 +75,12 @@ class Embedding(Task):
     @classmethod
     def likelihood(cls, clues: Clues) -> float:
         values = clues.values
-        if values.ndim not in (2, 3) or values.shape[-1] < 8:
+        if values.ndim < 2 or values[0].numel() < 8:
             return 0
+        is_named = clues.is_named("embed", "hidden_state", "pooler") or clues.pooling is not None
         if clues.labels is not None and clues.label_shape != (2,):
-            return 0
-        if clues.is_named("embed", "hidden_state", "pooler") or clues.pooling is not None:
+            return 1.3 * (is_named and not clues.label_shape)
+        if is_named:
             return 1.3
         return 1.3 * (values.ndim == 2 and bool((values.norm(dim=1) - 1).abs().max() < 1e-3))
 
@@ -140,6 +141,11 @@ class Embedding(Task):
             NEIGHBOURS_KEPT: torch.stack([found, wanted], 1),
             COSINE: row_sums((found * wanted).sum(1)),
         }
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        return f"cosine {1 - float(self.changes(values, expected, batch)):.3f} with float", ""
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         return 1 - (self._directions(values, batch) * self._directions(expected, batch)).sum(1)

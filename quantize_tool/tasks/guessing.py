@@ -207,7 +207,11 @@ def _gather(
 
     def rank(name: str) -> tuple[bool, int]:
         is_batched = _batch_axis(two[name], three[name]) is not None
-        return not is_batched, (*_MAIN_NAMES, name).index(name)
+        # A text encoder's pooler is often untrained, while a vision model's is what people use.
+        has_text = any(not x.is_floating_point() for x in batch.feed.values())
+        return not is_batched, (*_MAIN_NAMES, *([] if has_text else ["pooler_output"]), name).index(
+            name
+        )
 
     return [clues_of(name, not n) for n, name in enumerate(sorted(outputs, key=rank))]
 

@@ -30,6 +30,7 @@ class LanguageModel(Classes):
     """Labels are the tokens themselves, as Hugging Face has them, or already the next ones."""
 
     name = "language-model"
+    predicts_tokens = True
 
     #: The input that holds the tokens.
     tokens: str

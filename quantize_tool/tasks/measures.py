@@ -1,5 +1,6 @@
 """A measure of quality, and the measures that several tasks share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -56,6 +57,29 @@ class Measure:
     is_coarse: bool = False
     #: Turns the statistics of all rows into those for `value`; None leaves the measure out.
     prepare: Callable[[Tensor], Tensor | None] = lambda statistics: statistics
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One measure of one output."""
+
+    output: str
+    measure: Measure
+    float_model: float
+    quantized: float
+    #: One standard error of the drop; 0 where too few rows or batches leave it unknown.
+    standard_error: float
+    against_float: bool
+    #: Whether it has a say in the verdict.
+    is_graded: bool
+
+    @property
+    def drop(self) -> float:
+        """How much worse the quantized model is, in the measure's unit. Infinite if it gave NaN."""
+        change = self.quantized - self.float_model
+        if math.isnan(change):
+            return math.inf
+        return change if self.measure.lower_is_better else 0.0 - change
 
 
 #: For each measure, a tensor with one entry on its first axis for each row. The first one leads.

@@ -1,6 +1,6 @@
 """A yes or a no for each of several labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,7 +15,7 @@ from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import misfit, refuse_labels
 from quantize_tool.tasks.losses import binary_divergences, masked_mean
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.task import Shown, Task
 
 
 def _mean_average_precision(statistics: Tensor) -> float:
@@ -94,6 +94,19 @@ class Multilabel(Task):
         pairs = values.float().where(counted, -torch.inf), targets.where(counted, 0)
         width = values.shape[-1] if values.ndim > 1 else 1
         return {MEAN_AVERAGE_PRECISION: torch.stack(pairs, -1).reshape(-1, width, 2).cpu()}
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        def positives(x: Tensor) -> str:
+            numbers = torch.where(self.logits(x).flatten() > 0)[0].tolist()
+            return (
+                (", ".join(map(name_of, numbers)) or "none")
+                if x.ndim == 2
+                else f"{len(numbers)} positives"
+            )
+
+        return positives(values), positives(expected)
 
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         found, wanted = self.logits(values) > 0, self.logits(expected) > 0

@@ -1,7 +1,7 @@
 """Values: numbers, images or waveforms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -23,7 +23,7 @@ from quantize_tool.tasks.measures import (
     row_sums,
     weighted_r_squared,
 )
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.task import Shown, Task
 
 #: Stands in for the infinite ratio of two equal signals.
 _MOST_DECIBELS = 100.0
@@ -135,6 +135,13 @@ class Regression(Task):
             signal = PSNR_AGAINST_FLOAT if self.form == "image" else SI_SDR_AGAINST_FLOAT
             statistics[signal] = self._signal(values, expected)
         return statistics
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        if self.form == "image":
+            return values[0], expected[0]
+        return super().shown(values, expected, batch, name_of)
 
     def _sums(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
         real = self.unpadded(values, batch)

@@ -14,46 +14,20 @@ from quantize_tool.tasks.foreground import FOREGROUND_AGREEMENT, FOREGROUND_R_SQ
 from quantize_tool.tasks.measures import (
     AGREEMENT,
     Measure,
-    mean_of,
+    Reading,
     r_squared_sums,
     row_sums,
-    shares,
 )
+from quantize_tool.tasks.own_metric import Metric, MetricTally
 from quantize_tool.tasks.task import Outputs, Task
 
 Predict = Callable[[FeedBatch], Outputs]
-#: A batch's mean, with higher being better.
-Metric = Callable[[Outputs, Tensor], float]
 
-METRIC = Measure("metric", mean_of, shares(0.02, 0.2), "")
 _EQUAL_VALUES = replace(AGREEMENT, limits=None)
 #: The rows are dealt into this many groups, and the jackknife leaves out one at a time.
 _GROUPS = 32
 #: On fewer rows a count of right answers is too coarse to choose by.
 _ROWS_TO_COUNT = 300
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One measure of one output."""
-
-    output: str
-    measure: Measure
-    float_model: float
-    quantized: float
-    #: One standard error of the drop; 0 where too few rows or batches leave it unknown.
-    standard_error: float
-    against_float: bool
-    #: Whether it has a say in the verdict.
-    is_graded: bool
-
-    @property
-    def drop(self) -> float:
-        """How much worse the quantized model is, in the measure's unit. Infinite if it gave NaN."""
-        change = self.quantized - self.float_model
-        if math.isnan(change):
-            return math.inf
-        return change if self.measure.lower_is_better else 0.0 - change
 
 
 @dataclass(frozen=True)
@@ -102,13 +76,14 @@ def score(
     labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
     rows, loss = 0, 0.0
+    can_join = all(part.layout.axis == 0 for part in (task, *task.others))
+    own = None if metric is None else MetricTally(metric, can_join)
     for batch in batches:
         sides, targets = (student(batch), teacher(batch)), task.targets_of(batch)
-        for side, outputs in enumerate(sides):
-            if metric is not None and batch.labels is not None:
-                sums = [[metric(outputs, batch.labels) * len(batch), len(batch)]]
-                labelled[METRIC][side].append(torch.tensor(sums, dtype=torch.float64))
-            if targets is not None:
+        if own:
+            own.add(batch, *sides)
+        if targets is not None:
+            for side, outputs in enumerate(sides):
                 found = task.against_labels(task.values(outputs, batch), targets, batch)
                 for measure, statistics in found.items():
                     labelled[measure][side].append(statistics)
@@ -123,6 +98,8 @@ def score(
         for measure, parts in labelled.items()
         if (reading := _reading(task.output, measure, *parts))
     ]
+    if own and (by_metric := own.reading(task.output)):
+        on_labels = [by_metric, *(replace(reading, is_graded=False) for reading in on_labels)]
     # Labels know better than the float model whether a change in the main output did harm.
     ungraded = {other.output for other in task.others if other.weight < 1}
     ungraded |= {task.output} if on_labels else set()
@@ -131,8 +108,6 @@ def score(
         for (output, measure), parts in compared.items()
         if (reading := _reading(output, measure, parts))
     ]
-    if on_labels and on_labels[0].measure is METRIC:
-        on_labels[1:] = [replace(reading, is_graded=False) for reading in on_labels[1:]]
     headline = next(iter(on_labels), None) or _worst_output([r for r in on_float if r.is_graded])
     measured = {reading.output for reading in on_float if reading.measure is FOREGROUND_AGREEMENT}
     unmarked = tuple(f.output for f in task.foregrounds if f.output not in measured)

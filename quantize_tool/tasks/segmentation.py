@@ -1,6 +1,6 @@
 """A class for each pixel or voxel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,7 +15,7 @@ from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers
 from quantize_tool.tasks.losses import cross_entropies, divergences, masked_mean
 from quantize_tool.tasks.measures import Measure, Statistics, by_row, points
-from quantize_tool.tasks.task import Task
+from quantize_tool.tasks.task import Shown, Task
 
 #: What mask files hold at pixels without a class, or at the object where they are black and white.
 _WHITE = 255
@@ -185,6 +185,17 @@ class Segmentation(Task):
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         return by_row(self.masks(values) != self.masks(expected)).float().mean(1).cpu()
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        def mask(x: Tensor) -> Tensor:
+            masks = self.masks(x)[0]
+            if masks.ndim > self.dimensions:
+                masks = torch.cat([torch.zeros_like(masks[:1]), masks]).argmax(0)
+            return masks[len(masks) // 2] if masks.ndim == 3 else masks.reshape(-1, masks.shape[-1])
+
+        return mask(values), mask(expected)
 
     def _overlaps(self, found: Tensor, wanted: Tensor) -> Tensor:
         """Each row's (intersection, union) by class. A mask of its own counts only its object."""

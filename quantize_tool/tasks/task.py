@@ -1,7 +1,7 @@
 """`Task`: what an output means, and so how to train it and score it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -15,6 +15,15 @@ from quantize_tool.tasks.losses import relative_error
 from quantize_tool.tasks.measures import Statistics, row_means
 
 Outputs = Mapping[str, Tensor]
+#: Text, a mask of shape [height, width], or a floating-point picture with its channels first.
+Shown = str | Tensor
+
+
+def first_values(x: Tensor, most: int = 6) -> str:
+    values = x.flatten()
+    return ", ".join(f"{value:.3g}" for value in values[:most].tolist()) + ", …" * (
+        len(values) > most
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class Task(ABC):
     #: False where labels serve only for scoring.
     trains_on_labels: ClassVar[bool] = True
     has_class_logits: ClassVar[bool] = False
+    predicts_tokens: ClassVar[bool] = False
     #: False where the three digits of bf16 are too few to train in.
     tolerates_bf16: ClassVar[bool] = False
     #: False where the task's own measures already see through a large background.
@@ -109,6 +119,12 @@ class Task(ABC):
         real = self.unpadded(values, batch)
         errors = (values.float() - expected.float()).square().nan_to_num(0, 0, 0)
         return row_means(errors if real is None else errors.flatten(2).mean(2), real)
+
+    def shown(
+        self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
+    ) -> tuple[Shown, Shown]:
+        """One row of the quantized and of the float model, for the report."""
+        return first_values(values), first_values(expected)
 
     def class_logits(self, outputs: Outputs) -> Tensor:
         """The main output as logits of shape [positions, classes], if `has_class_logits`."""

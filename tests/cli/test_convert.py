@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,19 @@ import torch
 from torch import nn
 
 from quantize_tool import Recipe, ValidationError
-from quantize_tool.api import fitting, quantizing
+from quantize_tool.api import fitting, measuring, quantizing
 from quantize_tool.fitting import synthesis
-from quantize_tool.training import budget, defaults
-from quantize_tool.training.settings import Settings
+from quantize_tool.training import defaults
 from tests.trained_models import accuracy, split, trained
+
+PUBLISH = quantizing._publish
+OWN_FUNCTIONS = """
+def rows(outputs, labels): return (outputs.argmax(1) == labels).float()
+def hits(outputs, labels): return rows(outputs, labels).mean()
+def raises(outputs, labels): return {}["logits"]
+def silent(outputs, labels): pass
+def nan(outputs, labels): return float("nan")
+"""
 
 
 def test_the_main_job_as_a_subprocess(folder):
@@ -49,7 +58,8 @@ def test_the_bare_command_says_what_it_assumed(command, monkeypatch):
     monkeypatch.setattr(defaults, "_FEW_ROW_STEPS", 10)
     ran = command("convert model.pt --scheme ttq")
     assert ran.status == 0
-    assert "Inferred the input shape 1,1,28,28" in ran.err
+    assert "Inferred the input shape 1,1,28,28" in ran.err and "The task is classes" in ran.err
+    assert ran.out.startswith(("Verdict: unmeasured", "Verdict: broken"))
     assert "No real data was used: the figures come from synthetic inputs" in ran.out
     assert "Accuracy" not in ran.out
 
@@ -85,40 +95,50 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
     assert command("export model.ttq.state/model.ttq.safetensors -o saved.onnx").status == 0
 
 
+def test_a_bad_result_says_so_first_and_names_a_command_that_runs(command):
+    ran = command("convert model.pt --scheme xnor --plain-rounding --eval-data test.npz -o a.onnx")
+    verdict, _, advice = ran.out.splitlines()[0].partition(" Try: ")
+    assert ran.status == 0 and verdict.startswith("Verdict: broken. Accuracy is") and "±" in verdict
+    assert verdict in Path("a.html").read_text("utf-8")
+    assert sorted(advice.split(" --")) == [
+        *("data YOUR_ROWS", "eval-data test.npz", "output a.onnx"),
+        *("quantize-tool convert model.pt", "scheme xnor"),
+    ]
+
+
+def test_closed_streams_and_a_latin_1_name_do_no_harm(command, folder, monkeypatch):
+    name = os.fsdecode(b"caf\xe9")
+    try:
+        Path("model.pt").rename(f"{name}.pt")
+    except (OSError, UnicodeError):
+        pytest.skip("this file system takes only UTF-8 names")
+    monkeypatch.setattr(sys, "stdout", None)
+    ran = command(f"convert {name}.pt --plain-rounding")
+    assert ran.status == 0, ran.err
+    assert command("validate caf_.ttq.onnx").status == 0
+    assert "not valid UTF-8" in command(f"convert {name}.pt -o {name}.onnx").err
+
+
+def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    line = "convert model.pt --data test.npz --epochs 1"
+    monkeypatch.setattr(measuring, "score_file", interrupt)
+    monkeypatch.setattr(fitting, "export_quietly", lambda *args, **kwargs: None)
+    monkeypatch.setattr(quantizing, "_publish", lambda *args: interrupt())
+    assert "--resume" not in command("convert model.pt --plain-rounding").err
+    monkeypatch.setattr(quantizing, "_publish", PUBLISH)
+    ran = command(line)
+    assert ran.status == 130 and "--resume goes on" in ran.err
+    monkeypatch.setattr(quantizing, "_publish", lambda *args: interrupt())
+    assert "Resuming from" in command(f"{line} --resume").err
+
+
 def test_wrong_preprocessing_is_suspected(command):
     x, y = split("test")
     np.savez("raw.npz", x=-255 * x.numpy(), y=y.numpy())
     assert "near chance" in command("convert model.pt --plain-rounding --eval-data raw.npz").err
-
-
-class TestBudget:
-    LINE = "convert model.pt --data train.npz --epochs 0 --json --max-drop"
-
-    def test_layers_are_raised_until_it_is_met(self, command):
-        result = command(f"{self.LINE} 1.5 --val-data test.npz").json
-        assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.5
-        assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
-
-    def test_a_ranking_that_is_cut_short_says_so(self, command, monkeypatch):
-        monkeypatch.setattr(Settings, "deadline_for", lambda *args: 0.0)
-        notes = command(f"{self.LINE} 3 --val-data test.npz").json["notes"]
-        assert any("while the layers were ranked" in note for note in notes)
-
-    def test_a_wide_one_stays_binary_and_warns_of_training_rows(self, command):
-        result = command(f"{self.LINE} 60").json
-        assert [layer["scheme"] for layer in result["layers"]] == [
-            "int8",
-            "binary",
-            "binary",
-            "int8",
-        ]
-        assert any("the float model has seen" in note for note in result["notes"])
-
-    def test_a_missed_one_exits_1_and_writes_nothing(self, command, folder, monkeypatch):
-        monkeypatch.setattr(budget, "MOST_ROUNDS", 1)
-        ran = command(f"{self.LINE} 0.1 --val-data test.npz")
-        assert ran.status == 1 and "No model came within 0.1 points" in ran.err
-        assert not list(folder.glob("model.mixed*"))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +160,17 @@ class TestBudget:
         ("model.pt --device tpu", "Choose from auto"),
         ("model.pt --target gpu", "Choose from portable"),
         ("model.pt --recipe absent.toml", "absent.toml"),
+        ("model.pt --task detection", "Use classes, embedding, language-model"),
+        ("model.pt --task segmentation", "needs an image and an output"),
+        ("model.pt --data train.npz --task regression", "targets shaped like the output"),
+        ("model.pt --data train.npz --metric own.py:raises", "failed (KeyError: 'logits')"),
+        ("model.pt --data train.npz --metric own.py:silent", "returned None"),
+        ("model.pt --data train.npz --metric own.py:nan", "nan for the float model"),
+        ("model.pt --data train.npz --metric own.py:rows", "tensor of shape [32]"),
+        ("model.pt --data train.npz --metric own.py:absent", "has no 'absent'"),
+        ("model.pt --metric own.py:hits", "--metric needs labels"),
+        ("model.pt --data train.npz --loss own.py:hits", "no gradient"),
+        ("model.pt --data beyond.npz", "beyond.npz: Row 77 has the label 10"),
         ("empty.pt", "nothing to quantize"),
         ("empty.pt --input-shape 1,4", "nothing to quantize"),
         ("odd.pt", "--input-shape"),
@@ -148,6 +179,8 @@ class TestBudget:
 def test_bad_input_exits_2_before_any_work(command, folder, monkeypatch, flags, message):
     monkeypatch.setattr(fitting, "build", lambda *args: pytest.fail("work started"))
     np.savez("wide.npz", x=np.zeros((4, 2, 9, 5), "f"))
+    np.savez("beyond.npz", x=split("test")[0][:99], y=10 * (np.arange(99) == 77))
+    Path("own.py").write_text(OWN_FUNCTIONS)
     torch.save(nn.Sequential(nn.ReLU()), "empty.pt")
     torch.save(
         nn.Sequential(

@@ -47,5 +47,6 @@ def test_it_is_tuned_scored_and_timed_along_its_own_batch(command, monkeypatch):
 def test_rows_on_the_first_axis_are_not_taken_for_time_steps(command):
     Path("plain.py").write_text(CODE.replace(", state", ""))
     np.savez("rows.npz", x=np.random.default_rng(0).normal(size=(40, 6, 5)).astype("f"))
-    ran = command("convert gru.pt --model plain.py:Model --data rows.npz")
-    assert ran.status == 2 and "takes the batch first" in " ".join(ran.err.split())
+    result = command("convert gru.pt --model plain.py:Model --data rows.npz --epochs 1 --json").json
+    assert result["quality"]["rows"] == 40
+    assert list(read_input_shapes(onnx.load("gru.ttq.onnx"))["x"])[1:] == ["batch", 5]

@@ -1,0 +1,202 @@
+"""`quantize`: the whole job in one call. The `convert` command is flags and printing on top."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantize_tool.api import arguments
+from quantize_tool.api.fitting import TuningOptions
+from quantize_tool.api.loading import Sources
+from quantize_tool.api.quantizing import Choices, convert_job
+from quantize_tool.api.user_functions import Function, user_loss, user_metric
+from quantize_tool.formats.archives import StrPath
+from quantize_tool.report.display import Display
+from quantize_tool.report.outcome import Outcome
+from quantize_tool.schemes.presets import Scheme
+from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.support.errors import InputError, explaining_memory
+from quantize_tool.support.listener import Listener, Notebook
+from quantize_tool.support.spelling import respelled
+from quantize_tool.tasks.guessing import task_type
+from quantize_tool.training.distributed import choose_device
+from quantize_tool.training.settings import Settings
+
+
+@torch.inference_mode(False)
+def quantize(
+    source: nn.Module | StrPath | None = None,
+    data: Any = None,
+    scheme: str | Scheme | None = None,
+    *,
+    val_data: Any = None,
+    eval_data: Any = None,
+    output: StrPath | None = None,
+    max_size: str | int | None = None,
+    max_drop: float | None = None,
+    task: str | None = None,
+    metric: Function | str | None = None,
+    loss: Function | str | None = None,
+    activations: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    quantize_all: bool = False,
+    recipe: Recipe | StrPath | None = None,
+    model: nn.Module | StrPath | None = None,
+    model_arg: str | Sequence[str] | Mapping[str, Any] | None = None,
+    weights_key: str | None = None,
+    trust: bool = False,
+    input_shape: arguments.Shape | Sequence[arguments.Shape] | None = None,
+    example_inputs: Any = None,
+    resize: arguments.Numbers | None = None,
+    mean: arguments.Numbers | None = None,
+    std: arguments.Numbers | None = None,
+    max_length: int = 128,
+    label_column: str | int | Sequence[str | int] | None = None,
+    text_column: str | int | Sequence[str | int] | None = None,
+    epochs: int | None = None,
+    plain_rounding: bool = False,
+    lr: float | None = None,
+    batch_size: int | None = None,
+    accumulate: int = 1,
+    time_limit: str | float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    resume: bool = False,
+    target: str = "portable",
+    listener: Listener | None = None,
+    return_model: bool = True,
+) -> Outcome | None:
+    """Quantize a float model, fit it to data, write a validated ONNX file, and score that file.
+
+    Each flag of `quantize-tool convert` is a keyword of the same name, and takes the flag's text
+    as well as the Python value.
+
+    Args:
+        source: The float model, which is not changed: a module, a file, a Hugging Face folder,
+            or timm:NAME, torchvision:NAME or hf:NAME.
+        data: Rows to fit on, with or without labels: a tensor, a tuple or dict of tensors, a
+            Dataset, a DataLoader, or any path that the command takes. Without it, inputs are
+            synthesised.
+        scheme: ttq (the default), twn, bitnet, tnn, binary, xnor, ternary2, int4, int8 or a Scheme.
+        val_data: Rows on which to choose the best state. By default some of `data` is held out.
+        eval_data: Rows for the final score alone.
+        output: The .onnx file; the other files go beside it. By default beside the model's file,
+            or in the current folder.
+        max_size: The largest file, such as "3MB", "16x" smaller than float, or a number of bytes.
+        max_drop: Find the smallest model within this much of float, in the measure's unit.
+        task: classes, multilabel, segmentation, regression, embedding or language-model. By
+            default it is guessed.
+        metric: `metric(outputs, labels)`, a mean over the rows with higher being better, in place
+            of the task's measure. A function, or FILE.py:NAME.
+        loss: `loss(outputs, labels)`, in place of the task's loss on labels.
+        activations: float, int8, ternary, binary, step or topk:K; by default the scheme's.
+        keep: Layers to keep at 8 bits (`"GLOB"`), or at another width (`"GLOB=float"`).
+        quantize_all: Apply the scheme to the first and last layers too.
+        recipe: Choices for single layers, or their TOML file.
+        model: The architecture for a state dict, such as FILE.py:NAME. Without `source`, the
+            float model itself.
+        model_arg: The architecture's constructor arguments.
+        weights_key: Which set of weights to take from a checkpoint, such as state_dict_ema.
+        trust: Allow a file to run code while it loads.
+        input_shape: The input's shape with the batch, or one for each input. By default it comes
+            from the data or the model.
+        example_inputs: A tuple or dict of forward's arguments, where a shape does not say enough.
+        resize: The height and width of images.
+        mean: Subtracted from pixels in 0..1.
+        std: Pixels are then divided by it.
+        max_length: The most tokens of a text.
+        label_column: A table's labels: names, numbers from 1, or "none".
+        text_column: A table's text, or the two texts of a pair.
+        epochs: 0 takes no gradient steps. By default it follows from the number of rows.
+        plain_rounding: Only round the weights, with no fitting.
+        lr: The peak learning rate.
+        batch_size: The rows of a batch. A DataLoader brings its own.
+        accumulate: The number of batches for each optimiser step.
+        time_limit: Seconds, or a text such as "10m", into which the run is fitted.
+        seed: Makes a run on the CPU repeatable.
+        device: auto, cpu, cuda or mps.
+        precision: auto, fp32, or bf16 or fp16 for autocast.
+        resume: Go on from the state that an interrupted run left beside `output`.
+        target: The kind of file, as for `export`.
+        listener: Receives notes and progress. By default they go to standard error, and
+            `Listener()` silences them.
+        return_model: False frees the model before the file is measured, which lowers the peak
+            of memory.
+
+    Returns:
+        The `model`, its `quality`, the `verdict` and the `files`. Under torchrun, only the first
+        process writes files, and the others get None.
+
+    Example:
+        >>> result = qt.quantize(model, x[:400], "int8", eval_data=x[400:], epochs=0)
+        >>> result.verdict, result.files["onnx"]
+        ('close', 'model.int8.onnx')
+    """
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        notebook = Notebook(listener or stack.enter_context(Display().shown()))
+        stack.enter_context(respelled(notebook.spell))
+        stack.enter_context(explaining_memory())
+        deadline = started + arguments.seconds(time_limit)
+        if max_drop is not None and not 0 <= max_drop < math.inf:
+            raise InputError(f"--max-drop must be 0 or more points, not {max_drop}.")
+        if plain_rounding and (epochs or max_drop is not None or loss is not None):
+            raise InputError(
+                "--plain-rounding does no tuning. Leave out --epochs, --max-drop and --loss."
+            )
+        if task is not None:
+            task_type(task)
+        source, model = (model, None) if source is None else (source, model)
+        sources = Sources(
+            arguments.path_or_value(source),
+            arguments.path_or_value(model),
+            arguments.model_arguments(model_arg),
+            trust,
+            arguments.shapes(input_shape),
+            {
+                "--data": arguments.path_or_value(data),
+                "--val-data": arguments.path_or_value(val_data),
+                "--eval-data": arguments.path_or_value(eval_data),
+            },
+            arguments.numbers("--resize", resize, int),
+            arguments.numbers("--mean", mean, float),
+            arguments.numbers("--std", std, float),
+            max_length,
+            arguments.columns(label_column),
+            arguments.columns(text_column),
+            batch_size or getattr(data, "batch_size", None),
+            task,
+            weights_key,
+            example_inputs,
+            has_own_labels=metric is not None or loss is not None,
+        )
+        kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
+        settings = Settings(
+            epochs=epochs,
+            learning_rate=lr,
+            batch_size=sources.batch_size,
+            seed=seed,
+            precision=precision,
+            accumulate=accumulate,
+            loss=user_loss(loss, notebook),
+            metric=user_metric(metric, notebook),
+            deadline=deadline,
+        )
+        size = f"{max_size}B" if isinstance(max_size, int) else max_size
+        return convert_job(
+            sources,
+            Choices(scheme, activations, kept, quantize_all, recipe),
+            TuningOptions(
+                settings, choose_device(str(device)), plain_rounding, max_drop, resume, size
+            ),
+            None if output is None else Path(output),
+            target,
+            notebook,
+            return_model,
+        )

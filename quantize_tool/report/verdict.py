@@ -1,0 +1,109 @@
+"""One word for how the quantized model compares with the float one, and what to try next."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from quantize_tool.tasks.measures import Reading
+from quantize_tool.tasks.scoring import Score
+
+Verdict = Literal["close", "degraded", "broken", "unmeasured"]
+#: Real rows that shaped nothing, those that the model was fitted on, or made-up ones.
+RowKind = Literal["unseen", "fitted", "synthetic", "random"]
+
+_ORDER: tuple[Verdict, ...] = ("close", "degraded", "broken")
+_FEWEST_ROWS = 8
+#: On fewer rows a fit can reproduce the float model without being like it anywhere else.
+_FEWEST_FITTED_ROWS = 256
+#: With two standard errors added, a close drop must stay within this many times its limit.
+_DOUBT = 3
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    #: The reading that decided it.
+    reading: Reading | None = None
+    #: Why the figures do not settle it, or why they flatter.
+    caveat: str = ""
+
+
+def is_near_chance(reading: Reading, chance: float | None) -> bool:
+    return chance is not None and reading.float_model < chance + 0.15 * (100 - chance)
+
+
+def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Judgement:
+    """docs/tasks.md gives the rules. `chance` is what guessing scores on the labels."""
+    if score is None:
+        return Judgement("unmeasured", None, "The model has no floating-point output to score.")
+    headline, caveat = score.headline, ""
+    graded = [reading for reading in score.readings if reading.is_graded]
+    if not headline.against_float and is_near_chance(headline, chance):
+        caveat = "The float model is near chance on the labels, so they are left aside."
+        graded = [r for r in score.readings if r.against_float and r.measure.limits]
+        headline = score.worst_output or headline
+    # Of many readings one is bad by luck, so all but the headline get the benefit of the doubt.
+    levels = [(_level(headline, headline.drop), headline)]
+    levels += [(_level(r, r.drop - r.standard_error), r) for r in graded]
+    verdict, decisive = max(levels, key=lambda pair: _ORDER.index(pair[0]))
+    if rows == "random" or (rows == "synthetic" and verdict != "broken"):
+        return Judgement("unmeasured", headline, "Made-up inputs cannot show how good it is.")
+    if rows == "fitted":
+        caveat = f"{caveat} These rows also shaped the model, which flatters it.".strip()
+    if verdict != "close":
+        return Judgement(verdict, decisive, caveat)
+    if score.unmarked or not graded:
+        return Judgement("unmeasured", headline, "Neither model finds anything in these rows.")
+    if not _is_certain(headline, score.rows, rows):
+        return Judgement("unmeasured", headline, f"{caveat} They are too few to tell.".strip())
+    return Judgement("close", headline, caveat)
+
+
+def _level(reading: Reading, drop: float) -> Verdict:
+    if reading.measure.limits is None:
+        return "close"
+    close, broken = reading.measure.limits(reading.float_model)
+    return "close" if drop <= close else "degraded" if drop <= broken else "broken"
+
+
+def _is_certain(reading: Reading, count: int, rows: RowKind) -> bool:
+    if count < (_FEWEST_FITTED_ROWS if rows == "fitted" else _FEWEST_ROWS):
+        return False
+    # Where no row differs the jackknife gives 0, although the next row might.
+    error = max(reading.standard_error, 100 / count if reading.measure.is_coarse else 0)
+    close = reading.measure.limits(reading.float_model)[0] if reading.measure.limits else math.inf
+    return reading.drop + 2 * error <= _DOUBT * close
+
+
+def sentence(judgement: Judgement, score: Score | None, rows_name: str, next_call: str) -> str:
+    """The summary's first line."""
+    parts, reading = [f"{judgement.verdict}."], judgement.reading
+    if reading is not None and score is not None:
+        has_others = any(other.output != reading.output for other in score.readings)
+        name = reading.measure.name + (f" of {reading.output}" if has_others else "")
+        name = name[0].upper() + name[1:]
+        found, original = (figure(x, reading) for x in (reading.quantized, reading.float_model))
+        spread = f" ± {reading.standard_error:.2g}" if reading.standard_error else ""
+        rows = f"on {score.rows:,} {rows_name}"
+        if math.isnan(reading.quantized):
+            parts.append(f"The file gives NaN {rows}.")
+        elif reading.against_float and reading.measure.unit == " dB":
+            parts.append(f"{name} is {found}{spread} {rows}.")
+        else:
+            change = "drop" if reading.drop >= 0 else "gain"
+            change = "loss" if reading.drop >= 0 and reading.measure.lower_is_better else change
+            unit = " points" if reading.measure.unit == "%" else reading.measure.unit
+            parts.append(
+                f"{name} is {found} against {original} in float, a {change} of "
+                f"{number(abs(reading.drop))}{spread}{unit}, {rows}."
+            )
+    parts += [judgement.caveat] if judgement.caveat else []
+    return " ".join(["Verdict:", *parts, *([f"Try: {next_call}"] if next_call else [])])
+
+
+def number(value: float) -> str:
+    return f"{value:.2f}" if abs(value) >= 1 or not value else f"{value:#.3g}"
+
+
+def figure(value: float, reading: Reading) -> str:
+    return number(value) + reading.measure.unit

@@ -1,0 +1,70 @@
+import pytest
+
+from quantize_tool.api.advice import Run, changes_to_try
+from quantize_tool.report.layers import LayerSummary, Summary
+from quantize_tool.report.verdict import judge, sentence
+from quantize_tool.tasks.classes import ACCURACY
+from quantize_tool.tasks.language_model import PERPLEXITY
+from quantize_tool.tasks.measures import AGREEMENT, Reading
+from quantize_tool.tasks.regression import PSNR
+from quantize_tool.tasks.scoring import Score
+
+
+def score_of(measure, float_model, quantized, error=0.0, rows=1000, others=()):
+    headline = Reading("logits", measure, float_model, quantized, error, measure is AGREEMENT, True)
+    return Score(headline, (headline, *others), 0.1, rows)
+
+
+@pytest.mark.parametrize(
+    ("score", "rows", "verdict"),
+    [
+        (score_of(ACCURACY, 80, 78.5, 0.5), "unseen", "close"),
+        (score_of(ACCURACY, 80, 74, 1), "unseen", "degraded"),
+        (score_of(ACCURACY, 80, 40, 2), "unseen", "broken"),
+        (score_of(ACCURACY, 20, 10, 1), "unseen", "broken"),
+        (score_of(ACCURACY, 80, float("nan")), "unseen", "broken"),
+        (score_of(ACCURACY, 80, 80, 0, rows=20), "unseen", "unmeasured"),
+        (score_of(ACCURACY, 80, 79, 4), "unseen", "unmeasured"),
+        (score_of(AGREEMENT, 100, 100), "synthetic", "unmeasured"),
+        (score_of(AGREEMENT, 100, 20), "synthetic", "broken"),
+        (score_of(AGREEMENT, 100, 100), "random", "unmeasured"),
+        (score_of(AGREEMENT, 100, 100, rows=90), "fitted", "unmeasured"),
+        (score_of(PERPLEXITY, 40, 41), "unseen", "close"),
+        (score_of(PERPLEXITY, 40, 90), "unseen", "broken"),
+        (score_of(PSNR, 30, 29), "unseen", "degraded"),
+        (None, "unseen", "unmeasured"),
+    ],
+)
+def test_the_drop_and_the_rows_decide(score, rows, verdict):
+    assert judge(score, rows).verdict == verdict
+
+
+def test_a_broken_second_output_decides_and_is_named():
+    score = score_of(ACCURACY, 80, 80, others=[Reading("age", AGREEMENT, 100, 50, 2, True, True)])
+    assert sentence(judge(score, "unseen"), score, "rows", "this") == (
+        "Verdict: broken. Agreement of age is 50.00% against 100.00% in float, a drop of "
+        "50.00 ± 2 points, on 1,000 rows. Try: this"
+    )
+
+
+def test_labels_that_the_float_model_only_guesses_cannot_reassure():
+    score = score_of(
+        ACCURACY, 10, 10, others=[Reading("logits", AGREEMENT, 100, 30, 2, True, False)]
+    )
+    assert judge(score, "unseen", chance=10).verdict == "broken"
+
+
+@pytest.mark.parametrize(
+    ("given", "layer", "max_drop", "changes"),
+    [
+        (set(), ("ttq", "float"), None, {"data": "YOUR_ROWS"}),
+        ({"data", "scheme"}, ("ttq", "float"), None, {"scheme": None, "max_size": "3MB"}),
+        ({"data"}, ("binary", "binary"), None, {"scheme": "ttq", "activations": "int8"}),
+        ({"data", "max_drop"}, ("ttq", "float"), 9, {"max_drop": 2}),
+        ({"data"}, ("int8", "float"), None, {"keep": ["head=float"]}),
+    ],
+)
+def test_the_advice_follows_what_the_run_lacked(given, layer, max_drop, changes):
+    layers = Summary((LayerSummary("head", *layer, "", 9, 0.1, 9),), 9, 9, (), ())
+    run = Run(frozenset(given), layers, 2_000_000, {}, max_drop, ())
+    assert changes_to_try(judge(score_of(ACCURACY, 80, 74), "unseen"), run) == changes
