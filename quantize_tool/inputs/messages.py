@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.errors import InputError, first_line, is_out_of_memory
 
 #: Receives one sentence for each thing that a reader converts, skips or imports.
 Notify = Callable[[str], None]
@@ -26,4 +26,6 @@ def explained(failure: str, fix: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):  # The input may be perfectly good.
+            raise
         raise InputError(f"{failure} ({first_line(error)}). {fix}") from error

@@ -18,4 +18,7 @@ def read_tensor_file(
     if kind is not FileKind.SAFETENSORS:
         return read_torch_file(path, kind, trust=trust, notify=notify, definition=definition)
     with explained(f"{path} is truncated or damaged", FETCH_AGAIN):
-        return Unpickled(safetensors.torch.load_file(path), ())
+        if str(path).isprintable():
+            return Unpickled(safetensors.torch.load_file(path), ())
+        # safetensors opens no path that is not UTF-8.
+        return Unpickled(safetensors.torch.load(path.read_bytes()), ())

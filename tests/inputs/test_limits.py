@@ -64,3 +64,14 @@ def test_table_size(data_from, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TABLE_BYTES", 20)
     with pytest.raises(InputError, match=r"limit .* for a table"):
         data_from("d.csv")
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("CUDA out of memory. Tried to")])
+def test_lack_of_memory_is_not_called_damage(data_from, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    np.save("d.npy", np.zeros((2, 2)))
+    monkeypatch.setattr(np.lib.format, "read_array", fail)
+    with pytest.raises(InputError, match=r"^d\.npy does not fit in memory"):
+        data_from("d.npy")

@@ -12,7 +12,7 @@ from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.layout import arrange_axes
-from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, white_level
+from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, suited_to, white_level
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.batches import LABEL_KEYS, Batch, Rows, TensorRows
@@ -70,7 +70,7 @@ def rows_from_arrays(
             "the first axis of each."
         )
     if is_positional(names, options):
-        loaded = _single_input(inputs[names[0]], options, source, notify)
+        loaded = _single_input(inputs[names[0]], suited_to(labels, options), source, notify)
     else:
         named = {name: widened(tensor) for name, tensor in inputs.items()}
         loaded = LoadedData(TensorRows(Batch((), named)))

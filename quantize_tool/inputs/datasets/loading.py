@@ -23,7 +23,7 @@ from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
 from quantize_tool.inputs.user_code import names_python_file
 from quantize_tool.support.batches import Rows
-from quantize_tool.support.errors import InputError
+from quantize_tool.support.errors import InputError, is_out_of_memory
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -40,13 +40,14 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         else:
             return _read_folder(path, options, notify)
         return replace(loaded, fingerprint=fingerprint(map(content_digest, loaded.files)))
-    except OSError as error:
+    except (OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            fix = "Stream it from a Dataset with --data FILE.py:NAME."
+            raise InputError(f"{path} does not fit in memory. {fix}") from error
+        if not isinstance(error, OSError):
+            raise
         raise InputError(
             f"Cannot read {error.filename or path} ({error.strerror}). Check its permissions."
-        ) from error
-    except MemoryError as error:
-        raise InputError(
-            f"{path} does not fit in memory. Stream it from a Dataset with --data FILE.py:NAME."
         ) from error
 
 

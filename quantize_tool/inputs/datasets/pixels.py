@@ -26,6 +26,13 @@ def white_level(values: Tensor, options: DataOptions) -> int | None:
     return 255 if values.max() <= 255 and bool((values[:64] % 1 == 0).all()) else None
 
 
+def suited_to(labels: Tensor | None, options: DataOptions) -> DataOptions:
+    """Pixels are not cropped if their labels are masks or images, which would no longer line up."""
+    if labels is None or labels.dim() < 3 or options.preprocessing is None:
+        return options
+    return replace(options, preprocessing=replace(options.preprocessing, crop_ratio=None))
+
+
 class PixelRows(Rows):
     def __init__(self, pixels: Tensor, white: int, options: DataOptions) -> None:
         self._pixels, self._white = pixels, white

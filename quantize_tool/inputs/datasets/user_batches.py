@@ -9,7 +9,7 @@ from torch import Tensor
 from quantize_tool.inputs.datasets.array_files import name_arrays
 from quantize_tool.inputs.datasets.arrays import assign_roles, check_finite, is_positional, widened
 from quantize_tool.inputs.datasets.layout import arrange_axes
-from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout
+from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, suited_to
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
@@ -36,7 +36,7 @@ class BatchCleaner:
         if labels is not None and not labels.is_floating_point():
             labels = labels.long()
         if is_positional(names, self._options):
-            return Batch((self._single_input(inputs[names[0]]),), {}, labels)
+            return Batch((self._single_input(inputs[names[0]], labels),), {}, labels)
         return Batch((), {name: widened(tensor) for name, tensor in inputs.items()}, labels)
 
     def _named(self, item: Any) -> dict[str, Any]:
@@ -65,13 +65,13 @@ class BatchCleaner:
         check_finite(tensor.float(), f"'{name}' of {self._source}", rows)
         return tensor.float()
 
-    def _single_input(self, values: Tensor) -> Tensor:
+    def _single_input(self, values: Tensor, labels: Tensor | None) -> Tensor:
         values, change = arrange_axes(values, self._options)
         if change:
             self._announce(change)
         if values.dtype != torch.uint8 or self._options.integer_input:
             return standard_layout(widened(values))
-        pixels = PixelRows(values, 255, self._options)
+        pixels = PixelRows(values, 255, suited_to(labels, self._options))
         self.preprocessing = pixels.preprocessing
         self._announce(f"pixels in 0..255 are {pixels.preprocessing.describe()}")
         return pixels.take(range(len(values))).args[0]

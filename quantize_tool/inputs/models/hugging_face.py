@@ -1,7 +1,7 @@
 """Models named hf:NAME, and folders written by `save_pretrained`."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,10 @@ def describe_hugging_face(module: Any, notify: Notify) -> LoadedModel:
     module.config.use_cache = False
     with _quiet(import_library("transformers")), explained(f"Cannot read {name}", DOWNLOAD_FIX):
         sentence_files = SentenceTransformerFiles(name, notify)
-        head = sentence_files.head() if name and "For" not in type(module).__name__ else None
+        head = None
+        if name and "For" not in type(module).__name__:
+            with suppress(OSError):  # The folder that it came from may be gone.
+                head = sentence_files.head()
         return _described(module, name, head, sentence_files, False, notify)
 
 

@@ -124,7 +124,11 @@ class SentenceTransformerFiles:
                 "subfolders. Save the model again."
             )
         found = import_library("transformers").utils.cached_file(
-            self._name, name, subfolder=folder, _raise_exceptions_for_missing_entries=False
+            self._name,
+            name,
+            subfolder=folder,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
         )
         self.read += [Path(found)] if found else []
         return Path(found) if found else None

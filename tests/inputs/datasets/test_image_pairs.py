@@ -106,3 +106,10 @@ def test_noisy_and_clean_are_classes_to_a_classifier(batch_from):
     for folder in ("clean", "noisy"):
         save(f"set/{folder}/a.png", PICTURE)
     assert batch_from("set", outputs=2).labels.tolist() == [0, 1]
+
+
+def test_arrays_with_masks_are_not_cropped(batch_from):
+    np.savez("d.npz", x=PICTURE[None, None], y=CLASSES[None])
+    batch = batch_from("d.npz", preprocessing=ImagePreprocessing((4, 4), crop_ratio=0.5))
+    whole = batch_from("d.npz", preprocessing=ImagePreprocessing((4, 4)))
+    assert torch.equal(batch.args[0], whole.args[0])

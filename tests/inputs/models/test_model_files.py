@@ -1,4 +1,6 @@
 import argparse
+import os
+import sys
 import zipfile
 from pathlib import Path
 
@@ -149,6 +151,13 @@ def test_safetensors_stores_a_tied_weight_once(model_from):
     weights = {"0.weight": torch.eye(4), "0.bias": torch.zeros(4), "1.bias": torch.ones(4)}
     safetensors.torch.save_file(weights, "m.bin")
     assert torch.equal(model_from("m.bin", "tied.py:build").module(X), X + 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_in_latin_1(model_from, net):
+    path = Path(os.fsdecode(b"caf\xe9.safetensors"))
+    path.write_bytes(safetensors.torch.save(net.state_dict()))
+    assert torch.equal(model_from(path, "net.py:Net").module(X), net(X))
 
 
 def test_an_exported_program_needs_trust(model_from):

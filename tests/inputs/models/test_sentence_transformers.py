@@ -93,3 +93,10 @@ def test_a_step_whose_folder_is_not_there(model_from, encoder, path, message):
     list_steps((PREFIX + "Pooling", path))
     with pytest.raises(InputError, match=message):
         model_from("encoder")
+
+
+def test_a_model_in_memory_whose_folder_is_gone(encoder):
+    module = transformers.BertModel.from_pretrained(Path("encoder").resolve())
+    Path("encoder").rename("moved")
+    loaded = loaded_from(module)
+    assert loaded.sentence_head is None and loaded.tokenizer is None
