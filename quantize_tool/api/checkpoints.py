@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from quantize_tool.api.sentence_embedding import with_saved_head
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.copying import lazy_names, private_copy
 from quantize_tool.capture.nodes import arguments, op_name
@@ -39,7 +40,15 @@ class Header:
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
-    """Write a checkpoint that `load` and `quantize-tool export` read. It holds no pickle."""
+    """Write a checkpoint that `load` and `quantize-tool export` read. It holds no pickle.
+
+    Args:
+        model: The converted model.
+        path: The .safetensors file to write. An earlier one is replaced only on success.
+
+    Example:
+        >>> qt.save(qmodel, "model.safetensors")
+    """
     if not isinstance(model, QuantizedModel):
         raise InputError("Only a converted model can be saved. Call quantize_tool.convert first.")
     quantization = model.quantization
@@ -119,7 +128,7 @@ def _operators(captured: Capture) -> set[str]:
 
 def _with_lazy_layers_filled(model: nn.Module, path: StrPath) -> nn.Module:
     """A fresh architecture's lazy layers take their sizes from the checkpoint."""
-    if not isinstance(model, nn.Module) or not lazy_names(model := unwrapped(model)):
+    if not lazy_names(model):
         return model
     model, saved = private_copy(model), safetensors.torch.load_file(path)
     model.load_state_dict({n: saved[n] for n in lazy_names(model) if n in saved}, strict=False)
@@ -136,10 +145,22 @@ def _example(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
 
 @torch.inference_mode(False)
 def load(path: StrPath, model: nn.Module) -> QuantizedModel:
-    """The saved quantized model. `model` gives the architecture; its weights are not used."""
+    """The saved quantized model, in eval mode.
+
+    Args:
+        path: A checkpoint that `save`, `quantize` or the command wrote.
+        model: The float model, for its architecture. Its weights are not used.
+
+    Example:
+        >>> qt.save(qmodel, "model.safetensors")
+        >>> torch.equal(qt.load("model.safetensors", model)(x), qmodel(x))
+        True
+    """
     header = read_header(path)
     if isinstance(model, QuantizedModel):
         raise InputError("`load` takes the float model as the architecture, not a converted one.")
+    if isinstance(model, nn.Module):
+        model = _with_lazy_layers_filled(with_saved_head(unwrapped(model), header.metadata), path)
     generator = torch.Generator().manual_seed(0)
     try:
         tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}
@@ -147,7 +168,7 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise _damaged(path, error) from error
     try:
-        captured, state = capture(_with_lazy_layers_filled(model, path), example)
+        captured, state = capture(model, example)
     except InputError as error:
         raise InputError(f"{path} does not fit the model. {error} {_ADVICE}") from error
     if unknown := sorted(header.plan.keys() - captured.sites.keys()):

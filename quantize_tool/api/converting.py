@@ -14,6 +14,7 @@ from quantize_tool.graph.plan import make_plan
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.spelling import in_keywords
 
 
 def combine_choices(
@@ -35,6 +36,7 @@ def combine_choices(
     ).keeping([keep] if isinstance(keep, str) else keep)
 
 
+@in_keywords
 @torch.inference_mode(False)
 def convert(
     model: nn.Module,
@@ -57,6 +59,11 @@ def convert(
         keep: Layers to keep at 8 bits (`"GLOB"`) or in float (`"GLOB=float"`).
         quantize_all: Apply the scheme to the first and last layers too.
         recipe: Choices for single layers.
+
+    Example:
+        >>> qmodel = qt.convert(model, (x[:8],), "twn", keep=["4=float"])
+        >>> qmodel(x).shape
+        torch.Size([512, 4])
     """
     if isinstance(model, QuantizedModel):
         raise InputError("The model is already converted. Pass the original float model.")

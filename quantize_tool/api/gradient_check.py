@@ -54,6 +54,10 @@ def check_gradients(
         surrogate: The reference: "identity", "clipped" or "bireal" of the first input, or a
             callable of the same inputs, followed for a module by its parameters. By default the
             reference is finite differences of the function itself.
+
+    Example:
+        >>> bool(qt.check_gradients(qt.nn.Sign(), x[:4], surrogate="clipped"))
+        True
     """
     names = _input_names(function, len(inputs))
     arguments = dict(zip(names, inputs, strict=True))

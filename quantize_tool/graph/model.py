@@ -117,6 +117,12 @@ class QuantizedModel(nn.Module):
     """A model with straight-through quantizers. Call it and train it like the original.
 
     Parameters and buffers keep their names; a tied tensor appears once, under its first name.
+    If the original takes `labels` and returns a loss, so does this. `convert` and `load` make one.
+
+    Example:
+        >>> qmodel(x).square().mean().backward()
+        >>> qmodel.get_parameter("2.weight").grad.shape
+        torch.Size([64, 64])
     """
 
     forward = _Forward()

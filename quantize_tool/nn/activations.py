@@ -19,6 +19,13 @@ class Sign(_Estimated):
 
     The gradient is g * [|x| <= 1] for the estimator "clipped", g for "identity" and
     g * max(0, 2 - 2|x|) for "bireal".
+
+    Args:
+        estimator: "clipped", "identity" or "bireal".
+
+    Example:
+        >>> qt.nn.Sign()(torch.tensor([-1.5, 0.0, 0.7]))
+        tensor([-1.,  1.,  1.])
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -26,14 +33,27 @@ class Sign(_Estimated):
 
 
 class Step(_Estimated):
-    """1 above zero, else 0, with the estimators of `Sign`."""
+    """1 above zero, else 0.
+
+    Args:
+        estimator: As for `Sign`.
+
+    Example:
+        >>> qt.nn.Step()(torch.tensor([-1.5, 0.0, 0.7]))
+        tensor([0., 0., 1.])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return estimators.step(x, self.estimator)
 
 
 class Round(nn.Module):
-    """The nearest integer, ties to even. The gradient is g."""
+    """The nearest integer, ties to even. The gradient is g.
+
+    Example:
+        >>> qt.nn.Round()(torch.tensor([-1.5, 0.0, 0.7]))
+        tensor([-2.,  0.,  1.])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return estimators.round_through(x)
@@ -42,7 +62,12 @@ class Round(nn.Module):
 class TopK(nn.Module):
     """Each sample's `k` largest magnitudes, and zeros. The gradient is g where a value is kept.
 
-    `k` is a count, or a share below 1. The earliest values win a tie.
+    Args:
+        k: A count, or a share below 1. The earliest values win a tie.
+
+    Example:
+        >>> qt.nn.TopK(1)(torch.tensor([[1.0, -3.0, 2.0]]))
+        tensor([[ 0., -3.,  0.]])
     """
 
     def __init__(self, k: float) -> None:

@@ -10,6 +10,14 @@ class Hadamard(nn.Module):
     """x * weight + bias, both of `shape`, which broadcasts against the last axes of x.
 
     The weight's gradient is g * x, summed over the batch. The layer starts as the identity.
+
+    Args:
+        shape: That of the weight and the bias.
+        bias: Whether to add one.
+
+    Example:
+        >>> torch.equal(qt.nn.Hadamard(16)(x), x)
+        True
     """
 
     def __init__(self, shape: int | Sequence[int], bias: bool = True) -> None:

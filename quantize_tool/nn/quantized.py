@@ -68,36 +68,84 @@ class _Conv(_Quantized, nn.modules.conv._ConvNd):
 
 
 class TernaryLinear(_Linear):
-    """nn.Linear with ternary weights: "ttq", "ttq:threshold=0.05", "twn" or "bitnet"."""
+    """nn.Linear with ternary weights.
+
+    Args:
+        scheme: "ttq" (the default), "ttq:threshold=0.05", "twn" or "bitnet".
+
+    Example:
+        >>> qt.nn.TernaryLinear(16, 4)(x).shape
+        torch.Size([512, 4])
+    """
 
     _encoding = "ternary"
 
 
 class TernaryConv1d(_Conv, nn.Conv1d):
-    """nn.Conv1d with the weights of `TernaryLinear`."""
+    """nn.Conv1d with the weights of `TernaryLinear`.
+
+    Args:
+        scheme: As for `TernaryLinear`.
+
+    Example:
+        >>> qt.nn.TernaryConv1d(1, 4, 3)(x[:, None]).shape
+        torch.Size([512, 4, 14])
+    """
 
     _encoding = "ternary"
 
 
 class TernaryConv2d(_Conv, nn.Conv2d):
-    """nn.Conv2d with the weights of `TernaryLinear`."""
+    """nn.Conv2d with the weights of `TernaryLinear`.
+
+    Args:
+        scheme: As for `TernaryLinear`.
+
+    Example:
+        >>> qt.nn.TernaryConv2d(1, 4, 3)(x.view(512, 1, 4, 4)).shape
+        torch.Size([512, 4, 2, 2])
+    """
 
     _encoding = "ternary"
 
 
 class BinaryLinear(_Linear):
-    """nn.Linear with the weights mean|w| * sign(w) in each output channel."""
+    """nn.Linear with the weights mean|w| * sign(w) in each output channel.
+
+    Args:
+        scheme: "binary" (the default), or a binary scheme of your own.
+
+    Example:
+        >>> qt.nn.BinaryLinear(16, 4)(x).shape
+        torch.Size([512, 4])
+    """
 
     _encoding = "binary"
 
 
 class BinaryConv1d(_Conv, nn.Conv1d):
-    """nn.Conv1d with the weights of `BinaryLinear`."""
+    """nn.Conv1d with the weights of `BinaryLinear`.
+
+    Args:
+        scheme: "binary" (the default), or a binary scheme of your own.
+
+    Example:
+        >>> qt.nn.BinaryConv1d(1, 4, 3)(x[:, None]).shape
+        torch.Size([512, 4, 14])
+    """
 
     _encoding = "binary"
 
 
 class BinaryConv2d(_Conv, nn.Conv2d):
-    """nn.Conv2d with the weights of `BinaryLinear`."""
+    """nn.Conv2d with the weights of `BinaryLinear`.
+
+    Args:
+        scheme: "binary" (the default), or a binary scheme of your own.
+
+    Example:
+        >>> qt.nn.BinaryConv2d(1, 4, 3)(x.view(512, 1, 4, 4)).shape
+        torch.Size([512, 4, 2, 2])
+    """
 
     _encoding = "binary"

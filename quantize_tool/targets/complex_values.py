@@ -50,8 +50,10 @@ def _on_each_part(operator: Any, z: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 _FORMULAS: dict[Any, Callable[..., _Parts]] = {
-    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _product),
-    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), _quotient),
+    aten.mul.Tensor: _product,
+    aten.mul.Scalar: _product,
+    aten.div.Tensor: _quotient,
+    aten.div.Scalar: _quotient,
     aten.exp.default: _exponential,
 }
 _MOVES = [aten.select.int, aten.unsqueeze.default, aten.expand.default, aten.repeat.default]
@@ -66,4 +68,5 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 def with_complex_steps_split(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     if not any(_is_complex(node.meta.get("val")) for node in program.graph.nodes):
         return program
-    return program.run_decompositions(_DECOMPOSITIONS)
+    split: torch.export.ExportedProgram = program.run_decompositions(_DECOMPOSITIONS)
+    return split

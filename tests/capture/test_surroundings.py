@@ -22,7 +22,6 @@ def check_graph(model, example, other):
     return converted
 
 
-@pytest.mark.xfail(reason="pending")
 def test_a_model_made_in_inference_mode_is_tuned_and_exported_there(path):
     with torch.inference_mode():
         model = nn.Sequential(mlp(), nn.BatchNorm1d(3)).eval()
@@ -135,7 +134,6 @@ class Listed(nn.Module):
 
 
 @pytest.mark.parametrize("views", [[X, X * 2], {"left": X, "right": X * 2}])
-@pytest.mark.xfail(reason="pending")
 def test_a_list_or_dict_as_the_one_argument(views):
     model, labels = Listed().eval(), torch.arange(8) % 3
     converted = qt.convert(model, views)
