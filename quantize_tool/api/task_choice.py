@@ -48,7 +48,8 @@ def settle_task(
     for_fitting = [name for name in data if not name.startswith("--eval-data")]
     if len(for_fitting) < len(data) and all(samples[n].labels is None for n in for_fitting):
         blind = choose(for_fitting)
-        fitting_task = blind if blind.name == task.name else task
+        is_same = (blind.name, blind.output) == (task.name, task.output)
+        fitting_task = blind if is_same else task
     for name, found in data.items():
         if samples[name].labels is not None and task.reads_labels:
             found.data = _with_targets(found.data, task, name, hints.has_own_labels)

@@ -48,12 +48,12 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
     verdict, decisive = max(levels, key=lambda pair: _ORDER.index(pair[0]))
     if rows == "random" or (rows == "synthetic" and verdict != "broken"):
         return Judgement("unmeasured", headline, "Made-up inputs cannot show how good it is.")
+    if score.found_nothing:
+        return Judgement("unmeasured", headline, "Neither model finds anything in these rows.")
     if rows == "fitted":
         caveat = f"{caveat} These rows also shaped the model, which flatters it.".strip()
     if verdict != "close":
         return Judgement(verdict, decisive, caveat)
-    if score.unmarked or not graded:
-        return Judgement("unmeasured", headline, "Neither model finds anything in these rows.")
     if not _is_certain(headline, score.rows, rows):
         return Judgement("unmeasured", headline, f"{caveat} They are too few to tell.".strip())
     return Judgement("close", headline, caveat)

@@ -101,6 +101,9 @@ def choose_task(
             "The model has no floating-point output to train on. Return its scores too, or "
             "use --plain-rounding."
         )
+    if sample.labels is None and everything[0][0].name not in _MAIN_NAMES:
+        # A detector's scores say what it found, although its boxes may come first.
+        everything.sort(key=lambda found: find_foreground(found[0]) is None)
     (clues, layout), *rest = everything
     try:
         main = _main_task(clues, hints)

@@ -38,8 +38,8 @@ class Score:
     #: The mean of `Task.distillation_loss`, at temperature 1.
     distillation_loss: float
     rows: int
-    #: Outputs in which neither model marked anything as foreground.
-    unmarked: tuple[str, ...] = ()
+    #: True if the rows hold no foreground or no variation, so that agreeing on them says nothing.
+    found_nothing: bool = False
 
     @property
     def drop(self) -> float:
@@ -109,15 +109,15 @@ def score(
         if (reading := _reading(output, measure, parts))
     ]
     headline = next(iter(on_labels), None) or _worst_output([r for r in on_float if r.is_graded])
-    measured = {reading.output for reading in on_float if reading.measure is FOREGROUND_AGREEMENT}
-    unmarked = tuple(f.output for f in task.foregrounds if f.output not in measured)
+    is_marked = any(reading.measure is FOREGROUND_AGREEMENT for reading in on_float)
+    found_nothing = headline is None or (bool(task.foregrounds) and not is_marked and not on_labels)
     if not rows:
         raise InputError("The data has no rows. Give at least one batch.")
     # A constant output has no R², and an output without positives no agreement on them.
     headline = headline or Reading(
         task.output, AGREEMENT, 100, 100 * (1 - min(loss / rows, 1)), 0, True, False
     )
-    return Score(headline, (*on_labels, *on_float), loss / rows, rows, unmarked)
+    return Score(headline, (*on_labels, *on_float), loss / rows, rows, found_nothing)
 
 
 def _against_float(

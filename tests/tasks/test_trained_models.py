@@ -55,7 +55,7 @@ def run_file(result, *inputs):
     return [torch.from_numpy(output) for output in session.run(None, feed)]
 
 
-def check(model, x, y, task, measure, independent, **keywords):
+def check(model, x, y, name, measure, independent, **keywords):
     """Both of the reported figures are what `independent` makes of the two models' outputs."""
     result = qt.quantize(
         model, (x[FIT], y[FIT]), eval_data=(x[TEST], y[TEST]), epochs=1, **keywords
@@ -64,7 +64,7 @@ def check(model, x, y, task, measure, independent, **keywords):
         outputs = model(x[TEST]), run_file(result, x[TEST])[0]
     expected = [independent(y[TEST], getattr(output, "logits", output)) for output in outputs]
     quality = result.quality
-    assert (quality.task, quality.measure) == (task, measure)
+    assert (quality.task, quality.measure) == (name, measure)
     assert [quality.float_model, quality.quantized] == pytest.approx(expected, abs=1e-4, rel=1e-6)
     return result
 
@@ -131,7 +131,7 @@ def test_language_model():
         chances = logits[:, :-1].flatten(0, 1).double().softmax(1)
         return math.exp(metrics.log_loss(tokens[:, 1:].flatten(), chances, labels=range(128)))
 
-    model = GPT2LMHeadModel(GPT2Config(128, 16, n_embd=32, n_layer=1, n_head=2))
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=128, n_positions=16, n_embd=32, n_layer=1, n_head=2))
     train(model, tokens, tokens, lambda outputs, labels: entropy(labels, outputs.logits), 60)
     check(model, tokens, tokens, "language-model", "perplexity", perplexity)
 
@@ -183,7 +183,7 @@ class Detector(nn.Module):
 
 @pytest.mark.parametrize("network", [UNet, Detector])
 def test_a_model_that_loses_its_few_objects_is_broken(network, monkeypatch):
-    bright = (PIXELS > 0.88).float()
+    bright, contrasted = (PIXELS > 0.85).float(), 8 * (PIXELS - 0.5)
 
     def marks(outputs):
         return (outputs[1][..., 1] > 0.5 if network is Detector else outputs[0] > 0).flatten()
@@ -198,12 +198,12 @@ def test_a_model_that_loses_its_few_objects_is_broken(network, monkeypatch):
         quantized.head.bias.data[-1] -= 3
         return quantized
 
-    model, build = train(network(), PIXELS, bright, loss, 150), fitting.build
+    model, build = train(network(), contrasted, bright, loss, 150), fitting.build
     monkeypatch.setattr(fitting, "build", damaged)
-    result = qt.quantize(model, scheme="int8", plain_rounding=True, eval_data=PIXELS[TEST])
-    outputs = model(PIXELS[TEST])
+    result = qt.quantize(model, scheme="int8", plain_rounding=True, eval_data=contrasted[TEST])
+    outputs = model(contrasted[TEST])
     before = marks(outputs if network is Detector else [outputs])
-    after = marks(run_file(result, PIXELS[TEST]))
+    after = marks(run_file(result, contrasted[TEST]))
     assert (before == after).float().mean() > 0.95 and result.verdict == "broken"
     assert result.quality.quantized == pytest.approx(100 * metrics.jaccard_score(before, after))
 
