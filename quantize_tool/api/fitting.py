@@ -4,7 +4,7 @@ import hashlib
 import math
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,26 @@ import torch
 
 from quantize_tool.api.exporting import export_quietly
 from quantize_tool.api.loading import Job
+from quantize_tool.api.sizing import Sizer
+from quantize_tool.fitting.widths import Frontier, plan_bytes
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
+from quantize_tool.runtime.reader import stored_size
 from quantize_tool.support.batches import Data, Rows, SubsetRows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.support.size_limit import SizeLimit
 from quantize_tool.training import distributed
 from quantize_tool.training.budget import Search
-from quantize_tool.training.feeding import Feeder, hold_out
+from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.loop import History
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Store
 from quantize_tool.training.teacher import Teacher
-from quantize_tool.training.tuning import Tuner
+from quantize_tool.training.tuning import Tuner, split_off
 
 #: The final export, the float baseline and their measurement, in trial exports.
 _CLOSING_COST = 2.5
@@ -46,6 +50,18 @@ class TuningOptions:
     #: As the user wrote it, such as 3MB or 16x.
     max_size: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.max_size is None:
+            return
+        SizeLimit.parse(self.max_size)
+        if self.max_drop is not None:
+            raise InputError("--max-size and --max-drop each choose the widths. Give one of them.")
+        if self.plain_rounding:
+            raise InputError(
+                "--max-size measures the model to choose widths, and --plain-rounding never runs "
+                "it. Use --epochs 0 for a quick fit."
+            )
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -54,17 +70,37 @@ class Fitted:
     #: The best rows to score on when there is no --eval-data, and what they are in words.
     rows: Data | None = None
     rows_name: str = ""
+    #: The bytes that the file may take, if a size was asked for.
+    allowance: int | None = None
+    #: Where widths were chosen: (file bytes, predicted error) of the best plan at each size.
+    size_curve: tuple[tuple[int, float], ...] = ()
+    #: Likewise: the error in the output that each layer causes alone.
+    layer_errors: dict[str, float] = field(default_factory=dict)
 
 
 def fit(
     job: Job, plan: Plan, tuning: TuningOptions, target: str, store: Store, listener: Listener
 ) -> Fitted:
     feed = job.captured.signature.feed(job.example)
-    model = build(job.captured, job.state, plan, feed)
+
+    def built(chosen: Plan) -> QuantizedModel:
+        model = build(job.captured, job.state, chosen, feed)
+        model.quantization.metadata = job.metadata
+        return model
+
+    model = built(plan)
     if tuning.plain_rounding:
         return Fitted(model, History(), _first_rows(job.rows("--data")), "training rows")
     store.open(_identity(job, plan, tuning), tuning.resume, listener)
-    closing = _CLOSING_COST * _trial_export(model, job, target, listener)
+    started, sizer = time.monotonic(), None
+    listener.progress("Trying the export", 0)
+    if tuning.max_size is None:
+        trial = _trial_export(model, job, target)
+    else:
+        limit = SizeLimit.parse(tuning.max_size)
+        sizer = Sizer(job, plan, limit, lambda found: _trial_export(found, job, target))
+    listener.progress("Trying the export", 1)
+    closing = _CLOSING_COST * distributed.largest([time.monotonic() - started])[0]
     if tuning.settings.deadline < math.inf:
         closing += _scoring_seconds(job)
     settings = replace(tuning.settings, deadline=tuning.settings.deadline - closing)
@@ -79,27 +115,38 @@ def fit(
         model, job.loaded.module, data, validation, settings, listener, store, job.task
     )
     if tuning.max_drop is not None and tuner.held_out is None:
-        tuner.data, tuner.held_out = hold_out(tuner.data, settings.seed)
+        tuner.data, tuner.held_out = split_off(tuner.data, settings.seed)
     rows = _first_rows(tuner.data) if tuner.held_out is None else tuner.held_out
     rows_name = "training rows" if tuner.held_out is None else "held-out training rows"
     if validation is not None or data is None:
         rows_name = "synthetic inputs" if validation is None else "--val-data rows"
-    if tuning.max_drop is None:
+    if sizer is None and tuning.max_drop is None:
         history = tuner.tune(model)
         return Fitted(model.cpu(), history, rows, rows_name)
+    del model
+    if sizer is not None:
+        frontier = tuner.frontier(sizer.options)
+        plan, rest = sizer.choose(frontier, listener)
+        model = built(plan).to(tuning.device)
+        history = tuner.tune(model)
+        fitted = Fitted(model.cpu(), history, rows, rows_name, sizer.allowance)
+        return _with_choice(fitted, frontier, rest)
     if validation is None:
         listener.note(
             f"Without --val-data, --max-drop is judged on {rows_name}"
             + (", which the float model has seen." if data is not None else ".")
         )
-    assert rows is not None
-    del model
+    assert rows is not None and tuning.max_drop is not None
+    search = Search(tuner, lambda chosen: built(chosen).to(tuning.device), rows, tuning.max_drop)
+    found, frontier = search.run(plan)
+    fitted = Fitted(found.model.cpu(), found.history, rows, rows_name)
+    return _with_choice(fitted, frontier, trial - plan_bytes(job.captured.sites, plan))
 
-    def build_on_device(chosen: Plan) -> QuantizedModel:
-        return build(job.captured, job.state, chosen, feed).to(tuning.device)
 
-    found = Search(tuner, build_on_device, rows, tuning.max_drop).run(plan)
-    return Fitted(found.model.cpu(), found.history, rows, rows_name)
+def _with_choice(fitted: Fitted, frontier: Frontier, other_bytes: int) -> Fitted:
+    curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
+    errors = frontier.errors_of(fitted.model.quantization.plan)
+    return replace(fitted, size_curve=curve, layer_errors=errors)
 
 
 def _first_rows(data: Data | None) -> Data | None:
@@ -108,15 +155,14 @@ def _first_rows(data: Data | None) -> Data | None:
     return SubsetRows(data, range(0, len(data), -(-len(data) // _TRAINING_ROWS_TO_SCORE)))
 
 
-def _trial_export(model: QuantizedModel, job: Job, target: str, listener: Listener) -> float:
-    """So that an unsupported operator costs seconds, not hours. Returns how long it took."""
-    started = time.monotonic()
-    listener.progress("Trying the export", 0)
+def _trial_export(model: QuantizedModel, job: Job, target: str) -> int:
+    """So that an unsupported operator costs seconds, not hours. Returns the file's size."""
+    size, model.quantization.metadata = 0, job.metadata
     if distributed.rank() == 0:
         with tempfile.TemporaryDirectory() as folder:
-            export_quietly(model, job.example, Path(folder, "trial.onnx"), target)
-    listener.progress("Trying the export", 1)
-    return distributed.largest([time.monotonic() - started])[0]
+            export_quietly(model, job.example, path := Path(folder, "trial.onnx"), target)
+            size = stored_size(path)
+    return int(distributed.from_first(size))
 
 
 def _scoring_seconds(job: Job) -> float:

@@ -6,6 +6,20 @@ from torch import Tensor
 from quantize_tool.support.batches import FeedBatch
 
 
+def is_image(x: Tensor) -> bool:
+    return x.ndim == 4 and x.is_floating_point() and x.shape[1] <= 4 and min(x.shape[2:]) >= 8
+
+
+def mirrored(batch: FeedBatch, share: float = 1.0) -> FeedBatch:
+    """The batch and its labels, with about this share of its images flipped left to right."""
+    flips = (torch.rand(len(batch)) < share if share < 1 else torch.tensor(True)).view(-1, 1, 1, 1)
+    feed = {
+        name: x.flip(-1).where(flips.to(x.device), x) if is_image(x) else x
+        for name, x in batch.feed.items()
+    }
+    return FeedBatch(feed, batch.labels, count=batch.count)
+
+
 def shifted(images: Tensor) -> Tensor:
     """The batch, rolled by up to a fourteenth of each side."""
     reach = [max(1, size // 14) for size in images.shape[2:]]
@@ -25,11 +39,11 @@ def augment(sample: FeedBatch) -> FeedBatch:
         def by_row(values: Tensor) -> Tensor:
             return values.to(x).reshape(-1, *[1] * (x.ndim - 1))
 
-        is_image = x.ndim >= 4
-        if is_image:
+        is_spatial = x.ndim >= 4
+        if is_spatial:
             x = torch.where(by_row(mirrors) < 0.5, x.flip(-1), x)
         x = x.lerp(x.roll(1, 0), by_row(share / 2 * (blends < 0.75)))
-        if not is_image:
+        if not is_spatial:
             return x
         # Only some: a model of centred images would spend its few bits on what it never sees.
         x[: len(x) // 3] = shifted(x[: len(x) // 3])

@@ -1,32 +1,45 @@
-"""Fit a quantized model to the float one, layer by layer and without gradients.
+"""Fit a quantized model to the float one, layer by layer.
 
 Both models walk the same batches in step. At each layer the quantized model's real inputs, with
 all the errors made so far, are fitted to the float model's outputs.
 """
 
+import itertools
+import math
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
-from quantize_tool.capture.signature import Feed
-from quantize_tool.capture.sites import Call
+from quantize_tool.capture.sites import Call, Site
+from quantize_tool.fitting.float_inputs import float_statistics, sampler_for
 from quantize_tool.fitting.norms import Moments
-from quantize_tool.fitting.patches import patches
-from quantize_tool.fitting.rounding import fit_layer
+from quantize_tool.fitting.positions import OutputError, PositionWeights, measure_positions
+from quantize_tool.fitting.replay import Replay
+from quantize_tool.fitting.residuals import find_residual, shortcuts_first
+from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
+from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms, widest_input
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
+from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.support.listener import Listener
 
-#: Beyond this row length the Gram matrix costs more time and memory than the fit is worth.
-_LONGEST_ROW = 8192
-_PATCHES = 16384
+_STAGE = "Calibrating"
+_LEAST_PATCHES, _PATCHES_PER_COLUMN = 32768, 24
+#: Ranges and thresholds are a few numbers for each channel, which this many batches settle.
+_RANGE_BATCHES = 16
+_POSITION_ROWS = 64
+_ENOUGH_ROWS = 32
+#: Weights times their row length, summed over the model, up to which annealing takes minutes.
+_MOST_TO_ANNEAL = 2e11
 
 
 def calibration_rows(model: QuantizedModel) -> int:
@@ -34,129 +47,287 @@ def calibration_rows(model: QuantizedModel) -> int:
     return int(min(512, max(8, (1 << 25) / widest_input(model))))
 
 
-class _Lockstep:
-    """One model on several batches, stopped before the same node in each."""
-
-    def __init__(self, model: QuantizedModel, feeds: Sequence[Feed]) -> None:
-        self.walks = [Walk(model, {name: x.clone() for name, x in feed.items()}) for feed in feeds]
-        self.nodes: Iterator[fx.Node] = (nodes[0] for nodes in zip(*self.walks, strict=True))
-
-    def advance_to(self, name: str) -> fx.Node:
-        return next(node for node in self.nodes if node.name == name)
-
-    def values(self, argument: Any) -> list[Any]:
-        return [walk.value(argument) for walk in self.walks]
+def patches_wanted(site: Site) -> int:
+    return max(_LEAST_PATCHES, _PATCHES_PER_COLUMN * min(site.size // site.channels, LONGEST_BLOCK))
 
 
-@torch.no_grad()
-def calibrate(
-    model: QuantizedModel,
-    reference: QuantizedModel,
-    feeds: Sequence[Feed],
-    listener: Listener,
-    deadline: float = float("inf"),
-) -> None:
-    """Both models must be in eval mode. Layers reached after `deadline` keep plain rounding."""
+def lacks_patches(model: QuantizedModel, rows: int) -> bool:
+    """Whether some convolution sees fewer patches in so many images than its fit can use."""
     quantization = model.quantization
-    student, teacher = _Lockstep(model, feeds), _Lockstep(reference, feeds)
-    calls = quantization.eval_graph.calls
-    uses = Counter(call.site for call in calls)
-    layers = {c.node: c for c in calls if c.role.kind in ("linear", "conv") and c.role.input}
-    norms, seen_statistics = set(tracked_norms(model)), set()
-    numbers = {node: number for number, node in enumerate(layers)}
-    hurried = False
-    for node in student.nodes:
+    for call in quantization.eval_graph.calls:
+        site = quantization.capture.sites[call.site]
+        if call.role.kind == "conv" and call.site in quantization.quantized_sites:
+            patches = rows * math.prod(example_shape(call.node)[2:])
+            if patches < _PATCHES_PER_COLUMN / 2 * site.size / site.channels:
+                return True
+    return False
+
+
+def position_weights(
+    reference: QuantizedModel, batches: Iterable[FeedBatch], error: OutputError
+) -> dict[str, PositionWeights]:
+    """By the name of each layer's node, from the first rows of `batches`."""
+    quantization = reference.quantization
+    if not quantization.capture.is_batch_first:
+        return {}
+    axes = {
+        call.node.name: -1 if call.role.kind == "linear" else 1
+        for call in quantization.eval_graph.calls
+        if sampler_for(call, quantization.capture.sites[call.site])
+    }
+    return measure_positions(reference, axes, first_rows(batches, _POSITION_ROWS), error)
+
+
+def first_rows(
+    batches: Iterable[FeedBatch], rows: float, deadline: float = math.inf
+) -> Iterator[FeedBatch]:
+    """One batch at least."""
+    for batch in batches:
+        yield batch
+        if (rows := rows - len(batch)) <= 0 or time.monotonic() > deadline:
+            return
+
+
+def bias_of(call: Call) -> tuple[fx.Node, int] | None:
+    """The tensor that can shift each output channel of this call alone, and the sign it has."""
+    named, users = arguments(call.node), list(call.node.users)
+    candidates = [(named.get("self" if op_name(call.node) == "addmm" else "bias"), 1)]
+    is_along_channels = call.role.kind != "linear" or len(example_shape(call.node)) == 2
+    if len(users) == 1 and op_name(users[0]) == "batch_norm" and is_along_channels:
+        candidates.append((arguments(users[0])["running_mean"], -1))
+    channels = example_shape(call.node)[-1 if call.role.kind == "linear" else 1]
+    for node, sign in candidates:
+        is_own = isinstance(node, fx.Node) and node.op == "placeholder" and len(node.users) == 1
+        if is_own and isinstance(node, fx.Node) and example_shape(node) == (channels,):
+            return node, sign
+    return None
+
+
+@dataclass
+class Calibration:
+    """One fit. Both models must be in eval mode."""
+
+    model: QuantizedModel
+    reference: QuantizedModel
+    #: Gives the same batches each time that it is called.
+    batches: Callable[[], Iterable[FeedBatch]]
+    #: From `position_weights`. Without them, errors at all positions count alike.
+    positions: Mapping[str, PositionWeights] = field(default_factory=dict)
+    listener: Listener = field(default_factory=Listener)
+    #: A fit that falls behind goes on with fewer rows, and stops fitting codes at this time.
+    deadline: float = math.inf
+    thorough: bool = True
+
+    @torch.no_grad()
+    def run(self, done: int = 0, after_stop: Callable[[int], None] = lambda done: None) -> None:
+        """`after_stop` hears how many stops are done, so that a later run can go on from there."""
+        self.listener.progress(_STAGE, 0)
+        quantization, self._started = self.model.quantization, time.monotonic()
+        self._sites, calls = quantization.capture.sites, quantization.eval_graph.calls
+        uses = Counter(call.site for call in calls)
+        self._layers = {
+            call.node: call
+            for call in calls
+            if uses[call.site] == 1 and not self._sites[call.site].is_fixed
+            # A routed expert gets other rows in the two models.
+            if sampler_for(call, self._sites[call.site]) and -1 not in example_shape(call.node)
+        }
+        work = sum(self._sites[n].size ** 2 / self._sites[n].channels for n in self._fitted_sites())
+        self.thorough = self.thorough and work <= _MOST_TO_ANNEAL
+        self._starved: list[str] = []
+        with tempfile.TemporaryDirectory(prefix="quantize-tool-") as folder:
+            stops = self._start(Path(folder))
+            if not done:
+                self._fit_others()
+            given = self._count
+            for number, node in list(enumerate(stops))[done:]:
+                self._keep_pace(number / len(stops))
+                self._stop_at(node)
+                after_stop(number + 1)
+                self.listener.progress(_STAGE, (number + 1) / (len(stops) + 1))
+        self._report(given)
+        self.listener.progress(_STAGE, 1)
+
+    def _fitted_sites(self) -> list[str]:
+        """Fixed tables, and layers that were trained with their quantizer, stay as they are."""
+        quantization = self.model.quantization
+        own = quantization.capture.own_quantizers
+        sites = map(self._sites.__getitem__, quantization.quantized_sites)
+        return [site.name for site in sites if site.parameter not in own and not site.is_fixed]
+
+    def _start(self, folder: Path) -> list[fx.Node]:
+        """Load the batches, and list the nodes at which something is fitted."""
+        names = {node.name for node in self._layers}
+        traces = [model.quantization.eval_graph.trace for model in (self.model, self.reference)]
+        orders = [
+            shortcuts_first(trace, {n for n in trace.module.graph.nodes if n.name in names})
+            for trace in traces
+        ]
+        self._student = Replay(self.model, orders[0], folder)
+        self._teacher = Replay(self.reference, orders[1], folder)
+        self._rows: list[int] = []
+        self._masks: list[Tensor | None] = []
+        self._distinct: set[int] = set()
+        for batch in first_rows(self.batches(), math.inf, self._time_at(0.1)):
+            self._count_distinct(batch)
+            self._student.add(batch.feed)
+            self._teacher.add(batch.feed)
+            self._rows.append(len(batch))
+            self._masks.append(batch.feed.get(PADDING_MASK))
+        self._count = len(self._rows)
+        corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
+        norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
+        stops = self._layers.keys() | (set(norms.values()) - corrected)
+        return [node for node in orders[0] if node in stops or node.target is quantize_input]
+
+    def _count_distinct(self, batch: FeedBatch) -> None:
+        axes = self.model.quantization.capture.batch_axes
+        if len(self._distinct) < _ENOUGH_ROWS:
+            # Adding zero makes the two zeros one.
+            parts = (
+                (batch.feed[name].cpu().double() + 0.0).unbind(axis) for name, axis in axes.items()
+            )
+            rows = zip(*parts, strict=False)
+            self._distinct |= {hash(tuple(x.numpy().tobytes() for x in row)) for row in rows}
+
+    def _time_at(self, share: float) -> float:
+        return self._started + share * (self.deadline - self._started)
+
+    def _keep_pace(self, done: float) -> None:
+        if time.monotonic() > self._time_at(done + 0.15):
+            self.thorough, self._count = False, max(1, self._count * 2 // 3)
+
+    def _report(self, given: int) -> None:
+        if time.monotonic() > self.deadline or self._count < given:
+            self.listener.note(
+                f"The time limit cut calibration short: the last layers were fitted on "
+                f"{sum(self._rows[: self._count])} of {sum(self._rows)} rows, or plainly rounded."
+            )
+        if 0 < len(self._distinct) < _ENOUGH_ROWS:
+            self.listener.note(
+                "The rows are too few or too alike for a good fit. Give a few hundred varied ones."
+            )
+        elif self._starved:
+            self.listener.note(
+                "The rows are too few or too alike to fit "
+                f"{len(self._starved)} layer(s) well, such as {self._starved[0]}. Those stay close "
+                "to plain rounding; more varied rows would help."
+            )
+
+    def _stop_at(self, node: fx.Node) -> None:
         if node.target is quantize_input:
-            call = str(node.args[1])
-            quantizer = quantization.input_quantizer(call)
-            rows = torch.cat([quantizer.layout.sample(x) for x in student.values(node.args[2])])
-            quantizer.fit(rows, call in quantization.eval_graph.rectifying)
-        elif node in layers and uses[layers[node].site] == 1:
-            listener.progress("Calibrating", numbers[node] / len(layers))
-            twin = teacher.advance_to(node.name)
-            hurried = hurried or time.monotonic() > deadline
-            if not hurried:
-                _round_layer(model, layers[node], student, teacher, twin)
-            _correct_bias(layers[node], student, teacher, twin)
-        elif node in norms and arguments(node)["running_mean"] not in seen_statistics:
-            seen_statistics.add(arguments(node)["running_mean"])
-            _correct_norm(node, student, teacher, teacher.advance_to(node.name))
-    if hurried:
-        listener.note("The time limit cut calibration short; the last layers are plainly rounded.")
-    listener.progress("Calibrating", 1)
+            self._fit_input(node)
+        elif node in self._layers:
+            self._fit_layer(self._layers[node])
+        else:
+            self._correct_norm(node)
 
-
-def _own_bias(call: Call) -> fx.Node | None:
-    named = arguments(call.node)
-    bias = named.get("self" if op_name(call.node) == "addmm" else "bias")
-    if not isinstance(bias, fx.Node) or bias.op != "placeholder":
-        return None
-    return bias if len(bias.users) == len(example_shape(bias)) == 1 else None
-
-
-def _feeds_norm(call: Call) -> bool:
-    return all(op_name(user) == "batch_norm" for user in call.node.users)
-
-
-def _round_layer(
-    model: QuantizedModel, call: Call, student: _Lockstep, teacher: _Lockstep, twin: fx.Node
-) -> None:
-    quantization, site = model.quantization, model.quantization.capture.sites[call.site]
-    if site.name not in quantization.quantized_sites or call.name not in site.input_layouts:
-        return
-    quantizer, shape = quantization.weight_quantizer(site.name), example_shape(call.operand)
-    is_whole = shape in (site.shape, site.shape[::-1]) and site.channel_axis is not None
-    is_trained = site.parameter in quantization.capture.own_quantizers
-    if quantizer.tracking or site.computed or is_trained or not is_whole:
-        return
-    if site.size // site.channels > _LONGEST_ROW:
-        return
-    named, most = arguments(call.node), _PATCHES // len(student.walks)
-    quantized, exact = (
-        torch.cat(
-            [
-                patches(x, shape, named, most)
-                for x in side.values(arguments(n)[call.role.input or ""])
-            ],
-            1,
+    def _in_step(self, node: fx.Node) -> Iterator[tuple[Walk, Walk]]:
+        twin = self._teacher.nodes[node.name]
+        return itertools.zip_longest(
+            self._student.paused_before(node, self._count),
+            self._teacher.paused_before(twin, self._count),
         )
-        for side, n in ((student, call.node), (teacher, twin))
-    )
-    if _feeds_norm(call) or _own_bias(call):
-        # The mean error is corrected for free afterwards, so spend no codes on it.
-        quantized, exact = (x - x.mean(1, keepdim=True) for x in (quantized, exact))
-    rows = quantized.shape[1]
-    gram, cross = (x.transpose(1, 2) @ quantized / rows for x in (quantized, exact))
-    weight = state_of(model)[site.parameter]
-    weight.copy_(
-        site.from_rows(fit_layer(quantizer, site.as_rows(weight).contiguous(), gram, cross, rows))
-    )
 
+    def _fit_input(self, node: fx.Node) -> None:
+        quantization, call = self.model.quantization, str(node.args[1])
+        quantizer = quantization.input_quantizer(call)
+        walks = self._student.paused_before(node, min(self._count, _RANGE_BATCHES))
+        rows = torch.cat([quantizer.layout.sample(walk.value(node.args[2])) for walk in walks])
+        if len(rows):
+            quantizer.fit(rows, call in quantization.eval_graph.rectifying)
 
-def _correct_bias(call: Call, student: _Lockstep, teacher: _Lockstep, twin: fx.Node) -> None:
-    bias = _own_bias(call)
-    if bias is None or _feeds_norm(call):
-        return
-    axis = -len(example_shape(call.operand)) + 1
-    found = Moments.of(student.values(call.node), axis)
-    expected = Moments.of([walk.result(twin) for walk in teacher.walks], axis)
-    student.values(bias)[0] += expected.mean - found.mean
+    def _fit_others(self) -> None:
+        """Tables, and shared and recurrent weights, on what the float model multiplies them by."""
+        in_step = {call.site for call in self._layers.values()}
+        others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
+        others = [site for site in others if not site.computed]
+        quotas = {site.name: patches_wanted(site) / sum(self._rows) for site in others}
+        batches = first_rows(self.batches(), math.inf, self._time_at(0.2))
+        used = {
+            c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
+        }
+        found = float_statistics(
+            self.reference, used & quotas.keys(), batches, quotas, self.positions
+        )
+        for site in others:
+            self._fit_codes(site, found.pop(site.name, None))
 
+    def _fit_codes(self, site: Site, statistics: LayerStatistics | None) -> Tensor:
+        """Returns the rows that the layer now multiplies by."""
+        weight = state_of(self.model)[site.parameter]
+        rows = site.as_rows(weight).float().contiguous()
+        if site.name not in self.model.quantization.quantized_sites:
+            return rows
+        quantizer = self.model.quantization.weight_quantizer(site.name)
+        if site.name in self._fitted_sites():
+            if statistics is None or time.monotonic() > self.deadline:
+                rows = fit_alone(quantizer, rows)
+            else:
+                problem = statistics.target_and_gram(site.kind == "embedding")
+                whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs
+                aims = Aims(self.thorough, not site.is_last, whole_ratio)
+                rows = fit_weights(quantizer, rows, *problem, aims)
+                if statistics.is_underdetermined and not quantizer.tracking:
+                    self._starved.append(site.name)
+            weight.copy_(site.from_rows(rows))
+        quantized: Tensor = quantizer(rows)
+        return quantized
 
-def _correct_norm(node: fx.Node, student: _Lockstep, teacher: _Lockstep, twin: fx.Node) -> None:
-    """Make the layer's output match the float one in mean and spread.
+    def _fit_layer(self, call: Call) -> None:
+        site, node = self._sites[call.site], call.node
+        twin = self._teacher.nodes[node.name]
+        sampler = sampler_for(call, site, self.positions.get(node.name))
+        assert sampler is not None
+        shift = bias_of(call)
+        rows = site.as_rows(state_of(self.model)[site.parameter])
+        statistics = LayerStatistics(rows, sampler.named.get("groups", 1), shift is not None)
+        generator = torch.Generator().manual_seed(0)
+        per_row = patches_wanted(site) / sum(self._rows[: self._count])
+        residuals = [
+            find_residual(layer, model.quantization.eval_graph.trace)
+            for layer, model in ((node, self.model), (twin, self.reference))
+        ]
+        own, exact = residuals
+        if own and not self._student.precedes(own.shortcut, node):
+            own = None
+        bias = arguments(node).get("self" if op_name(node) == "addmm" else "bias")
+        for number, (student, teacher) in enumerate(self._in_step(node)):
+            x = student.value(arguments(node)[call.role.input or ""])
+            wanted = teacher.value(twin)
+            if wanted.numel() <= 2 * x.numel():
+                teacher.values[twin] = wanted  # Worth its room, as it need not be computed again.
+            if own and exact and self._teacher.precedes(exact.shortcut, twin):
+                gap = teacher.value(exact.shortcut) - student.value(own.shortcut)
+                wanted = wanted + exact.pull_back(teacher, wanted, gap)
+            if bias is not None:
+                value = student.value(bias)
+                wanted = wanted - (
+                    value.view(-1, *[1] * len(sampler.kernel)) if sampler.kernel else value
+                )
+            most = max(self._rows[number], round(per_row * self._rows[number]))
+            statistics.add(sampler(x, most, generator, wanted, self._masks[number]))
+        fitted = self._fit_codes(site, statistics)
+        if shift is not None:
+            self._student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
 
-    Unlike a fresh estimate, this holds even if the batches are few or unlike the training data.
-    """
+    def _correct_norm(self, node: fx.Node) -> None:
+        """Make a BatchNorm's output match the float one in mean and spread.
 
-    def look(side: _Lockstep, norm: fx.Node) -> tuple[Moments, Tensor, Tensor]:
-        named = arguments(norm)
-        mean, variance = side.values((named["running_mean"], named["running_var"]))[0]
-        return Moments.of(side.values(named["input"]), 1), mean, variance
-
-    found, mean, variance = look(student, node)
-    expected, float_mean, float_variance = look(teacher, twin)
-    eps = arguments(node)["eps"]
-    ratio = ((found.variance + eps) / (expected.variance + eps)).sqrt()
-    mean.copy_(found.mean - (expected.mean - float_mean) * ratio)
-    variance.copy_(((float_variance + eps) * ratio**2 - eps).clamp(min=0))
+        Unlike a fresh estimate, this holds even if the batches are few or unlike the training data.
+        """
+        named, twin = arguments(node), arguments(self._teacher.nodes[node.name])
+        found, expected = Moments(), Moments()
+        for student, teacher in self._in_step(node):
+            found.add(student.value(named["input"]), 1)
+            expected.add(teacher.value(twin["input"]), 1)
+        if not (found.count and expected.count):
+            return
+        mean, variance = (self._student.state(named[k]) for k in ("running_mean", "running_var"))
+        float_mean, float_variance = (
+            self._teacher.state(twin[key]) for key in ("running_mean", "running_var")
+        )
+        eps = named["eps"]
+        ratio = ((found.variance + eps) / (expected.variance + eps)).sqrt()
+        mean.copy_(found.mean - (expected.mean - float_mean) * ratio)
+        variance.copy_(((float_variance + eps) * ratio**2 - eps).clamp(min=0))

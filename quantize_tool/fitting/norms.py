@@ -17,22 +17,17 @@ class Moments:
     """The mean and variance of each channel over several batches."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.count = 0
         self.mean = self.variance = torch.zeros(())
 
-    @classmethod
-    def of(cls, batches: Iterable[Tensor], axis: int) -> "Moments":
-        moments = cls()
-        for batch in batches:
-            moments.add(batch, axis)
-        return moments
-
     def add(self, batch: Tensor, axis: int) -> None:
+        if not batch.numel():
+            return
         rows = batch.movedim(axis, -1).reshape(-1, batch.shape[axis]).float()
         mean = rows.mean(0)
         variance = (rows - mean).square_().mean(0)
-        self._count += len(rows)
-        share, shift = len(rows) / self._count, mean - self.mean
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, mean - self.mean
         self.mean = self.mean + share * shift
         self.variance = (1 - share) * (self.variance + share * shift**2) + share * variance
 

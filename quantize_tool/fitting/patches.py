@@ -1,42 +1,126 @@
-"""The input vectors that a layer multiplies by its weight rows."""
+"""The input vectors that a layer multiplies by its weight rows, sampled from one batch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-
-def patches(
-    x: Tensor, weight_shape: tuple[int, ...], named: Mapping[str, Any], most: int
-) -> Tensor:
-    """`[groups, rows, length]`: at most `most` rows, the same ones for tensors of one shape.
-
-    `named` holds the operator's arguments.
-    """
-    kernel = weight_shape[2:]
-    windows = _windows(x, kernel, named) if kernel else x.reshape(-1, x.shape[-1])
-    positions = windows.shape[: 1 + len(kernel)]
-    chosen = torch.randperm(positions.numel(), generator=torch.Generator().manual_seed(0))[:most]
-    rows = windows[torch.unravel_index(chosen.to(x.device), positions)]
-    return rows.reshape(len(rows), named.get("groups", 1), -1).transpose(0, 1).float()
+from quantize_tool.fitting.positions import PositionWeights
+from quantize_tool.fitting.statistics import Patches
 
 
-def _windows(x: Tensor, kernel: tuple[int, ...], named: Mapping[str, Any]) -> Tensor:
-    """A view `[batch, *positions, channels, *kernel]`."""
+@dataclass(frozen=True)
+class _Pick:
+    """Some positions along one axis. With `mixing`, weighted sums of all of them instead."""
 
-    def along(name: str, axis: int) -> int:
-        return int(named[name][axis % len(named[name])])
+    chosen: Tensor
+    mixing: Tensor | None
 
-    spans = [along("dilation", axis) * (size - 1) + 1 for axis, size in enumerate(kernel)]
-    pads: list[int] = []
-    for axis, span in reversed(list(enumerate(spans))):
-        if isinstance(named["padding"], str):
-            pads += [(span - 1) // 2, span // 2] if named["padding"] == "same" else [0, 0]
-        else:
-            pads += [along("padding", axis)] * 2
-    x = F.pad(x, pads)
-    for axis, span in enumerate(spans):
-        x = x.unfold(2 + axis, span, along("stride", axis))[..., :: along("dilation", axis)]
-    return x.movedim(1, 1 + len(kernel))
+    def __call__(self, x: Tensor, axis: int) -> Tensor:
+        if self.mixing is not None:
+            return torch.movedim(torch.tensordot(self.mixing.to(x), x, ([1], [axis])), 0, axis)
+        is_all = len(self.chosen) == x.shape[axis]
+        return x if is_all else x.index_select(axis, self.chosen.to(x.device))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """For a layer whose weight has the shape `kernel` after its two channel axes."""
+
+    kernel: tuple[int, ...]
+    #: The operator's arguments.
+    named: Mapping[str, Any]
+    transposed: bool = False
+    positions: PositionWeights | None = None
+
+    def __call__(
+        self,
+        x: Tensor,
+        most: int,
+        generator: torch.Generator,
+        wanted: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Patches:
+        """About `most` patches, spread over all of the batch. `mask` is 0 for padding tokens."""
+        x, wanted = self._channels_last(x), None if wanted is None else self._channels_last(wanted)
+        axes = range(1, x.ndim - 1)
+        x = self._padded(x) if self.kernel else x
+        sizes = [self._windows(x, axis).shape[axis] for axis in axes]
+        ones = x.new_ones(len(x), *sizes, 1)
+        if mask is not None and not self.kernel and _is_mask_of(mask, ones):
+            ones = (mask != 0).to(x).view_as(ones)
+            x, wanted = x * ones, None if wanted is None else wanted * ones
+        worth = float(ones.sum())
+        share = min(1.0, most / max(worth, 1))
+        for axis, size in zip(axes, sizes, strict=True):
+            pick = self._pick(axis, size, math.ceil(size * share ** (1 / len(axes))), generator)
+            x, ones = pick(self._windows(x, axis), axis), pick(ones, axis)
+            wanted = None if wanted is None else pick(wanted, axis)
+            independent = self.positions.independent(axis, size) if self.positions else size
+            worth *= min(independent, len(pick.chosen)) / size
+        kept = ones.flatten().nonzero()[:, 0]
+        if not axes and len(kept) > most:
+            kept = kept[torch.randperm(len(kept), generator=generator)[:most].to(kept.device)]
+            worth = most
+
+        def by_group(values: Tensor) -> Tensor:
+            rows = values.reshape(ones.numel(), self.named.get("groups", 1), -1)
+            return (rows if len(kept) == len(rows) else rows[kept]).transpose(0, 1)
+
+        wanted = None if wanted is None else by_group(wanted)
+        return Patches(by_group(x), ones.flatten()[kept], worth, wanted)
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        return (x.movedim(1, -1) if self.kernel else x if x.ndim > 1 else x[None]).float()
+
+    def _pick(self, axis: int, size: int, count: int, generator: torch.Generator) -> _Pick:
+        root = self.positions.root(axis, size) if self.positions else None
+        if root is None:
+            return _Pick(torch.randperm(size, generator=generator)[:count].sort().values, None)
+        # Positions that matter more are likelier to be drawn, and then count for less.
+        importance = root.square().sum(1)
+        chance = (count * importance / importance.sum()).clamp(max=1)
+        chance = torch.ones(size) if count == size else chance
+        marks = (chance.cumsum(0) + torch.rand((), generator=generator)).floor()
+        chosen = marks.diff(prepend=torch.zeros(1)).nonzero()[:, 0]
+        chosen = chosen if len(chosen) else chance.argmax()[None]
+        return _Pick(chosen, root[chosen] / chance[chosen, None].sqrt())
+
+    def _along(self, name: str, axis: int) -> int:
+        values: Sequence[int] = self.named[name]
+        return int(values[(axis - 1) % len(values)])
+
+    def _span(self, axis: int) -> int:
+        return self._along("dilation", axis) * (self.kernel[axis - 1] - 1) + 1
+
+    def _padded(self, x: Tensor) -> Tensor:
+        pads = [0, 0]
+        for axis in reversed(range(1, x.ndim - 1)):
+            span, padding = self._span(axis), self.named["padding"]
+            if isinstance(padding, str):
+                pads += [(span - 1) // 2, span // 2] if padding == "same" else [0, 0]
+            elif self.transposed:
+                # It is a plain convolution, with the kernel reversed, of the input with gaps.
+                gaps, margin = self._along("stride", axis) - 1, span - 1
+                x = torch.stack([x, *[torch.zeros_like(x)] * gaps], axis + 1)
+                x, margin = x.flatten(axis, axis + 1), margin - self._along("padding", axis)
+                pads += [margin, margin + self._along("output_padding", axis) - gaps]
+            else:
+                pads += [self._along("padding", axis)] * 2
+        return F.pad(x, pads)
+
+    def _windows(self, x: Tensor, axis: int) -> Tensor:
+        """With each position's taps along this axis on a new last axis."""
+        if not self.kernel:
+            return x
+        stride = 1 if self.transposed else self._along("stride", axis)
+        taps = x.unfold(axis, self._span(axis), stride)[..., :: self._along("dilation", axis)]
+        return taps.flip(-1) if self.transposed else taps
+
+
+def _is_mask_of(mask: Tensor, ones: Tensor) -> bool:
+    return mask.shape == ones.shape[:-1] or (ones.ndim == 2 and mask.numel() == len(ones))

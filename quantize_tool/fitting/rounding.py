@@ -1,78 +1,224 @@
-"""Error-compensated rounding of one layer, after GPTQ (Frantar et al., 2022).
+"""Choose a layer's codes and steps for the least error in its outputs.
 
-Columns are rounded one at a time, and those still free absorb each rounding error as far as the
-inputs' correlations allow. Tensors have a leading axis for a convolution's groups.
+The error of a row q is (q - t) H (q - t)ᵀ, for its target t and the inputs' Gram matrix H.
+Tensors are `[groups, blocks, rows, length]`: a convolution's groups have rows of their own, and
+the blocks of a long row share its step. docs/training.md describes the stages.
 """
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.fitting.grid import Grid
+from quantize_tool.schemes.weights import SMALLEST_SCALE
 
-_BLOCK = 128
+#: Compensation pushes the weights outwards, so the best step is larger than the plain one.
+STEP_FACTORS = (0.9, 1.1, 1.3, 1.5)
+_SWEEPS = 2
+#: The pull towards the grid at each stage of annealing, relative to H's geometric mean.
+_PULLS = torch.logspace(-0.9, 0.5, 12).tolist()
+_STEPS_PER_PULL = 4
+_RATIO_ROUNDS = 6
+_WHOLE_RATIOS = [below / above for below in range(1, 8) for above in range(1, 8)]
+_BLOCK = 64
+#: Weights in each batch of step factors that is rounded at once.
+_MOST_STACKED = 1 << 24
 
 
-def fit_layer(
-    quantizer: WeightQuantizer, weight: Tensor, gram: Tensor, cross: Tensor, rows: int
+class Rounded(NamedTuple):
+    """The weights are `levels * step`. `error` has the step's shape."""
+
+    levels: Tensor
+    step: Tensor
+    error: Tensor
+
+    def or_better(self, other: "Rounded") -> "Rounded":
+        wins = other.error < self.error
+        return Rounded(*(torch.where(wins, new, old) for new, old in zip(other, self, strict=True)))
+
+
+@dataclass(frozen=True)
+class Problem:
+    target: Tensor
+    #: Positive definite, `[groups, blocks, length, length]`.
+    gram: Tensor
+    grid: Grid
+    #: 0 where a weight was pruned, else 1; None if none was.
+    free: Tensor | None = None
+
+    def by_step(self, values: Tensor) -> Tensor:
+        """Sums over the weights that share a step."""
+        return values.sum((1, 3) if self.grid.per_row else (0, 1, 2, 3), keepdim=True)
+
+    def plain_step(self) -> Tensor:
+        rows = self.target.transpose(1, 2).flatten(2).flatten(0, 1)
+        groups = len(self.target) if self.grid.per_row else 1
+        return self.grid.plain_step(rows).view(groups, 1, -1, 1)
+
+    def nearest(self, values: Tensor) -> Tensor:
+        levels = self.grid.nearest(values)
+        return levels if self.free is None else levels.mul_(self.free)
+
+    def with_best_step(self, levels: Tensor) -> Rounded:
+        """The error is that of the best step, less that of all-zero weights."""
+        projected = levels @ self.gram
+        overlap = self.by_step(projected * self.target).clamp(min=0)
+        power = self.by_step(projected.mul_(levels)).clamp(min=1e-30)
+        step = overlap / power
+        return Rounded(levels, step.clamp(min=SMALLEST_SCALE), -step * overlap)
+
+    def column_rounder(self, repeats: int = 1) -> Callable[[Tensor, int], Tensor]:
+        if self.free is None:
+            return lambda column, _: self.grid.nearest(column)
+        free = _columns(self.free.repeat(1, 1, repeats, 1))
+        return lambda column, index: self.grid.nearest(column).mul_(free[:, index : index + 1])
+
+
+def _columns(rows: Tensor) -> Tensor:
+    """A copy as `[groups * blocks, length, rows]`, in which a column is contiguous."""
+    return rows.flatten(0, 1).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+
+
+def spread_of(gram: Tensor) -> Tensor:
+    """How each column's error is best spread over the later ones: unit upper triangular."""
+    # Factoring in reverse order gives the inverse's Cholesky factor without forming the inverse.
+    upper = torch.linalg.cholesky(gram.flatten(0, 1).flip(1, 2)).flip(1, 2)
+    upper = upper / upper.diagonal(dim1=1, dim2=2)[:, None]
+    identity = torch.eye(gram.shape[-1], device=gram.device)
+    spread: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)
+    return spread
+
+
+def compensate(
+    rows: Tensor, spread: Tensor, round_column: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
-    """Fit the quantizer, and return latent weights whose codes best give the float outputs.
+    """Round column by column (GPTQ; Frantar et al., 2022), while later columns absorb the error.
 
-    `gram` is E[q qᵀ] and `cross` E[x qᵀ], for the float model's inputs x and this model's inputs q.
+    Returns the weights as they stood when they were rounded, so they round to the chosen codes.
     """
-    groups, length, _ = gram.shape
-    # With few rows for each column the correlations are mostly noise, so trust them less.
-    energy = gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-12)[:, None, None]
-    damped = gram + (0.01 + 0.2 * length / rows) * energy * torch.eye(length, device=gram.device)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(damped))
-    grouped = weight.view(groups, -1, length)
-    # Also undo what earlier layers got wrong, as far as a linear map can.
-    target = grouped + grouped @ (cross - gram) @ inverse
-    quantizer.fit(target.flatten(0, 1))
-    order = gram.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
-    compensated = torch.empty_like(target)
-    compensated[..., order] = _compensate(
-        quantizer, target[..., order], inverse[:, order][..., order]
-    )
+    columns = _columns(rows)
+    for start in range(0, columns.shape[1], _BLOCK):
+        end, errors = start + _BLOCK, []
+        block, shares = columns[:, start:end], spread[:, start:end, start:end].mT.contiguous()
+        for index in range(block.shape[1]):
+            column = block[:, index : index + 1]
+            errors.append(column - round_column(column, start + index))
+            later = shares[:, index + 1 :, index : index + 1]
+            block[:, index + 1 :].addcmul_(later, errors[-1], value=-1)
+        columns[:, end:].baddbmm_(spread[:, start:end, end:].mT, torch.cat(errors, 1), alpha=-1)
+    return columns.mT.reshape(rows.shape)
 
-    def refit(latent: Tensor) -> tuple[Tensor, Tensor]:
-        """The best factor on each row's scale, and the error that is left."""
-        rounded = quantizer(latent.flatten(0, 1)).view_as(target)
-        projected = rounded @ damped
-        shape = quantizer.log_scale.shape if quantizer.log_scale.requires_grad else (1, 1)
-        overlap, power = (
-            (x * projected).flatten(0, 1).sum_to_size(shape) for x in (target, rounded)
+
+def search_steps(problem: Problem, spread: Tensor, factors: tuple[float, ...]) -> Rounded:
+    """Compensated rounding at several multiples of the plain step; each row keeps its best."""
+    plain, best = problem.target / problem.plain_step(), None
+    at_once = max(1, _MOST_STACKED // plain.numel())
+    for start in range(0, len(factors), at_once):
+        chosen = factors[start : start + at_once]
+        stacked = torch.cat([plain / factor for factor in chosen], 2)
+        stacked = compensate(stacked, spread, problem.column_rounder(len(chosen)))
+        for values in stacked.chunk(len(chosen), 2):
+            found = problem.with_best_step(problem.nearest(values))
+            best = found if best is None else best.or_better(found)
+    assert best is not None
+    return best
+
+
+def anneal(problem: Problem, step: Tensor) -> Rounded:
+    """Let all weights settle on the grid together (ADMM), with a pull that starts weak.
+
+    Unlike compensation, it leaves no column to the end with nothing to absorb its error.
+    """
+    norms = problem.gram.diagonal(dim1=2, dim2=3).sqrt()[:, :, None]
+    correlation = problem.gram / norms / norms.mT
+    unit = torch.linalg.cholesky(correlation).diagonal(dim1=2, dim2=3).log().mean(2).mul(2).exp()
+    target = problem.target * norms
+    on_grid, dual, levels = target, torch.zeros_like(target), target
+    for pull in _PULLS:
+        correlation.diagonal(dim1=2, dim2=3).copy_((1 + pull * unit)[..., None])
+        factor = torch.linalg.cholesky(correlation)
+        for _ in range(_STEPS_PER_PULL):
+            gap = (on_grid - dual).sub_(target).mul_(pull * unit[..., None, None])
+            half = torch.linalg.solve_triangular(factor.mT, gap, upper=True, left=False)
+            moved = torch.linalg.solve_triangular(factor, half, upper=False, left=False)
+            dual += moved.add_(target)
+            levels = problem.nearest((dual / norms).div_(step))
+            on_grid = levels * norms
+            power = problem.by_step(on_grid.square())
+            fitted = problem.by_step(dual * on_grid) / power
+            step = torch.where(power > 0, fitted, step).clamp(min=SMALLEST_SCALE)
+            dual -= on_grid.mul_(step)
+        dual *= _PULLS[0] / _PULLS[1]
+    return problem.with_best_step(levels)
+
+
+def slack(problem: Problem, found: Rounded) -> Tensor:
+    """How far each level is from its best real value given all the others, in steps."""
+    diagonal = problem.gram.diagonal(dim1=2, dim2=3)[:, :, None]
+    return ((problem.target / found.step - found.levels) @ problem.gram).div_(diagonal)
+
+
+def sweep(problem: Problem, found: Rounded) -> Rounded:
+    """Set each code in turn to its best value given all the others."""
+    levels, wanted = _columns(found.levels), _columns(slack(problem, found).add_(found.levels))
+    gram, round_column = problem.gram.flatten(0, 1), problem.column_rounder()
+    diagonal = gram.diagonal(dim1=1, dim2=2)[..., None]
+    for start in range(0, levels.shape[1], _BLOCK):
+        end, moves = start + _BLOCK, []
+        block, coupling = wanted[:, start:end], gram[:, start:, start:end] / diagonal[:, start:]
+        for index in range(block.shape[1]):
+            level = round_column(block[:, index : index + 1], start + index)
+            moves.append(level - levels[:, start + index : start + index + 1])
+            later = coupling[:, index + 1 : _BLOCK, index : index + 1]
+            block[:, index + 1 :].addcmul_(later, moves[-1], value=-1)
+        moved = torch.cat(moves, 1)
+        levels[:, start:end] += moved
+        wanted[:, end:].baddbmm_(coupling[:, _BLOCK:], moved, alpha=-1)
+    return problem.with_best_step(levels.mT.reshape(found.levels.shape))
+
+
+def with_two_scales(problem: Problem, found: Rounded, whole: bool) -> tuple[Problem, Rounded]:
+    """Give the layer's negative level the magnitude with the least error, and sweep again.
+
+    With `whole`, the two levels are small whole numbers of one unit, as integer kernels need.
+    """
+    for _ in range(_RATIO_ROUNDS):
+        parts = torch.stack([found.levels > 0, found.levels < 0]) * found.levels.sign() * found.step
+        projected = (parts @ problem.gram).flatten(1)
+        scales, failed = torch.linalg.solve_ex(
+            projected @ parts.flatten(1).T, projected @ problem.target.flatten()
         )
-        factor = torch.where(power > 0, overlap / power, 1).clamp(0.25, 4)
-        return factor, (factor**2 * power - 2 * factor * overlap).sum()
+        ratio = 1.0 if failed or not scales.min() > 0 else float(scales[1] / scales[0])
+        ratio = min(max(ratio, 0.25), 4)
+        if whole:
+            ratio = min(_WHOLE_RATIOS, key=lambda near: abs(math.log(near / ratio)))
+        change = abs(math.log(ratio / problem.grid.below))
+        problem = replace(problem, grid=replace(problem.grid, below=ratio))
+        found = problem.with_best_step(torch.where(found.levels < 0, -ratio, found.levels))
+        if change < 0.03:
+            break
+        found = sweep(problem, found)
+    return problem, found
 
-    # A scheme whose codes depend on whole rows cannot be steered column by column.
-    latent, factor, _ = min(
-        ((x, *refit(x)) for x in (compensated, target)), key=lambda c: float(c[2])
-    )
-    quantizer.log_scale.add_(factor.log())
-    return latent.flatten(0, 1)
+
+def with_full_spread(problem: Problem, found: Rounded) -> Rounded:
+    """Widen each step until the outputs vary as much as the target's.
+
+    Least squares shrinks them, and an activation after the layer would then fire too seldom.
+    """
+    energy = problem.by_step((problem.target @ problem.gram).mul_(problem.target))
+    return found._replace(step=found.step * (energy / (1e-30 - found.error)).clamp(1, 2).sqrt())
 
 
-def _compensate(quantizer: WeightQuantizer, weight: Tensor, inverse: Tensor) -> Tensor:
-    """Each column as it stood when its turn came."""
-    spread = torch.linalg.cholesky(inverse, upper=True)
-    spread = spread / spread.diagonal(dim1=1, dim2=2)[..., None]
-    groups, outputs, length = weight.shape
-    columns = weight.transpose(1, 2).contiguous()
-    positive, negative = quantizer.scales()
-    for start in range(0, length, _BLOCK):
-        end = min(start + _BLOCK, length)
-        errors = columns.new_empty(groups, end - start, outputs)
-        for index in range(start, end):
-            column = columns[:, index].reshape(-1, 1)
-            try:
-                codes = quantizer.encode(column, quantizer.threshold)
-            except (RuntimeError, IndexError):
-                return weight
-            error = (column - codes * torch.where(codes > 0, positive, negative)).view(
-                groups, 1, -1
-            )
-            errors[:, index - start] = error[:, 0]
-            columns[:, index + 1 : end] -= spread[:, index, index + 1 : end, None] * error
-        columns[:, end:] -= spread[:, start:end, end:].transpose(1, 2) @ errors
-    return columns.transpose(1, 2)
+def solve(problem: Problem, *, thorough: bool) -> Rounded:
+    """Annealing, which `thorough` adds, takes several times as long as all the rest."""
+    found = search_steps(problem, spread_of(problem.gram), STEP_FACTORS)
+    if thorough:
+        found = sweep(problem, found).or_better(anneal(problem, found.step))
+    for _ in range(_SWEEPS - thorough):
+        found = sweep(problem, found)
+    return found

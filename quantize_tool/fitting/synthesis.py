@@ -1,5 +1,6 @@
 """Make inputs from the float model alone."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.nodes import arguments, reachable
-from quantize_tool.capture.signature import Feed
-from quantize_tool.fitting.augmenting import shifted
+from quantize_tool.capture.signature import Feed, InputSpec
+from quantize_tool.fitting.augmenting import is_image, shifted
+from quantize_tool.fitting.drawing import drawn_images, mosaics
 from quantize_tool.graph.architecture import default_batch_size, tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
@@ -21,7 +23,14 @@ from quantize_tool.tasks.task import Task
 
 #: Multiply-adds of forward passes to spend: a count, not a time, so that runs are repeatable.
 _BUDGET = 1e12
-_STEPS = 100
+_FEWEST_STEPS, _STEPS = 25, 100
+_FEWEST_IMAGES, _MOST_ROWS = 128, 1024
+#: Larger images are optimised at this size, and then laid side by side.
+_TILE = 160
+#: Changes to an image are added at these coarsenesses, as photographs are mostly smooth.
+_COARSENESS = (1, 3, 9)
+#: Multiply-adds of a forward pass over all the rows, where more rows cost nothing to make.
+_FITTING_BUDGET = 1.5e12
 #: In deviations of the input.
 _RATE = 0.25
 _CLASS_WEIGHT = 0.1
@@ -48,31 +57,71 @@ class SyntheticRows(Rows):
 def synthesise(reference: QuantizedModel, task: Task, listener: Listener, deadline: float) -> Feed:
     """Rows for each batched input, on the CPU. Draws from torch's global generator."""
     runner, size = Runner(reference), default_batch_size(reference)
-    captured = reference.quantization.capture
-    specs = captured.inputs
-    tables = _vocabularies(reference)
-    work = work_per_row(reference) * (_RESAMPLINGS if tables else _STEPS)
-    batches = int(min(max(_BUDGET / (work * size), 2), 1024 / size))
+    captured, tables = reference.quantization.capture, _vocabularies(reference)
+    example = captured.random_feed(1)
+    free = [s for s in captured.inputs if example[s.name].is_floating_point() and s.statistics[1]]
+    images = [s for s in free if is_image(example[s.name]) and captured.batch_axes.get(s.name) == 0]
+    work = work_per_row(reference)
+    plenty = int(min(max(_FITTING_BUDGET / work, _FEWEST_IMAGES), _MOST_ROWS))
+    tile = _tile(reference, images[0]) if len(captured.inputs) == len(images) == 1 else None
+    steps = _RESAMPLINGS if tables else _STEPS
+    if images:
+        work *= math.prod(tile) / math.prod(images[0].shape[2:]) if tile else 1
+        steps = int(min(max(4 * _BUDGET / (work * _MOST_ROWS), _FEWEST_STEPS), _STEPS))
+    rows = min(max(_BUDGET / (work * steps), _FEWEST_IMAGES if images else 2 * size), _MOST_ROWS)
+    if images and not tracked_norms(reference) and (rows < plenty or not task.has_class_logits):
+        # Without stored statistics, steps add less to drawn images than more images do.
+        steps, rows = 0, plenty
+    batches = int(rows // size)
     made: list[Feed] = []
     for number in range(batches):
+        listener.progress("Synthesising inputs", number / batches, rows=size * bool(number))
         feed = captured.random_feed(size)
-        feed |= {name: torch.randint_like(feed[name], rows) for name, rows in tables.items()}
+        feed |= {name: torch.randint_like(feed[name], count) for name, count in tables.items()}
+        feed |= {spec.name: _drawn(reference, spec, size, tile) for spec in images}
         feed = {name: x.to(device_of(reference)) for name, x in feed.items()}
-        free = [s.name for s in specs if feed[s.name].is_floating_point() and s.statistics[1] > 0]
-        if free:
-            feed = _optimise(runner, task, feed, free, deadline)
+        if free and steps:
+            feed = _optimise(runner, task, feed, [spec.name for spec in free], steps, deadline)
         elif tables and captured.is_batch_first:
             feed = _resample_tokens(runner, task, feed, tables)
-        made.append(feed)
-        listener.progress("Synthesising inputs", (number + 1) / batches, rows=size)
+        made.append({name: x.cpu() for name, x in feed.items()})
         if time.monotonic() > deadline:
             break
-    listener.progress("Synthesising inputs", 1)
     joined = {
         name: torch.cat([feed[name] for feed in made], axis)
         for name, axis in captured.batch_axes.items()
     }
-    return {name: x.cpu() for name, x in (made[0] | joined).items()}
+    if tile:
+        joined = {name: mosaics(x, plenty, *images[0].shape[2:]) for name, x in joined.items()}
+    listener.progress("Synthesising inputs", 1)
+    return made[0] | joined
+
+
+def _tile(reference: QuantizedModel, spec: InputSpec) -> tuple[int, int] | None:
+    """A smaller size at which to match the model's BatchNorm, if it takes one."""
+    tile = min(spec.shape[2], _TILE), min(spec.shape[3], _TILE)
+    if tile == spec.shape[2:] or not {2, 3} <= set(spec.dynamic) or not tracked_norms(reference):
+        return None
+    x = torch.zeros(2, spec.shape[1], *tile, dtype=getattr(torch, spec.dtype))
+    try:
+        Runner(reference)({spec.name: x.to(device_of(reference))})
+    except RuntimeError:
+        return None
+    return tile
+
+
+def _drawn(
+    model: QuantizedModel, spec: InputSpec, count: int, tile: tuple[int, int] | None
+) -> Tensor:
+    """Drawn images, normalised as the model's own are, or else as the example was."""
+    images = drawn_images(count, spec.shape[1], *(tile or spec.shape[2:]))
+    stated = model.quantization.metadata.get("preprocessing") or {}
+    if stated.get("std") and len(stated["std"]) in (1, spec.shape[1]) and stated.get("mean"):
+        mean, deviation = (torch.tensor(stated[key]).view(-1, 1, 1) for key in ("mean", "std"))
+        images = (images - mean) / deviation
+    else:
+        images = (images - images.mean()) / images.std() * spec.statistics[1] + spec.statistics[0]
+    return images.to(getattr(torch, spec.dtype))
 
 
 def _vocabularies(model: QuantizedModel) -> dict[str, int]:
@@ -110,22 +159,34 @@ def _resample_tokens(runner: Runner, task: Task, feed: Feed, tables: Mapping[str
     return feed
 
 
-def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline: float) -> Feed:
+def _optimise(
+    runner: Runner, task: Task, feed: Feed, free: list[str], steps: int, deadline: float
+) -> Feed:
     """Move the inputs until each BatchNorm sees its stored statistics and each row has a class.
 
-    Without BatchNorm only the classes guide them, so they are held near smooth noise.
+    Without BatchNorm only the classes guide them, so they are held near where they start.
     """
     model = runner.model
     norms = set(tracked_norms(model))
     if not norms and not task.has_class_logits:
         return feed
-    starts = {name: feed[name] if norms else _smoothed(feed[name]) for name in free}
-    moving = {name: start.clone().requires_grad_() for name, start in starts.items()}
-    groups = [{"params": [x], "lr": _RATE * float(starts[n].std())} for n, x in moving.items()]
+    changes = {name: _zero_changes(feed[name]) for name in free}
+    leaves = [part for parts in changes.values() for part in parts]
+    groups = [
+        {"params": parts, "lr": _RATE * float(feed[name].std()) / len(parts)}
+        for name, parts in changes.items()
+    ]
+
+    def moved() -> Feed:
+        return {
+            n: sum((_enlarged(p, feed[n]) for p in parts), feed[n]) for n, parts in changes.items()
+        }
+
     optimizer = torch.optim.Adam(groups, betas=(0.5, 0.9))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     names, targets = model.quantization.capture.evaluation.output_names, None
-    for _ in range(_STEPS):
+    for _ in range(steps):
+        moving = moved()
         varied = {name: shifted(x) if x.ndim >= 4 else x for name, x in moving.items()}
         walk = Walk(model, runner.prepare(feed | varied))
         terms = [_statistics_gap(walk.value(arguments(node))) for node in walk if node in norms]
@@ -135,21 +196,28 @@ def _optimise(runner: Runner, task: Task, feed: Feed, free: list[str], deadline:
                 targets = torch.randint(logits.shape[1], (len(logits),)).to(logits.device)
             terms.append(_CLASS_WEIGHT * F.cross_entropy(logits, targets))
         if not norms:
-            terms += [(x - starts[n]).square().mean() / starts[n].var() for n, x in moving.items()]
+            terms += [(x - feed[n]).square().mean() / feed[n].var() for n, x in moving.items()]
         optimizer.zero_grad()
-        torch.autograd.backward(torch.stack(terms).sum(), inputs=list(moving.values()))
+        torch.autograd.backward(torch.stack(terms).sum(), inputs=leaves)
         optimizer.step()
         schedule.step()
         if time.monotonic() > deadline:
             break
-    return feed | {name: x.detach() for name, x in moving.items()}
+    return feed | {name: x.detach() for name, x in moved().items()}
 
 
-def _smoothed(noise: Tensor) -> Tensor:
-    if noise.ndim != 4:
-        return noise
-    blurred = F.avg_pool2d(noise, 5, 1, 2, count_include_pad=False)
-    return (blurred - blurred.mean()) * (noise.std() / blurred.std()) + noise.mean()
+def _zero_changes(x: Tensor) -> list[Tensor]:
+    shapes = [tuple(x.shape)]
+    if is_image(x):
+        shapes = [(*x.shape[:2], *(-(-size // k) for size in x.shape[2:])) for k in _COARSENESS]
+    return [x.new_zeros(shape, requires_grad=True) for shape in shapes]
+
+
+def _enlarged(change: Tensor, x: Tensor) -> Tensor:
+    if change.shape == x.shape:
+        return change
+    enlarged: Tensor = F.interpolate(change, x.shape[2:], mode="bilinear")
+    return enlarged
 
 
 def _statistics_gap(norm: Mapping[str, Tensor]) -> Tensor:

@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.sites import Site
+from quantize_tool.graph.integer_inputs import eight_bit_input, six_bits_where_faster
 from quantize_tool.schemes.layer_config import LayerConfig
-from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme
+from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme, is_coarse
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
 
 _SHORTCUT = "8-bit input on a shortcut"
-_FEW_LEVELS = ("ternary", "binary", "step")
 
 
 #: By site name. A site that is absent is in float and is no layer, like a layer scale.
@@ -42,7 +42,9 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, LayerConfig]:
                 kept = weights in (FLOAT, INT8) and weights != recipe.scheme
                 if weights != choice.scheme:
                     reason = f"kept by '{pattern}'" if kept else f"chosen by '{pattern}'"
-                    choice = LayerConfig(weights, _activations(site, recipe, weights), reason)
+                    choice = LayerConfig(
+                        weights, _activations(site, recipe, weights, captured), reason
+                    )
                 choice = replace(choice, pinned=True)
             if "activations" in table and site.input_layouts:
                 choice = replace(choice, activations=table["activations"])
@@ -80,24 +82,30 @@ def _matches(site: Site, pattern: str, table: Mapping[str, str], sites: Mapping[
     return any(_names(alias, pattern) for alias in site.aliases)
 
 
-def _activations(site: Site, recipe: Recipe, weights: str) -> str:
-    """Kept layers have float inputs, and the model's own input is never quantized by default."""
-    is_kept = weights == FLOAT or (weights == INT8 and recipe.scheme != INT8)
-    if is_kept or not site.input_layouts or (site.is_first and site.kind != "embedding"):
+def _activations(site: Site, recipe: Recipe, weights: str, captured: Capture) -> str:
+    """The first layer and kept layers have 8-bit inputs at most."""
+    if weights == FLOAT or not site.input_layouts:
         return FLOAT
-    return recipe.activations or find_scheme(weights).activations
+    is_kept = weights == INT8 and recipe.scheme != INT8
+    wanted = recipe.activations or find_scheme(recipe.scheme if is_kept else weights).activations
+    if is_kept or site.is_first:
+        return eight_bit_input(site, wanted)
+    return six_bits_where_faster(site, captured, weights, wanted)
 
 
 def _default_choice(site: Site, recipe: Recipe, captured: Capture) -> LayerConfig:
+    if site.is_fixed:
+        return LayerConfig(INT8 if site.fits_int8 else FLOAT, reason="fixed table", pinned=True)
     if own := captured.own_quantizers.get(site.parameter):
         return LayerConfig(own.scheme, reason="a quantize_tool.nn layer", pinned=True)
     if not recipe.quantize_all and recipe.scheme != INT8:
         if site.is_positional:
             return LayerConfig(INT8, reason="position table")
         if site.kind != "embedding" and (site.is_first or site.is_last):
-            return LayerConfig(INT8, reason="first layer" if site.is_first else "last layer")
-    activations = _activations(site, recipe, recipe.scheme)
-    if site.is_shortcut and activations.startswith(_FEW_LEVELS) and not recipe.quantize_all:
+            reason = "first layer" if site.is_first else "last layer"
+            return LayerConfig(INT8, _activations(site, recipe, INT8, captured), reason)
+    activations = _activations(site, recipe, recipe.scheme, captured)
+    if site.is_shortcut and is_coarse(activations) and not recipe.quantize_all:
         # Coarse levels here would cut the only path that carries precise values past the block.
         return LayerConfig(recipe.scheme, INT8, _SHORTCUT)
     return LayerConfig(recipe.scheme, activations)

@@ -17,6 +17,10 @@ class LayerConfig:
     pinned: bool = False
 
     @property
+    def has_integer_inputs(self) -> bool:
+        return self.activations in ("int8", "int6")
+
+    @property
     def format(self) -> WeightFormat | None:
         """None for float weights."""
         return None if self.scheme == FLOAT else weight_quantizer(self.scheme, 1).format

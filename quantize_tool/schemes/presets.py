@@ -54,9 +54,10 @@ _SCHEMES = dict(_PRESETS)
 #: Programs may have registered the other two names before they were built in; theirs then win.
 _RESERVED = _PRESETS.keys() - {"ternary2", "int4"}
 #: The scheme that `--keep GLOB=WIDTH` and the choice of widths use for each format.
-WIDTH_SCHEMES: dict[str, str] = {name: name for name in WEIGHT_FORMATS} | {"ternary": "ttq"}
+WIDTH_SCHEMES: dict[str, str] = {name: name for name in WEIGHT_FORMATS} | {"ternary": "twn"}
 _INPUT_QUANTIZERS: dict[str, Callable[..., inputs.InputQuantizer]] = {
     "int8": inputs.Int8Input,
+    "int6": inputs.Int6Input,
     "ternary": inputs.TernaryInput,
     "binary": inputs.BinaryInput,
     "step": inputs.StepInput,
@@ -102,6 +103,11 @@ def weight_quantizer(spec: str, channels: int) -> WeightQuantizer:
 def input_quantizer(spec: str, layout: inputs.InputLayout) -> inputs.InputQuantizer:
     name = _name_in(spec, _INPUT_QUANTIZERS, "activations")
     return _build(_INPUT_QUANTIZERS[name], layout, spec)
+
+
+def is_coarse(activations: str) -> bool:
+    """Whether the inputs have only two or three levels."""
+    return activations.startswith(("ternary", "binary", "step"))
 
 
 def check_scheme(spec: str) -> None:

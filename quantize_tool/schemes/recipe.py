@@ -92,7 +92,10 @@ class Recipe:
             raise InputError(f"{path} is a version {version} recipe. Upgrade quantize-tool.")
         _check_table(table, _TYPES, str(path))
         table.pop("version", None)
-        return cls(**table)
+        try:
+            return cls(**table)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
 
 
 def _check_table(table: Any, types: Mapping[str, type], where: str) -> None:
@@ -103,4 +106,6 @@ def _check_table(table: Any, types: Mapping[str, type], where: str) -> None:
             hint = " Put quotes round a name that has dots." if isinstance(value, dict) else ""
             raise InputError(f"Unknown key '{key}' in {where}. Use {', '.join(types)}.{hint}")
         if not isinstance(value, types[key]):
-            raise InputError(f"'{key}' in {where} must be a {types[key].__name__}, not {value!r}.")
+            raise InputError(
+                f"'{key}' in {where} must be of type {types[key].__name__}, not {value!r}."
+            )

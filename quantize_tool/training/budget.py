@@ -1,26 +1,24 @@
 """Find the smallest model that stays within a number of points of the float one."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from quantize_tool.fitting.calibration import calibration_rows
+from quantize_tool.fitting.widths import Frontier, plan_bytes, width_options
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
-from quantize_tool.schemes.layer_config import LayerConfig
-from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
-from quantize_tool.support.batches import Batch, Data
+from quantize_tool.support.batches import Data
 from quantize_tool.support.errors import QuantizeError
-from quantize_tool.support.listener import Listener
-from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.scoring import Score
 from quantize_tool.training import distributed
 from quantize_tool.training.loop import History
 from quantize_tool.training.tuning import Tuner
 
-MOST_ROUNDS = 5
-_SENSITIVITY_ROWS = 128
+#: The most trainings. The third is only for when neither of the others met the budget.
+MOST_ROUNDS = 3
+_QUICK_FITS = 4
+#: How much of a quick fit's drop a whole run is expected to keep.
+_KEPT_BY_TUNING = 0.4
 #: Another round is not worth its time for less than this share of the size.
 _WORTH_A_ROUND = 0.15
 _REASON = "raised to meet --max-drop"
@@ -31,37 +29,11 @@ class BudgetMissed(QuantizeError):
 
 
 @dataclass(frozen=True)
-class _Rung:
-    """A plan, its bytes of codes, and the sum of its layers' measured errors."""
-
-    plan: Plan
-    size: float
-    error: float
-
-
-@dataclass(frozen=True)
 class Attempt:
+    plan: Plan
     model: QuantizedModel
     history: History
     score: Score
-
-
-def _steps_up(choice: LayerConfig) -> list[LayerConfig]:
-    """The choice, then each larger one. Layers that were kept or chosen by name stay."""
-    if choice.pinned or choice.scheme in (FLOAT, INT8):
-        return [choice]
-    is_binary = weight_quantizer(choice.scheme, 1).encoding == "binary"
-    ternary = [replace(choice, scheme="ttq", reason=_REASON)] if is_binary else []
-    return [choice, *ternary, LayerConfig(INT8, FLOAT, _REASON)]
-
-
-def _bytes_per_weight(choice: LayerConfig) -> float:
-    return choice.format.bits / 8 if choice.format else 4
-
-
-def _margin(score: Score, max_drop: float) -> float:
-    """A one-sided 95% bound, so that the budget also holds on rows not seen here."""
-    return min(1.645 * score.standard_error, max_drop / 2)
 
 
 @dataclass
@@ -71,52 +43,81 @@ class Search:
     judged_on: Data
     max_drop: float
 
-    def run(self, start: Plan) -> Attempt:
-        """Tune `start`; then raise the most sensitive layers, and bisect on how many."""
-        attempt = self._attempt(start, 0)
-        if self._is_safe(attempt.score):
-            return attempt
-        ladder = self._ladder(start)
-        closest, best, failed, passed = attempt, None, 0, len(ladder)
-        for number in range(1, MOST_ROUNDS):
-            if failed + 1 >= passed or self._is_out_of_time():
+    def run(self, start: Plan) -> tuple[Attempt, Frontier]:
+        """Quick fits along the best plans find the size; a whole run then has to confirm it."""
+        self._sites = self.tuner.teacher.reference.quantization.capture.sites
+        options = width_options(self._sites, start, _REASON, only_wider=True)
+        self._frontier = self.tuner.frontier(options)
+        attempts = [self._attempt(self._first_guess(), 0)]
+        while len(attempts) < MOST_ROUNDS and not self._is_out_of_time():
+            last, is_met = attempts[-1], any(self._is_safe(found.score) for found in attempts)
+            if is_met and len(attempts) > 1:
                 break
-            if best is not None:
-                if ladder[failed].size > (1 - _WORTH_A_ROUND) * ladder[passed].size:
-                    break
-                middle = math.sqrt(ladder[failed].size * ladder[passed].size)
-                index = min(range(failed + 1, passed), key=lambda i: abs(ladder[i].size - middle))
-            elif number == MOST_ROUNDS - 1:
-                index = len(ladder) - 1
-            else:
-                # The drop is taken to shrink in step with the summed error.
-                room = self.max_drop - _margin(attempt.score, self.max_drop)
-                wanted = ladder[failed].error * min(room / max(attempt.score.drop, 1e-9), 0.8)
-                later = range(failed + 1, len(ladder))
-                index = next((i for i in later if ladder[i].error <= wanted), len(ladder) - 1)
-            attempt = self._attempt(ladder[index].plan, number)
-            if self._is_safe(attempt.score):
-                best, passed = attempt, index
-            else:
-                failed = index
-                closest = min(closest, attempt, key=lambda found: found.score.drop)
-        if best is None and closest.score.drop > self.max_drop:
+            # The drop is taken to change in step with the summed error.
+            factor = 0.8 * self._room(last.score) / max(last.score.drop, self.max_drop / 8, 1e-9)
+            factor = factor if is_met else min(factor, 0.6) / len(attempts) ** 2
+            plan = self._frontier.smallest(self._error(last.plan) * factor)
+            saves_little = self._bytes(plan) > (1 - _WORTH_A_ROUND) * self._bytes(last.plan)
+            if plan == last.plan or (is_met and saves_little):
+                break
+            attempts.append(self._attempt(plan, len(attempts)))
+        safe = [found for found in attempts if self._is_safe(found.score)]
+        closest = min(attempts, key=lambda found: found.score.drop)
+        if not safe and closest.score.drop > self.max_drop:
             raise BudgetMissed(
                 f"No model came within {self.max_drop:g} points of float; the closest lost "
                 f"{closest.score.drop:.2f}. Allow a larger --max-drop, more --epochs or more "
                 "time, or keep sensitive layers in float with --keep GLOB=float."
             )
-        return best or closest
+        return min(safe, key=lambda a: self._bytes(a.plan), default=closest), self._frontier
+
+    def _first_guess(self) -> Plan:
+        """Bisect on the summed error, with fits on few rows and no tuning."""
+        tuner, frontier = self.tuner, self._frontier
+        if saved := tuner.store.load("guess"):
+            return frontier.smallest(saved[1]["error"])
+        allowed = self.max_drop / (1 if tuner.settings.epochs == 0 else _KEPT_BY_TUNING)
+        deadline = tuner.settings.deadline_for(0.2)
+        error = failed = self._error(frontier.smallest(1e300))
+        passed = 0.0
+        for number in range(_QUICK_FITS):
+            tuner.listener.progress("Trying sizes", number / _QUICK_FITS)
+            if distributed.largest([time.monotonic() > deadline])[0]:
+                break
+            model = self.build(frontier.smallest(error))
+            tuner.calibrator.calibrate_quickly(model, deadline)
+            score = distributed.from_first(tuner.score(model, self.judged_on))
+            room = allowed - self.max_drop + self._room(score)
+            passed, failed = (error, failed) if score.drop <= room else (passed, error)
+            if passed == failed:
+                break
+            factor = min(max(room / max(score.drop, 1e-9), 0.02), 0.7)
+            error = (passed * failed) ** 0.5 if passed else failed * factor
+        tuner.listener.progress("Trying sizes", 1)
+        # Sums in another order may round the other way.
+        error = (passed or error) * (1 + 1e-9)
+        tuner.store.save("guess", {}, {"error": error})
+        return frontier.smallest(error)
+
+    def _error(self, plan: Plan) -> float:
+        return sum(self._frontier.errors_of(plan).values())
+
+    def _bytes(self, plan: Plan) -> int:
+        return plan_bytes(self._sites, plan)
+
+    def _room(self, score: Score) -> float:
+        """The budget less a one-sided 95% bound, so that it also holds on rows not seen here."""
+        return self.max_drop - min(1.645 * score.standard_error, self.max_drop / 2)
 
     def _is_safe(self, score: Score) -> bool:
-        return score.drop + _margin(score, self.max_drop) <= self.max_drop
+        return score.drop <= self._room(score)
 
     def _is_out_of_time(self) -> bool:
         return bool(distributed.largest([time.monotonic() > self.tuner.settings.deadline])[0])
 
     def _attempt(self, plan: Plan, number: int) -> Attempt:
         model, name = self.build(plan), f"round{number}"
-        history = self.tuner.tune(model, name, time_share=1 / (MOST_ROUNDS - number))
+        history = self.tuner.tune(model, name, time_share=1 if number + 1 == MOST_ROUNDS else 0.55)
         score = distributed.from_first(self.tuner.score(model, self.judged_on))
         found = score.headline
         raised = sum(choice.reason == _REASON for choice in plan.values())
@@ -124,58 +125,4 @@ class Search:
             f"Round {number + 1}, with {raised} layer(s) raised: {found.measure.name} "
             f"{found.quantized:.2f}, against {found.float_model:.2f} in float."
         )
-        return Attempt(model, history, score)
-
-    def _errors(self, start: Plan) -> dict[str, list[float]]:
-        """For each layer and step up, the output error when that layer alone is quantized."""
-        tuner = self.tuner
-        if saved := tuner.store.load("sensitivity"):
-            return saved[1]
-        reference, deadline = tuner.teacher.reference, tuner.settings.deadline_for(0.2)
-        rows = min(_SENSITIVITY_ROWS, calibration_rows(reference))
-        with own_randomness(tuner.settings.seed):
-            samples = tuner.feeder(reference).draw(rows, tuner.settings.seed + 1)
-            probe = [Batch(kwargs=sample.feed) for sample in samples]
-        errors: dict[str, list[float]] = {}
-        for number, (name, choice) in enumerate(start.items()):
-            errors[name] = []
-            for step in _steps_up(choice)[:-1]:
-                model = self.build({name: step})
-                if not self._is_out_of_time():
-                    tuner.calibrate(model, rows, Listener(), deadline)
-                errors[name].append(tuner.score(model, probe).distillation_loss)
-            errors[name].append(0.0)
-            tuner.listener.progress("Ranking layers", (number + 1) / len(start))
-        errors = dict(distributed.from_first(errors))
-        if distributed.largest([time.monotonic() > deadline])[0]:
-            tuner.listener.note(
-                "The time ran out while the layers were ranked, so the later ones were measured "
-                "with less calibration. A longer --time-limit may find a smaller model."
-            )
-        else:
-            tuner.store.save("sensitivity", {}, errors)
-        return errors
-
-    def _ladder(self, start: Plan) -> list[_Rung]:
-        """Ever larger plans. Each takes the step up that removes most error for its bytes."""
-        errors, sites = self._errors(start), self.tuner.teacher.reference.quantization.capture.sites
-        steps = {name: _steps_up(choice) for name, choice in start.items()}
-        sizes = {n: [sites[n].size * _bytes_per_weight(c) for c in steps[n]] for n in start}
-        level = dict.fromkeys(start, 0)
-
-        def gain(name: str) -> float:
-            now = level[name]
-            added = max(sizes[name][now + 1] - sizes[name][now], 1)
-            return (errors[name][now] - errors[name][now + 1]) / added
-
-        ladder = []
-        while True:
-            plan = {name: steps[name][at] for name, at in level.items()}
-            totals = (
-                sum(table[name][at] for name, at in level.items()) for table in (sizes, errors)
-            )
-            ladder.append(_Rung(plan, *totals))
-            movable = [name for name in start if level[name] + 1 < len(steps[name])]
-            if not movable:
-                return ladder
-            level[max(movable, key=gain)] += 1
+        return Attempt(plan, model, history, score)

@@ -8,11 +8,11 @@ import torch
 from quantize_tool.capture.nodes import arguments
 from quantize_tool.graph.architecture import (
     LAYER_NORMS,
-    has_coarse_inputs,
     is_transformer,
     work_per_row,
 )
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.task import Task
 from quantize_tool.training.feeding import Feeder
@@ -29,18 +29,27 @@ _FEW_ROW_BUDGET = 2e12
 _MOST_CHECKS = 10
 _LONG_RUN = 1600
 _BF16_WORK = 5e6
+#: Biases and gains have no threshold to cross, so they move by far less of their unit.
+_OTHER_SHARE = 0.05
+_FEW_ROW_OTHER_RATE = 1e-3
 
 
 @dataclass(frozen=True)
 class Schedule:
     objective: Objective
+    #: For weights of the typical magnitude.
     learning_rate: float
+    #: The same for weights, and for all other parameters, in `optimizer.parameter_units`.
+    weight_rate: float
+    other_rate: float
     steps: int
     steps_per_check: int
     augments: bool
     #: False trains the eval graph: no dropout, and BatchNorm on its calibrated statistics.
     train_mode: bool
     dtype: torch.dtype
+    #: Whether labelled images are mirrored at random; `evidence.mirrors_keep_labels` tells.
+    mirrors: bool = False
 
 
 def learns_from_labels(task: Task, settings: Settings, sample: FeedBatch) -> bool:
@@ -67,7 +76,9 @@ def choose_schedule(
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
     share_of_magnitude = 0.002 if transformer else 0.01 if is_few else 0.02
-    is_coarse = has_coarse_inputs(model)
+    # Such inputs change the network far more than its weights do.
+    configs = model.quantization.plan.values()
+    is_coarse = any(c.activations != FLOAT and not c.has_integer_inputs for c in configs)
     if is_coarse:
         share_of_magnitude *= 4
     elif transformer or not is_few:
@@ -85,14 +96,23 @@ def choose_schedule(
         user_loss=settings.loss,
     )
     has_floats = any(x.is_floating_point() for x in feeder.first.feed.values())
+    typical = typical_magnitude(model)
+    rate = settings.learning_rate / typical if settings.learning_rate else share_of_magnitude
+    other_rate = rate * _OTHER_SHARE
+    if is_few and not settings.learning_rate:
+        other_rate = max(other_rate, _FEW_ROW_OTHER_RATE)
+    # A loss of the user's own, with no teacher, is written for what train mode returns.
+    may_train = model.quantization.capture.modes_agree or (not distils and bool(settings.loss))
     return Schedule(
         objective,
-        settings.learning_rate or share_of_magnitude * typical_magnitude(model),
+        rate * typical,
+        rate,
+        other_rate,
         steps,
         steps_per_check=per_epoch
         * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
         augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
-        train_mode=not distils or (not transformer and (is_coarse or not is_few)),
+        train_mode=may_train and (not distils or (not transformer and (is_coarse or not is_few))),
         dtype=PRECISIONS.get(settings.precision) or _fastest_dtype(model, task, feeder.device),
     )
 

@@ -6,12 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.fitting.augmenting import augment
+from quantize_tool.fitting.augmenting import augment, mirrored
 from quantize_tool.fitting.norms import reestimate_norms
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
@@ -22,19 +22,15 @@ from quantize_tool.support.seeding import seed_for
 from quantize_tool.training import distributed
 from quantize_tool.training.defaults import Schedule
 from quantize_tool.training.feeding import Feeder
-from quantize_tool.training.optimizer import (
-    make_optimizer,
-    optimizer_tensors,
-    restore_optimizer,
-    set_rate,
-    weight_magnitudes,
-)
+from quantize_tool.training.optimizer import UnitAdam, parameter_units
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
 from quantize_tool.training.teacher import Teacher
 
 SAVE_SECONDS = 180
 _NORM_ROWS = 4096
+#: The shares of a run after which the teacher is weighed against the labels.
+_WEIGHINGS = (0.03, 0.08, 0.2, 0.4, 0.7)
 
 
 @dataclass
@@ -48,12 +44,14 @@ class History:
     #: The step whose state the model has.
     kept_step: int = 0
     learning_rate: float = 0.0
+    #: How much of its weight in the loss the teacher kept, at each weighing against the labels.
+    teacher_shares: list[float] = field(default_factory=list)
 
 
 def beats(score: float, noise: float, checks: list[tuple[int, float]]) -> bool:
     """Whether a state is better than those checked before.
 
-    Tuning nearly always helps, so calibration alone must win by more than luck on a few rows.
+    `noise` is given where the rows flatter calibration, which must then win by more than luck.
     """
     bars = (earlier if step else earlier - 2 * noise for step, earlier in checks)
     return not math.isnan(score) and not any(score < bar for bar in bars)
@@ -66,9 +64,12 @@ class _StepLoss(nn.Module):
         super().__init__()
         self.model, self._teacher, self._schedule = model, teacher, schedule
         self._runner = Runner(model)
+        self.objective = schedule.objective
 
     def forward(self, sample: FeedBatch) -> Tensor:
-        objective = self._schedule.objective
+        objective = self.objective
+        if self._schedule.mirrors:
+            sample = mirrored(sample, 0.5)
         if self._schedule.augments:
             varied = augment(sample)
             if objective.label_weight:
@@ -77,7 +78,7 @@ class _StepLoss(nn.Module):
         return self._loss(sample)
 
     def _loss(self, sample: FeedBatch) -> Tensor:
-        objective = self._schedule.objective
+        objective = self.objective
         teacher = self._teacher(sample, objective.features) if objective.teacher_weight else None
         return objective(self.model, sample, self._runner(sample.feed, objective.features), teacher)
 
@@ -92,14 +93,16 @@ class Trainer:
     listener: Listener
     store: Store
     name: str
-    #: Scores the model as it stands, with a standard error; None if no rows are held out.
+    #: Scores the model as it stands, with the noise for `beats`; None if there are no steps.
     judge: Callable[[], tuple[float, float]] | None
+    #: Gives `evidence.teacher_share` for the model as it stands; None if nothing can tell.
+    weigh: Callable[[], float] | None = None
 
     def run(self, saved: Entry | None) -> History:
         self._history = History(learning_rate=self.schedule.learning_rate)
-        # Calibration moves the weights, and a resumed run has not repeated it.
-        self._magnitudes = saved[1]["magnitudes"] if saved else weight_magnitudes(self.model)
-        self._optimizer = make_optimizer(self.model, self.schedule.learning_rate, self._magnitudes)
+        self._units = under_prefix("units", saved[0]) if saved else {}
+        if self.schedule.steps and not saved:
+            self._units = parameter_units(self.model, self.feeder.first.feed)
         device = device_of(self.model)
         self._scaler = torch.amp.GradScaler(
             device.type, enabled=self.schedule.dtype == torch.float16
@@ -112,23 +115,28 @@ class Trainer:
             self._restore(saved)
         if saved is None or not saved[1]["finished"]:
             with _interruptions(self.store.folder is not None) as interrupted:
-                self._train(interrupted)
+                self._train(interrupted, under_prefix("optimizer", saved[0]) if saved else {})
             self.model.load_state_dict(self._best)
             self._save(finished=True)
         self.model.zero_grad()
         return self._history
 
-    def _train(self, interrupted: threading.Event) -> None:
+    def _train(self, interrupted: threading.Event, moments: dict[str, Tensor]) -> None:
         schedule, losses = self.schedule, self._history.losses
         if len(losses) == schedule.steps:
             return
+        self._optimizer = UnitAdam(
+            self.model, self._units, schedule.weight_rate, schedule.other_rate
+        )
+        self._optimizer.restore(moments)
         repeats = schedule.steps * self.settings.accumulate > self.feeder.batches_per_epoch
         caches = repeats and not schedule.objective.features and not schedule.augments
-        caches = caches and bool(schedule.objective.teacher_weight)
+        caches = caches and bool(schedule.objective.teacher_weight) and not schedule.mirrors
         if caches and self.settings.deadline == math.inf:
             with self._autocast():
                 self.teacher.remember(self.feeder)
-        step_loss: nn.Module = _StepLoss(self.model, self.teacher, schedule)
+        local_loss = _StepLoss(self.model, self.teacher, schedule)
+        step_loss: nn.Module = local_loss
         if distributed.world_size() > 1:
             step_loss = nn.parallel.DistributedDataParallel(
                 step_loss, find_unused_parameters=True, broadcast_buffers=False
@@ -137,7 +145,8 @@ class Trainer:
         started = last_save = time.monotonic()
         first_done = done = len(losses) / schedule.steps
         while done < 1:
-            set_rate(self._optimizer, done + min(0.5 / schedule.steps, (1 - done) / 2))
+            self._weigh_teacher(local_loss, done)
+            self._optimizer.set_progress(done + min(0.5 / schedule.steps, (1 - done) / 2))
             loss, rows = self._step(step_loss, samples)
             now = time.monotonic()
             # Keep the time of the last check free.
@@ -171,11 +180,20 @@ class Trainer:
                 raise KeyboardInterrupt
         self.teacher.remember(None)
 
+    def _weigh_teacher(self, step_loss: _StepLoss, done: float) -> None:
+        """Where the labels know more than the float model, its outputs hold the student back."""
+        shares, objective = self._history.teacher_shares, self.schedule.objective
+        if self.weigh is not None and len(shares) < sum(done >= at for at in _WEIGHINGS):
+            shares.append(distributed.from_first(self.weigh()))
+        if shares:
+            weight = objective.teacher_weight * shares[-1]
+            step_loss.objective = replace(objective, label_weight=1 - weight, teacher_weight=weight)
+
     def _step(self, step_loss: nn.Module, samples: Iterator[FeedBatch]) -> tuple[float, int]:
         settings, step = self.settings, len(self._history.losses)
         if self.model.training != self.schedule.train_mode:
             self.model.train(self.schedule.train_mode)
-        self._optimizer.zero_grad()
+        self.model.zero_grad()
         total, rows = 0.0, 0
         for part in range(settings.accumulate):
             sample = next(samples)
@@ -218,14 +236,13 @@ class Trainer:
         self._check_seconds = 2 * (time.monotonic() - started)
 
     def _save(self, finished: bool = False) -> None:
-        tensors = with_prefix("best", self._best)
+        tensors = with_prefix("best", self._best) | with_prefix("units", self._units)
         if not finished and self._history.losses:
             tensors |= with_prefix("model", self.model.state_dict())
-            tensors |= with_prefix("optimizer", optimizer_tensors(self._optimizer))
+            tensors |= with_prefix("optimizer", self._optimizer.tensors())
         facts = {
             "history": asdict(self._history),
             "scaler": self._scaler.state_dict(),
-            "magnitudes": self._magnitudes,
             "finished": finished,
         }
         self.store.save(self.name, tensors, facts)
@@ -236,7 +253,6 @@ class Trainer:
         self._history.checks = [(step, score) for step, score in self._history.checks]
         self._best = under_prefix("best", tensors)
         self.model.load_state_dict(under_prefix("model", tensors) or self._best)
-        restore_optimizer(self._optimizer, under_prefix("optimizer", tensors))
         self._scaler.load_state_dict(facts["scaler"])
 
 

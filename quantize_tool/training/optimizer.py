@@ -1,78 +1,154 @@
-"""Adam, with a rate for each kind of parameter, and its schedule."""
+"""Adam with a rate in each parameter's own unit, and its schedule."""
 
 import math
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from quantize_tool.graph.model import QuantizedModel, device_of, state_of
+from quantize_tool.capture.nodes import arguments, op_name
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.model import QuantizedModel, state_of
+from quantize_tool.graph.running import Runner
+from quantize_tool.graph.walk import Walk
+from quantize_tool.schemes.pruning import pruned_mask
 
 _WARM_UP = 0.05
-#: Activation thresholds and scales are in units near 1, and have far to go.
+_BETAS, _EPSILON = (0.9, 0.99), 1e-12
+#: Activation thresholds and scales have far to go.
 _THRESHOLD_FACTOR = 4.0
-
-
-def weight_magnitudes(model: QuantizedModel) -> dict[str, float]:
-    """The root mean square of each layer's weights, by parameter name."""
-    state, sites = state_of(model), model.quantization.capture.sites
-    names = [sites[name].parameter for name in model.quantization.plan]
-    return {name: max(float(state[name].detach().square().mean().sqrt()), 1e-6) for name in names}
+#: A ternary step is about this many times its row's root mean square.
+_STEP_PER_MAGNITUDE = 1.25
 
 
 def typical_magnitude(model: QuantizedModel) -> float:
-    return statistics.median(weight_magnitudes(model).values())
+    """The root mean square of the median layer's weights, to which a learning rate refers."""
+    state, sites = state_of(model), model.quantization.capture.sites
+    weights = (state[sites[name].parameter] for name in model.quantization.plan)
+    return statistics.median(max(float(_magnitude(weight)), 1e-6) for weight in weights)
 
 
-def make_optimizer(
-    model: QuantizedModel, rate: float, magnitudes: dict[str, float]
-) -> torch.optim.Optimizer:
-    """`rate` is for a layer of typical magnitude; the others move by the same share of theirs.
+def _magnitude(tensor: Tensor) -> Tensor:
+    return tensor.detach().float().square().mean().sqrt()
 
-    A code flips when its latent weight has moved by about the layer's scale, whatever that is.
+
+@torch.no_grad()
+def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
+    """`unit/NAME`: the size of a large change in each parameter. `bound/NAME`: a latent's limit.
+
+    A code flips when its latent weight has moved by about a step, and a bias matters when it has
+    moved by the spread of its layer's output, whatever the scale of either.
     """
-    quantization = model.quantization
-    typical = statistics.median(magnitudes.values())
-    low_bit = {
-        quantization.capture.sites[name].parameter
-        for name in quantization.quantized_sites
-        if quantization.weight_quantizer(name).encoding != "int8"
-    }
-    groups: dict[float, list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        factor = min(max(magnitudes[name] / typical, 0.1), 10) if name in low_bit else 1.0
-        if name.startswith("quantization.inputs"):
-            factor = _THRESHOLD_FACTOR
-        if parameter.requires_grad:
-            groups.setdefault(factor, []).append(parameter)
-    return torch.optim.Adam(
-        [
-            {"params": found, "lr": rate * factor, "peak": rate * factor}
-            for factor, found in groups.items()
-        ],
-        betas=(0.9, 0.99),
-        fused=device_of(model).type in ("cpu", "cuda"),
-    )
+    quantization, parameters = model.quantization, dict(model.named_parameters())
+    spreads, found = _output_spreads(model, feed), {}
+    for name, parameter in parameters.items():
+        unit = spreads.get(name, _magnitude(parameter)).nan_to_num(0, 0, 0)
+        if name.startswith("quantization."):
+            unit = torch.full_like(unit, _THRESHOLD_FACTOR if ".inputs." in name else 1)
+        found[f"unit/{name}"] = unit if unit > 0 else torch.full_like(unit, 0.1)
+    for name in quantization.quantized_sites:
+        site, quantizer = quantization.capture.sites[name], quantization.weight_quantizer(name)
+        if quantizer.tracking or site.computed or site.parameter not in parameters:
+            continue
+        rows, levels = site.as_rows(parameters[site.parameter]), quantizer.format.levels
+        step = torch.add(*quantizer.scales()).expand(len(rows), 1) / 2
+        bound = rows.abs().amax(1, keepdim=True).maximum(step * (levels[-1] + levels.step / 2))
+        shape = [size if axis == site.channel_axis else 1 for axis, size in enumerate(site.shape)]
+        unit = step / _STEP_PER_MAGNITUDE
+        found[f"unit/{site.parameter}"] = unit.reshape(shape)
+        found[f"bound/{site.parameter}"] = bound.reshape(shape)
+    return found
 
 
-def set_rate(optimizer: torch.optim.Optimizer, done: float) -> None:
-    """A short warm-up, then a cosine down to zero as `done` reaches 1."""
-    factor = min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak"] * factor
+def _output_spreads(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
+    """For each bias, the root mean square of the values that it is added to."""
+    trace, found = model.quantization.eval_graph.trace, {}
+    names = dict(zip(trace.state_nodes, trace.state_names, strict=True))
+    walk = Walk(model, Runner(model).prepare(feed))
+    for node in walk:
+        bias = arguments(node).get("self" if op_name(node) == "addmm" else "bias")
+        if isinstance(bias, fx.Node) and bias in names and isinstance(walk.result(node), Tensor):
+            found[names[bias]] = _magnitude(walk.result(node))
+    return found
 
 
-def optimizer_tensors(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = optimizer.state_dict()["state"]
-    return {
-        f"{index}.{key}": value for index, entry in state.items() for key, value in entry.items()
-    }
+class UnitAdam(torch.optim.Optimizer):
+    """Adam whose step is in `parameter_units`: PyTorch's has no rate for each row of a weight.
 
+    After each step, latent weights are back within their bounds and pruned ones at zero.
+    """
 
-def restore_optimizer(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
-    state: dict[int, dict[str, Any]] = {}
-    for name, value in tensors.items():
-        index, key = name.split(".")
-        state.setdefault(int(index), {})[key] = value
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    def __init__(
+        self,
+        model: QuantizedModel,
+        units: Mapping[str, Tensor],
+        weight_rate: float,
+        other_rate: float,
+    ) -> None:
+        sites = model.quantization.capture.sites
+        weights = {sites[name].parameter for name in model.quantization.plan}
+        quantization = model.quantization
+        # Integer kernels rely on the ratio of TTQ's two scales; each row's gain still learns.
+        held = {
+            id(parameter)
+            for name in quantization.quantized_sites
+            if quantization.plan[name].has_integer_inputs
+            for key, parameter in quantization.weight_quantizer(name).named_parameters()
+            if key in ("log_positive", "log_negative")
+        }
+        groups = [
+            {
+                "params": [parameter],
+                "peak": weight_rate if name in weights else other_rate,
+                "lr": 0.0,
+                "unit": units[f"unit/{name}"].to(parameter),
+                "bound": units[f"bound/{name}"].to(parameter) if f"bound/{name}" in units else None,
+                "pruned": pruned_mask(parameter.detach()) if name in weights else None,
+            }
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and id(parameter) not in held
+        ]
+        super().__init__(groups, {})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            (parameter,) = group["params"]
+            gradient, state = parameter.grad, self.state[parameter]
+            if gradient is None:
+                continue
+            gradient = gradient.to_dense()
+            if not state:
+                mean, square = torch.zeros_like(parameter), torch.zeros_like(parameter)
+                state.update(step=torch.zeros(()), mean=mean, square=square)
+            count = int(state["step"].add_(1))
+            state["mean"].lerp_(gradient, 1 - _BETAS[0])
+            state["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+            rate = group["lr"] * math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
+            spread = state["square"].sqrt().div_(group["unit"]).add_(_EPSILON / group["unit"] ** 2)
+            parameter.addcdiv_(state["mean"], spread, value=-rate)
+            if group["bound"] is not None:
+                parameter.clamp_(-group["bound"], group["bound"])
+            if group["pruned"] is not None:
+                parameter.masked_fill_(group["pruned"], 0)
+
+    def set_progress(self, done: float) -> None:
+        """A short warm-up, then a cosine down to zero as `done` reaches 1."""
+        factor = min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+        for group in self.param_groups:
+            group["lr"] = group["peak"] * factor
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{index}.{key}": value
+            for index, group in enumerate(self.param_groups)
+            for key, value in self.state[group["params"][0]].items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, value in tensors.items():
+            index, key = name.split(".")
+            (parameter,) = self.param_groups[int(index)]["params"]
+            self.state[parameter][key] = value.to("cpu" if key == "step" else parameter.device)

@@ -1,17 +1,21 @@
 """A whole fine-tuning run: get data, calibrate, train, keep the best."""
 
 import math
+import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.fitting.calibration import calibrate, calibration_rows
+from quantize_tool.capture.batch_axis import TRACED_ROWS
+from quantize_tool.capture.nodes import example_shape, tensor_of
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
+from quantize_tool.fitting.widths import Frontier, Options
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
@@ -22,14 +26,20 @@ from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
-from quantize_tool.training import distributed
-from quantize_tool.training.defaults import choose_schedule, learns_from_labels
+from quantize_tool.training import distributed, evidence
+from quantize_tool.training.calibrating import Calibrator
+from quantize_tool.training.defaults import FEW_ROWS, Schedule, choose_schedule, learns_from_labels
 from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.training.loop import History, Trainer
-from quantize_tool.training.objective import structured
+from quantize_tool.training.objective import Objective, structured
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Store
 from quantize_tool.training.teacher import Teacher
+
+_CHECKED_ROWS = 256
+_EVIDENCE_ROWS = 512
+#: A batch's outputs, such as a language model's scores, are held several times over.
+_MOST_OUTPUT_VALUES = 1 << 25
 
 
 @dataclass
@@ -44,6 +54,8 @@ class Tuner:
     distils: bool = True
     listener: Listener = field(default_factory=Listener)
     store: Store = field(default_factory=Store)
+    #: True if `held_out` comes from the training rows, which the float model has probably seen.
+    is_seen: bool = False
 
     @classmethod
     def prepare(
@@ -81,14 +93,16 @@ class Tuner:
                     lambda feed: teacher(FeedBatch(feed, None)).outputs,
                 )
             if data is None:
+                teacher.reference.quantization.metadata = model.quantization.metadata
                 data = _synthetic_rows(teacher.reference, task, settings, listener, store)
                 # Made-up text is no label for itself.
                 task = replace(task, reads_labels=task.reads_labels and validation is not None)
             first = _feeder(model, data, settings).first
             distils = float_model is not None or not learns_from_labels(task, settings, first)
+        is_seen = validation is None
         if validation is None and settings.epochs != 0:
-            data, validation = hold_out(data, settings.seed)
-        return cls(teacher, data, validation, task, settings, distils, listener, store)
+            data, validation = split_off(data, settings.seed)
+        return cls(teacher, data, validation, task, settings, distils, listener, store, is_seen)
 
     def feeder(self, model: QuantizedModel) -> Feeder:
         return _feeder(model, self.data, self.settings)
@@ -108,32 +122,32 @@ class Tuner:
                 metric if user_metric else None,
             )
 
-    def calibrate(
-        self, model: QuantizedModel, rows: int, listener: Listener, deadline: float
-    ) -> None:
-        with own_randomness(self.settings.seed):
-            feeds = [sample.feed for sample in self.feeder(model).draw(rows, self.settings.seed)]
-            calibrate(model.eval(), self.teacher.reference, feeds, listener, deadline)
-        model.quantization.calibrated.fill_(True)
-        distributed.broadcast(model.state_dict().values())
+    @cached_property
+    def calibrator(self) -> Calibrator:
+        feeder = self.feeder(self.teacher.reference)
+        return Calibrator(feeder, self.task, self.settings.seed, self.listener, self.store)
+
+    def frontier(self, options: Options) -> Frontier:
+        return self.calibrator.frontier(options, self.settings.deadline_for(0.25))
 
     def tune(self, model: QuantizedModel, name: str = "tuning", time_share: float = 1.0) -> History:
         """Leave the model in eval mode, in the best state that the run reached."""
         settings = replace(self.settings, deadline=self.settings.deadline_for(time_share))
         feeder, saved = self.feeder(model.eval()), self.store.load(name)
-
-        def judge() -> tuple[float, float]:
-            assert self.held_out is not None
-            return self.score(model, self.held_out).merit
-
         with own_randomness(settings.seed), torch.enable_grad():
             schedule = choose_schedule(
                 model, feeder, self.task, settings, self.distils, self.teacher.has_features
             )
             if saved is None and not model.quantization.calibrated:
-                deadline = settings.deadline_for(0.3 if schedule.steps else 1)
-                self.calibrate(model, calibration_rows(model), self.listener, deadline)
-            can_judge = self.held_out is not None and schedule.steps > 0
+                # Where a training on many rows follows, more of them here would change nothing.
+                rows = FEW_ROWS if schedule.steps else sys.maxsize
+                share = 1 if not schedule.steps else 0.3 if feeder.row_count >= FEW_ROWS else 0.7
+                deadline = settings.deadline_for(share)
+                self.calibrator.calibrate(model, rows, f"{name}-calibration", deadline)
+            judge = weigh = None
+            if schedule.steps:
+                judge = self._judge(model)
+                schedule, weigh = self._by_evidence(model, schedule)
             trainer = Trainer(
                 model,
                 self.teacher,
@@ -143,15 +157,88 @@ class Tuner:
                 self.listener,
                 self.store,
                 name,
-                judge if can_judge else None,
+                judge,
+                weigh,
             )
             history = trainer.run(saved)
         model.eval()
         return history
 
+    def _judge(self, model: QuantizedModel) -> Callable[[], tuple[float, float]]:
+        """With no rows to spare, training rows still show a run that does harm."""
+        rows = self.held_out
+        if rows is None:
+            with own_randomness(self.settings.seed):
+                drawn = self.feeder(model).draw(_CHECKED_ROWS, self.settings.seed)
+                rows = [Batch(kwargs=batch.feed, labels=batch.labels) for batch in drawn]
+
+        def judge() -> tuple[float, float]:
+            found = self.score(model, rows)
+            merit, noise = found.merit
+            if merit != -found.distillation_loss:
+                return merit, noise if self.is_seen else 0
+            with own_randomness(self.settings.seed):
+                batches = _feeder(model, rows, self.settings)
+                # Nearness to the float model is not the aim where labels are, or nothing else is.
+                if not self.distils and batches.first.labels is not None:
+                    return -self._label_loss(model, batches), 0
+            return merit, 0
+
+        return judge
+
+    def _label_loss(self, model: QuantizedModel, batches: Iterable[FeedBatch]) -> float:
+        runner = Runner(model.eval())
+        objective = Objective(self.task, 1, 0, user_loss=self.settings.loss)
+        return evidence.mean_loss(lambda b: objective(model, b, runner(b.feed), None), batches)
+
+    def _by_evidence(
+        self, model: QuantizedModel, schedule: Schedule
+    ) -> tuple[Schedule, Callable[[], float] | None]:
+        """The schedule with any mirroring, and the call that weighs the teacher."""
+        objective = schedule.objective
+        has_many = self.feeder(model).row_count >= FEW_ROWS
+        if (
+            self.held_out is None
+            or not has_many
+            or not objective.label_weight
+            or objective.user_loss
+        ):
+            return schedule, None
+        with own_randomness(self.settings.seed):
+            held_out = _feeder(model, self.held_out, self.settings)
+            batches = list(held_out.draw(_EVIDENCE_ROWS, self.settings.seed))
+        if batches[0].labels is None:
+            return schedule, None
+
+        def taught(batch: FeedBatch) -> Tensor:
+            return self.task.label_loss(self.teacher(batch).outputs, batch)
+
+        teacher_loss = evidence.mean_loss(taught, batches)
+        if self.task.has_class_logits and evidence.mirrors_keep_labels(
+            taught, teacher_loss, batches
+        ):
+            schedule = replace(schedule, mirrors=True)
+        # A transformer's teacher also guards what pretraining taught, which no label shows.
+        if not objective.teacher_weight or objective.features:
+            return schedule, None
+        return schedule, lambda: evidence.teacher_share(
+            self._label_loss(model, batches), teacher_loss
+        )
+
+
+def split_off(data: Data, seed: int) -> tuple[Data, Data | None]:
+    """The data to train on, and that on which to choose the best state, if any can be spared."""
+    if isinstance(data, list | tuple) and len(data) >= 4:
+        spare = max(1, len(data) // 20)
+        return data[:-spare], data[-spare:]
+    return hold_out(data, seed)
+
 
 def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
-    return Feeder(model, data, settings.batch_size or default_batch_size(model))
+    outputs = model.quantization.eval_graph.trace.module.graph.output_node().all_input_nodes
+    values = sum(abs(math.prod(example_shape(n))) for n in outputs if tensor_of(n) is not None)
+    most = max(4, _MOST_OUTPUT_VALUES * TRACED_ROWS // max(values, 1))
+    return Feeder(model, data, settings.batch_size or min(default_batch_size(model), most))
 
 
 def _synthetic_rows(
@@ -173,6 +260,7 @@ class _Warnings(Listener):
         warnings.warn(message, stacklevel=2)
 
 
+@torch.inference_mode(False)
 @torch.inference_mode(False)
 def finetune(
     model: QuantizedModel,
@@ -197,8 +285,8 @@ def finetune(
             Without data, inputs are synthesised from the float model.
         teacher: The float model to distil from. It is not changed.
         epochs: 0 only calibrates. By default 2, or more where the rows are few.
-        val_data: Batches on which to choose the best epoch. By default rows are held out from a
-            plain DataLoader; with other data the last epoch is kept.
+        val_data: Batches on which to choose the best epoch. By default some are held out from
+            a plain DataLoader or a list; other data is judged on its own first rows.
         lr: The peak learning rate. By default it follows from the size of the weights.
         seed: Makes a run on the CPU repeatable.
         loss: `loss(outputs, labels)`, in place of cross-entropy or the squared error.

@@ -1,32 +1,62 @@
+"""Widths chosen for a size, or for a drop in the score."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import quantize_tool as qt
 from quantize_tool.training import budget
 from quantize_tool.training.settings import Settings
+from quantize_tool.training.tuning import Tuner
+
+LINE = "convert model.pt --data train.npz --epochs 0 --json"
 
 
-class TestBudget:
-    LINE = "convert model.pt --data train.npz --epochs 0 --json --max-drop"
+def test_layers_are_raised_until_the_drop_is_met(command):
+    result = command(f"{LINE} --max-drop 1.0 --val-data test.npz").json
+    assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.0
+    assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
 
-    def test_layers_are_raised_until_it_is_met(self, command):
-        result = command(f"{self.LINE} 1.5 --val-data test.npz").json
-        assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.5
-        assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
 
-    def test_a_ranking_that_is_cut_short_says_so(self, command, monkeypatch):
-        monkeypatch.setattr(Settings, "deadline_for", lambda *args: 0.0)
-        notes = command(f"{self.LINE} 3 --val-data test.npz").json["notes"]
-        assert any("while the layers were ranked" in note for note in notes)
+def test_a_wide_drop_stays_binary_and_says_what_was_rough(command, monkeypatch):
+    monkeypatch.setattr(Settings, "deadline_for", lambda *args: 0.0)
+    result = command(f"{LINE} --max-drop 90").json
+    assert [layer["scheme"] for layer in result["layers"]] == ["int8", "binary", "binary", "int8"]
+    for words in ("the float model has seen", "while the layers were ranked", "calibration short"):
+        assert any(words in note for note in result["notes"])
 
-    def test_a_wide_one_stays_binary_and_warns_of_training_rows(self, command):
-        result = command(f"{self.LINE} 60").json
-        assert [layer["scheme"] for layer in result["layers"]] == [
-            "int8",
-            "binary",
-            "binary",
-            "int8",
-        ]
-        assert any("the float model has seen" in note for note in result["notes"])
 
-    def test_a_missed_one_exits_1_and_writes_nothing(self, command, folder, monkeypatch):
-        monkeypatch.setattr(budget, "MOST_ROUNDS", 1)
-        ran = command(f"{self.LINE} 0.1 --val-data test.npz")
-        assert ran.status == 1 and "No model came within 0.1 points" in ran.err
-        assert not list(folder.glob("model.mixed*"))
+def test_a_missed_drop_exits_1_and_writes_nothing(command, folder, monkeypatch):
+    monkeypatch.setattr(budget, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(budget, "_QUICK_FITS", 0)
+    ran = command(f"{LINE} --max-drop 0.1 --val-data test.npz")
+    assert ran.status == 1 and "No model came within 0.1 points" in ran.err
+    assert not list(folder.glob("model.mixed*"))
+
+
+def test_a_size_out_of_reach_names_one_that_is_and_the_file_fills_its_allowance(command):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Tuner, "prepare", lambda *args: pytest.fail("fitting started"))
+        ran = command(f"{LINE} --max-size 1kB")
+    assert ran.status == 2
+    allowed = int(1000 * float(re.search(r"Ask for\s+([\d.]+)kB", ran.err)[1])) + 5000
+    result = command(f"{LINE} --max-size {allowed}B -o sized.onnx").json
+    assert 0.95 * allowed <= Path("sized.onnx").stat().st_size <= allowed
+    chosen = {layer["name"]: layer["scheme"] for layer in result["layers"]}
+    recipe = qt.Recipe.load(result["files"]["recipe"])
+    assert {name: table["weights"] for name, table in recipe.layers.items()} == chosen
+    assert set(chosen.values()) != {"binary"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("3", "such as 3MB"),
+        ("3MB --max-drop 1", "one of them"),
+        ("9x --plain-rounding", "epochs 0"),
+    ],
+)
+def test_a_size_that_cannot_be_used_exits_2(command, flags, message):
+    ran = command(f"convert model.pt --max-size {flags}")
+    assert ran.status == 2 and message in " ".join(ran.err.split())

@@ -59,7 +59,9 @@ def test_a_run_stopped_three_ways_ends_like_an_unbroken_one(command, monkeypatch
         assert ran.status == 2 and named in ran.err
     steps, take_step = [], loop.Trainer._step
     monkeypatch.setattr(loop.Trainer, "_step", lambda *args: steps.append(None) or take_step(*args))
-    monkeypatch.setattr(tuning, "calibrate", lambda *args: pytest.fail("calibrated again"))
+    monkeypatch.setattr(
+        tuning.Calibrator, "calibrate", lambda *args: pytest.fail("calibrated again")
+    )
     result = command(f"{LINE} --resume --json").json
     assert len(steps) == result["steps"] - 171
     assert same_state(weights("model.ttq"), weights("whole"))
@@ -72,7 +74,7 @@ def test_synthesis_is_not_repeated_and_a_fresh_start_keeps_the_old_state(command
 
     monkeypatch.setattr(synthesis, "_BUDGET", 1)
     monkeypatch.setattr(fitting, "export_quietly", lambda *args, **kwargs: None)
-    monkeypatch.setattr(tuning, "calibrate", interrupt)
+    monkeypatch.setattr(tuning.Calibrator, "calibrate", interrupt)
     assert command("convert model.pt").status == 130
     with monkeypatch.context() as patch:
         patch.setattr(tuning, "synthesise", lambda *args: pytest.fail("synthesised again"))

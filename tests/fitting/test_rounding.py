@@ -1,26 +1,46 @@
+import itertools
+
 import pytest
 import torch
 
-from quantize_tool.fitting.rounding import fit_layer
-from quantize_tool.schemes.presets import weight_quantizer
+from quantize_tool.fitting import rounding
+from quantize_tool.fitting.grid import Grid
+from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 
 
-@pytest.mark.parametrize("scheme", ["ttq", "ttq:threshold=0.2", "twn", "bitnet", "binary"])
-def test_compensation_halves_the_output_error_on_correlated_inputs(scheme):
+def problem_of(encoding, rows=16, length=150):
     torch.manual_seed(0)
-    x, weight = (
-        torch.randn(4000, 20) @ torch.randn(20, 150) + torch.randn(4000, 150),
-        torch.randn(8, 150),
-    )
-    quantizer, gram = weight_quantizer(scheme, 8), (x.T @ x / len(x))[None]
-    quantizer.fit(weight)
-    with torch.no_grad():
-        plain = (x @ (quantizer(weight) - weight).T).square().mean()
-        latent = fit_layer(quantizer, weight, gram, gram, len(x))
-        assert (x @ (quantizer(latent) - weight).T).square().mean() < plain / 2
+    x = torch.randn(4000, 20) @ torch.randn(20, length) + torch.randn(4000, length)
+    gram = (x.T @ x / len(x))[None, None]
+    return rounding.Problem(torch.randn(1, 1, rows, length), gram, Grid(WEIGHT_FORMATS[encoding]))
 
 
-def test_inputs_that_are_always_zero_leave_finite_weights():
-    quantizer, gram = weight_quantizer("ttq", 4), torch.zeros(2, 5, 5)
-    with torch.no_grad():
-        assert quantizer(fit_layer(quantizer, torch.randn(4, 5), gram, gram, 100)).isfinite().all()
+def error(problem, found):
+    gap = found.levels * found.step - problem.target
+    return float((gap @ problem.gram * gap).sum())
+
+
+@pytest.mark.parametrize("encoding", ["binary", "ternary", "ternary2", "int4"])
+def test_each_stage_lowers_the_error(encoding):
+    problem = problem_of(encoding)
+    spread = rounding.spread_of(problem.gram)
+    plain = problem.with_best_step(problem.nearest(problem.target / problem.plain_step()))
+    compensated = rounding.search_steps(problem, spread, (1.0,))
+    searched = rounding.search_steps(problem, spread, (1.0, *rounding.STEP_FACTORS))
+    stages = plain, compensated, searched, rounding.sweep(problem, searched)
+    errors = [error(problem, found) for found in stages]
+    assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 2
+    annealed = rounding.solve(problem, thorough=True)
+    assert error(problem, annealed) < 0.95 * errors[-1]
+    assert set(annealed.levels.unique().tolist()) <= set(problem.grid.format.levels)
+
+
+def test_a_short_row_comes_close_to_the_best_of_all_codes():
+    problem = problem_of("ternary", rows=32, length=6)
+    every = torch.tensor(list(itertools.product((-1.0, 0.0, 1.0), repeat=6)))
+    best = None
+    for codes in every:
+        found = problem.with_best_step(codes.expand_as(problem.target))
+        best = found if best is None else best.or_better(found)
+    found = error(problem, rounding.solve(problem, thorough=True))
+    assert error(problem, best) <= found < 1.35 * error(problem, best)

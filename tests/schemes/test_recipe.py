@@ -33,7 +33,7 @@ def test_files_from_any_editor(tmp_path, encoding, newline):
         ('activations = "topk"', "topk:8"),
         ('activations = "topk:1.5"', "whole count"),
         ('activations = "topk:many"', "topk:8"),
-        ('quantize_all = "yes"', "must be a bool"),
+        ('quantize_all = "yes"', "must be of type bool"),
         ("version = 2\nnew = 1", "Upgrade"),
         ("scheme = ttq", "not TOML"),
         ("# scheme = ttq", "is empty"),

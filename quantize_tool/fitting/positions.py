@@ -1,0 +1,112 @@
+"""Which patterns of error across pixels or tokens matter to the model's result.
+
+Pooling averages away an error that changes sign from pixel to pixel, and passes one that is the
+same everywhere; a class token can matter more than all the others. The gradients at a layer's
+output show this, as a covariance between the positions along each axis.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.running import Runner
+from quantize_tool.graph.walk import Walk
+from quantize_tool.support.batches import FeedBatch
+
+#: The distance of a model's outputs from the float model's, on a batch.
+OutputError = Callable[[dict[str, Tensor], dict[str, Tensor], FeedBatch], Tensor]
+
+#: Along a longer axis, all positions count alike.
+_LONGEST_AXIS = 600
+#: Every pattern of error counts at least this much, where the mean is 1.
+_FLOOR = 0.1
+_NUDGE = 0.05
+
+
+class PositionWeights:
+    """The covariance of one layer's gradients along each axis between batch and channels."""
+
+    def __init__(self) -> None:
+        #: By axis: the sums of products, and how many gradients are in each.
+        self._sums: dict[int, Tensor] = {}
+        self._roots: dict[tuple[int, int], Tensor] = {}
+
+    def add(self, gradient: Tensor) -> None:
+        """`gradient` is `[rows, *positions, channels]`. Each row counts alike."""
+        axes = range(1, gradient.ndim - 1)
+        gradient = gradient.float().nan_to_num(0, 0, 0)
+        gradient = F.normalize(gradient.flatten(1), eps=1e-30).view(gradient.shape)
+        for axis in (axis for axis in axes if 1 < gradient.shape[axis] <= _LONGEST_AXIS):
+            along = gradient.movedim(axis, 1).flatten(2)
+            # Padding has no gradient, but a row that reaches further has passed it.
+            reached = along.ne(0).any(2).flip(1).cummax(1).values.flip(1).float()
+            reached[:, : along.shape[1] * bool((reached == reached[:1]).all())] = 1
+            sums = torch.stack([(along @ along.mT).sum(0), reached.T @ reached]).cpu()
+            earlier = self._sums.get(axis, torch.zeros_like(sums))
+            size = max(sums.shape[1], earlier.shape[1])
+            self._sums[axis] = _resized(sums, size) + _resized(earlier, size)
+
+    def root(self, axis: int, size: int) -> Tensor | None:
+        """The covariance's square root for an axis of this size; None if nothing is known."""
+        if axis not in self._sums or size > _LONGEST_AXIS:
+            return None
+        if (axis, size) not in self._roots:
+            products, counts = _resized(self._sums[axis], size)
+            covariance = products / counts.clamp(min=1)
+            unseen = counts.diagonal() == 0
+            covariance.diagonal()[unseen] = covariance.diagonal()[~unseen].median()
+            values, vectors = torch.linalg.eigh(covariance.nan_to_num().double())
+            values = values.clamp(min=0) / values.mean().clamp(min=1e-30) + _FLOOR
+            self._roots[axis, size] = ((vectors * values.sqrt()) @ vectors.T).float()
+        return self._roots[axis, size]
+
+    def independent(self, axis: int, size: int) -> float:
+        """How many equally weighted positions would give as much evidence."""
+        root = self.root(axis, size)
+        return (
+            size if root is None else float(root.square().sum() ** 2 / (root @ root).square().sum())
+        )
+
+
+def _resized(sums: Tensor, size: int) -> Tensor:
+    return F.pad(sums, (0, size - sums.shape[1]) * 2)
+
+
+def measure_positions(
+    reference: QuantizedModel,
+    channel_axes: Mapping[str, int],
+    batches: Iterable[FeedBatch],
+    error: OutputError,
+) -> dict[str, PositionWeights]:
+    """For the float graph's nodes with these names, whose outputs have channels on these axes."""
+    found = {name: PositionWeights() for name in channel_axes}
+    names, runner = reference.quantization.capture.evaluation.output_names, Runner(reference)
+    for batch in batches:
+        walk, probes = Walk(reference, runner.prepare(batch.feed)), {}
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+            for node in (node for node in walk if node.name in found):
+                value = walk.result(node)
+                if value.ndim > 2 and value.numel():
+                    probes[node.name] = value.new_zeros(()).requires_grad_().expand_as(value)
+                    walk.values[node] = value + probes[node.name]
+            outputs = dict(zip(names, walk.outputs, strict=True))
+            nudged = {name: _nudged(output.detach()) for name, output in outputs.items()}
+            loss = error(outputs, nudged, batch)
+        if not (probes and loss.requires_grad):
+            break
+        gradients = torch.autograd.grad(loss, list(probes.values()), allow_unused=True)
+        for name, gradient in zip(probes, gradients, strict=True):
+            if gradient is not None:
+                found[name].add(gradient.movedim(channel_axes[name], -1))
+    return found
+
+
+def _nudged(output: Tensor) -> Tensor:
+    if not output.is_floating_point():
+        return output
+    spread = output.nan_to_num(0, 0, 0).std(correction=0)
+    return torch.randn_like(output).mul_(_NUDGE * spread).add_(output)
