@@ -1,6 +1,7 @@
 """Run the command as a user would, and keep each result so that a run can be continued."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -31,9 +32,14 @@ def remembered(folder: Path, name: str, measure: Callable[[], Result]) -> Result
 def convert(folder: Path, name: str, flags: Sequence[object]) -> Result:
     def measure() -> Result:
         line = ["convert", *map(str, flags), "--json", "-o", str(folder / f"{name}.onnx")]
-        output = subprocess.check_output([sys.executable, "-m", "quantize_tool", *line])
+        command = [sys.executable, "-m", "quantize_tool", *line]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            output = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
         result: Result = json.loads(output)
-        return result
+        return result | {"peak_bytes": 1024 * usage.ru_maxrss}
 
     return remembered(folder, name, measure)
 

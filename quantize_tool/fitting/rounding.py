@@ -20,8 +20,8 @@ from quantize_tool.schemes.weights import SMALLEST_SCALE
 STEP_FACTORS = (0.9, 1.1, 1.3, 1.5)
 _SWEEPS = 2
 #: The pull towards the grid at each stage of annealing, relative to H's geometric mean.
-_PULLS = torch.logspace(-0.9, 0.5, 12).tolist()
-_STEPS_PER_PULL = 4
+_PULLS = torch.logspace(-0.3, 0.55, 7).tolist()
+_STEPS_PER_PULL = 8
 _RATIO_ROUNDS = 6
 _WHOLE_RATIOS = [below / above for below in range(1, 8) for above in range(1, 8)]
 _BLOCK = 64

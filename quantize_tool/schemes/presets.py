@@ -19,7 +19,18 @@ Built = TypeVar("Built")
 
 @dataclass(frozen=True)
 class Scheme:
-    """A name, a weight quantizer (called with the number of channels) and default activations."""
+    """A way to quantize a layer.
+
+    Args:
+        name: What `convert`, recipes and checkpoints call it.
+        weights: Makes the weight quantizer, given the number of channels.
+        activations: The default for the layer's input.
+
+    Example:
+        >>> signs = qt.Scheme("signs", qt.WeightQuantizer)
+        >>> qt.summary(qt.convert(model, (x,), signs)).layers[1].scheme
+        'signs'
+    """
 
     name: str
     weights: Callable[..., WeightQuantizer]

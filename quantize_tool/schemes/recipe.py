@@ -29,8 +29,17 @@ _LAYER_TYPES = {"weights": str, "activations": str}
 class Recipe:
     """A scheme, and exceptions to it.
 
-    `layers` maps a layer's name, a glob or a parent module's name to a table with `weights`
-    (a scheme, "int8" or "float"), `activations` or both. Later entries win.
+    Args:
+        scheme: For every layer that `layers` does not name.
+        activations: In place of the scheme's default.
+        quantize_all: Apply the scheme to the first and last layers too.
+        layers: Maps a layer's name, a glob or a parent module's name to a table with `weights`
+            (a scheme, "int8" or "float"), `activations` or both. Later entries win.
+
+    Example:
+        >>> recipe = qt.Recipe("binary", layers={"4": {"weights": "int4"}})
+        >>> [layer.scheme for layer in qt.summary(qt.convert(model, (x,), recipe=recipe)).layers]
+        ['int8', 'binary', 'int4']
     """
 
     scheme: str = "ttq"

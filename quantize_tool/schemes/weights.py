@@ -41,6 +41,18 @@ class WeightQuantizer(nn.Module):
 
     `fit` stores what the formulas `threshold_for` and `scale_for` give, and training goes on from
     there. With `tracking` set they are applied anew on each call, as training from scratch needs.
+
+    Args:
+        channels: The number of rows, each with a threshold and a scale.
+
+    Example:
+        >>> class Sparse(qt.WeightQuantizer):
+        ...     def threshold_for(self, weight):
+        ...         return weight.abs().mean(1, keepdim=True)
+        >>> quantizer, weight = Sparse(1), torch.tensor([[0.5, -3.0, 1.0, 5.0]])
+        >>> quantizer.fit(weight)
+        >>> quantizer.codes(weight).int().tolist()
+        [[0, -1, 0, 1]]
     """
 
     encoding: ClassVar[Encoding] = "ternary"

@@ -23,6 +23,7 @@ from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.support.spelling import as_keywords, in_keywords
 from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
@@ -67,9 +68,9 @@ class Tuner:
         settings: Settings,
         listener: Listener,
         store: Store,
-        task: Task | None = None,
+        task: Task | str | None = None,
     ) -> "Tuner":
-        """Without a `task`, it is guessed from the data and the float model."""
+        """Unless `task` is one, it is found by its name or guessed from the data and the float model."""
         with own_randomness(settings.seed):
             if data is None:
                 specs = model.quantization.capture.inputs
@@ -79,10 +80,11 @@ class Tuner:
             else:
                 sample = _feeder(model, data, settings).first
             teacher = Teacher.of(model, float_model, sample)
-            if task is None:
+            if not isinstance(task, Task):
                 if validation is not None and sample.labels is None:
                     sample = _feeder(model, validation, settings).first
                 hints = Hints(
+                    chosen=task,
                     stated=stated_task(float_model),
                     has_own_labels=bool(settings.loss or settings.metric),
                 )
@@ -257,10 +259,11 @@ def _synthetic_rows(
 
 class _Warnings(Listener):
     def note(self, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(as_keywords(message), stacklevel=2)
 
 
 @torch.inference_mode(False)
+@in_keywords
 @torch.inference_mode(False)
 def finetune(
     model: QuantizedModel,
@@ -276,6 +279,7 @@ def finetune(
     precision: str = "auto",
     accumulate: int = 1,
     time_limit: float | None = None,
+    task: str | None = None,
 ) -> History:
     """Calibrate and fine-tune a converted model in place, on its device. It ends in eval mode.
 
@@ -295,6 +299,11 @@ def finetune(
             The weights stay in fp32.
         accumulate: The number of batches for each optimiser step.
         time_limit: Seconds into which the schedule is fitted.
+        task: What the output means, such as "segmentation". By default it is guessed.
+
+    Example:
+        >>> qt.finetune(qmodel, list(x.split(64)), teacher=model, epochs=0).kept_step
+        0
     """
     if not isinstance(model, QuantizedModel):
         raise InputError("Only a converted model can be fine-tuned. Call convert first.")
@@ -303,4 +312,5 @@ def finetune(
         data = LoaderRows(data, len(model.quantization.capture.inputs))  # type: ignore[arg-type]
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
     settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, loss, metric, deadline)
-    return Tuner.prepare(model, teacher, data, val_data, settings, _Warnings(), Store()).tune(model)
+    tuner = Tuner.prepare(model, teacher, data, val_data, settings, _Warnings(), Store(), task)
+    return tuner.tune(model)

@@ -131,7 +131,9 @@ def test_language_model():
         chances = logits[:, :-1].flatten(0, 1).double().softmax(1)
         return math.exp(metrics.log_loss(tokens[:, 1:].flatten(), chances, labels=range(128)))
 
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=128, n_positions=16, n_embd=32, n_layer=1, n_head=2))
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=128, n_positions=16, n_embd=32, n_layer=1, n_head=2)
+    )
     train(model, tokens, tokens, lambda outputs, labels: entropy(labels, outputs.logits), 60)
     check(model, tokens, tokens, "language-model", "perplexity", perplexity)
 

@@ -1,0 +1,86 @@
+"""Pretrained models on real data: python -m benchmarks.accuracy.pretrained DATA RESULTS [CASE...]
+
+DATA holds photos/unlabelled, photos/labelled, stsb/train.csv, stsb/dev.csv and wikitext2/.
+"""
+
+import argparse
+import csv
+from pathlib import Path
+
+from benchmarks.accuracy.runs import convert, print_row
+
+RESNET = "timm:resnet18.a1_in1k"
+MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = 3000
+
+
+def unlabelled_sentences(data: Path, results: Path) -> Path:
+    """Training sentences, spread over the file's genres, without those that are also scored."""
+
+    def sentences(name: str) -> list[str]:
+        with (data / "stsb" / name).open(encoding="utf-8", newline="") as file:
+            return list(dict.fromkeys(text for row in csv.reader(file) for text in row[:2]))
+
+    scored = set(sentences("dev.csv"))
+    others = [text for text in sentences("train.csv") if text not in scored]
+    path = results / "sentences.txt"
+    lines = (others[number * len(others) // SENTENCES] for number in range(SENTENCES))
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def wikitext_halves(data: Path, results: Path) -> tuple[Path, Path]:
+    """Paragraphs to fit on and to score on, from different articles."""
+    (source,) = (data / "wikitext2").glob("*valid*")
+    lines = [line for line in source.read_text(encoding="utf-8").splitlines() if len(line) > 200]
+    paths = results / "wiki-fit.txt", results / "wiki-score.txt"
+    for path, part in zip(paths, (lines[:512], lines[-300:]), strict=True):
+        path.write_text("\n".join(part), encoding="utf-8")
+    return paths
+
+
+def cases(data: Path, results: Path) -> dict[str, list[object]]:
+    scored = ["--eval-data", data / "photos/labelled"]
+    photos = ["--data", data / "photos/unlabelled", *scored]
+    pairs = ["--data", unlabelled_sentences(data, results), "--eval-data", data / "stsb/dev.csv"]
+    fit, score = wikitext_halves(data, results)
+    text = ["--data", fit, "--eval-data", score, "--time-limit", "30m"]
+    return {
+        "resnet18-ttq": [RESNET, "--scheme", "ttq", *photos],
+        "resnet18-16x": [RESNET, "--max-size", "16x", *photos],
+        "resnet18-10x": [RESNET, "--max-size", "10x", *photos],
+        "resnet18-ttq-no-data": [RESNET, "--scheme", "ttq", *scored],
+        "resnet18-16x-no-data": [RESNET, "--max-size", "16x", *scored],
+        "minilm-ttq": [MINILM, "--scheme", "ttq", *pairs],
+        "minilm-8MB": [MINILM, "--max-size", "8MB", *pairs],
+        "dinov2-10x": ["hf:facebook/dinov2-small", "--max-size", "10x", *photos],
+        "distilgpt2-8x": ["hf:distilbert/distilgpt2", "--max-size", "8x", *text],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("cases", nargs="*")
+    options = parser.parse_args()
+    options.results.mkdir(parents=True, exist_ok=True)
+    known = cases(options.data, options.results)
+    for name in options.cases or known:
+        result = convert(options.results, name, known[name])
+        figures = (
+            "{measure} {quantized:.2f} against {float_model:.2f}".format(**figure)
+            for figure in result["quality"]["measures"]
+        )
+        size = (options.results / f"{name}.onnx").stat().st_size
+        print_row(
+            name,
+            "; ".join(figures),
+            f"{size:,} bytes, {result['size_ratio']:.1f}x",
+            f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU",
+            f"{result['peak_bytes'] / 1e9:.1f} GB",
+        )
+
+
+if __name__ == "__main__":
+    main()
