@@ -70,7 +70,7 @@ class Tuner:
         store: Store,
         task: Task | str | None = None,
     ) -> "Tuner":
-        """Unless `task` is one, it is found by its name or guessed from the data and the float model."""
+        """`task` may be a name. Without one, it is guessed from the data and the float model."""
         with own_randomness(settings.seed):
             if data is None:
                 specs = model.quantization.capture.inputs
