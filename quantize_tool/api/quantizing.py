@@ -11,6 +11,7 @@ from quantize_tool import inputs
 from quantize_tool.api import checkpoints, measuring
 from quantize_tool.api.advice import Run, changes_to_try
 from quantize_tool.api.converting import combine_choices
+from quantize_tool.api.error_shares import as_shares, errors_alone
 from quantize_tool.api.exporting import export_float, export_quietly
 from quantize_tool.api.fitting import Fitted, TuningOptions, fit
 from quantize_tool.api.loading import Job, Sources, open_job
@@ -26,7 +27,7 @@ from quantize_tool.report.outcome import Outcome, Quality
 from quantize_tool.report.samples import ChangedRow, ChangedRows
 from quantize_tool.report.verdict import RowKind, judge, sentence
 from quantize_tool.runtime.library import MISSING, find_library
-from quantize_tool.runtime.reader import stored_size
+from quantize_tool.runtime.reader import stored_files, stored_size
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.batches import Data
@@ -83,7 +84,7 @@ def convert_job(
     given = _given_options(sources, choices, tuning)
     is_open_search = bool(given & {"max_drop", "max_size"}) and not given & {"scheme", "recipe"}
     if is_open_search:
-        choices = replace(choices, scheme="binary")
+        choices = replace(choices, scheme="binary" if tuning.max_size is None else "twn")
     with contextlib.ExitStack() as held:
         with distributed.process_group(tuning.device):
             if output is not None:
@@ -105,22 +106,18 @@ def convert_job(
         outcome = _write(fitted, job, outputs, label, target, notebook)
         outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
         notes = *outcome.notes, *_run_notes(job, fitted, tuning)
-        histograms, scored = (
-            distributions(fitted.model),
-            _scored_rows(job, fitted, tuning, is_reused),
-        )
+        histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
+        scored, errors = _scored_rows(job, fitted, tuning, is_reused), fitted.layer_errors
         outcome = replace(outcome, model=fitted.model if return_model else None)
         # A big model's copies and sessions do not all fit in memory at once: each goes when done.
         del fitted, loaded
         gc.collect()
         notebook.progress("Measuring", 0)
+        with own_randomness(0):
+            errors = errors or errors_alone(job, plan, scored.data, tuning.settings.deadline)
+        outcome = replace(outcome, error_shares=as_shares(errors))
         run = Run(
-            given,
-            outcome.summary,
-            outcome.quantized_bytes,
-            outcome.error_shares,
-            tuning.max_drop,
-            choices.keep,
+            given, outcome.summary, outcome.quantized_bytes, errors, tuning.max_drop, choices.keep
         )
         outcome, changed = _judged(outcome, job, scored, tuning, run, notebook)
         with tempfile.TemporaryDirectory() as folder:
@@ -198,6 +195,7 @@ def _write(
         stored_size(outputs.onnx),
         notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
         losses=tuple(fitted.history.losses),
+        size_curve=fitted.size_curve,
     )
 
 
@@ -226,6 +224,7 @@ def _publish(
     checkpoints.save(fitted.model, waiting)
     try:
         validation = export_quietly(fitted.model, job.example, outputs.onnx, target)
+        _check_size(outputs.onnx, fitted.allowance)
     except QuantizeError as error:
         raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
     waiting.replace(outputs.checkpoint)
@@ -233,6 +232,16 @@ def _publish(
         outputs.state.rmdir()
     listener.progress("Exporting and validating", 1)
     return validation
+
+
+def _check_size(path: Path, allowance: int | None) -> None:
+    if allowance is not None and (size := stored_size(path)) > allowance:
+        for file in {path, *stored_files(path)}:
+            file.unlink()
+        raise QuantizeError(
+            f"The file took {size:,} bytes, where --max-size allows {allowance:,}, so it was "
+            "removed. Ask for a little less."
+        )
 
 
 def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:

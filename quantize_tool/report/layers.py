@@ -1,11 +1,12 @@
 """What became of each layer of a converted model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
+from quantize_tool.fitting.widths import sizes_on_offer
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.schemes.presets import FLOAT
@@ -43,6 +44,8 @@ class Summary:
     #: Parameters that no gradient reaches.
     unreached: tuple[str, ...]
     notes: tuple[str, ...]
+    #: By width: the estimated size with every layer that is free to change at that width.
+    sizes: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         from quantize_tool.report.terminal import plain_text, plan_view
@@ -102,12 +105,14 @@ def summarise(model: QuantizedModel) -> Summary:
     notes = list(captured.notes)
     if encodings <= {"int8"}:
         notes.append("No layer is below 8 bits. --quantize-all includes the first and the last.")
+    predicted = stored + functions + _NODE_BYTES * len(fused)
     return Summary(
         tuple(layers),
         sum(state[name].nbytes for name in used),
-        stored + functions + _NODE_BYTES * len(fused),
+        predicted,
         captured.unreached,
         tuple(notes),
+        sizes_on_offer(captured.sites, quantization.plan, predicted),
     )
 
 

@@ -30,6 +30,12 @@ def plan_view(summary: Summary) -> RenderableType:
         f"Predicted size: {size_text(summary.predicted_bytes)}, from "
         f"{size_text(summary.float_bytes)} in float ({ratio:.1f}x smaller)."
     ]
+    if len(set(summary.sizes.values())) > 1:
+        sizes = (
+            f"{width} {size_text(size)} ({summary.float_bytes / size:.1f}x)"
+            for width, size in summary.sizes.items()
+        )
+        lines.append(f"Sizes on offer, and any between them: {', '.join(sizes)}.")
     if summary.unreached:
         lines.append(f"No gradient reaches: {', '.join(summary.unreached)}.")
     layers = table(LAYER_COLUMNS, map(layer_cells, summary.layers))

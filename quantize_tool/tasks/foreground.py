@@ -11,7 +11,7 @@ from torch import Tensor
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.measures import Measure, percent, points, weighted_r_squared
 
-_BACKGROUND_SHARE = 0.9
+_BACKGROUND_SHARE = 0.85
 _FEWEST_POSITIONS = 16
 _SCORE_NAMES = ("logit", "score", "cls", "class", "conf", "heat", "objectness")
 _VALUE_NAMES = ("box", "bbox", "offset", "landmark", "hidden", "embed", "feature")

@@ -85,8 +85,11 @@ class Regression(Task):
     def likelihood(cls, clues: Clues) -> float:
         if clues.labels is not None:
             return 0.99 * clues.labels_match
-        rebuilds_input = clues.values.shape == clues.first_input.shape
-        return 0.5 if rebuilds_input or _is_waveform(clues) else 0.1
+        values, given = clues.values, clues.first_input.float()
+        if values.shape != given.shape:
+            return 0.5 if _is_waveform(clues) else 0.1
+        rebuilds_input = (values - given).square().mean() < 0.2 * given.var()
+        return 1.25 if rebuilds_input else 0.5
 
     @classmethod
     def for_output(cls, clues: Clues) -> Self:

@@ -1,5 +1,6 @@
 import inspect
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
 from quantize_tool.api import fitting, quantizing
+from quantize_tool.api.error_shares import as_shares, errors_alone
 from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.cli import app
+from quantize_tool.schemes.layer_config import LayerConfig
 from tests.trained_models import same_state, split, trained
 
 
@@ -102,6 +105,19 @@ def test_the_users_metric_is_taken_over_all_rows_and_their_loss_is_trained_on():
     assert quality.quantized == pytest.approx(macro_f1(logits, y))
     assert quality.float_model == pytest.approx(macro_f1(model.eval()(x), y))
     assert quality.standard_error > 0 and sum(gradients) > len(result.losses) > 0
+
+
+def test_the_layer_that_rounds_worst_has_most_of_the_error(until_fitting):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    job, _ = until_fitting(model, torch.randn(40, 8))
+    plan = {
+        name: LayerConfig(scheme)
+        for name, scheme in zip("012", ["int8", "binary", "int4"], strict=True)
+    }
+    shares = as_shares(errors_alone(job, plan, job.rows("--data"), math.inf))
+    assert shares["1"] > 0.9 and shares["2"] > shares["0"] > 0
+    assert sum(shares.values()) == pytest.approx(1) and same_state(model.state_dict(), before)
 
 
 @pytest.mark.parametrize(

@@ -135,6 +135,12 @@ def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypat
     assert "Resuming from" in command(f"{line} --resume").err
 
 
+def test_inspect_offers_a_size_for_each_width(command):
+    sizes = command("inspect model.pt --json").json["sizes"]
+    assert list(sizes) == ["binary", "ternary", "ternary2", "int4", "int8"]
+    assert list(sizes.values()) == sorted(set(sizes.values()))
+
+
 def test_wrong_preprocessing_is_suspected(command):
     x, y = split("test")
     np.savez("raw.npz", x=-255 * x.numpy(), y=y.numpy())

@@ -29,6 +29,7 @@ SEVERAL = (LOGITS > 0).float()
         (LOGITS[:, 0], None, None, "", "regression"),
         (WAVES, None, WAVES, "", "regression"),
         (IMAGES, None, IMAGES, "sigmoid", "regression"),
+        (IMAGES**30, None, IMAGES**30, "sigmoid", "regression"),
         (IMAGES.repeat(1, 3, 1, 1), None, IMAGES, "", "regression"),
         (MAPS, MASKS, IMAGES, "", "segmentation"),
         (MAPS, MASKS.repeat_interleave(2, 1), torch.rand(12, 1, 16, 8), "", "segmentation"),

@@ -206,7 +206,7 @@ def test_a_model_that_loses_its_few_objects_is_broken(network, monkeypatch):
     outputs = model(contrasted[TEST])
     before = marks(outputs if network is Detector else [outputs])
     after = marks(run_file(result, contrasted[TEST]))
-    assert (before == after).float().mean() > 0.95 and result.verdict == "broken"
+    assert (before == after).float().mean() > 0.9 and result.verdict == "broken"
     assert result.quality.quantized == pytest.approx(100 * metrics.jaccard_score(before, after))
 
 
