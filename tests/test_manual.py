@@ -1,5 +1,8 @@
 """The manual's examples run as they are written."""
 
+import copy
+import doctest
+import inspect
 import re
 import shlex
 import shutil
@@ -8,7 +11,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import typer
+from torch import nn
 
+import quantize_tool as qt
 from quantize_tool.cli import app
 from tests.trained_models import write_files
 
@@ -51,6 +58,53 @@ def test_examples(page, written, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_use_flags_that_exist(page):
+    commands = typer.main.get_command(app).commands
+    text = page.read_text("utf-8").replace("\\\n", " ")
+    for name, line in re.findall(r"^ *quantize-tool (\w+) ([^#\n]*)", text, re.M):
+        known = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r"(?<=\s)--?[a-z][a-z-]*", f" {line}")) <= known
+
+
+@pytest.fixture(scope="module")
+def docstring_names(tmp_path_factory):
+    """What the examples take as given, beside a file model.onnx."""
+    torch.manual_seed(0)
+    layers = nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)
+    model, x = nn.Sequential(*layers).eval(), torch.randn(512, 16)
+    qmodel, path = qt.convert(model, (x,)), tmp_path_factory.mktemp("manual") / "model.onnx"
+    qt.export(qmodel, (x,), path)
+    return path, {"qt": qt, "torch": torch, "nn": nn, "model": model, "x": x, "qmodel": qmodel}
+
+
+PUBLIC = {name: getattr(qt, name) for name in qt.__all__} | {
+    f"nn.{name}": getattr(qt.nn, name) for name in qt.nn.__all__
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, found in PUBLIC.items() if callable(found) and "Error" not in name]
+)
+def test_docstrings_give_each_argument_and_an_example_that_runs(
+    name, docstring_names, tmp_path, monkeypatch
+):
+    (path, names), text = docstring_names, inspect.getdoc(PUBLIC[name])
+    if inspect.isfunction(PUBLIC[name]):
+        arguments = inspect.signature(PUBLIC[name]).parameters
+        assert [argument for argument in arguments if f"    {argument}:" not in text] == []
+    shutil.copy(path, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    names = names | {"qmodel": copy.deepcopy(names["qmodel"])}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
