@@ -16,7 +16,7 @@ constexpr Index kBandBytes = 192 << 10;
 // The words of a chunk: a whole number of packed lines, and 24 KiB for a panel.
 constexpr Index kChunkWords = 96;
 // The pixels between two epilogues. More of them repay unpacking, and fewer keep their sums cached.
-constexpr Index kPackedPixels = 216, kUnpackedPixels = 48;
+constexpr Index kPackedPixels = 216, kUnpackedPixels = 96;
 // A band this many times the size of the input and output means a damaged node. Refusing it is
 // better than running out of memory.
 constexpr Index kMaxGrowth = 256, kHarmlessBytes = Index{1} << 26;
@@ -29,6 +29,8 @@ constexpr Index kMaxWinogradWords = 256;
 constexpr Index kMinWinogradWords = 8, kMinWinogradTiles = 12;
 // A band has at least this many tiles if it can, since it transforms the weights anew.
 constexpr Index kBandTiles = 96;
+// What keeps the products of one row of positions, and its weights, in the level-1 cache.
+constexpr Index kGroupTiles = 12, kStreamedWords = 48;
 
 constexpr auto kPixelsInOrder = [] {
   std::array<Index, kPackedPixels> pixels{};
@@ -165,16 +167,17 @@ class DotLayer final : public Layer {
   // Sums start from what makes them those of levels less their zero point.
   void set_initial_sums(int part) {
     const Index size = weights_.padded_outputs(), taps = down_.size * across_.size;
-    initial_[part].resize((winograd_product_ ? 1 + kPositions : 1) * size);
+    int32_t* initial =
+        initial_[part].reserve<int32_t>((winograd_product_ ? 1 + kPositions : 1) * size);
     if (has_floats()) return;
     constexpr int kTransform[4][3] = {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
     for (Index output = 0; output < outputs_; ++output) {
       Index total = 0;
       for (Index tap = 0; tap < taps; ++tap) total += weights_.tap_totals(part, tap)[output];
       // Bits stand for levels of -1 and +1, which are bytes less 1.
-      initial_[part][output] = weights_.kind() == WordKind::kBits
-                                   ? depth_ + (1 - stager_.zero()) * total
-                                   : (product_.shift - stager_.zero()) * total;
+      initial[output] = weights_.kind() == WordKind::kBits
+                            ? depth_ + (1 - stager_.zero()) * total
+                            : (product_.shift - stager_.zero()) * total;
       for (int position = 0; winograd_product_ && position < kPositions; ++position) {
         Index transformed = 0;
         for (int tap = 0; tap < 9; ++tap) {
@@ -183,10 +186,13 @@ class DotLayer final : public Layer {
         }
         // Position (1, 1) is the sum of four bytes, and the others are differences plus 128.
         const int zero = position == 5 ? 4 * stager_.zero() : 128;
-        initial_[part][(1 + position) * size + output] =
-            (winograd_product_->shift - zero) * transformed;
+        initial[(1 + position) * size + output] = (winograd_product_->shift - zero) * transformed;
       }
     }
+  }
+
+  const int32_t* initial_sums(int part, int row, const Panel& panel) const {
+    return initial_[part].data<int32_t>() + row * weights_.padded_outputs() + panel.first_output;
   }
 
   Index band_strips(const Grid& grid, bool winograd) const {
@@ -247,7 +253,7 @@ class DotLayer final : public Layer {
   void multiply(ProductJob job, int part, const Panel& panel, uint8_t* scratch) const {
     job.blocks = panel.blocks(), job.words = weights_.words();
     job.run = product_.capacity / weights_.top();
-    job.initial = &initial_[part][panel.first_output];
+    job.initial = initial_sums(part, 0, panel);
     if (weights_.field_bits() && variant_.spatial_axes == 0 && job.count <= kMaxPackedRows) {
       const Lines lines = weights_.packed(panel);
       job.lines = lines.data, job.block_bytes = lines.block_bytes;
@@ -262,7 +268,7 @@ class DotLayer final : public Layer {
           weights_.unpacked(part, panel.first_block, job.blocks, chunk.begin, job.words, scratch);
       job.lines = lines.data, job.block_bytes = lines.block_bytes;
       (depthwise ? product_.depthwise : product_.expanded)(job);
-      job.initial = job.sums, job.initial_stride = kSumsRowBytes;
+      job.initial = nullptr;
     });
   }
 
@@ -290,50 +296,66 @@ class DotLayer final : public Layer {
     const Index tile_bytes =
         kPositions * stride + kLineBytes;  // odd, to spread over the cache sets
     uint8_t* inputs = scratch.tiles.reserve<uint8_t>(tiles * tile_bytes);
-    for (Index tile = 0; tile < tiles; ++tile) {
-      kernels.transform_input(task.band.corners[tile], words * kWordBytes, task.band.pitch,
-                              inputs + tile * tile_bytes, stride);
-    }
     Index* offsets = scratch.offsets.reserve<Index>(words + 4 * tiles);
     for (Index k = 0; k < words; ++k) offsets[k] = k * kWordBytes;
     Index* destinations = offsets + words;
     const Range pixels = place_tiles(task, grid, destinations);
 
-    constexpr Index kGroupBytes = kMaxTileRows * kSumsRowBytes;
-    char* products = scratch.sums.reserve<char>((kPositions + 4 * kMaxParts) * kGroupBytes);
-    const Index block_bytes = words * kLineBytes,
-                position_bytes = kPanelBlocks * block_bytes + kLineBytes;
+    // Weights that few tiles use are transformed a chunk at a time, and never leave the level-1
+    // cache.
+    const bool streams = tiles <= kMaxWinogradTiles;
+    const Index chunk = streams ? std::min(words, kStreamedWords) : words;
+    const Index position_bytes = (kPanelBlocks * chunk + 1) * kLineBytes,
+                row_bytes = 4 * position_bytes;
     uint8_t* lines =
-        scratch.totals.reserve<uint8_t>(weights_.parts() * kPositions * position_bytes);
+        scratch.totals.reserve<uint8_t>((streams ? 1 : 4 * weights_.parts()) * row_bytes);
+    constexpr Index kGroupBytes = kMaxWinogradTiles * kSumsRowBytes;
+    char* products = scratch.sums.reserve<char>(4 * (1 + kMaxParts) * kGroupBytes);
     for (Index number = task.panels.begin; number < task.panels.end; ++number) {
       const Panel& panel = weights_.panels()[number];
-      for (int part = 0; part < weights_.parts(); ++part) {
-        transform_weights(kernels, part, panel, lines + part * kPositions * position_bytes,
-                          position_bytes);
+      for (int row = 0; !streams && row < 4 * weights_.parts(); ++row) {
+        weights_.transform(row / 4, panel, row % 4, {0, words}, lines + row * row_bytes,
+                           position_bytes);
       }
       const Finisher::Patch patch{task.call, task.pixels.rows * task.pixels.columns, panel, pixels};
       EpilogueJob epilogue = finisher_.open(patch, stager_.step());
-      const uint8_t* rows[kMaxTileRows];
+      const uint8_t* rows[kMaxWinogradTiles];
       ProductJob job{};
-      job.rows = rows, job.offsets = offsets, job.words = words;
-      job.block_bytes = block_bytes, job.blocks = panel.blocks();
+      job.rows = rows, job.offsets = offsets, job.blocks = panel.blocks();
       job.run = winograd_product_->capacity / (kWeightGrowth * weights_.top());
-      for (Index first = 0, groups = ceil_div(tiles, kMaxTileRows); groups > 0;
+      for (Index first = 0, groups = streams ? 1 : ceil_div(tiles, kGroupTiles); groups > 0;
            first += job.count, --groups) {
         job.count = ceil_div(tiles - first, groups);
-        for (Index i = 0; i < job.count; ++i) rows[i] = inputs + (first + i) * tile_bytes;
+        for (Index i = 0; i < job.count; ++i) {
+          // With one panel, a group's inputs need not outlast it.
+          uint8_t* tile =
+              inputs + (task.panels.end - task.panels.begin > 1 ? first + i : i) * tile_bytes;
+          rows[i] = tile;
+          if (number > task.panels.begin) continue;
+          kernels.transform_input(task.band.corners[first + i], words * kWordBytes, task.band.pitch,
+                                  tile, stride);
+        }
         for (int part = 0; part < weights_.parts(); ++part) {
-          for (int position = 0; position < kPositions; ++position) {
-            job.shift = position * stride;
-            job.lines = lines + (part * kPositions + position) * position_bytes;
-            job.initial =
-                &initial_[part][(1 + position) * weights_.padded_outputs() + panel.first_output];
-            job.sums = products + position * kGroupBytes;
-            winograd_product_->expanded(job);
-          }
-          char* sums = products + (kPositions + 4 * part) * kGroupBytes;
-          kernels.transform_sums(products, job.count, job.blocks, sums);
+          char* sums = products + 4 * (1 + part) * kGroupBytes;
           epilogue.sums[part] = sums;
+          for (int row = 0; row < 4; ++row) {
+            for (Index word = 0; word < words; word += chunk) {
+              job.words = std::min(chunk, words - word), job.block_bytes = job.words * kLineBytes;
+              if (streams)
+                weights_.transform(part, panel, row, {word, word + job.words}, lines,
+                                   position_bytes);
+              for (int column = 0; column < 4; ++column) {
+                const int position = 4 * row + column;
+                job.shift = position * stride + word * kWordBytes;
+                job.lines =
+                    lines + (streams ? column : kPositions * part + position) * position_bytes;
+                job.sums = products + column * kGroupBytes;
+                job.initial = word ? nullptr : initial_sums(part, 1 + position, panel);
+                winograd_product_->expanded(job);
+              }
+            }
+            kernels.transform_sums(products, row, job.count, job.blocks, sums);
+          }
         }
         epilogue.count = 4 * job.count, epilogue.pixels = destinations + 4 * first;
         finisher_.finish(epilogue);
@@ -362,27 +384,6 @@ class DotLayer final : public Layer {
     return pixels;
   }
 
-  void transform_weights(const WordKernels& kernels, int part, const Panel& panel, uint8_t* target,
-                         Index position_bytes) const {
-    constexpr Index kWords = 32;
-    uint8_t* scratch = Scratch::of_this_thread().lines.reserve<uint8_t>(9 * kWords * kLineBytes);
-    const Index words = weights_.words() / 9;
-    for (int block = 0; block < panel.blocks(); ++block) {
-      for (Index first = 0; first < words; first += kWords) {
-        const Index count = std::min(kWords, words - first);
-        const uint8_t* taps[9];
-        for (int tap = 0; tap < 9; ++tap) {
-          taps[tap] = weights_
-                          .unpacked(part, panel.first_block + block, 1, tap * words + first, count,
-                                    scratch + tap * kWords * kLineBytes)
-                          .data;
-        }
-        kernels.transform_weights(taps, count, target + (block * words + first) * kLineBytes,
-                                  position_bytes);
-      }
-    }
-  }
-
   const Kernels& kernels_;
   const Window down_, across_;
   const DotWeights weights_;
@@ -391,7 +392,7 @@ class DotLayer final : public Layer {
   const Product& product_;
   const Product* const winograd_product_;  // null where Winograd cannot run, or would not pay
   // For the direct product, and then for each of Winograd's positions.
-  std::vector<int32_t> initial_[kMaxParts];
+  Buffer initial_[kMaxParts];
   Scheduler scheduler_;
 };
 

@@ -23,19 +23,23 @@ bool counts_bits(const LayerSpec& spec) {
 }
 
 void pack_bits(const uint8_t* levels, Index channels, int bits_per_byte, uint8_t* bits) {
-  for (Index c = 0; c < channels; c += kBitChannels, bits += kBitChannels / bits_per_byte) {
-    uint64_t eights[4] = {};
-    if (channels - c >= kBitChannels) {
-      std::memcpy(eights, levels + c, kBitChannels);
-    } else {
-      std::memcpy(eights, levels + c, channels - c);
+  const auto pack = [&](const uint8_t* source) {
+    uint64_t nibbles = 0;
+    for (int i = 0; i < 4; ++i) {
+      uint64_t eight;
+      std::memcpy(&eight, source + 8 * i, 8);
+      nibbles |= (eight & 0x0202020202020202) << i;
     }
-    constexpr uint64_t kTwos = 0x0202020202020202;
-    const uint64_t nibbles = (eights[0] & kTwos) >> 1 | (eights[1] & kTwos) |
-                             (eights[2] & kTwos) << 1 | (eights[3] & kTwos) << 2;
+    nibbles >>= 1;
     const uint32_t word = static_cast<uint32_t>(nibbles | nibbles >> 28);
     bits_per_byte == 4 ? std::memcpy(bits, &nibbles, 8) : std::memcpy(bits, &word, 4);
-  }
+    bits += bits_per_byte == 4 ? 8 : 4;
+  };
+  for (; channels >= kBitChannels; channels -= kBitChannels, levels += kBitChannels) pack(levels);
+  if (channels == 0) return;
+  uint8_t last[kBitChannels] = {};
+  std::memcpy(last, levels, channels);
+  pack(last);
 }
 
 DotWeights::DotWeights(const LayerSpec& spec, const Window& vertical, const Window& horizontal,
@@ -45,7 +49,7 @@ DotWeights::DotWeights(const LayerSpec& spec, const Window& vertical, const Wind
       horizontal_(horizontal),
       channels_(spec.channels()),
       taps_(vertical.size * horizontal.size),
-      padded_outputs_(spec.outputs() + kBlockOutputs) {
+      padded_outputs_(round_up(spec.outputs(), kBlockOutputs) + kBlockOutputs) {
   choose_values(spec);
   choose_layout(spec);
   store(spec);
@@ -224,6 +228,26 @@ void DotWeights::write_offsets(Index pitch, Index* offsets) const {
   }
 }
 
+void DotWeights::transform(int part, const Panel& panel, int row, Range words, uint8_t* target,
+                           Index stride) const {
+  const WordKernels& kernels = kind_ == WordKind::kFloat ? kernels_.on_floats : kernels_.on_levels;
+  const Index per_line = field_bits_ ? words_per_line() : 1, count = words.end - words.begin;
+  const uint8_t* source = lines_[field_bits_ ? 0 : part].data<uint8_t>() +
+                          panel.first_block * block_bytes_ + words.begin / per_line * kLineBytes;
+  WinogradWeights job{source,
+                      block_bytes_ / 9,
+                      to_next_panel(panel.first_block + panel.blocks()),
+                      &codebooks_[part],
+                      count,
+                      row,
+                      target,
+                      stride};
+  for (int block = 0; block < panel.blocks(); ++block) {
+    kernels.transform_weights[field_bits_ / 2](job);
+    job.first_tap += block_bytes_, job.target += count * kLineBytes;
+  }
+}
+
 Lines DotWeights::packed(const Panel& panel) const {
   return {lines_[0].data<uint8_t>() + panel.first_block * block_bytes_, block_bytes_};
 }
@@ -236,9 +260,7 @@ Lines DotWeights::unpacked(int part, Index first_block, int blocks, Index first,
   const WordKernels& kernels = kind_ == WordKind::kFloat ? kernels_.on_floats : kernels_.on_levels;
   const Index per_line = words_per_line(), count = ceil_div(words, per_line);
   const uint8_t* source = lines_[0].data<uint8_t>() + start + first / per_line * kLineBytes;
-  // The same words of the next panel.
-  const Index ahead =
-      first_block + blocks + kPanelBlocks <= blocks_ ? kPanelBlocks * block_bytes_ : 0;
+  const Index ahead = to_next_panel(first_block + blocks);
   const Index block_bytes = count * per_line * kLineBytes;
   for (int block = 0; block < blocks; ++block) {
     kernels.expand[field_bits_ / 4](codebooks_[part], source + block * block_bytes_, count, ahead,

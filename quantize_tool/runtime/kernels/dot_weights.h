@@ -62,6 +62,11 @@ class DotWeights {
   Lines unpacked(int part, Index first_block, int blocks, Index first, Index words,
                  uint8_t* scratch) const;
 
+  // Writes some words of one row of Winograd's positions, as lines [4][blocks][words] with the
+  // positions `stride` bytes apart.
+  void transform(int part, const Panel& panel, int row, Range words, uint8_t* target,
+                 Index stride) const;
+
   // By output, and padded to be read a vector at a time.
   const std::vector<float>& scales(int part) const { return scales_[part]; }
   // The sum of the values at one tap. Empty for floats.
@@ -78,6 +83,10 @@ class DotWeights {
   void store_values(int part, const int8_t* codes, int lane, uint8_t* block) const;
   void expand_for_good();
 
+  // How far ahead to prefetch, given the block after a panel.
+  Index to_next_panel(Index end_block) const {
+    return end_block + kPanelBlocks <= blocks_ ? kPanelBlocks * block_bytes_ : 0;
+  }
   float value(int part, int code) const { return code * (code > 0 ? above_ : below_)[part]; }
   int words_per_line() const { return (kind_ == WordKind::kFloat ? 32 : 8) / field_bits_; }
 

@@ -49,11 +49,9 @@ struct ProductJob {
   const uint8_t* lines;  // [blocks][words], aligned to a line
   Index block_bytes;
   int blocks;
-  Index run;  // words after which narrow sums must be widened
-  // The sums start from these: the same row for all with a stride of 0, or else `sums` itself.
-  const void* initial;
-  Index initial_stride;
-  void* sums;  // [count][kPanelOutputs], float or int32
+  Index run;            // words after which narrow sums must be widened
+  const void* initial;  // what every row's sums start from, or null to add to `sums`
+  void* sums;           // [count][kPanelOutputs], float or int32
   const Codebook* codebook;
 };
 
@@ -77,16 +75,29 @@ constexpr int depthwise_channel(int lane, int lanes) {
   return lane % (lanes / 4) * 4 + lane / (lanes / 4);
 }
 
+// Transforms some words of a block's 3 x 3 weights, for one row of Winograd's 4 x 4 positions.
+struct WinogradWeights {
+  const uint8_t* first_tap;
+  Index tap_bytes, ahead;  // as in `expand`
+  const Codebook* codebook;
+  Index words;
+  int row;
+  uint8_t* target;
+  Index stride;  // from one position's lines to the next's
+};
+
+constexpr int kMaxWinogradTiles = 18;
+
 // The kernels that exist both for floats and for levels.
 struct WordKernels {
   // Unpacks `count` packed lines of 2-bit or 4-bit fields, and prefetches those `ahead` bytes on.
   void (*expand[2])(const Codebook&, const uint8_t* packed, Index count, Index ahead,
                     uint8_t* lines);
   // Winograd's transforms: see simd/winograd.h.
-  void (*transform_weights)(const uint8_t* const* taps, Index lines, uint8_t* target, Index stride);
+  void (*transform_weights[3])(const WinogradWeights&);  // by the bits of a field, halved
   void (*transform_input)(const uint8_t* corner, Index pixel_bytes, Index pitch, uint8_t* target,
                           Index stride);
-  void (*transform_sums)(const void* products, Index tiles, int blocks, void* sums);
+  void (*transform_sums)(const void* products, int row, Index tiles, int blocks, void* sums);
 };
 
 // Rows of a panel's sums to outputs with their channels last. See simd/epilogue.h.

@@ -107,7 +107,13 @@ class Reference final : public Layer {
     y = y * step + bias_[output];
     y = activate(call.residual ? y + call.residual[at] : y);
     if (call.y) call.y[at] = y;
-    if (call.levels) call.levels[at] = output_.level(y, output, output_.step);
+    if (call.levels) call.levels[at] = output_.lower ? output_.level(y, output, 1) : rounded(y);
+  }
+
+  uint8_t rounded(float y) const {
+    const float level = std::fma(y, 1 / output_.step, static_cast<float>(output_.zero));
+    if (std::isnan(level)) return kNanByte;
+    return std::nearbyint(std::clamp<float>(level, 0, output_.zero + output_.most));
   }
 
   uint8_t rounded(float sum, float scale, float bias) const {
@@ -115,7 +121,7 @@ class Reference final : public Layer {
     const float level = std::fma(sum, scale / output_.step, bias / output_.step + output_.zero);
     const float least = output_.level(activate(-INFINITY), 0, output_.step);
     const float most = output_.level(activate(INFINITY), 0, output_.step);
-    return static_cast<uint8_t>(std::nearbyint(std::fmin(std::fmax(level, least), most)));
+    return static_cast<uint8_t>(std::nearbyint(std::fmax(std::fmin(level, most), least)));
   }
 
   float activate(float value) const {

@@ -45,7 +45,6 @@ double peak_of(const Product& product, int inputs) {
                        kPanelBlocks,
                        product.capacity,
                        data,
-                       0,
                        sums.reserve<char>(kRows * kSumsRowBytes),
                        nullptr};
   return kRows * kWords * kPanelOutputs * inputs / best_seconds([&] { product.expanded(job); });

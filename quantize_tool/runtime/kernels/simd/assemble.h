@@ -15,7 +15,10 @@ namespace {
 template <class Isa, bool kFloats>
 constexpr WordKernels word_kernels() {
   using W = Winograd<Isa, kFloats>;
-  return {{expand<Isa, kFloats, 2>, expand<Isa, kFloats, 4>}, W::weights, W::input, W::sums};
+  return {{expand<Isa, kFloats, 2>, expand<Isa, kFloats, 4>},
+          {W::template weights<0>, W::template weights<2>, W::template weights<4>},
+          W::input,
+          W::sums};
 }
 
 // Sets all but the products and the kernels that transpose.

@@ -99,7 +99,7 @@ struct Avx2 {
     const __m256i bytes = (__m256i)look_up((Words)x, splat<Words>(0x0c080400u));
     store(target, _mm_cvtsi128_si64(_mm_unpacklo_epi32(low(bytes), high(bytes))));
   }
-  // Four vectors of 0 to 255 as bytes.
+  // Four vectors as bytes, clamped to 0 and 255.
   static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
     const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
                                               _mm256_packs_epi32((__m256i)c, (__m256i)d));

@@ -15,37 +15,24 @@ class Epilogue {
  public:
   template <class Sum>
   static void finish(const EpilogueJob& job) {
-    const bool is_plain = job.outputs % kWidth == 0 && job.parts == 1;
-    if (is_plain && job.activation <= Activation::kRelu6) return rows<Sum, true>(job);
-    rows<Sum, false>(job);
+    if constexpr (std::is_same_v<Sum, int32_t>) {
+      if (job.levels && job.quantizer.lower) return all_columns<Sum, Rule::kCompared>(job);
+      if (job.levels) return all_columns<Sum, Rule::kRounded>(job);
+    }
+    all_columns<Sum, Rule::kNone>(job);
   }
 
-  static void round_sums(const EpilogueJob& shared) {
-    const EpilogueJob job = shared;  // a private copy stays in registers across stores
-    const Floats least = splat<Floats>(static_cast<float>(job.quantizer.least));
-    const Floats most = splat<Floats>(static_cast<float>(job.quantizer.most));
-    const auto level = [&](const int32_t* sums, Index o) QT_INLINE_LAMBDA {
-      const Floats value = Isa::fma(as_floats(sums + o), load<Floats>(job.scales[0] + o),
-                                    load<Floats>(job.bias + o));
-      return Isa::round(Isa::min(Isa::max(value, least), most));
-    };
-    for (Index row = 0; row < job.count; ++row) {
-      if (job.pixels[row] < 0) continue;
-      const int32_t* sums = static_cast<const int32_t*>(job.sums[0]) + row * kPanelOutputs;
-      uint8_t* levels = job.levels + job.pixels[row] * job.stride;
-      Index o = 0;
-      for (; o + 4 * kWidth <= job.outputs; o += 4 * kWidth) {
-        store(levels + o, Isa::narrowed(level(sums, o), level(sums, o + kWidth),
-                                        level(sums, o + 2 * kWidth), level(sums, o + 3 * kWidth)));
-      }
-      for (; o < job.outputs; o += kWidth)
-        store_bytes<Isa>(levels + o, level(sums, o), job.outputs - o);
-    }
+  static void round_sums(const EpilogueJob& job) {
+    Index o = 0;
+    for (; o + 4 * kWidth <= job.outputs; o += 4 * kWidth) round_columns<4>(job, o);
+    if (o + 2 * kWidth <= job.outputs) round_columns<2>(job, o), o += 2 * kWidth;
+    for (; o < job.outputs; o += kWidth) round_columns<1>(job, o);
   }
 
  private:
   using Floats = Vector<float, Isa>;
   using Ints = Vector<int32_t, Isa>;
+  using Bytes = Vector<uint8_t, Isa>;
   static constexpr int kWidth = Isa::kBytes / sizeof(float);
 
   static QT_INLINE Floats as_floats(const float* sums) { return load<Floats>(sums); }
@@ -53,38 +40,110 @@ class Epilogue {
     return __builtin_convertvector(load<Ints>(sums), Floats);
   }
 
-  // kPlain: one part, whole vectors, and an activation that only clamps.
-  template <class Sum, bool kPlain>
-  static void rows(const EpilogueJob& shared) {
+  template <int kVectors>
+  static QT_INLINE void load_all(const float* source, Floats (&vectors)[kVectors]) {
+    QT_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = load<Floats>(source + v * kWidth);
+  }
+
+  template <int kVectors>
+  static void round_columns(const EpilogueJob& shared, Index first) {
+    const EpilogueJob job = shared;  // a private copy stays in registers across stores
+    const Bytes least = splat<Bytes>(static_cast<uint8_t>(job.quantizer.least));
+    const Floats most = splat<Floats>(static_cast<float>(job.quantizer.most));
+    Floats scales[kVectors], bias[kVectors];
+    load_all(job.scales[0] + first, scales), load_all(job.bias + first, bias);
+    const int32_t* sums = static_cast<const int32_t*>(job.sums[0]) + first;
+    for (Index row = 0; row < job.count; ++row, sums += kPanelOutputs) {
+      if (job.pixels[row] < 0) continue;
+      Ints levels[kVectors];
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats level = Isa::fma(as_floats(sums + v * kWidth), scales[v], bias[v]);
+        levels[v] = Isa::round(Isa::min(level, most));
+      }
+      Bytes bytes = (Bytes)Isa::narrowed(levels[0], levels[1 % kVectors], levels[2 % kVectors],
+                                         levels[3 % kVectors]);
+      bytes = bytes < least ? least : bytes;
+      uint8_t* target = job.levels + job.pixels[row] * job.stride + first;
+      if (kVectors > 1 || job.outputs - first >= kWidth) {
+        std::memcpy(target, &bytes, kVectors * kWidth);
+      } else {
+        uint8_t part[sizeof bytes];
+        store(part, bytes);
+        copy_part<kWidth>(target, part, job.outputs - first);
+      }
+    }
+  }
+
+  template <class Sum, Rule kRule>
+  static void all_columns(const EpilogueJob& job) {
+    Index o = 0;
+    for (; job.parts == 1 && o + 4 * kWidth <= job.outputs; o += 4 * kWidth) {
+      job.activation <= Activation::kRelu6 ? columns<Sum, kRule, 4, true>(job, o)
+                                           : columns<Sum, kRule, 4, false>(job, o);
+    }
+    for (; o < job.outputs; o += kWidth) columns<Sum, kRule, 1, false>(job, o);
+  }
+
+  // Four vectors are whole, and of one part. With kClamps the activation is no more than that.
+  template <class Sum, Rule kRule, int kVectors, bool kClamps>
+  static __attribute__((noinline)) void columns(const EpilogueJob& shared, Index first) {
     const EpilogueJob job = shared;
     const Quantizer& q = job.quantizer;
-    Rounder<Isa> round(q, splat<Floats>(q.step));
+    const Index count = kVectors > 1 ? kWidth : job.outputs - first;
     const Floats floor =
         splat<Floats>(job.activation == Activation::kNone ? -__builtin_inff() : 0.0f);
     const Floats ceiling =
         splat<Floats>(job.activation == Activation::kRelu6 ? 6.0f : __builtin_inff());
+    const Floats inverse = splat<Floats>(1 / q.step),
+                 zero = splat<Floats>(static_cast<float>(q.zero));
+    const Floats top = splat<Floats>(static_cast<float>(q.zero + q.most));
+    Floats scales[kVectors], bias[kVectors], lower[kVectors], upper[kVectors];
+    load_all(job.scales[0] + first, scales), load_all(job.bias + first, bias);
+    if constexpr (kRule == Rule::kCompared)
+      load_all(q.lower + first, lower), load_all(q.upper + first, upper);
+
     for (Index row = 0; row < job.count; ++row) {
-      const Index pixel = job.pixels[row];
+      const Index pixel = job.pixels[row], at = pixel * job.stride + first,
+                  from = row * kPanelOutputs + first;
       if (pixel < 0) continue;
       const Floats step = splat<Floats>(job.steps ? job.steps[pixel] : job.step);
-      const Sum* sums = static_cast<const Sum*>(job.sums[0]) + row * kPanelOutputs;
-      for (Index o = 0, at = pixel * job.stride; o < job.outputs; o += kWidth, at += kWidth) {
-        const Index count = kPlain ? kWidth : job.outputs - o;
-        Floats value = as_floats(sums + o) * load<Floats>(job.scales[0] + o);
-        if (!kPlain && job.parts == 2) {
-          const Sum* more = static_cast<const Sum*>(job.sums[1]) + row * kPanelOutputs;
-          value += as_floats(more + o) * load<Floats>(job.scales[1] + o);
+      Floats y[kVectors];
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        y[v] = as_floats(static_cast<const Sum*>(job.sums[0]) + from + v * kWidth) * scales[v];
+        if (kVectors == 1 && job.parts == 2) {
+          y[v] += as_floats(static_cast<const Sum*>(job.sums[1]) + from) *
+                  load<Floats>(job.scales[1] + first);
         }
-        value = value * step + load<Floats>(job.bias + o);
-        if (job.residual) value += load_up_to<Floats>(job.residual + at, count);
-        value = kPlain ? Isa::min(ceiling, Isa::max(floor, value))
-                       : activate<Isa>(value, job.activation);
-        if (job.y) store_up_to(job.y + at, value, count);
-        if (!job.levels) continue;
-        const Ints level =
-            q.lower ? compared<Isa>(q, value, load<Floats>(q.lower + o), load<Floats>(q.upper + o))
-                    : round(value);
-        store_bytes<Isa>(job.levels + at, level, count);
+        y[v] = y[v] * step + bias[v];
+      }
+      if (job.residual) {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          y[v] += load_up_to<Floats>(job.residual + at + v * kWidth, count);
+        }
+      }
+      QT_UNROLL for (Floats& value : y) {
+        value = kClamps ? Isa::min(ceiling, Isa::max(floor, value))
+                        : activate<Isa>(value, job.activation);
+      }
+      if (kRule == Rule::kNone || job.y) {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v)
+            store_up_to(job.y + at + v * kWidth, y[v], count);
+      }
+      if constexpr (kRule != Rule::kNone) {
+        Ints levels[kVectors];
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kRule == Rule::kCompared) {
+            levels[v] = compared<Isa>(q, y[v], lower[v], upper[v]);
+          } else {
+            const Floats level = Isa::min(top, Isa::max(Floats{}, Isa::fma(y[v], inverse, zero)));
+            levels[v] = Isa::round(Isa::min(level, splat<Floats>(float{kNanByte})));
+          }
+        }
+        if constexpr (kVectors == 4) {
+          store(job.levels + at, Isa::narrowed(levels[0], levels[1], levels[2], levels[3]));
+        } else {
+          store_bytes<Isa>(job.levels + at, levels[0], count);
+        }
       }
     }
   }

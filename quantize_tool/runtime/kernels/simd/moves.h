@@ -12,6 +12,13 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
                Index target_stride) {
   using Floats = Vector<float, Isa>;
   constexpr int kWidth = Isa::kBytes / sizeof(float);
+  if (rows == 3) {  // an image's colours
+    for (Index column = 0; column < columns; ++column, target += target_stride) {
+      QT_UNROLL for (int row = 0; row < 3; ++row) target[row] =
+          source[row * source_stride + column];
+    }
+    return;
+  }
   if (rows < kWidth || columns < kWidth) {
     for (Index row = 0; row < rows; ++row) {
       QT_PRAGMA(GCC unroll 4) for (Index column = 0; column < columns; ++column) {
@@ -38,18 +45,21 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
   }
 }
 
-// V is a vector or one value. NaN wins.
-template <class V>
+// kCount vectors, or single values. NaN wins.
+template <class V, int kCount = 1>
 QT_INLINE void pool_at(const PoolJob& job, const uint8_t* source, uint8_t* target) {
-  V peak = load<V>(source);
+  V peaks[kCount];
+  QT_UNROLL for (int i = 0; i < kCount; ++i) peaks[i] = load<V>(source + i * sizeof(V));
   for (Index row = 0; row < job.rows; ++row, source += job.pitch) {
     for (Index column = row == 0; column < job.columns; ++column) {
-      const V value = load<V>(source + column * job.pixel_bytes);
-      peak = value > peak ? value : peak;
-      peak = value != value ? value : peak;
+      QT_UNROLL for (int i = 0; i < kCount; ++i) {
+        const V value = load<V>(source + column * job.pixel_bytes + i * sizeof(V));
+        peaks[i] = value > peaks[i] ? value : peaks[i];
+        peaks[i] = value != value ? value : peaks[i];
+      }
     }
   }
-  store(target, peak);
+  QT_UNROLL for (int i = 0; i < kCount; ++i) store(target + i * sizeof(V), peaks[i]);
 }
 
 template <class Isa, class T>
@@ -59,8 +69,11 @@ void max_pool(const PoolJob& shared) {
     const uint8_t* source = job.corner + window * job.step;
     uint8_t* target = job.target + window * job.pixel_bytes;
     Index at = 0;
-    for (; at + Isa::kBytes <= job.pixel_bytes; at += Isa::kBytes) {
-      pool_at<Vector<T, Isa>>(job, source + at, target + at);
+    for (; at + 4 * Isa::kBytes <= job.pixel_bytes; at += 4 * Isa::kBytes) {
+      pool_at<Vector<T, Isa>, 4>(job, source + at, target + at);
+    }
+    for (; at + 32 <= job.pixel_bytes; at += 32) {
+      pool_at<typename VectorOf<T, 16>::Type, 2>(job, source + at, target + at);
     }
     for (; at + 16 <= job.pixel_bytes; at += 16) {
       pool_at<typename VectorOf<T, 16>::Type>(job, source + at, target + at);

@@ -65,8 +65,8 @@ struct Neon {
     store(target, vget_lane_s32(vreinterpret_s32_s8(bytes), 0));
   }
   static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
-    return (Words)vuzp1q_s8((Bytes)vuzp1q_s16((Shorts)a, (Shorts)b),
-                            (Bytes)vuzp1q_s16((Shorts)c, (Shorts)d));
+    return (Words)vqmovun_high_s16(vqmovun_s16(vqmovn_high_s32(vqmovn_s32(a), b)),
+                                   vqmovn_high_s32(vqmovn_s32(c), d));
   }
 
   static QT_INLINE void transpose(Floats (&rows)[4]) {

@@ -87,16 +87,16 @@ template <class Multiply>
 class Products {
  public:
   static void expanded(const ProductJob& job) {
+    // Rows are shared out evenly, since a tile of few rows waits for its weights.
+    constexpr int kRows = Multiply::kRows;
+    const Index tiles = ceil_div(job.count, kRows);
+    int rows = kRows;
+    while ((rows - 1) * tiles >= job.count) --rows;
+    const Index split = (job.count - (rows - 1) * tiles) * rows;
     for (int block = 0; block < job.blocks; block += Multiply::kBlocks) {
-      // Rows are shared out evenly, since a tile of few rows waits for its weights.
-      Index tiles = ceil_div(job.count, Multiply::kRows);
-      for (Index row = 0; row < job.count; --tiles) {
-        const Index left = job.count - row;
-        const int rows =
-            left > (Multiply::kRows - 1) * tiles ? Multiply::kRows : ceil_div(left, tiles);
-        pick_tile<Multiply::kRows, Multiply::kBlocks>(job, row, rows, block);
-        row += rows;
-      }
+      pick_tile<kRows, Multiply::kBlocks>(job, {0, split}, rows, block);
+      if (split == job.count) continue;
+      pick_tile<kRows - 1, Multiply::kBlocks>(job, {split, job.count}, rows - 1, block);
     }
   }
 
@@ -114,37 +114,14 @@ class Products {
   }
 
   // The window must be no longer than `run`. Rows past the last repeat it, into spare sums.
-  static void depthwise(const ProductJob& shared) {
-    const ProductJob job = shared;  // a private copy stays in registers across stores
-    constexpr int kLanes = Isa::kBytes / kWordBytes, kRows = kMaxTileRows;
-    Words order{};
-    for (int lane = 0; lane < kLanes; ++lane) order[depthwise_channel(lane, kLanes)] = lane;
-    for (Index row = 0; row < job.count; row += kRows) {
-      const uint8_t* rows[kRows];
-      QT_UNROLL for (int r = 0; r < kRows; ++r) {
-        rows[r] = job.rows[std::min(row + r, job.count - 1)] + job.shift;
-      }
-      for (Index v = 0; v < job.blocks * kPerBlock; ++v) {
-        const uint8_t* line =
-            job.lines + v / kPerBlock * job.block_bytes + v % kPerBlock * Isa::kBytes;
-        Words sums[kRows];
-        clear(sums);
-        for (Index tap = 0; tap < job.words; ++tap, line += kLineBytes) {
-          const Words w = load<Words>(line);
-          const Index at = job.offsets[tap] + v * kLanes;
-          QT_UNROLL for (int r = 0; r < kRows; ++r) {
-            sums[r] =
-                Multiply::step(sums[r], Multiply::input(Isa::repeat_quarter(rows[r] + at)), w);
-          }
-        }
-        const Words initial = load<Words>(static_cast<const char*>(job.initial) + v * Isa::kBytes);
-        char* target = static_cast<char*>(job.sums) + row * kSumsRowBytes + v * Isa::kBytes;
-        QT_UNROLL for (int r = 0; r < kRows; ++r) {
-          store(target + r * kSumsRowBytes,
-                Isa::permute(Multiply::widen(sums[r]), order) + initial);
-        }
-      }
-    }
+  static void depthwise(const ProductJob& job) {
+    constexpr int kTogether = Multiply::kBlocks > 1 ? 4 : 2;
+    const int vectors = job.blocks * kPerBlock;
+    int first = 0;
+    for (; first + kTogether <= vectors; first += kTogether)
+      depthwise_columns<kTogether>(job, first);
+    if (first + 2 <= vectors) depthwise_columns<2>(job, first), first += 2;
+    if (first < vectors) depthwise_columns<1>(job, first);
   }
 
  private:
@@ -157,7 +134,7 @@ class Products {
   }
 
   template <int kRows, int kBlocks>
-  static QT_INLINE void pick_tile(const ProductJob& job, Index row, int rows, int block) {
+  static QT_INLINE void pick_tile(const ProductJob& job, Range row, int rows, int block) {
     if constexpr (kRows > 1) {
       if (rows < kRows) return pick_tile<kRows - 1, kBlocks>(job, row, rows, block);
     }
@@ -165,54 +142,109 @@ class Products {
   }
 
   template <int kRows, int kBlocks>
-  static QT_INLINE void pick_width(const ProductJob& job, Index row, int block) {
+  static QT_INLINE void pick_width(const ProductJob& job, Range row, int block) {
     if constexpr (kBlocks > 1) {
       if (job.blocks - block < kBlocks) return pick_width<kRows, kBlocks - 1>(job, row, block);
     }
-    tile<kRows, kBlocks * kPerBlock>(job, row, block);
+    tiles<kRows, kBlocks * kPerBlock>(job, row, block);
   }
 
   template <int kRows, int kVectors>
-  static __attribute__((noinline)) void tile(const ProductJob& job, Index row, int block) {
-    const uint8_t* rows[kRows];
-    QT_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = job.rows[row + r] + job.shift;
-    const Index block_bytes = job.block_bytes;
-    const uint8_t* line = job.lines + block * block_bytes;
-    char* const target = static_cast<char*>(job.sums) + row * kSumsRowBytes + block * kLineBytes;
-    Index stride = job.initial_stride;
-    const char* initial = static_cast<const char*>(job.initial) + row * stride + block * kLineBytes;
-    const Index *offset = job.offsets, *const last = offset + job.words;
-    do {
-      Words sums[kRows][kVectors];
-      QT_UNROLL for (int r = 0; r < kRows; ++r) {
-        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] =
-              Multiply::kNarrow ? Words{} : load<Words>(initial + r * stride + v * Isa::kBytes);
-        }
-      }
-      const Index* end = Multiply::kNarrow && last - offset > job.run ? offset + job.run : last;
+  static __attribute__((noinline)) void tiles(const ProductJob& job, Range range, int block) {
+    char* target = static_cast<char*>(job.sums) + range.begin * kSumsRowBytes + block * kLineBytes;
+    for (Index row = range.begin; row < range.end; row += kRows, target += kRows * kSumsRowBytes) {
+      const uint8_t* line = job.lines + block * job.block_bytes;
+      const char* initial =
+          job.initial ? static_cast<const char*>(job.initial) + block * kLineBytes : nullptr;
+      const Index *offset = job.offsets, *const last = offset + job.words;
       do {
-        Words w[kVectors];
-        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          w[v] = Isa::pinned(
-              load<Words>(line + v / kPerBlock * block_bytes + v % kPerBlock * Isa::kBytes));
-        }
+        Words sums[kRows][kVectors];
+        clear(sums);
+        if (!Multiply::kNarrow) add_earlier(initial, target, sums);
+        const Index* end = Multiply::kNarrow && last - offset > job.run ? offset + job.run : last;
+        const uint8_t* rows[kRows];
+        QT_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = job.rows[row + r];
+        do {
+          Words w[kVectors];
+          QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+            w[v] = Isa::pinned(
+                load<Words>(line + v / kPerBlock * job.block_bytes + v % kPerBlock * Isa::kBytes));
+          }
+          QT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Words x = broadcast(rows[r] + (*offset + job.shift));
+            QT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+                Multiply::step(sums[r][v], x, w[v]);
+          }
+          line += kLineBytes;
+        } while (++offset != end);
+        if (Multiply::kNarrow) add_earlier(initial, target, sums);
         QT_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Words x = broadcast(rows[r] + *offset);
-          QT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-              Multiply::step(sums[r][v], x, w[v]);
+          QT_UNROLL for (int v = 0; v < kVectors; ++v)
+              store(target + r * kSumsRowBytes + v * Isa::kBytes, sums[r][v]);
         }
-        line += kLineBytes;
-      } while (++offset != end);
+        initial = nullptr;
+      } while (Multiply::kNarrow && offset != last);
+    }
+  }
+
+  // Widens the sums, and adds the initial ones or else those stored.
+  template <int kRows, int kVectors>
+  static QT_INLINE void add_earlier(const char* initial, const char* stored,
+                                    Words (&sums)[kRows][kVectors]) {
+    if (initial) {
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Words start = load<Words>(initial + v * Isa::kBytes);
+        QT_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = Multiply::widen(sums[r][v]) + start;
+      }
+      return;
+    }
+    QT_UNROLL for (int r = 0; r < kRows; ++r) {
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] =
+            Multiply::widen(sums[r][v]) + load<Words>(stored + r * kSumsRowBytes + v * Isa::kBytes);
+      }
+    }
+  }
+
+  template <int kVectors>
+  static __attribute__((noinline)) void depthwise_columns(const ProductJob& shared, int first) {
+    const ProductJob job = shared;  // a private copy stays in registers across stores
+    constexpr int kLanes = Isa::kBytes / kWordBytes, kRows = kVectors > 1 ? 3 : 6;
+    static_assert(kMaxTileRows % kRows == 0);
+    Words order{}, initial[kVectors];
+    QT_UNROLL for (int lane = 0; lane < kLanes; ++lane) order[depthwise_channel(lane, kLanes)] =
+        lane;
+    const uint8_t* lines[kVectors];
+    QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      lines[v] = job.lines + (first + v) / kPerBlock * job.block_bytes +
+                 (first + v) % kPerBlock * Isa::kBytes;
+      initial[v] = load<Words>(static_cast<const char*>(job.initial) + (first + v) * Isa::kBytes);
+    }
+    for (Index row = 0; row < job.count; row += kRows) {
+      const uint8_t* rows[kRows];
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        rows[r] = job.rows[std::min(row + r, job.count - 1)] + job.shift + first * kLanes;
+      }
+      Words sums[kRows][kVectors];
+      clear(sums);
+      Index tap = 0;
+      do {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Words w = load<Words>(lines[v] + tap * kLineBytes);
+          QT_UNROLL for (int r = 0; r < kRows; ++r) {
+            const Words x = Isa::repeat_quarter(rows[r] + job.offsets[tap] + v * kLanes);
+            sums[r][v] = Multiply::step(sums[r][v], Multiply::input(x), w);
+          }
+        }
+      } while (++tap < job.words);
+      char* target = static_cast<char*>(job.sums) + row * kSumsRowBytes + first * Isa::kBytes;
       QT_UNROLL for (int r = 0; r < kRows; ++r) {
         QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          Words sum = Multiply::widen(sums[r][v]);
-          if (Multiply::kNarrow) sum += load<Words>(initial + r * stride + v * Isa::kBytes);
-          store(target + r * kSumsRowBytes + v * Isa::kBytes, sum);
+          store(target + r * kSumsRowBytes + v * Isa::kBytes,
+                Isa::permute(Multiply::widen(sums[r][v]), order) + initial[v]);
         }
       }
-      initial = target, stride = kSumsRowBytes;
-    } while (Multiply::kNarrow && offset != last);
+    }
   }
 
   template <int kBits, int kRows>

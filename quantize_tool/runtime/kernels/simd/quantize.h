@@ -67,11 +67,15 @@ class Quantize {
 
   static float row_step(const float* x, Index count) {
     // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
+    const auto larger = [&](Ints peak, Floats values) QT_INLINE_LAMBDA {
+      const Ints bits = (Ints)magnitude_of<Isa>(values);
+      return peak < bits ? bits : peak;
+    };
     Ints peaks{};
-    for (Index k = 0; k < count; k += kWidth) {
-      const Ints bits = (Ints)magnitude_of<Isa>(load_up_to<Floats>(x + k, count - k));
-      peaks = peaks < bits ? bits : peaks;
-    }
+    Index k = 0;
+    QT_PRAGMA(GCC unroll 4)
+    for (; k + kWidth <= count; k += kWidth) peaks = larger(peaks, load<Floats>(x + k));
+    if (k < count) peaks = larger(peaks, load_up_to<Floats>(x + k, count - k));
     int32_t bits = 0;
     for (int i = 0; i < kWidth; ++i) bits = bits < peaks[i] ? peaks[i] : bits;
     const float peak = load<float>(&bits);

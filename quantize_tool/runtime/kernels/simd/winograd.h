@@ -12,7 +12,7 @@
 // so with levels the result is exact.
 #pragma once
 
-#include "vectors.h"
+#include "products.h"
 
 namespace qt {
 namespace {
@@ -20,22 +20,11 @@ namespace {
 template <class Isa, bool kFloats>
 class Winograd {
  public:
-  // From `lines` lines at each of nine taps, to 16 runs of lines that are `stride` bytes apart.
-  static void weights(const uint8_t* const* shared, Index lines, uint8_t* target, Index stride) {
-    const uint8_t* taps[9];
-    std::copy_n(shared, 9, taps);
-    for (Index at = 0; at < lines * kLineBytes; at += Isa::kBytes) {
-      V columns[3][4];
-      QT_UNROLL for (int j = 0; j < 3; ++j) {
-        of_weights(load<V>(taps[j] + at), load<V>(taps[3 + j] + at), load<V>(taps[6 + j] + at),
-                   columns[j]);
-      }
-      QT_UNROLL for (int i = 0; i < 4; ++i) {
-        V row[4];
-        of_weights(columns[0][i], columns[1][i], columns[2][i], row);
-        QT_UNROLL for (int j = 0; j < 4; ++j) store(target + (4 * i + j) * stride + at, row[j]);
-      }
-    }
+  // kBits is the width of the packed fields, or 0 for lines that are not packed.
+  template <int kBits>
+  static void weights(const WinogradWeights& job) {
+    if (job.row == 1) return weights_of_row<kBits, 1>(job);
+    job.row == 2 ? weights_of_row<kBits, -1>(job) : weights_of_row<kBits, 0>(job);
   }
 
   // From 4 x 4 pixels to 16 that are `stride` bytes apart, with room for whole vectors.
@@ -61,25 +50,13 @@ class Winograd {
     }
   }
 
-  // From rows of sums [16][kMaxTileRows] to rows [tiles][2][2].
-  static void sums(const void* products, Index tiles, int blocks, void* sums) {
-    constexpr Index kStride = kMaxTileRows * kSumsRowBytes;
-    for (Index tile = 0; tile < tiles; ++tile) {
-      for (Index at = 0; at < blocks * kLineBytes; at += Isa::kBytes) {
-        const char* source = static_cast<const char*>(products) + tile * kSumsRowBytes + at;
-        char* target = static_cast<char*>(sums) + 4 * tile * kSumsRowBytes + at;
-        Sums rows[2][4];
-        QT_UNROLL for (int j = 0; j < 4; ++j) {
-          Sums m[4];
-          QT_UNROLL for (int i = 0; i < 4; ++i) m[i] = load<Sums>(source + (4 * i + j) * kStride);
-          rows[0][j] = m[0] + m[1] + m[2], rows[1][j] = m[1] - m[2] - m[3];
-        }
-        QT_UNROLL for (int i = 0; i < 2; ++i) {
-          const Sums(&m)[4] = rows[i];
-          store(target + 2 * i * kSumsRowBytes, quarter(m[0] + m[1] + m[2]));
-          store(target + (2 * i + 1) * kSumsRowBytes, quarter(m[1] - m[2] - m[3]));
-        }
-      }
+  // Adds one row of positions, as rows of sums [4][kMaxWinogradTiles], to rows [tiles][2][2].
+  static void sums(const void* products, int row, Index tiles, int blocks, void* sums) {
+    switch (row) {
+      case 0: return add_row<0>(products, tiles, blocks, sums);
+      case 1: return add_row<1>(products, tiles, blocks, sums);
+      case 2: return add_row<2>(products, tiles, blocks, sums);
+      default: return add_row<3>(products, tiles, blocks, sums);
     }
   }
 
@@ -88,9 +65,61 @@ class Winograd {
   using V = Vector<std::conditional_t<kFloats, float, uint8_t>, Isa>;
   using Sums = Vector<std::conditional_t<kFloats, float, uint32_t>, Isa>;
 
-  static QT_INLINE void of_weights(V g0, V g1, V g2, V (&u)[4]) {
-    const V ends = g0 + g2;
-    u[0] = g0 + g0, u[1] = ends + g1, u[2] = ends - g1, u[3] = g2 + g2;
+  // kMiddle is the sign of the window's middle row, or 0 for a row of positions at an end.
+  template <int kBits, int kMiddle>
+  static void weights_of_row(const WinogradWeights& shared) {
+    const WinogradWeights job = shared;  // a private copy stays in registers across stores
+    using Unpack = Unpacker<Isa, kFloats, kBits ? kBits : 2>;
+    constexpr int kLines = kBits ? Unpack::kLines : 1, kTaps = kMiddle ? 9 : 3;
+    const Unpack unpack(*job.codebook);
+    const uint8_t* source = job.first_tap + (job.row == 3 ? 6 : 0) * job.tap_bytes;
+    for (Index at = 0; at < job.words / kLines * kLineBytes; at += Isa::kBytes) {
+      typename Unpack::Words taps[kTaps];
+      QT_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+        taps[tap] = load<typename Unpack::Words>(source + tap * job.tap_bytes + at);
+        if (kBits && kMiddle > 0)
+          __builtin_prefetch(source + tap * job.tap_bytes + at + job.ahead, 0, 2);
+      }
+      uint8_t* target = job.target + at / kLineBytes * kLines * kLineBytes + at % kLineBytes;
+      QT_PRAGMA(GCC unroll 4) for (int line = 0; line < kLines; ++line, target += kLineBytes) {
+        V g[3];
+        QT_UNROLL for (int j = 0; j < 3; ++j) {
+          const auto weight = [&](int tap) QT_INLINE_LAMBDA {
+            return (V)(kBits ? unpack(taps[tap], line) : taps[tap]);
+          };
+          g[j] = weight(j) + weight(kTaps - 3 + j);
+          if constexpr (kMiddle > 0) g[j] += weight(3 + j);
+          if constexpr (kMiddle < 0) g[j] -= weight(3 + j);
+        }
+        const V ends = g[0] + g[2];
+        store(target, g[0] + g[0]);
+        store(target + job.stride, ends + g[1]);
+        store(target + 2 * job.stride, ends - g[1]);
+        store(target + 3 * job.stride, g[2] + g[2]);
+      }
+    }
+  }
+
+  template <int kRow>
+  static void add_row(const void* products, Index tiles, int blocks, void* sums) {
+    for (Index tile = 0; tile < tiles; ++tile) {
+      for (Index at = 0; at < blocks * kLineBytes; at += Isa::kBytes) {
+        const char* source = static_cast<const char*>(products) + tile * kSumsRowBytes + at;
+        Sums m[4];
+        QT_UNROLL for (int j = 0; j < 4; ++j) m[j] =
+            load<Sums>(source + j * kMaxWinogradTiles * kSumsRowBytes);
+        const Sums pair[2] = {m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
+        QT_UNROLL for (int j = 0; j < 2; ++j) {
+          char* upper = static_cast<char*>(sums) + (4 * tile + j) * kSumsRowBytes + at;
+          char* lower = upper + 2 * kSumsRowBytes;
+          if (kRow == 0) store(upper, pair[j]);
+          if (kRow == 1) store(upper, load<Sums>(upper) + pair[j]), store(lower, pair[j]);
+          if (kRow == 2) store(upper, quarter(load<Sums>(upper) + pair[j]));
+          if (kRow == 2) store(lower, load<Sums>(lower) - pair[j]);
+          if (kRow == 3) store(lower, quarter(load<Sums>(lower) - pair[j]));
+        }
+      }
+    }
   }
 
   static QT_INLINE void of_inputs(V d0, V d1, V d2, V d3, V (&v)[4]) {
