@@ -21,6 +21,7 @@ from quantize_tool.targets.functions import ACTIVATIONS, convolution, function
 
 _FIRST = f"Transpose<perm = {list(TO_CHANNELS_FIRST)}>"
 _LAST = f"Transpose<perm = {list(TO_CHANNELS_LAST)}>"
+_LARGEST_FLOAT = 3.4028235e38
 _INPUT = ("input_levels", "zero_point")
 _OUTPUT = ("output_levels", "output_zero_point")
 _POOLING = tuple(Pooling.__dataclass_fields__)
@@ -92,33 +93,39 @@ def _zero_byte(count: str, zero_point: str) -> str:
 
 
 def _dequantize() -> onnx.FunctionProto:
-    """Levels to floats with their channels first. Only the byte of NaN has no square root here."""
+    """Levels to floats with their channels first.
+
+    Only the byte of NaN overflows the huge scale, and infinity less itself is NaN. In onnxruntime
+    that is much faster than a Where.
+    """
     body = f"""{_zero_byte(*_INPUT)}
+        origin = Cast<to = 2>(zero)
         image = {_FIRST}(x)
-        bytes = Cast<to = 1>(image)
-        top = Constant<value_float = {NAN_BYTE - 1}.0>()
-        room = Sub(top, bytes)
-        root = Sqrt(room)
-        origin = Sub(root, root)
-        kept = Add(bytes, origin)
-        level = Sub(kept, zero)
-        y = Mul(level, scale)"""
+        value = DequantizeLinear(image, scale, origin)
+        huge = Constant<value_float = {_LARGEST_FLOAT / (NAN_BYTE - 0.5):.6e}>()
+        swollen = DequantizeLinear(image, huge)
+        zero_or_nan = Sub(swollen, swollen)
+        y = Add(value, zero_or_nan)"""
     return function(STANDARD_DOMAIN, "Dequantize", ["x", "scale"], _INPUT, [body])
 
 
 def _round() -> onnx.FunctionProto:
+    """ThresholdedRelu turns NaN into 0, here the distance from the value of NaN's byte."""
     body = f"""{_zero_byte(*_OUTPUT)}
         origin = Cast<to = 2>(zero)
-        wide = QuantizeLinear(x, scale, origin)
-        one = Constant<value_int = 1>()
-        last = Sub(count, one)
-        top = Cast<to = 2>(last)
-        bytes = Clip(wide, , top)
-        lost = IsNaN(x)
-        flag = Cast<to = 1>(lost)
-        tiny = Constant<value_float = 0.001>()
-        mark = QuantizeLinear(flag, tiny)
-        y = BitwiseOr(bytes, mark)"""
+        size = Cast<to = 1>(count)
+        one = Constant<value_float = 1.0>()
+        top = Sub(size, one)
+        most = Sub(top, zero)
+        highest = Mul(most, scale)
+        nan_byte = Constant<value_float = {NAN_BYTE}.0>()
+        nan_level = Sub(nan_byte, zero)
+        nan_value = Mul(nan_level, scale)
+        capped = Clip(x, , highest)
+        distance = Sub(nan_value, capped)
+        known = ThresholdedRelu<alpha = 0.0>(distance)
+        value = Sub(nan_value, known)
+        y = QuantizeLinear(value, scale, origin)"""
     return function(STANDARD_DOMAIN, "Round", ["x", "scale"], _OUTPUT, [body])
 
 

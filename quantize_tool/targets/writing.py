@@ -13,6 +13,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
+from quantize_tool.lowering.passes.attention import simplify_softmax_guards
 from quantize_tool.support.errors import InputError
 from quantize_tool.targets import ort, portable
 from quantize_tool.targets.functions import IR_VERSION
@@ -38,6 +39,7 @@ def to_onnx(
     metadata: Mapping[str, Any] | None = None,
 ) -> ir.Model:
     model = translate(lowered, feed, free)
+    simplify_softmax_guards(model.graph)
     TARGETS[target](LayerGraph(model, lowered))
     _tidy(model, list(feed), output_names)
     shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
