@@ -1,14 +1,15 @@
-"""Speed of exported files against float and onnxruntime's own quantization, as Markdown.
+"""Speed of exported files against the int8 of onnxruntime and of OpenVINO, as Markdown.
 
-python -m benchmarks.speed build FOLDER   # writes the missing files; needs the hubs extra
-python -m benchmarks.speed time FOLDER    # under three minutes; wants a quiet machine
+python -m benchmarks.speed build FOLDER   # writes the missing files; needs the benchmarks extra
+python -m benchmarks.speed time FOLDER    # under four minutes; wants a quiet machine
 """
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,18 +29,18 @@ class Case:
     schemes: tuple[str, ...]
 
 
-_CNN_SCHEMES = ("ttq", "ternary-int8", "xnor")
 CASES = {
-    "linear-128": Case("Linear 768x3072, 128 rows", ("ternary-int8", "xnor")),
-    "linear-1": Case("Linear 4096x4096, 1 row", ("ternary-int8",)),
-    "resnet18": Case("ResNet-18, batch 1", _CNN_SCHEMES),
-    "resnet34": Case("ResNet-34, batch 1", _CNN_SCHEMES),
-    "resnet50": Case("ResNet-50, batch 1", _CNN_SCHEMES),
-    "mlp": Case("MLP, 10 layers 1024 wide, 100 rows", ("bitnet",)),
+    "resnet18": Case("ResNet-18", ("ternary-int6", "int4-int6", "ternary-int8", "xnor", "ttq")),
+    "resnet34": Case("ResNet-34", ("ternary-int6", "ternary-int8", "xnor")),
+    "resnet50": Case("ResNet-50", ("ternary-int6", "ternary-int8")),
+    "mobilenet_v2": Case("MobileNetV2", ("ternary-int8",)),
     "distilbert": Case("DistilBERT, 128 tokens", ("bitnet",)),
+    "minilm": Case("MiniLM-L6, 128 tokens", ("bitnet",)),
+    "mlp": Case("MLP, 10 layers 1024 wide, 100 rows", ("bitnet",)),
+    "linear-1": Case("Linear 4096x4096, 1 row", ("bitnet",)),
 }
-RIVALS = {"ort-int8": "ORT int8", "ort-4bit": "ORT 4-bit", "ort-2bit": "ORT 2-bit"}
-INSTRUCTION_SETS = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
+#: Ours with the processor's best instruction set, and then limited to this one.
+LIMITED = "avx2" if platform.machine() == "x86_64" else "neon"
 MEMORY_CASE = "distilbert"
 
 
@@ -55,48 +56,50 @@ def processor() -> str:
 
 def kernel_session(path: Path, threads: int, instruction_set: str) -> InferenceSession:
     options = session_options(threads=threads, kernels=True)
-    options.log_severity_level = 4  # Asking for a missing instruction set is no error here.
     with mock.patch.dict(os.environ, QUANTIZE_TOOL_ISA=instruction_set):
         return InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def supported_instruction_sets(path: Path) -> list[str]:
-    found = []
-    for name in INSTRUCTION_SETS:
-        try:
-            kernel_session(path, 1, name)
-            found.append(name)
-        except Exception as error:  # onnxruntime's errors have no narrower common base
-            if "QUANTIZE_TOOL_ISA" not in str(error):
-                raise
-    return found
 
 
 def run_of(session: InferenceSession, folder: Path) -> Callable[[], object]:
     return partial(session.run, None, {session.get_inputs()[0].name: np.load(folder / "input.npy")})
 
 
-def speed_rows(
-    folder: Path,
-    threads: int,
-    instruction_sets: Sequence[str],
-    seconds: float,
-) -> Iterable[list[str]]:
-    case = CASES[folder.name]
-    files = {name: folder / f"{name}.onnx" for name in ("float", *RIVALS)}
-    sessions = {
-        name: create_session(path, threads=threads) for name, path in files.items() if path.exists()
-    }
-    for scheme in case.schemes:
-        for name in instruction_sets:
-            sessions[f"{scheme} {name}"] = kernel_session(folder / f"{scheme}.onnx", threads, name)
-    calls = [run_of(session, folder) for session in sessions.values()]
-    latency = dict(zip(sessions, median_times(calls, seconds, threads), strict=True))
-    speed = {name: f"{latency['float'] / taken:.2f}x" for name, taken in latency.items()}
-    for scheme in case.schemes:
-        ours = [speed[f"{scheme} {name}"] for name in instruction_sets]
-        rivals = [speed.get(name, "") for name in RIVALS]
-        yield [case.title, scheme, str(threads), f"{latency['float'] * 1e3:.2f}", *ours, *rivals]
+def openvino_run(path: Path, threads: int) -> Callable[[], object]:
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return partial(request.infer, [np.load(path.parent / "input.npy")])
+
+
+def fastest_int8(folder: Path, run: Callable[[Path], Callable[[], object]]) -> Path:
+    """The form of int8 that a runtime runs fastest on one thread."""
+    files = sorted(folder.glob("int8-*.onnx"))
+    times = median_times([run(path) for path in files], 0.3, threads=1)
+    return files[times.index(min(times))]
+
+
+def speed_rows(folder: Path, thread_counts: list[int], seconds: float) -> Iterable[list[str]]:
+    def plain_run(path: Path, threads: int) -> Callable[[], object]:
+        return run_of(create_session(path, threads=threads), folder)
+
+    case, runtimes = CASES[folder.name], {"int8": plain_run}
+    if importlib.util.find_spec("openvino"):
+        runtimes["OpenVINO"] = openvino_run
+    best = {name: fastest_int8(folder, partial(run, threads=1)) for name, run in runtimes.items()}
+    for threads in thread_counts:
+        calls = {name: run(best[name], threads) for name, run in runtimes.items()}
+        calls["float"] = plain_run(folder / "float.onnx", threads)
+        for scheme in case.schemes:
+            for limit in ("", LIMITED):
+                session = kernel_session(folder / f"{scheme}.onnx", threads, limit)
+                calls[scheme + limit] = run_of(session, folder)
+        times = dict(zip(calls, median_times(list(calls.values()), seconds, threads), strict=True))
+        speed = {name: f"{times['int8'] / taken:.2f}x" for name, taken in times.items()}
+        int8 = f"{times['int8'] * 1e3:.2f} ({best['int8'].stem.removeprefix('int8-')})"
+        for scheme in case.schemes:
+            columns = (scheme, scheme + LIMITED, "OpenVINO", "float")
+            yield [case.title, scheme, str(threads), int8, *(speed.get(c, "") for c in columns)]
 
 
 def resident_bytes() -> int:
@@ -114,7 +117,7 @@ def session_bytes(path: Path, kernels: bool) -> int:
 
 def memory_rows(folder: Path) -> Iterable[list[str]]:
     ours = CASES[folder.name].schemes[0]
-    files = {"float": "float", **RIVALS, ours: ours}
+    files = {"float": "float", "int8-dynamic": "onnxruntime's int8", ours: ours}
     jobs = [(folder / f"{name}.onnx", name == ours) for name in files]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_processes:
         sizes = fresh_processes.starmap(session_bytes, jobs, chunksize=1)
@@ -130,18 +133,11 @@ def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
 
 def report(arguments: argparse.Namespace) -> None:
     folders = [arguments.folder / name for name in arguments.cases]
-    first_file = folders[0] / f"{CASES[folders[0].name].schemes[0]}.onnx"
-    instruction_sets = supported_instruction_sets(first_file)
     print(f"{processor()}, {os.cpu_count()} logical cores, onnxruntime {onnxruntime.__version__}.")
-    print("Speed relative to float, from the median time of `session.run`.")
-    ours = [f"Ours, {INSTRUCTION_SETS[name]}" for name in instruction_sets]
-    rows = (
-        row
-        for folder in folders
-        for threads in arguments.threads
-        for row in speed_rows(folder, threads, instruction_sets, arguments.seconds)
-    )
-    print_table(["Case", "Scheme", "Threads", "Float, ms", *ours, *RIVALS.values()], rows)
+    print("Speed relative to onnxruntime's fastest int8, from the median time of a run.")
+    rows = (row for f in folders for row in speed_rows(f, arguments.threads, arguments.seconds))
+    speeds = ["Ours", f"Ours, {LIMITED.upper()} only", "OpenVINO's int8", "Float"]
+    print_table(["Case", "Scheme", "Threads", "int8, ms", *speeds], rows)
     if MEMORY_CASE in arguments.cases and platform.system() == "Linux":
         header = [CASES[MEMORY_CASE].title, "Session memory, MB", "Share of float"]
         print_table(header, memory_rows(arguments.folder / MEMORY_CASE))
@@ -154,9 +150,13 @@ def main() -> None:
     parser.add_argument("step", choices=["build", "time"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--schemes", nargs="+", help="only these, of those that a case has")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--seconds", type=float, default=7, help="for each case and thread count")
+    parser.add_argument("--seconds", type=float, default=4, help="for each case and thread count")
     arguments = parser.parse_args()
+    for name, case in CASES.items():
+        schemes = tuple(s for s in case.schemes if s in (arguments.schemes or case.schemes))
+        CASES[name] = Case(case.title, schemes)
     if arguments.step == "time":
         report(arguments)
         return

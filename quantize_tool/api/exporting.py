@@ -30,7 +30,7 @@ from quantize_tool.targets import writing
 from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
 
 #: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
-_PUBLISHED = ("class_names", "preprocessing")
+_PUBLISHED = ("class_names", "preprocessing", "audio")
 #: One file takes two more copies of the weights in memory to write, and external data none.
 _BASELINE_FILE_LIMIT = 100_000_000
 
@@ -43,6 +43,16 @@ def export(
     `model` comes from `convert`, or is built with `quantize_tool.nn` layers. A file that fails
     validation raises ValidationError and is not kept; an earlier file at `path` then stays.
     The result's `notes`, such as input sizes that the file fixes, are also issued as warnings.
+
+    Args:
+        model: The quantized model.
+        example_inputs: Inputs as `forward` takes them: a tensor, a tuple or a dict.
+        path: The file to write.
+        target: "portable", or "ort" for Linear layers as onnxruntime's own MatMulNBits.
+
+    Example:
+        >>> qt.export(qmodel, (x[:8],), "small.onnx").batch_sizes
+        (1, 2, 5)
     """
     validation = export_quietly(model, example_inputs, Path(path), target)
     for note in validation.notes:
@@ -61,7 +71,17 @@ def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: st
 
 
 def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]) -> Validation:
-    """Check an exported file against the model. A mismatch raises ValidationError."""
+    """Check an exported file against the model. A mismatch raises ValidationError.
+
+    Args:
+        model: The quantized model that the file should hold.
+        example_inputs: Inputs as `forward` takes them.
+        path: The exported file.
+
+    Example:
+        >>> qt.validate(qmodel, (x[:8],), "model.onnx").batch_sizes
+        (1, 2, 5)
+    """
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
         feed = _feed(quantized, example_inputs)
         return validate_file(Path(path), quantized, feed, lower(quantized).layers)

@@ -25,22 +25,34 @@ def bench(
         str | None,
         typer.Option(help="Sizes such as 1,128 in place of the example's; --batch sets the rows."),
     ] = None,
+    int8: Annotated[
+        bool, typer.Option(help="Also time the network as onnxruntime's own int8.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
 ) -> None:
     """Measure latency, memory, load time and each layer, with and without the kernel library."""
     from quantize_tool.runtime.bench import measure
     from quantize_tool.runtime.library import MISSING, find_library
 
-    results = measure(files, threads, batch, parse_sizes(input_shape) if input_shape else None)
+    sizes = parse_sizes(input_shape) if input_shape else None
+    found = measure(files, threads, batch, sizes, int8=int8)
+    results, peer = found.results, None if isinstance(found.int8, str) else found.int8
     has_library = find_library() is not None
     if as_json:
         facts = {"threads": threads, "batch": batch, "kernel_library": has_library}
-        print(json.dumps(facts | {"results": [asdict(result) for result in results]}, indent=2))
+        peers = {"int8": asdict(peer) if peer else None}
+        print(
+            json.dumps(
+                facts | {"results": [asdict(result) for result in results]} | peers, indent=2
+            )
+        )
         return
     console = Console(markup=False, highlight=False)
     for file in dict.fromkeys(result.file for result in results):
         console.print(_profile([result for result in results if result.file == file]))
-    console.print(_overview(results, threads))
+    console.print(_overview([*results, peer] if peer else results, threads))
+    if int8 and peer is None:
+        console.print(f"There is no row for onnxruntime's int8. {found.int8}")
     if not has_library:
         console.print(MISSING)
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,18 @@ import numpy as np
 from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
 from quantize_tool.runtime.bench_loading import measure_loading
 from quantize_tool.runtime.bench_profile import profile
-from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size, uses_kernels
+from quantize_tool.runtime.int8_peer import write_int8
+from quantize_tool.runtime.low_memory import can_fold
+from quantize_tool.runtime.reader import (
+    layer_nodes,
+    load_onnx,
+    read_metadata,
+    stored_size,
+    uses_kernels,
+)
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import median_times
-from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.errors import InputError, QuantizeError, first_line
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,13 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    results: list[Measurement]
+    #: The network as onnxruntime's own tools quantize it, or else the reason why there is none.
+    int8: Measurement | str
+
+
+@dataclass(frozen=True)
 class _Case:
     path: Path
     kernels: bool
@@ -48,7 +63,8 @@ def measure(
     batch: int = 1,
     input_shape: Sequence[int] | None = None,
     seconds: float = 1.0,
-) -> list[Measurement]:
+    int8: bool = True,
+) -> Comparison:
     """Each file without the library, then with it if that is built and the file has a use for it.
 
     All are timed in alternation, for about `seconds` each.
@@ -57,12 +73,44 @@ def measure(
         raise InputError(f"The batch size must be 1 or more, not {batch}.")
     cases = _cases(paths, batch, input_shape)
     calls = [partial(_checked_session(case, threads).run, None, case.feed) for case in cases]
-    latencies = median_times(calls, seconds * len(cases), threads)
-    del calls
-    return [
-        _measurement(case, latency, threads, seconds / 4)
-        for case, latency in zip(cases, latencies, strict=True)
-    ]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if not int8:
+                raise QuantizeError("It was not asked for.")
+            peer, title = _int8_case(cases, Path(folder, "int8.onnx"))
+            calls.append(partial(_checked_session(peer, threads).run, None, peer.feed))
+        except QuantizeError as error:
+            peer, title = None, str(error)
+        latencies = median_times(calls, seconds * len(calls), threads)
+        del calls
+        results = [
+            _measurement(case, latency, threads, seconds / 4)
+            for case, latency in zip(cases, latencies, strict=False)
+        ]
+        if peer is None:
+            return Comparison(results, title)
+        return Comparison(
+            results, replace(_measurement(peer, latencies[-1], threads, 0), file=title)
+        )
+
+
+def _int8_case(cases: Sequence[_Case], path: Path) -> tuple[_Case, str]:
+    """From the first float file, or else the first portable one. Also a title for the result."""
+    sources: dict[bool, _Case] = {}
+    for case in cases:
+        model = load_onnx(case.path)
+        is_quantized = any("Quantize" in node.op_type for node in model.graph.node)
+        if not layer_nodes(model) and not is_quantized:
+            sources.setdefault(True, case)
+        elif read_metadata(model).get("target") == "portable" and can_fold(model):
+            sources.setdefault(False, case)
+    if not sources:
+        raise QuantizeError("Give the float file too, for it to be made from.")
+    source = sources[max(sources)]
+    form = write_int8(source.path, path, [source.feed])
+    return _Case(
+        path, False, source.feed
+    ), f"onnxruntime's int8 ({'dynamic' if form == 'dynamic' else 'static'})"
 
 
 def _cases(paths: Sequence[Path], batch: int, input_shape: Sequence[int] | None) -> list[_Case]:

@@ -36,6 +36,16 @@ _OP_TYPE_FIELDS = {
 _ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
 
 
+def check_name(path: str | os.PathLike[str]) -> None:
+    """Raise InputError for a path that onnxruntime cannot be given."""
+    try:
+        os.fspath(path).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"onnxruntime cannot open {os.fspath(path)!a}, whose name is not UTF-8. Rename it."
+        ) from error
+
+
 def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """The file's model, without its external data."""
     try:
@@ -79,7 +89,15 @@ def uses_kernels(model: onnx.ModelProto) -> bool:
 
 
 def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
-    """Each packed layer of an exported file, in graph order, with its codes and scales."""
+    """Each packed layer of an exported file, in graph order, with its codes and scales.
+
+    Args:
+        path: The exported file.
+
+    Example:
+        >>> [layer.name for layer in qt.read_layers("model.onnx")]
+        ['0', '2', '4']
+    """
     model = load_onnx(path)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     layers = []

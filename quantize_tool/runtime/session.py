@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 
 from quantize_tool.runtime.library import find_library, library_path
-from quantize_tool.runtime.reader import stored_size
+from quantize_tool.runtime.reader import check_name, stored_size
 from quantize_tool.support.errors import InputError, first_line
 
 PROVIDERS = ("CPUExecutionProvider",)
@@ -17,7 +17,16 @@ PROVIDERS = ("CPUExecutionProvider",)
 def open_session(
     path: str | os.PathLike[str], threads: int | None = None
 ) -> onnxruntime.InferenceSession:
-    """A CPU session for an exported file, on our kernels if they are installed."""
+    """A CPU session for an exported file, on our kernels if they are installed.
+
+    Args:
+        path: The exported file.
+        threads: How many the session uses; by default onnxruntime's choice.
+
+    Example:
+        >>> qt.open_session("model.onnx").run(None, {"input": x.numpy()})[0].shape
+        (512, 4)
+    """
     if not Path(path).is_file():
         raise InputError(f"{path} does not exist. Give the path of an exported .onnx file.")
     return create_session(path, threads=threads, kernels=find_library() is not None)
@@ -54,6 +63,8 @@ def create_session(
 ) -> onnxruntime.InferenceSession:
     options = session_options(threads=threads, kernels=kernels, optimize=optimize)
     source = model if isinstance(model, bytes) else os.fspath(model)
+    if isinstance(source, str):
+        check_name(source)
     release_freed_memory()
     try:
         session = onnxruntime.InferenceSession(source, options, providers=PROVIDERS)

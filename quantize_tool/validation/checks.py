@@ -77,6 +77,7 @@ def validate_file(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
     """`layers` are the model's own. It must be on the CPU, in float32 and in eval mode."""
+    reader.check_name(path)
     file = reader.load_onnx(path)
     target = reader.read_metadata(file).get("target")
     if target is None:

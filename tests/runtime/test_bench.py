@@ -42,7 +42,7 @@ def command(*arguments):
 
 
 def test_json_has_a_result_with_and_without_the_library(layer_file):
-    plain, *others = json.loads(command(layer_file, "--batch", 3, "--json"))["results"]
+    plain, *others = json.loads(command(layer_file, "--batch", 3, "--no-int8", "--json"))["results"]
     assert (plain["kernels"], plain["file_bytes"]) == (False, layer_file.stat().st_size)
     assert plain["input_shapes"] == {"x": [3, 2048, 4]}
     assert plain["layer_seconds"]["[bold]layer"] > 0
@@ -58,6 +58,15 @@ def test_the_tables_show_any_onnx_file(tmp_path):
     assert "[red]t.onnx" in shown
     assert "ids[1,7]" in shown
     assert "(Mul)" in shown
+
+
+def test_int8_is_made_from_our_file_if_no_float_one_is_given():
+    stored = Path(__file__).parents[1] / "fixtures" / "version2"
+    found = measure([stored / "model.onnx"], seconds=0.01).int8
+    assert found.file == "onnxruntime's int8 (static)"
+    assert "(QLinearConv)" in found.layer_seconds
+    assert not [step for step in found.layer_seconds if step in ("(Round)", "(Less)")]
+    assert "Give the float file" in measure([stored / "model.ort.onnx"], seconds=0.01).int8
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model.ort.onnx"])

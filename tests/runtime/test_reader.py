@@ -87,3 +87,9 @@ def test_files_that_are_not_whole_are_refused(opener, tmp_path):
             opener(path)
     with pytest.raises(InputError, match="absent"):
         opener(tmp_path / "absent")
+
+
+def test_a_name_that_is_not_utf8_is_refused(tmp_path):
+    path = saved(tmp_path, random_layer("Linear", "ternary", (3, 7)))
+    with pytest.raises(InputError, match=r"not UTF-8\. Rename it"):
+        open_session(path.rename(tmp_path / "caf\udce9.onnx"))

@@ -1,0 +1,44 @@
+"""The float network of an exported file: the same weights, with no input quantizer or packing."""
+
+import onnx
+from onnx import helper
+
+from quantize_tool.formats.levels import TO_CHANNELS_FIRST
+
+
+def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Edit a portable file's functions in place, so that folding constants leaves plain floats."""
+    del model.graph.value_info[:]
+    for function in model.functions:
+        nodes = list(function.node)
+        if function.name in ("Round", "Compare"):
+            nodes = [helper.make_node("Identity", ["x"], ["y"])]
+        elif function.name == "Dequantize":
+            nodes = [helper.make_node("Transpose", ["x"], ["y"], perm=TO_CHANNELS_FIRST)]
+        elif function.name == "Pool":
+            nodes = [nodes[0], helper.make_node("Identity", nodes[0].output, ["y"])]
+        elif function.name.startswith("Embedding"):
+            nodes = _whole_table(nodes)
+        elif not function.name.startswith("Levels"):
+            nodes = _without_quantizer(nodes)
+        del function.node[:]
+        function.node.extend(nodes)
+    return model
+
+
+def _whole_table(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Unpack every row and then pick, where the function picks and then unpacks."""
+    nodes[-1].output[0] = "all_rows"
+    unpacking = [
+        helper.make_node("Identity", node.input[:1], node.output) if "x" in node.input else node
+        for node in nodes
+    ]
+    return [*unpacking, helper.make_node("Gather", ["all_rows", "x"], ["y"])]
+
+
+def _without_quantizer(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """A layer's function starts with the steps that define its quantized input `q`."""
+    for number, node in enumerate(nodes):
+        if "q" in node.output:
+            return [helper.make_node("Identity", ["x"], ["q"]), *nodes[number + 1 :]]
+    return nodes
