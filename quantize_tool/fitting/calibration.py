@@ -25,7 +25,7 @@ from quantize_tool.fitting.replay import Replay
 from quantize_tool.fitting.residuals import find_residual, shortcuts_first
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
-from quantize_tool.graph.architecture import tracked_norms, widest_input
+from quantize_tool.graph.architecture import tracked_norms
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
@@ -40,11 +40,6 @@ _POSITION_ROWS = 64
 _ENOUGH_ROWS = 32
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
-
-
-def calibration_rows(model: QuantizedModel) -> int:
-    """As many as keep one layer's inputs near 128 MB."""
-    return int(min(512, max(8, (1 << 25) / widest_input(model))))
 
 
 def patches_wanted(site: Site) -> int:

@@ -26,6 +26,10 @@ _EPOCHS = 2
 _FEW_ROW_STEPS = 1200
 #: Multiply-adds of forward passes to spend on few rows.
 _FEW_ROW_BUDGET = 2e12
+#: What quantizing and updating a weight costs in a step, in the same unit.
+_WORK_PER_WEIGHT = 300
+#: Fewer steps of distillation do not better calibration on the same rows.
+_FEWEST_USEFUL_STEPS = 100
 _MOST_CHECKS = 10
 _LONG_RUN = 1600
 _BF16_WORK = 5e6
@@ -69,16 +73,24 @@ def choose_schedule(
     labelled = learns_from_labels(task, settings, feeder.first)
     per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
     is_few = feeder.row_count < FEW_ROWS and distils
-    affordable = _FEW_ROW_BUDGET / (work_per_row(model) * feeder.batch_size * settings.accumulate)
+    sites = model.quantization.capture.sites
+    weights = sum(sites[name].size for name in model.quantization.quantized_sites)
+    rows_per_step = feeder.batch_size * settings.accumulate
+    affordable = _FEW_ROW_BUDGET / (
+        work_per_row(model) * rows_per_step + _WORK_PER_WEIGHT * weights
+    )
+    # Such inputs change the network far more than its weights do.
+    configs = model.quantization.plan.values()
+    is_coarse = any(c.activations != FLOAT and not c.has_integer_inputs for c in configs)
+    adds_nothing = is_few and affordable < _FEWEST_USEFUL_STEPS and not (labelled or is_coarse)
     if settings.epochs is not None:
         steps = settings.epochs * per_epoch
+    elif adds_nothing and features and not settings.learning_rate:
+        steps = 0
     else:
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
     share_of_magnitude = 0.002 if transformer else 0.01 if is_few else 0.02
-    # Such inputs change the network far more than its weights do.
-    configs = model.quantization.plan.values()
-    is_coarse = any(c.activations != FLOAT and not c.has_integer_inputs for c in configs)
     if is_coarse:
         share_of_magnitude *= 4
     elif transformer or not is_few:

@@ -12,7 +12,7 @@ from tests.trained_models import trained
 
 @pytest.mark.parametrize(
     ("affordable", "epochs", "share"),
-    [(5000, None, 0.01), (5000, 2, 0.01), (30, None, 0.00025), (30, 600, 0.005), (30, 9000, 0.01)],
+    [(5000, None, 0.01), (5000, 2, 0.01), (300, None, 0.0025), (30, 600, 0.005), (30, 9000, 0.01)],
 )
 def test_a_large_network_on_few_rows_gets_a_rate_in_step_with_its_run(
     monkeypatch, affordable, epochs, share
@@ -22,6 +22,7 @@ def test_a_large_network_on_few_rows_gets_a_rate_in_step_with_its_run(
     monkeypatch.setattr(
         defaults, "work_per_row", lambda _: defaults._FEW_ROW_BUDGET / affordable / 10
     )
+    monkeypatch.setattr(defaults, "_WORK_PER_WEIGHT", 0)
     schedule = defaults.choose_schedule(
         model,
         Feeder(model, [x], 10),
@@ -31,3 +32,16 @@ def test_a_large_network_on_few_rows_gets_a_rate_in_step_with_its_run(
         True,
     )
     assert schedule.learning_rate == pytest.approx(share * typical_magnitude(model))
+
+
+def test_a_large_network_on_few_rows_is_tuned_only_where_labels_can_teach_it(monkeypatch):
+    x, task = torch.randn(10, 1, 28, 28), Classes(output="output", classes=10)
+    model = qt.convert(trained(), (x,))
+    monkeypatch.setattr(defaults, "_FEW_ROW_BUDGET", 1)
+    steps = [
+        defaults.choose_schedule(
+            model, Feeder(model, [rows], 10), task, Settings(), True, True
+        ).steps
+        for rows in (x, (x, torch.arange(10)))
+    ]
+    assert steps == [0, 2]
