@@ -7,7 +7,6 @@ from torch import fx
 from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
 from quantize_tool.graph.model import QuantizedModel, graph_of
-from quantize_tool.schemes.presets import FLOAT, INT8
 
 LAYER_NORMS = ("layer_norm", "rms_norm")
 
@@ -30,11 +29,6 @@ def is_transformer(model: QuantizedModel) -> bool:
     return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(
         1, len(tracked_norms(model))
     )
-
-
-def has_coarse_inputs(model: QuantizedModel) -> bool:
-    """Whether activations are below 8 bits, which changes the network far more than weights do."""
-    return any(c.activations not in (FLOAT, INT8) for c in model.quantization.plan.values())
 
 
 def _per_row(node: fx.Node) -> float:

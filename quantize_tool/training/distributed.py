@@ -1,5 +1,7 @@
 """Several processes under torchrun. Every function also works for a single one."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantize_tool.support.errors import InputError
+
+_group_numbers = itertools.count()
 
 
 def _active() -> bool:
@@ -58,6 +62,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name, index)
 
 
+@functools.cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """The launcher's store, this process's rank, and the number of processes."""
+    return next(dist.rendezvous("env://"))
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Join the group that torchrun describes in the environment, if there is one."""
@@ -66,7 +76,14 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    store, own_rank, processes = _rendezvous()
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        # A later group, ours or the user's, would hang on the addresses that this one leaves.
+        store=dist.PrefixStore(f"quantize-tool/{next(_group_numbers)}", store),
+        rank=own_rank,
+        world_size=processes,
+    )
     try:
         yield
     finally:

@@ -38,7 +38,6 @@ def test_modes_agree_only_up_to_regularisers(forward, agree):
     assert converted.quantization.capture.modes_agree == agree
 
 
-@pytest.mark.xfail(reason="pending")
 def test_the_function_that_ships_is_the_one_fitted():
     model = Net(lambda m, x: m.net(x) if m.training else m.net(x).sigmoid(), net=mlp(32)).eval()
     model.net[4].weight.data *= 40

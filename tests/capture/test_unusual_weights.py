@@ -39,7 +39,6 @@ def fixed(model, example=(X,)):
     ("values", "scheme", "all_frozen"),
     [(BINS, "int8", False), (BINS / 15, "int8", True), (BINS.sqrt(), "float", False)],
 )
-@pytest.mark.xfail(reason="pending")
 def test_a_fixed_table_keeps_its_values(values, scheme, all_frozen, tmp_path):
     model = with_table(values)
     converted = qt.convert(model.requires_grad_(False) if all_frozen else model, (X,))

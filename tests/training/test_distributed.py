@@ -1,14 +1,16 @@
-"""The choice of a device, with PyTorch's answers about the hardware made up."""
-
 import pytest
 import torch
+import torch.distributed as dist
 
 from quantize_tool import InputError
+from quantize_tool.training import distributed
 from quantize_tool.training.distributed import choose_device
 
 
 @pytest.fixture
 def machine(monkeypatch):
+    """Makes up PyTorch's answers about the hardware."""
+
     def describe(gpus=0, mps=False, processes=1):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
@@ -35,3 +37,16 @@ def test_several_processes_on_a_mac_use_its_cpu(machine):
     assert choose_device("auto").type == "cpu"
     with pytest.raises(InputError, match="cannot train on mps"):
         choose_device("mps")
+
+
+def test_a_group_does_not_meet_the_keys_of_an_earlier_one(machine, monkeypatch):
+    machine(processes=2)
+    shared, stores = dist.HashStore(), []
+    monkeypatch.setattr(distributed, "_rendezvous", lambda: (shared, 0, 2))
+    monkeypatch.setattr(dist, "init_process_group", lambda _, store, **__: stores.append(store))
+    monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
+    for _ in range(2):
+        with distributed.process_group(torch.device("cpu")):
+            assert not stores[-1].check(["address"])
+            stores[-1].set("address", "taken")
+    assert not shared.check(["address"])
