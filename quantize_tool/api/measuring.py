@@ -1,6 +1,6 @@
 """Measure an exported file against the float model: quality, size and latency."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.report.samples import ChangedRows
 from quantize_tool.report.verdict import is_near_chance
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
@@ -31,7 +30,7 @@ def score_file(
     samples: Iterable[FeedBatch],
     data: str,
     metric: Callable[[Any, Tensor], Any] | None,
-    changed: ChangedRows,
+    observe: Callable[[FeedBatch, Outputs, Outputs], None] | None,
 ) -> Score:
     """The file in plain onnxruntime, against the float model. `data` names the samples."""
     session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
@@ -50,13 +49,15 @@ def score_file(
         return float(metric(structured(reference, outputs), labels)) if metric else 0
 
     return score(
-        task,
-        samples,
-        predict,
-        lambda s: teacher(s).outputs,
-        own if metric else None,
-        changed.observe,
+        task, samples, predict, lambda s: teacher(s).outputs, own if metric else None, observe
     )
+
+
+def check_runs(path: Path, feed: Mapping[str, Tensor]) -> None:
+    try:
+        run_session(create_session(path, threads=1), dict(feed))
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise QuantizeError(f"{path.name} does not run ({first_line(error)}).") from error
 
 
 def warn_if_near_chance(
@@ -76,12 +77,11 @@ def warn_if_near_chance(
         )
 
 
-def time_files(path: Path, float_path: Path, reference_feed: Feed) -> dict[str, float]:
+def time_files(path: Path, peers: Mapping[str, Path], reference_feed: Feed) -> dict[str, float]:
     """Milliseconds on one thread. Sessions take turns, so that their ratio is fair."""
     # Unpacking briefly takes three times the weights, so it comes while nothing else is loaded.
     sessions = {
-        "quantized": create_session(path, threads=1),
-        "float": create_session(float_path, threads=1),
+        name: create_session(file, threads=1) for name, file in {"quantized": path, **peers}.items()
     }
     if uses_kernels(load_onnx(path)):
         sessions["kernels"] = create_session(path, threads=1, kernels=True)

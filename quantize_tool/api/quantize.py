@@ -95,7 +95,7 @@ def quantize(
         metric: `metric(outputs, labels)`, a mean over the rows with higher being better, in place
             of the task's measure. A function, or FILE.py:NAME.
         loss: `loss(outputs, labels)`, in place of the task's loss on labels.
-        activations: float, int8, ternary, binary, step or topk:K; by default the scheme's.
+        activations: float, int8, int6, ternary, binary, step or topk:K; by default the scheme's.
         keep: Layers to keep at 8 bits (`"GLOB"`), or at another width (`"GLOB=float"`).
         quantize_all: Apply the scheme to the first and last layers too.
         recipe: Choices for single layers, or their TOML file.

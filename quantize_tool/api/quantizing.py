@@ -9,7 +9,8 @@ from pathlib import Path
 
 from quantize_tool import inputs
 from quantize_tool.api import checkpoints, measuring
-from quantize_tool.api.advice import Run, changes_to_try
+from quantize_tool.api.advice import Run
+from quantize_tool.api.assessing import Assessor
 from quantize_tool.api.converting import combine_choices
 from quantize_tool.api.error_shares import as_shares, errors_alone
 from quantize_tool.api.exporting import export_float, export_quietly
@@ -23,14 +24,11 @@ from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.plan import make_plan, recipe_of
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import summarise
-from quantize_tool.report.outcome import Outcome, Quality
-from quantize_tool.report.samples import ChangedRow, ChangedRows
-from quantize_tool.report.verdict import RowKind, judge, sentence
+from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_files, stored_size
-from quantize_tool.schemes.presets import Scheme
+from quantize_tool.schemes.presets import FLOAT, Scheme
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.batches import Data
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.listener import Listener, Notebook
 from quantize_tool.support.seeding import own_randomness
@@ -107,28 +105,32 @@ def convert_job(
         outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
         notes = *outcome.notes, *_run_notes(job, fitted, tuning)
         histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
-        scored, errors = _scored_rows(job, fitted, tuning, is_reused), fitted.layer_errors
+        assessor, errors = Assessor.of(job, fitted, tuning, is_reused), fitted.layer_errors
         outcome = replace(outcome, model=fitted.model if return_model else None)
         # A big model's copies and sessions do not all fit in memory at once: each goes when done.
         del fitted, loaded
         gc.collect()
         notebook.progress("Measuring", 0)
         with own_randomness(0):
-            errors = errors or errors_alone(job, plan, scored.data, tuning.settings.deadline)
+            errors = errors or errors_alone(job, plan, assessor.data, tuning.settings.deadline)
         outcome = replace(outcome, error_shares=as_shares(errors))
         run = Run(
             given, outcome.summary, outcome.quantized_bytes, errors, tuning.max_drop, choices.keep
         )
-        outcome, changed = _judged(outcome, job, scored, tuning, run, notebook)
+        outcome, changed = assessor.judged(outcome, run, notebook)
         with tempfile.TemporaryDirectory() as folder:
             float_path, feed = Path(folder, "float.onnx"), _one_row(job)
             export_float(job.reference, job.captured.signature.feed(job.example), float_path)
-            del job, scored
+            int8 = assessor.int8(outcome, float_path, Path(folder, "int8.onnx"), notebook)
+            del job, assessor
             gc.collect()
+            peers = {"float": float_path} | ({"int8": Path(folder, "int8.onnx")} if int8 else {})
+            latency = measuring.time_files(outputs.onnx, peers, feed)
             outcome = replace(
                 outcome,
                 float_bytes=stored_size(float_path),
-                latency_ms=measuring.time_files(outputs.onnx, float_path, feed),
+                int8=int8 and replace(int8, latency_ms=latency.pop("int8")),
+                latency_ms=latency,
                 notes=(*notebook.notes, *map(notebook.spell, notes)),
                 notes_shown=len(notebook.notes),
             )
@@ -262,65 +264,13 @@ def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:
             f"The state after step {history.kept_step} of {len(history.losses)} scored best on "
             "the held-out rows, and was kept."
         )
+    quantization = fitted.model.quantization
+    if all(config.activations == FLOAT for config in quantization.plan.values()):
+        shapes = (site.shape for site in quantization.capture.sites.values())
+        suits_int6 = any(tuple(shape[2:]) == (3, 3) and shape[1] >= 32 for shape in shapes)
+        int6 = ", or int6 for 3x3 convolutions" if suits_int6 else ""
+        notes.append(f"For speed, convert with --activations int8{int6}.")
     return notes
-
-
-@dataclass(frozen=True)
-class _ScoredRows:
-    data: Data
-    name: str
-    kind: RowKind
-
-
-def _scored_rows(job: Job, fitted: Fitted, tuning: TuningOptions, is_reused: bool) -> _ScoredRows:
-    """The best rows at hand. `is_reused` says that they are also among those to fit on."""
-    kind: RowKind = "fitted" if is_reused and not tuning.plain_rounding else "unseen"
-    for role in ("--eval-data", "--val-data"):
-        if (data := job.rows(role)) is not None:
-            return _ScoredRows(data, f"{role} rows", kind)
-    if fitted.rows is None:
-        return _ScoredRows([job.example_batch], "random inputs", "random")
-    if fitted.rows_name == "training rows" and not tuning.plain_rounding:
-        kind = "fitted"
-    return _ScoredRows(fitted.rows, fitted.rows_name, kind if job.data else "synthetic")
-
-
-def _judged(
-    outcome: Outcome,
-    job: Job,
-    rows: _ScoredRows,
-    tuning: TuningOptions,
-    run: Run,
-    listener: Listener,
-) -> tuple[Outcome, list[ChangedRow]]:
-    """The outcome with its quality and verdict, and the rows that changed most."""
-    task, name = job.scoring_task, listener.spell(rows.name)
-    if task is None:
-        return replace(outcome, verdict_text=sentence(judge(None, rows.kind), None, name, "")), []
-    task = task if job.data else replace(task, reads_labels=False)
-    axes, names = dict(job.captured.batch_axes), job.metadata["class_names"]
-    changed = ChangedRows(task, axes, names, job.loaded.tokenizer)
-    with own_randomness(0):
-        score = measuring.score_file(
-            Path(outcome.files["onnx"]),
-            job.reference,
-            task,
-            job.feeder(rows.data),
-            rows.name,
-            tuning.settings.metric,
-            changed,
-        )
-    judgement = judge(score, rows.kind, task.chance() if tuning.settings.metric is None else None)
-    changes = changes_to_try(judgement, run)
-    outcome = replace(
-        outcome,
-        quality=Quality.from_score(score, task.name, task.output, name),
-        verdict=judgement.verdict,
-        verdict_text=sentence(
-            judgement, score, name, listener.call_with(changes) if changes else ""
-        ),
-    )
-    return outcome, changed.rows if job.data else []
 
 
 def _one_row(job: Job) -> Feed:

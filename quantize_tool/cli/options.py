@@ -38,7 +38,7 @@ SchemeName = Annotated[
 ]
 Activations = Annotated[
     str | None,
-    Option(help="float, int8, ternary, binary, step or topk:K. By default the scheme's."),
+    Option(help="float, int8, int6, ternary, binary, step or topk:K. By default the scheme's."),
 ]
 Keep = Annotated[
     list[str] | None,

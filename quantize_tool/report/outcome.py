@@ -47,7 +47,7 @@ class Quality(Figure):
     """The figure to quote, from the exported file in plain onnxruntime, and all the others."""
 
     task: str
-    #: The main output's first measure against the float model.
+    #: The main output's agreement with the float model; for an embedding, the neighbours kept.
     agreement: float
     rows: int
     #: Which rows, in words.
@@ -58,16 +58,29 @@ class Quality(Figure):
 
     @classmethod
     def from_score(cls, score: Score, task: str, main_output: str, data: str) -> "Quality":
-        own = (r for r in score.readings if r.against_float and r.output == main_output)
+        own = [r for r in score.readings if r.against_float and r.output == main_output]
+        own.sort(key=lambda reading: not reading.measure.name.startswith("agreement"))
         return cls(
             **asdict(Figure.of(score.headline)),
             task=task,
-            agreement=next(own, score.worst_output or score.headline).quantized,
+            agreement=next(iter(own), score.worst_output or score.headline).quantized,
             rows=score.rows,
             data=data,
             measures=tuple(map(Figure.of, score.readings)),
             worst_output=(score.worst_output or score.headline).output,
         )
+
+
+@dataclass(frozen=True)
+class Int8:
+    """The float model as onnxruntime's own tools quantize it: the usual alternative."""
+
+    #: "static" or "dynamic".
+    form: str
+    bytes: int
+    #: On the measure and the rows of the quality; None without real rows to calibrate it on.
+    score: float | None
+    latency_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,7 @@ class Outcome:
     error_shares: Mapping[str, float] = field(default_factory=dict, repr=False)
     #: (bytes, predicted error) of the sizes among which the widths were chosen.
     size_curve: tuple[tuple[int, float], ...] = field(default=(), repr=False)
+    int8: Int8 | None = field(default=None, repr=False)
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
 
@@ -125,6 +139,7 @@ class Outcome:
             "quantized_bytes": self.quantized_bytes,
             "size_ratio": self.size_ratio,
             "latency_ms": self.latency_ms,
+            "int8": self.int8 and asdict(self.int8),
             "validation": asdict(self.validation),
             "steps": len(self.losses),
             "notes": list(self.notes),

@@ -1,5 +1,7 @@
 """The table cells and result lines that the terminal and the HTML report share."""
 
+from dataclasses import replace
+
 from quantize_tool.report.layers import LayerSummary
 from quantize_tool.report.outcome import Figure, Outcome, Quality
 from quantize_tool.report.verdict import number
@@ -84,4 +86,12 @@ def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
             rows.append(
                 (f"Latency, {title}", f"{times['float']:.3g} ms", f"{times[key]:.3g} ms", speed)
             )
+    if peer := outcome.int8:
+        speed = f"{times['float'] / peer.latency_ms:.2f}x the speed"
+        facts = [f"{peer.latency_ms:.3g} ms", speed]
+        if outcome.quality and peer.score is not None:
+            score = figure_cells(replace(outcome.quality, quantized=peer.score))[1]
+            facts.insert(0, f"{outcome.quality.measure} {score}")
+        title = f"For comparison, onnxruntime's {peer.form} int8"
+        rows.append((title, "", size_text(peer.bytes), ", ".join(facts)))
     return rows

@@ -143,7 +143,8 @@ def _against_float(
         for part, values, expected in compared
         for measure, statistics in part.against_float(values, expected, batch).items()
     ]
-    yield from on_foreground + own if task.counts_background else own + on_foreground
+    leading = 0 if task.counts_background else 1
+    yield from own[:leading] + on_foreground + own[leading:]
     for name, expected in teacher.items():
         if not expected.is_floating_point() and name in student:
             is_alike = student[name].shape == expected.shape

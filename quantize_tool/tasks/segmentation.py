@@ -14,7 +14,7 @@ from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers
 from quantize_tool.tasks.losses import cross_entropies, divergences, masked_mean
-from quantize_tool.tasks.measures import Measure, Statistics, by_row, points
+from quantize_tool.tasks.measures import AGREEMENT, Measure, Statistics, by_row, points, row_sums
 from quantize_tool.tasks.task import Shown, Task
 
 #: What mask files hold at pixels without a class, or at the object where they are black and white.
@@ -38,6 +38,7 @@ def _without_background(statistics: Tensor) -> Tensor | None:
 MEAN_IOU = Measure("mean IoU", _mean_iou)
 FOREGROUND_IOU = Measure("foreground IoU", _mean_iou, prepare=_without_background)
 IOU_AGAINST_FLOAT = replace(MEAN_IOU, name="mean IoU against float", limits=points(10, 35))
+_PIXELS = replace(AGREEMENT, limits=None, is_coarse=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,7 +182,11 @@ class Segmentation(Task):
         return {MEAN_IOU: overlaps} | ({FOREGROUND_IOU: overlaps} if self.channels_compete else {})
 
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
-        return {IOU_AGAINST_FLOAT: self._overlaps(self.masks(values), self.masks(expected))}
+        found, wanted = self.masks(values), self.masks(expected)
+        return {
+            IOU_AGAINST_FLOAT: self._overlaps(found, wanted),
+            _PIXELS: row_sums(found == wanted),
+        }
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         return by_row(self.masks(values) != self.masks(expected)).float().mean(1).cpu()

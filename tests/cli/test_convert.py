@@ -47,6 +47,9 @@ def test_the_main_job_as_a_subprocess(folder):
         < result["float_bytes"] / 2
     )
     assert [layer["scheme"] for layer in result["layers"]] == ["int8", "ttq", "ttq", "int8"]
+    peer = result["int8"]
+    assert peer["form"] == "static" and peer["bytes"] < result["float_bytes"]
+    assert peer["score"] == pytest.approx(quality["float_model"], abs=1) and peer["latency_ms"] > 0
     assert "loss" in done.stderr and "rows/s" in done.stderr
     assert (folder / "model.pt").read_bytes() == original
     written = {path.name.removeprefix("model.ttq.") for path in folder.glob("*ttq*")}
