@@ -74,7 +74,7 @@ class DotLayer final : public Layer {
                         plan.places.strips(),
                         outputs,
                         ceil_div(plan.winograd ? 8 : 3, columns),
-                        plan.winograd ? 4 : 2,
+                        staging_cost(plan),
                         ceil_div(cycles, 8),
                         outputs};
     std::atomic<bool> has_nan{false};
@@ -128,6 +128,13 @@ class DotLayer final : public Layer {
                      ceil_div(pixels.columns, 2)};
     const bool winograd = winograd_product_ && tiles.strips() * tiles.columns >= kMinWinogradTiles;
     return {pixels, winograd ? tiles : pixels, winograd};
+  }
+
+  // Workload::setup, with a panel's product as 16. Quantizing a word takes about as long as
+  // multiplying it by one and a half panels.
+  Index staging_cost(const Plan& plan) const {
+    const Index once = variant_.takes_levels || has_floats() ? 6 : 24;
+    return ceil_div(once, down_.size * across_.size) + (plan.winograd ? 6 : 2);
   }
 
   // Returns whether the input held a NaN that the outputs lack.

@@ -9,10 +9,8 @@
 
 namespace qt::ort {
 
-// The first version with KernelContext_ParallelFor: onnxruntime 1.17.
-constexpr uint32_t kApiVersion = 17;
-// The first version whose kernels can return a status. CustomOp ends at its last field.
-constexpr uint32_t kCustomOpVersion = 16;
+// The first version in which an output can reuse an input's memory: onnxruntime 1.18.
+constexpr uint32_t kApiVersion = 18;
 
 constexpr int kInvalidArgument = 2;
 constexpr int kFloat = 1, kUint8 = 2;
@@ -24,6 +22,7 @@ struct Context;
 struct Domain;
 struct KernelInfo;
 struct SessionOptions;
+struct ShapeInferContext;
 struct Status;
 struct TensorInfo;
 struct Value;
@@ -52,6 +51,13 @@ struct CustomOp {
   int (*GetVariadicOutputHomogeneity)(const CustomOp*);
   Status* (*CreateKernelV2)(const CustomOp*, const Api*, const KernelInfo*, void**);
   Status* (*KernelComputeV2)(void*, Context*);
+  Status* (*InferOutputShapeFn)(const CustomOp*, ShapeInferContext*);
+  int (*GetStartVersion)(const CustomOp*);
+  int (*GetEndVersion)(const CustomOp*);
+  size_t (*GetMayInplace)(int**, int**);
+  void (*ReleaseMayInplace)(int*, int*);
+  size_t (*GetAliasMap)(int**, int**);
+  void (*ReleaseAliasMap)(int*, int*);
 };
 
 // ENTRY(position in the table, name, result, parameters...)

@@ -13,19 +13,6 @@ constexpr int64_t kFormatVersion = 2;
 // So a file numbers those that it uses, and an attribute names the variant.
 constexpr int kSlots = 24;
 
-// A layer's inputs by position, as in docs/formats.md.
-enum NodeInput : size_t {
-  kX,
-  kPacked,
-  kPositiveScale,
-  kNegativeScale,
-  kBias,
-  kInputScale,
-  kThresholds,
-  kResidual,
-  kOutputQuantizer,
-};
-
 template <class T>
 Tensor<T> view(const ort::Functions& api, const ort::Value* value, const std::string& name) {
   ort::TensorInfo* info = nullptr;
@@ -193,11 +180,15 @@ NodeType layer_type(const Variant& like, std::optional<int> slot) {
   if (like.takes_levels) inputs[kX] = ort::kUint8;
   if (like.gives_floats) outputs.push_back(ort::kFloat);
   if (gives_levels) outputs.push_back(ort::kUint8);
-  return {slot ? signature_of(like) + std::to_string(*slot) : like.op_type(), inputs, outputs,
-          kBias + 1, [like, slot](const NodeReader& node, const Kernels* kernels) {
+  return {slot ? signature_of(like) + std::to_string(*slot) : like.op_type(),
+          inputs,
+          outputs,
+          kBias + 1,
+          [like, slot](const NodeReader& node, const Kernels* kernels) {
             const Variant& variant = slot ? read_variant(node, signature_of(like)) : like;
             return make_layer(read_spec(node, variant), kernels);
-          }};
+          },
+          like.takes_levels && like.gives_floats};
 }
 
 NodeType quantize_type(const char* name, Rule rule) {

@@ -9,6 +9,19 @@
 
 namespace qt {
 
+// A layer's inputs by position, as in docs/formats.md.
+enum NodeInput : size_t {
+  kX,
+  kPacked,
+  kPositiveScale,
+  kNegativeScale,
+  kBias,
+  kInputScale,
+  kThresholds,
+  kResidual,
+  kOutputQuantizer,
+};
+
 // Throws the status's message, if there is a status.
 void check(const ort::Functions& api, ort::Status* status);
 
@@ -20,6 +33,8 @@ struct NodeType {
   std::vector<int> inputs, outputs;
   size_t required_inputs;
   std::function<std::unique_ptr<Operation>(const NodeReader&, const Kernels*)> make;
+  // y can take the residual's place, which spares the cache a tensor.
+  bool may_overwrite_residual = false;
 };
 
 std::vector<NodeType> all_node_types();

@@ -32,7 +32,7 @@ struct Operator : ort::CustomOp {
 
   Operator(const ort::Functions& functions, const NodeType& which)
       : CustomOp{}, api(functions), type(which) {
-    version = ort::kCustomOpVersion;
+    version = ort::kApiVersion;
     GetName = [](const CustomOp* op) { return of(op).type.name.c_str(); };
     GetExecutionProviderType = [](const CustomOp*) { return "CPUExecutionProvider"; };
     GetInputTypeCount = [](const CustomOp* op) { return of(op).type.inputs.size(); };
@@ -60,6 +60,13 @@ struct Operator : ort::CustomOp {
       return as_status(kernel.api, [&] { kernel.node.compute(context); });
     };
     KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
+    if (!type.may_overwrite_residual) return;
+    GetMayInplace = [](int** inputs, int** outputs) -> size_t {
+      static int residual = kResidual, y = 0;
+      *inputs = &residual, *outputs = &y;
+      return 1;
+    };
+    ReleaseMayInplace = [](int*, int*) {};
   }
 };
 

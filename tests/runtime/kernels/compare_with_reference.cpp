@@ -38,6 +38,11 @@ Outputs run(const Operation& operation, Call call, bool gives_floats, bool gives
                   std::vector<uint8_t>(gives_levels * size, 99)};
   if (gives_floats) call.y = outputs.y.data();
   if (gives_levels) call.levels = outputs.levels.data();
+  // onnxruntime may give a layer on levels one tensor for its residual and its floats.
+  if (call.residual && gives_floats && gives_levels && between(0, 1)) {
+    std::copy_n(call.residual, size, call.y);
+    call.residual = call.y;
+  }
   // A new thread starts without scratch memory, so no earlier case's surplus hides an overrun.
   std::thread([&] {
     between(0, 1) ? operation.run(call, ThreadedPool()) : operation.run(call, BackwardPool());

@@ -107,6 +107,11 @@ class Epilogue {
                   from = row * kPanelOutputs + first;
       if (pixel < 0) continue;
       const Floats step = splat<Floats>(job.steps ? job.steps[pixel] : job.step);
+      // The next panel's floats can arrive while its products are computed.
+      QT_UNROLL for (int i = 0; i < kVectors * kWidth; i += kBlockOutputs) {
+        if (job.residual) __builtin_prefetch(job.residual + at + kPanelOutputs + i, 0, 2);
+        if (job.y) __builtin_prefetch(job.y + at + kPanelOutputs + i, 0, 2);
+      }
       Floats y[kVectors];
       QT_UNROLL for (int v = 0; v < kVectors; ++v) {
         y[v] = as_floats(static_cast<const Sum*>(job.sums[0]) + from + v * kWidth) * scales[v];
