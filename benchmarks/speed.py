@@ -19,8 +19,10 @@ import numpy as np
 import onnxruntime
 from onnxruntime import InferenceSession
 
-from quantize_tool.runtime.session import create_session, session_options
+from quantize_tool.runtime.session import PROVIDERS, create_session, session_options
 from quantize_tool.runtime.timing import median_times
+
+Run = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,14 @@ def processor() -> str:
 def kernel_session(path: Path, threads: int, instruction_set: str) -> InferenceSession:
     options = session_options(threads=threads, kernels=True)
     with mock.patch.dict(os.environ, QUANTIZE_TOOL_ISA=instruction_set):
-        return InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return InferenceSession(path, options, PROVIDERS)
 
 
-def run_of(session: InferenceSession, folder: Path) -> Callable[[], object]:
+def run_of(session: InferenceSession, folder: Path) -> Run:
     return partial(session.run, None, {session.get_inputs()[0].name: np.load(folder / "input.npy")})
 
 
-def openvino_run(path: Path, threads: int) -> Callable[[], object]:
+def openvino_run(path: Path, threads: int) -> Run:
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
@@ -72,34 +74,47 @@ def openvino_run(path: Path, threads: int) -> Callable[[], object]:
     return partial(request.infer, [np.load(path.parent / "input.npy")])
 
 
-def fastest_int8(folder: Path, run: Callable[[Path], Callable[[], object]]) -> Path:
-    """The form of int8 that a runtime runs fastest on one thread."""
-    files = sorted(folder.glob("int8-*.onnx"))
-    times = median_times([run(path) for path in files], 0.3, threads=1)
-    return files[times.index(min(times))]
+def plain_run(path: Path, threads: int, skipped: list[str] | None = None) -> Run:
+    options = session_options(threads=threads, kernels=False)
+    session = InferenceSession(path, options, PROVIDERS, disabled_optimizers=skipped)
+    return run_of(session, path.parent)
+
+
+def fastest(setups: dict[str, Callable[[int], Run]]) -> tuple[str, Callable[[int], Run]]:
+    """The set-up that is fastest on one thread, with its name."""
+    times = median_times([setup(1) for setup in setups.values()], 0.5, threads=1)
+    return list(setups.items())[times.index(min(times))]
 
 
 def speed_rows(folder: Path, thread_counts: list[int], seconds: float) -> Iterable[list[str]]:
-    def plain_run(path: Path, threads: int) -> Callable[[], object]:
-        return run_of(create_session(path, threads=threads), folder)
-
-    case, runtimes = CASES[folder.name], {"int8": plain_run}
+    case = CASES[folder.name]
+    files = {path.stem.removeprefix("int8-"): path for path in sorted(folder.glob("int8-*.onnx"))}
+    setups = {form: partial(plain_run, path) for form, path in files.items()}
+    if "dynamic" in files:  # On some processors this fusion slows a transformer down.
+        skipped = ["SkipLayerNormFusion"]
+        setups["dynamic, unfused"] = partial(plain_run, files["dynamic"], skipped=skipped)
+    form, int8 = fastest(setups)
+    peers = {"int8": int8, "float": partial(plain_run, folder / "float.onnx")}
     if importlib.util.find_spec("openvino"):
-        runtimes["OpenVINO"] = openvino_run
-    best = {name: fastest_int8(folder, partial(run, threads=1)) for name, run in runtimes.items()}
+        static = {name: partial(openvino_run, files[name]) for name in ("unsigned", "signed")}
+        peers["OpenVINO"] = fastest(static)[1]
     for threads in thread_counts:
-        calls = {name: run(best[name], threads) for name, run in runtimes.items()}
-        calls["float"] = plain_run(folder / "float.onnx", threads)
+        calls = {name: setup(threads) for name, setup in peers.items()}
         for scheme in case.schemes:
             for limit in ("", LIMITED):
                 session = kernel_session(folder / f"{scheme}.onnx", threads, limit)
                 calls[scheme + limit] = run_of(session, folder)
         times = dict(zip(calls, median_times(list(calls.values()), seconds, threads), strict=True))
         speed = {name: f"{times['int8'] / taken:.2f}x" for name, taken in times.items()}
-        int8 = f"{times['int8'] * 1e3:.2f} ({best['int8'].stem.removeprefix('int8-')})"
         for scheme in case.schemes:
-            columns = (scheme, scheme + LIMITED, "OpenVINO", "float")
-            yield [case.title, scheme, str(threads), int8, *(speed.get(c, "") for c in columns)]
+            columns = [speed.get(c, "") for c in (scheme, scheme + LIMITED, "OpenVINO", "float")]
+            yield [
+                case.title,
+                scheme,
+                str(threads),
+                f"{times['int8'] * 1e3:.2f} ({form})",
+                *columns,
+            ]
 
 
 def resident_bytes() -> int:

@@ -5,6 +5,13 @@
 
 #include "assemble.h"
 
+// Only the assembler is told of the extension, so the compiler uses it nowhere else.
+#ifdef __ARM_FEATURE_DOTPROD
+#define QT_ALLOW_SDOT ""
+#else
+#define QT_ALLOW_SDOT ".arch armv8.2-a+dotprod\n\t"
+#endif
+
 namespace qt {
 namespace {
 
@@ -102,7 +109,7 @@ struct MultiplyWidening : MultiplySigned<5> {
 
 struct MultiplyDot : MultiplySigned<6> {
   static QT_INLINE Words step(Words sums, Words x, Words w) {
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
+    asm(QT_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
     return sums;
   }
 };
