@@ -20,7 +20,7 @@ def drawn_images(count: int, channels: int, height: int, width: int) -> Tensor:
     chance = random.Random(int(torch.randint(1 << 62, ())))
     regions = torch.stack([_regions(chance, height, width) for _ in range(count)])
     # Colours in a photograph differ more in brightness than in hue.
-    saturation = torch.rand(count, 1, 1) * 0.35
+    saturation = torch.rand(count, 1, 1) * 0.25
     palette = torch.rand(count, 1, _PALETTE) + saturation * torch.randn(count, channels, _PALETTE)
     colours = palette.repeat(1, 1, 256 // _PALETTE) + 0.06 * torch.randn(count, 1, 256)
     index = regions.flatten(1)[:, None].long()
@@ -38,11 +38,11 @@ def _regions(chance: random.Random, height: int, width: int) -> Tensor:
     """The number of the shape on top at each pixel."""
     canvas, side = Image.new("L", (width, height)), max(height, width)
     pen = ImageDraw.Draw(canvas)
-    count = round(chance.uniform(0.3, 3) * side)
+    # Some pictures are close-ups of a few large things, and some are cluttered.
+    count = round(side * 10 ** chance.uniform(-0.9, 0.3)) + 4
+    smallest = max(1.5, side * 10 ** chance.uniform(-1.9, -1.3))
     # Power-law sizes make the picture look alike at every scale.
-    radii = [
-        min(max(1.5, side / 80) / chance.uniform(1e-3, 1) ** 0.9, side / 2) for _ in range(count)
-    ]
+    radii = [min(smallest / chance.uniform(1e-3, 1) ** 0.9, side / 2) for _ in range(count)]
     for radius in sorted(radii, key=lambda size: -size * chance.uniform(0.2, 1)):
         x, y, fill = chance.uniform(0, width), chance.uniform(0, height), chance.randrange(256)
         kind, turn, stretch = chance.random(), chance.uniform(0, math.pi), chance.uniform(0.3, 1)

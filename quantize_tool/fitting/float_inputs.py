@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
 from quantize_tool.capture.sites import Call, Site
@@ -75,7 +75,7 @@ def _inputs(
 ) -> Iterator[tuple[Call, Sampler, Tensor]]:
     node = calls[0].node
     if calls[0].role.kind == "recurrent":
-        by_operand = dict(_recurrent_inputs(op_name(node), arguments(node), walk))
+        by_operand = dict(_recurrent_inputs(node, walk))
         for call in calls:
             if call.operand in by_operand and call.operand is call.root:
                 yield call, Sampler((), {}), by_operand[call.operand]
@@ -85,25 +85,24 @@ def _inputs(
             yield call, sampler, walk.value(arguments(node)[call.role.input or ""])
 
 
-def _recurrent_inputs(
-    operator: str, named: dict[str, Any], walk: Walk
-) -> Iterator[tuple[Any, Tensor]]:
+def _recurrent_inputs(node: fx.Node, walk: Walk) -> Iterator[tuple[Any, Tensor]]:
     """Each weight operand of a recurrent operator, with the vectors that it meets."""
+    operator, named = op_name(node), arguments(node)
     values = walk.value(named)
+    assert callable(node.target)
     if operator.endswith("_cell"):
         hidden = values["hx"][0] if operator == "lstm_cell" else values["hx"]
         yield from ((named["w_ih"], values["input"]), (named["w_hh"], hidden))
         return
-    x, directions = values.get("input", values.get("data")), 1 + values["bidirectional"]
+    x, directions = values["input"], 1 + values["bidirectional"]
     per_layer = len(named["params"]) // values["num_layers"]
     # The operator hides what passes between its layers, so they are run one at a time.
     for layer in range(values["num_layers"]):
         own = slice(layer * per_layer, (layer + 1) * per_layer)
         states = slice(layer * directions, (layer + 1) * directions)
         hx = [h[states] for h in values["hx"]] if operator == "lstm" else values["hx"][states]
-        changed = {"hx": hx, "params": values["params"][own], "num_layers": 1}
-        changed["input" if "input" in values else "data"] = x
-        output = getattr(torch.ops.aten, operator)(**values | changed)[0]
+        changed = {"input": x, "hx": hx, "params": values["params"][own], "num_layers": 1}
+        output = node.target(**values | changed)[0]
         # Each state but the last is also the next step's input.
         for direction, hidden in enumerate(output.chunk(directions, -1)):
             first = own.start + direction * per_layer // directions
