@@ -50,8 +50,10 @@ def place_in(frames: Sequence[traceback.FrameSummary]) -> str:
         if not _is_under(frame, _MACHINERY) and Path(frame.filename).name != "contextlib.py"
         if not frame.filename.startswith(("<frozen", "<eval_with_key"))
     ]
-    own = [frame for frame in frames if not _is_under(frame, _INSTALLED)]
-    caller = f", called from {_quoted(own[-1])}" if own and own[-1] is not frames[-1] else ""
+    own = [frame for frame in frames if frame.line and not _is_under(frame, _INSTALLED)]
+    caller = (
+        f", called from {_quoted(own[-1])}" if own and _is_under(frames[-1], _INSTALLED) else ""
+    )
     return f" at {_quoted(frames[-1])}{caller}" if frames else ""
 
 

@@ -63,9 +63,10 @@ def choose_device(name: str) -> torch.device:
 
 
 @functools.cache
-def _rendezvous() -> tuple[dist.Store, int, int]:
+def _rendezvous() -> tuple[Any, int, int]:
     """The launcher's store, this process's rank, and the number of processes."""
-    return next(dist.rendezvous("env://"))
+    store, own_rank, processes = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+    return store, own_rank, processes
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
         # A later group, ours or the user's, would hang on the addresses that this one leaves.
-        store=dist.PrefixStore(f"quantize-tool/{next(_group_numbers)}", store),
+        store=dist.PrefixStore(f"quantize-tool/{next(_group_numbers)}", store),  # type: ignore[attr-defined]
         rank=own_rank,
         world_size=processes,
     )
