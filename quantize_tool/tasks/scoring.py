@@ -83,8 +83,8 @@ def score(
         if own:
             own.add(batch, *sides)
         if targets is not None:
-            for side, outputs in enumerate(sides):
-                found = task.against_labels(task.values(outputs, batch), targets, batch)
+            for side in (0, 1):
+                found = task.against_labels(task.values(sides[side], batch), targets, batch)
                 for measure, statistics in found.items():
                     labelled[measure][side].append(statistics)
         for output, measure, statistics in _against_float(task, *sides, batch):
@@ -93,6 +93,7 @@ def score(
         loss += float(task.distillation_loss(*sides, batch)) * len(batch)
         if observe is not None:
             observe(batch, *sides)
+        del sides  # Two batches of a language model's logits take gigabytes.
     on_labels = [
         reading
         for measure, parts in labelled.items()

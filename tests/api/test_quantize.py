@@ -209,3 +209,12 @@ def test_running_out_of_memory_is_called_that(monkeypatch, allocate, place):
     monkeypatch.setattr(fitting, "build", misreported)
     with pytest.raises(qt.QuantizeError, match=f"Out of memory.*{place}.*`batch_size`"):
         qt.quantize(nn.Sequential(nn.Linear(4, 3)), plain_rounding=True)
+
+
+def test_a_half_model_converts_inside_inference_mode_from_an_example_alone():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)).half()
+    with torch.inference_mode():
+        example = (torch.randn(2, 4).half(),)
+        result = qt.quantize(model=model, example_inputs=example, plain_rounding=True)
+    assert result.verdict == "unmeasured" and "eval_data=" in result.verdict_text
+    assert model[0].weight.dtype == torch.half and result.files["onnx"] == "model.ttq.onnx"
