@@ -27,15 +27,29 @@ class Reference final : public Layer {
   }
 
   void run(const Call& call, const Pool&) const override {
+    variant_.input == Input::kFloat ? run_as<double>(call) : run_as<int64_t>(call);
+  }
+
+ private:
+  // Over the positive and the negative codes. A double holds any sum of levels exactly.
+  struct Sums {
+    double above, below;
+  };
+
+  // Stands for NaN among levels.
+  static constexpr int64_t kLost = 1000;
+
+  template <class T>
+  void run_as(const Call& call) const {
     const auto [images, height, width] = images_of(call.shape);
     const Index area = height * width;
     const Index rows = vertical_.output_size(height), columns = horizontal_.output_size(width);
-    std::vector<float> values(channels_ * area);
+    std::vector<T> values(channels_ * area);
     for (Index image = 0; image < images; ++image) {
       const float step = variant_.scales_each_row() ? row_step(call, image) : input_.step;
       for (Index i = 0; i < channels_ * area; ++i) {
         values[i] =
-            value(call, position(image, i / area, i % area, channels_, area), i / area, step);
+            value<T>(call, position(image, i / area, i % area, channels_, area), i / area, step);
       }
       for (Index output = 0; output < outputs_; ++output) {
         for (Index pixel = 0; pixel < rows * columns; ++pixel) {
@@ -46,12 +60,6 @@ class Reference final : public Layer {
       }
     }
   }
-
- private:
-  // Over the positive and the negative codes. A double holds any sum of levels exactly.
-  struct Sums {
-    double above = 0, below = 0;
-  };
 
   float row_step(const Call& call, Index number) const {
     const float* row = static_cast<const float*>(call.x) + number * channels_;
@@ -64,32 +72,34 @@ class Reference final : public Layer {
   }
 
   // A float input as it is; else the level less the zero point.
-  float value(const Call& call, Index at, Index channel, float step) const {
+  template <class T>
+  T value(const Call& call, Index at, Index channel, float step) const {
     if (variant_.input == Input::kFloat) return static_cast<const float*>(call.x)[at];
     const int byte = variant_.takes_levels
                          ? static_cast<const uint8_t*>(call.x)[at]
                          : input_.level(static_cast<const float*>(call.x)[at], channel, step);
-    return byte == kNanByte ? NAN : byte - input_.zero;
+    return byte == kNanByte ? kLost : byte - input_.zero;
   }
 
-  Sums product(const std::vector<float>& values, Index height, Index width, Index output, Index row,
+  template <class T>
+  Sums product(const std::vector<T>& values, Index height, Index width, Index output, Index row,
                Index column) const {
     const Index group_channels = channels_ / groups_;
     const Index first_channel = output / (outputs_ / groups_) * group_channels;
     const int8_t* code = &codes_[output * depth_];
-    Sums sums;
+    T above = 0, below = 0;
     for (Index c = first_channel; c < first_channel + group_channels; ++c) {
       for (Index i = 0; i < vertical_.size; ++i) {
         for (Index j = 0; j < horizontal_.size; ++j, ++code) {
           const Index v = vertical_.input_at(row, i), h = horizontal_.input_at(column, j);
           if (v < 0 || v >= height || h < 0 || h >= width) continue;
-          const double x = values[(c * height + v) * width + h];
-          sums.above += x * std::max<int>(*code, 0);
-          sums.below += x * std::max<int>(-*code, 0);
+          const T x = values[(c * height + v) * width + h];
+          if (std::is_integral_v<T> ? x == kLost : x != x) return {NAN, NAN};
+          (*code < 0 ? below : above) += x * std::abs(*code);
         }
       }
     }
-    return sums;
+    return {static_cast<double>(above), static_cast<double>(below)};
   }
 
   void write(const Call& call, Index at, Index output, Sums sums, float step) const {

@@ -12,6 +12,8 @@ namespace {
 using namespace qt;
 
 int comparisons = 0, failures = 0;
+// An argument N runs about one layer in N, for an emulator. Those at an overflow bound all run.
+int sampling = 1;
 
 struct ThreadedPool final : Pool {
   void run(void (*task)(void*, size_t), void* state, size_t count) const override {
@@ -86,6 +88,7 @@ std::string describe(const Case& c) {
 
 // Compares both dot products and sum tables, whichever the library would choose.
 void compare(Case c) {
+  if (c.data == Data::kRandom && between(1, sampling) != 1) return;
   const Variant& variant = c.variant;
   if (c.scales == Scales::kEqual)
     c.scales = static_cast<Scales>(std::max<Index>(0, between(-2, 3)));
@@ -339,7 +342,8 @@ void sweep_other_nodes() {
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
+  if (count > 1) sampling = std::max(1, std::atoi(arguments[1]));
   for (const InstructionSet& set : supported_instruction_sets()) std::printf("%s\n", set.name);
   sweep_linear_edges();
   sweep_extremes();

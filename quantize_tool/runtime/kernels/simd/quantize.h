@@ -30,7 +30,8 @@ class Rounder {
     if (__builtin_expect(Isa::all_below(distance, splat<Floats>(0.4999f)), 1)) return level + zero_;
     ratio = clamped(x / step_);
     met_nan = met_nan || !Isa::all_below(ratio, splat<Floats>(256.0f));
-    return (ratio == ratio ? Isa::round(ratio) : int{kNanByte} - zero_) + zero_;
+    return Isa::round(Isa::min(ratio, __builtin_convertvector(int{kNanByte} - zero_, Floats))) +
+           zero_;
   }
 
   bool met_nan = false;
