@@ -15,7 +15,9 @@ from quantize_tool.support.spelling import as_keywords
 
 #: What a file holds beside tensors, read off real exports: the functions for each kind of weights
 #: and of quantized input, and each node with its names.
-_WEIGHT_KIND_BYTES, _INPUT_KIND_BYTES, _NODE_BYTES = 2000, 1200, 400
+_WEIGHT_KIND_BYTES, _INPUT_KIND_BYTES, _NODE_BYTES = 2600, 700, 400
+#: The functions that all kinds of quantized input share.
+_INPUT_BYTES = 3600
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ def summarise(model: QuantizedModel) -> Summary:
     encodings = {quantization.weight_quantizer(name).encoding for name in measured}
     input_kinds = {layer.activations for layer in layers} - {FLOAT}
     functions = _WEIGHT_KIND_BYTES * len(encodings) + _INPUT_KIND_BYTES * len(input_kinds)
+    functions += _INPUT_BYTES * bool(input_kinds)
     notes = list(captured.notes)
     if encodings <= {"int8"}:
         notes.append("No layer is below 8 bits. --quantize-all includes the first and the last.")

@@ -26,7 +26,7 @@ def test_export_validate_and_inspect_after_the_weights_file_is_gone(command):
     assert Path("again.onnx").read_bytes() == first
     listed = command("inspect again.onnx --json").json["layers"]
     assert [(layer["name"], layer["bytes"]) for layer in listed][1] == ("1.0", 16 * 9)
-    assert "Conv2d_binary_binary" in command("inspect again.onnx").out
+    assert listed[1]["node"] in command("inspect again.onnx").out
     assert "passed" in command("validate weights.xnor.onnx").out
     assert "--checkpoint" in command("validate again.onnx").err
 

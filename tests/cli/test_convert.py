@@ -128,7 +128,6 @@ def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypat
 
     line = "convert model.pt --data test.npz --epochs 1"
     monkeypatch.setattr(measuring, "score_file", interrupt)
-    monkeypatch.setattr(fitting, "export_quietly", lambda *args, **kwargs: None)
     monkeypatch.setattr(quantizing, "_publish", lambda *args: interrupt())
     assert "--resume" not in command("convert model.pt --plain-rounding").err
     monkeypatch.setattr(quantizing, "_publish", PUBLISH)
