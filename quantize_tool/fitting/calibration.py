@@ -18,14 +18,14 @@ from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
 from quantize_tool.capture.sites import Call, Site
-from quantize_tool.fitting.float_inputs import float_statistics, sampler_for
+from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
+from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
 from quantize_tool.fitting.norms import Moments
-from quantize_tool.fitting.positions import OutputError, PositionWeights, measure_positions
 from quantize_tool.fitting.replay import Replay
 from quantize_tool.fitting.residuals import find_residual, shortcuts_first
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
-from quantize_tool.graph.architecture import tracked_norms
+from quantize_tool.graph.architecture import tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
@@ -36,7 +36,9 @@ _STAGE = "Calibrating"
 _LEAST_PATCHES, _PATCHES_PER_COLUMN = 32768, 24
 #: Ranges and thresholds are a few numbers for each channel, which this many batches settle.
 _RANGE_BATCHES = 16
-_POSITION_ROWS = 64
+#: Multiply-adds of forward passes on which to take gradients.
+_GRADIENT_BUDGET = 1e11
+MOST_GRADIENT_ROWS = 512
 _ENOUGH_ROWS = 32
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
@@ -58,19 +60,20 @@ def lacks_patches(model: QuantizedModel, rows: int) -> bool:
     return False
 
 
-def position_weights(
+def error_weights(
     reference: QuantizedModel, batches: Iterable[FeedBatch], error: OutputError
-) -> dict[str, PositionWeights]:
+) -> dict[str, ErrorWeights]:
     """By the name of each layer's node, from the first rows of `batches`."""
     quantization = reference.quantization
     if not quantization.capture.is_batch_first:
         return {}
     axes = {
-        call.node.name: -1 if call.role.kind == "linear" else 1
+        call.node.name: 1 if "conv" in call.role.kind else -1
         for call in quantization.eval_graph.calls
-        if sampler_for(call, quantization.capture.sites[call.site])
+        if is_lookup(call) or sampler_for(call, quantization.capture.sites[call.site])
     }
-    return measure_positions(reference, axes, first_rows(batches, _POSITION_ROWS), error)
+    rows = min(max(_GRADIENT_BUDGET / work_per_row(reference), 64), MOST_GRADIENT_ROWS)
+    return measure_error_weights(reference, axes, first_rows(batches, rows), error)
 
 
 def first_rows(
@@ -106,8 +109,8 @@ class Calibration:
     reference: QuantizedModel
     #: Gives the same batches each time that it is called.
     batches: Callable[[], Iterable[FeedBatch]]
-    #: From `position_weights`. Without them, errors at all positions count alike.
-    positions: Mapping[str, PositionWeights] = field(default_factory=dict)
+    #: From `error_weights`. Without them, errors at all positions count alike.
+    weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
     listener: Listener = field(default_factory=Listener)
     #: A fit that falls behind goes on with fewer rows, and stops fitting codes at this time.
     deadline: float = math.inf
@@ -243,12 +246,14 @@ class Calibration:
             c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
         }
         found = float_statistics(
-            self.reference, used & quotas.keys(), batches, quotas, self.positions
+            self.reference, used & quotas.keys(), batches, quotas, self.weights
         )
         for site in others:
             self._fit_codes(site, found.pop(site.name, None))
 
-    def _fit_codes(self, site: Site, statistics: LayerStatistics | None) -> Tensor:
+    def _fit_codes(
+        self, site: Site, statistics: LayerStatistics | None, outputs: Tensor | None = None
+    ) -> Tensor:
         """Returns the rows that the layer now multiplies by."""
         weight = state_of(self.model)[site.parameter]
         rows = site.as_rows(weight).float().contiguous()
@@ -256,14 +261,14 @@ class Calibration:
             return rows
         quantizer = self.model.quantization.weight_quantizer(site.name)
         if site.name in self._fitted_sites():
-            if statistics is None or time.monotonic() > self.deadline:
+            problem = problem_for(self.reference, site, statistics, self.weights)
+            if problem is None or time.monotonic() > self.deadline:
                 rows = fit_alone(quantizer, rows)
             else:
-                problem = statistics.target_and_gram(site.kind == "embedding")
                 whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs
-                aims = Aims(self.thorough, not site.is_last, whole_ratio)
+                aims = Aims(self.thorough, not site.is_last, whole_ratio, outputs)
                 rows = fit_weights(quantizer, rows, *problem, aims)
-                if statistics.is_underdetermined and not quantizer.tracking:
+                if statistics and statistics.is_underdetermined and not quantizer.tracking:
                     self._starved.append(site.name)
             weight.copy_(site.from_rows(rows))
         quantized: Tensor = quantizer(rows)
@@ -272,7 +277,7 @@ class Calibration:
     def _fit_layer(self, call: Call) -> None:
         site, node = self._sites[call.site], call.node
         twin = self._teacher.nodes[node.name]
-        sampler = sampler_for(call, site, self.positions.get(node.name))
+        sampler = sampler_for(call, site, self.weights.get(node.name))
         assert sampler is not None
         shift = bias_of(call)
         rows = site.as_rows(state_of(self.model)[site.parameter])
@@ -302,7 +307,7 @@ class Calibration:
                 )
             most = max(self._rows[number], round(per_row * self._rows[number]))
             statistics.add(sampler(x, most, generator, wanted, self._masks[number]))
-        fitted = self._fit_codes(site, statistics)
+        fitted = self._fit_codes(site, statistics, sampler.weights and sampler.weights.channels())
         if shift is not None:
             self._student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
 

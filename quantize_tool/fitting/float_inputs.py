@@ -11,16 +11,16 @@ from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
 from quantize_tool.capture.sites import Call, Site
+from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.patches import Sampler
-from quantize_tool.fitting.positions import PositionWeights
-from quantize_tool.fitting.statistics import LayerStatistics
+from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 
 
-def sampler_for(call: Call, site: Site, positions: PositionWeights | None = None) -> Sampler | None:
+def sampler_for(call: Call, site: Site, weights: ErrorWeights | None = None) -> Sampler | None:
     """None unless the call multiplies patches of its input by the site's rows, as they are."""
     named, shape = arguments(call.node), example_shape(call.operand)
     is_transposed = call.role.kind == "transposed conv"
@@ -30,7 +30,36 @@ def sampler_for(call: Call, site: Site, positions: PositionWeights | None = None
     if shape[call.role.channel_axis] != site.channels or (is_transposed and named["groups"] != 1):
         return None
     is_plain = named.get("alpha", 1) == named.get("beta", 1) == 1
-    return Sampler(shape[2:], named, is_transposed, positions) if is_plain else None
+    return Sampler(shape[2:], named, is_transposed, weights) if is_plain else None
+
+
+def is_lookup(call: Call) -> bool:
+    return op_name(call.node) == "embedding" and call.operand is call.root
+
+
+def problem_for(
+    reference: QuantizedModel,
+    site: Site,
+    statistics: LayerStatistics | None,
+    weights: Mapping[str, ErrorWeights],
+) -> tuple[Tensor, Tensor] | None:
+    """A site's target and Gram matrix, if anything is known of its use.
+
+    A table's row is a layer's output, so the covariance of the gradients stands for its inputs'.
+    """
+    problem = statistics.target_and_gram() if statistics else None
+    calls = [c for c in reference.quantization.eval_graph.calls if c.site == site.name]
+    if site.kind != "embedding" or site.computed or site.shape[1] > LONGEST_BLOCK:
+        return problem
+    known = (
+        weights[c.node.name].channels() for c in calls if is_lookup(c) and c.node.name in weights
+    )
+    gram = next((found for found in known if found is not None), None)
+    table = state_of(reference)[site.parameter].detach().float()[None, None]
+    if problem is None:
+        return None if gram is None else (table, gram[None, None])
+    # A table that is also a layer's weight serves both uses.
+    return table, problem[1] + (torch.eye(site.shape[1]).to(table) if gram is None else gram)
 
 
 def float_statistics(
@@ -38,7 +67,7 @@ def float_statistics(
     names: Collection[str],
     batches: Iterable[FeedBatch],
     patches_per_row: Mapping[str, float],
-    positions: Mapping[str, PositionWeights],
+    weights: Mapping[str, ErrorWeights],
     centred: Collection[str] = (),
 ) -> dict[str, LayerStatistics]:
     """By site, for those of `names` whose inputs can be told."""
@@ -52,7 +81,7 @@ def float_statistics(
     for batch in batches if calls else ():
         walk, mask = Walk(reference, runner.prepare(batch.feed)), batch.feed.get(PADDING_MASK)
         for node in filter(calls.__contains__, walk):
-            for call, sampler, x in _inputs(calls[node], sites, walk, positions):
+            for call, sampler, x in _inputs(calls[node], sites, walk, weights):
                 site = sites[call.site]
                 if not x.numel():
                     continue
@@ -71,7 +100,7 @@ def _inputs(
     calls: list[Call],
     sites: Mapping[str, Site],
     walk: Walk,
-    positions: Mapping[str, PositionWeights],
+    weights: Mapping[str, ErrorWeights],
 ) -> Iterator[tuple[Call, Sampler, Tensor]]:
     node = calls[0].node
     if calls[0].role.kind == "recurrent":
@@ -81,7 +110,7 @@ def _inputs(
                 yield call, Sampler((), {}), by_operand[call.operand]
         return
     for call in calls:
-        if sampler := sampler_for(call, sites[call.site], positions.get(node.name)):
+        if sampler := sampler_for(call, sites[call.site], weights.get(node.name)):
             yield call, sampler, walk.value(arguments(node)[call.role.input or ""])
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.fitting.positions import PositionWeights
+from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.statistics import Patches
 
 
@@ -35,7 +35,7 @@ class Sampler:
     #: The operator's arguments.
     named: Mapping[str, Any]
     transposed: bool = False
-    positions: PositionWeights | None = None
+    weights: ErrorWeights | None = None
 
     def __call__(
         self,
@@ -60,7 +60,7 @@ class Sampler:
             pick = self._pick(axis, size, math.ceil(size * share ** (1 / len(axes))), generator)
             x, ones = pick(self._windows(x, axis), axis), pick(ones, axis)
             wanted = None if wanted is None else pick(wanted, axis)
-            independent = self.positions.independent(axis, size) if self.positions else size
+            independent = self.weights.independent(axis, size) if self.weights else size
             worth *= min(independent, len(pick.chosen)) / size
         kept = ones.flatten().nonzero()[:, 0]
         if not axes and len(kept) > most:
@@ -78,7 +78,7 @@ class Sampler:
         return (x.movedim(1, -1) if self.kernel else x if x.ndim > 1 else x[None]).float()
 
     def _pick(self, axis: int, size: int, count: int, generator: torch.Generator) -> _Pick:
-        root = self.positions.root(axis, size) if self.positions else None
+        root = self.weights.root(axis, size) if self.weights else None
         if root is None:
             return _Pick(torch.randperm(size, generator=generator)[:count].sort().values, None)
         # Positions that matter more are likelier to be drawn, and then count for less.

@@ -8,6 +8,7 @@ the blocks of a long row share its step. docs/training.md describes the stages.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ _SWEEPS = 2
 #: The pull towards the grid at each stage of annealing, relative to H's geometric mean.
 _PULLS = torch.logspace(-0.3, 0.55, 7).tolist()
 _STEPS_PER_PULL = 8
+_LONGEST_COUPLED = 3072
 _RATIO_ROUNDS = 6
 _WHOLE_RATIOS = [below / above for below in range(1, 8) for above in range(1, 8)]
 _BLOCK = 64
@@ -128,24 +130,22 @@ def search_steps(problem: Problem, spread: Tensor, factors: tuple[float, ...]) -
     return best
 
 
-def anneal(problem: Problem, step: Tensor) -> Rounded:
-    """Let all weights settle on the grid together (ADMM), with a pull that starts weak.
+def _settle(
+    problem: Problem,
+    step: Tensor,
+    norms: Tensor,
+    mover: Callable[[float], Callable[[Tensor], Tensor]],
+) -> tuple[Tensor, Tensor]:
+    """ADMM on the weights times `norms`. Returns levels and steps.
 
-    Unlike compensation, it leaves no column to the end with nothing to absorb its error.
+    `mover(pull)` maps a wish to move from the target to the move that the error allows.
     """
-    norms = problem.gram.diagonal(dim1=2, dim2=3).sqrt()[:, :, None]
-    correlation = problem.gram / norms / norms.mT
-    unit = torch.linalg.cholesky(correlation).diagonal(dim1=2, dim2=3).log().mean(2).mul(2).exp()
     target = problem.target * norms
     on_grid, dual, levels = target, torch.zeros_like(target), target
     for pull in _PULLS:
-        correlation.diagonal(dim1=2, dim2=3).copy_((1 + pull * unit)[..., None])
-        factor = torch.linalg.cholesky(correlation)
+        move = mover(pull)
         for _ in range(_STEPS_PER_PULL):
-            gap = (on_grid - dual).sub_(target).mul_(pull * unit[..., None, None])
-            half = torch.linalg.solve_triangular(factor.mT, gap, upper=True, left=False)
-            moved = torch.linalg.solve_triangular(factor, half, upper=False, left=False)
-            dual += moved.add_(target)
+            dual += move((on_grid - dual).sub_(target)).add_(target)
             levels = problem.nearest((dual / norms).div_(step))
             on_grid = levels * norms
             power = problem.by_step(on_grid.square())
@@ -153,6 +153,48 @@ def anneal(problem: Problem, step: Tensor) -> Rounded:
             step = torch.where(power > 0, fitted, step).clamp(min=SMALLEST_SCALE)
             dual -= on_grid.mul_(step)
         dual *= _PULLS[0] / _PULLS[1]
+    return levels, step
+
+
+def anneal(problem: Problem, step: Tensor) -> Rounded:
+    """Let all weights of a row settle on the grid together, with a pull that starts weak.
+
+    Unlike compensation, it leaves no column to the end with nothing to absorb its error.
+    """
+    norms = problem.gram.diagonal(dim1=2, dim2=3).sqrt()[:, :, None]
+    correlation = problem.gram / norms / norms.mT
+    unit = torch.linalg.cholesky(correlation).diagonal(dim1=2, dim2=3).log().mean(2).mul(2).exp()
+
+    def mover(pull: float) -> Callable[[Tensor], Tensor]:
+        correlation.diagonal(dim1=2, dim2=3).copy_((1 + pull * unit)[..., None])
+        factor = torch.linalg.cholesky(correlation) / (pull * unit).sqrt()[..., None, None]
+        solve = partial(torch.linalg.solve_triangular, left=False)
+        return lambda wish: solve(factor, solve(factor.mT, wish, upper=True), upper=False)
+
+    return problem.with_best_step(_settle(problem, step, norms, mover)[0])
+
+
+def can_couple(problem: Problem) -> bool:
+    return problem.gram.shape[:2] == (1, 1) and problem.gram.shape[2] <= _LONGEST_COUPLED
+
+
+def anneal_coupled(problem: Problem, step: Tensor, outputs: Tensor) -> Rounded:
+    """Anneal all rows together, for the error tr(G (Q - T) H (Q - T)ᵀ) with G = `outputs`."""
+
+    def decomposed(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        norms = matrix.diagonal().sqrt()
+        values, vectors = torch.linalg.eigh(matrix / norms / norms[:, None])
+        values = values.clamp(min=1e-6)
+        return norms, values / values.log().mean().exp(), vectors
+
+    row_norms, row_values, left = decomposed(outputs)
+    column_norms, column_values, right = decomposed(problem.gram[0, 0])
+
+    def mover(pull: float) -> Callable[[Tensor], Tensor]:
+        shares = pull / (pull + row_values[:, None] * column_values)
+        return lambda wish: left @ (left.T @ wish @ right).mul_(shares) @ right.T
+
+    levels, _ = _settle(problem, step, row_norms[:, None] * column_norms, mover)
     return problem.with_best_step(levels)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from quantize_tool.capture.sites import Site
 from quantize_tool.fitting import rounding
 from quantize_tool.fitting.calibration import bias_of, first_rows
-from quantize_tool.fitting.float_inputs import float_statistics, sampler_for
+from quantize_tool.fitting.error_weights import ErrorWeights, OutputError
+from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
 from quantize_tool.fitting.grid import Grid
-from quantize_tool.fitting.positions import OutputError, PositionWeights
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
 from quantize_tool.formats.weight_formats import WeightFormat
@@ -44,7 +44,7 @@ class Sensitivity:
     #: Gives the same batches each time that it is called.
     batches: Callable[[], Iterable[FeedBatch]]
     error: OutputError
-    positions: Mapping[str, PositionWeights]
+    weights: Mapping[str, ErrorWeights]
     listener: Listener
     deadline: float = math.inf
 
@@ -92,7 +92,7 @@ class Sensitivity:
                 group,
                 first_rows(self.batches(), _MOST_ROWS, self.deadline),
                 dict.fromkeys(group, _PATCHES / _MOST_ROWS),
-                self.positions,
+                self.weights,
                 centred=[name for name in group if self._bias(name)],
             )
             yield from ((name, found.pop(name, None)) for name in group)
@@ -121,7 +121,7 @@ class Sensitivity:
         )
         weight = weight.float().clone()
         quantizer.fit(weight)
-        problem = statistics.target_and_gram(site.kind == "embedding") if statistics else None
+        problem = problem_for(self.reference, site, statistics, self.weights)
         if not site.computed:
             if problem is None:
                 latent = fit_alone(quantizer, weight)

@@ -12,8 +12,6 @@ _PANEL = 512
 _LEAST_DAMPING = 0.01
 #: Times the row length over the number of patches: with few, the correlations are mostly noise.
 _NOISE_DAMPING = 0.1
-#: A table that is also a layer's weight must stay close to float in every direction.
-_TABLE_DAMPING = 0.3
 
 
 class Patches(NamedTuple):
@@ -74,7 +72,7 @@ class LayerStatistics:
             self._error_sum += ones.T @ error
             self._cross += as_blocks(error.mT @ inputs)
 
-    def target_and_gram(self, is_table: bool = False) -> tuple[Tensor, Tensor]:
+    def target_and_gram(self) -> tuple[Tensor, Tensor]:
         """The float weights that best give what is wanted, and a positive definite Gram matrix."""
         gram, cross = self._gram.triu(), self._cross
         gram += gram.triu(1).mT
@@ -92,8 +90,7 @@ class LayerStatistics:
         energies = gram.diagonal(dim1=2, dim2=3)
         # A few outlier channels must not set the damping of all the others.
         typical = energies.clamp(0, 4).mean(2, keepdim=True).clamp(min=1e-3)
-        damping = _TABLE_DAMPING if is_table else _LEAST_DAMPING
-        damping += _NOISE_DAMPING * gram.shape[-1] / max(self.worth, 1)
+        damping = _LEAST_DAMPING + _NOISE_DAMPING * gram.shape[-1] / max(self.worth, 1)
         energies += damping * (energies.clamp(min=0) + typical) / 2
         factor, failed = torch.linalg.cholesky_ex(gram)
         if failed.any():

@@ -34,6 +34,8 @@ class Aims:
     full_spread: bool = True
     #: Whether TTQ's two scales must stand in a ratio of small whole numbers.
     whole_ratio: bool = False
+    #: From `ErrorWeights.channels`, to let the errors of different rows cancel.
+    outputs: Tensor | None = None
 
 
 def fit_weights(
@@ -76,9 +78,12 @@ def _set_step(quantizer: WeightQuantizer, step: Tensor, below: float = 1.0) -> N
 
 
 def _fit_codes(quantizer: WeightQuantizer, problem: Problem, aims: Aims) -> Tensor:
-    found = rounding.solve(problem, thorough=aims.thorough)
+    couples = aims.thorough and aims.outputs is not None and rounding.can_couple(problem)
+    found = rounding.solve(problem, thorough=aims.thorough and not couples)
     if isinstance(quantizer, TTQ):
         problem, found = rounding.with_two_scales(problem, found, aims.whole_ratio)
+    if couples and aims.outputs is not None:
+        found = rounding.anneal_coupled(problem, found.step, aims.outputs)
     grid, slack = problem.grid, rounding.slack(problem, found)
     found = rounding.with_full_spread(problem, found) if aims.full_spread else found
     _set_step(quantizer, found.step.reshape(-1, 1), grid.below)

@@ -10,8 +10,13 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting.augmenting import is_image, mirrored
-from quantize_tool.fitting.calibration import Calibration, lacks_patches, position_weights
-from quantize_tool.fitting.positions import PositionWeights
+from quantize_tool.fitting.calibration import (
+    MOST_GRADIENT_ROWS,
+    Calibration,
+    error_weights,
+    lacks_patches,
+)
+from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.sensitivity import Sensitivity
 from quantize_tool.fitting.synthesis import SyntheticRows
 from quantize_tool.fitting.widths import Frontier, Options
@@ -64,7 +69,7 @@ class Calibrator:
                 model.eval(),
                 feeder.model,
                 lambda: self._batches(rows, mirrors),
-                self._positions,
+                self._error_weights,
                 self.listener,
                 deadline,
             ).run(done, save_now_and_then)
@@ -78,7 +83,7 @@ class Calibrator:
                 model.eval(),
                 self.feeder.model,
                 lambda: self._batches(_QUICK_ROWS, mirrors=False),
-                self._positions,
+                self._error_weights,
                 deadline=deadline,
                 thorough=False,
             ).run()
@@ -91,7 +96,12 @@ class Calibrator:
         else:
             with own_randomness(self.seed):
                 sensitivity = Sensitivity(
-                    reference, self._probes, self._error, self._positions, self.listener, deadline
+                    reference,
+                    self._probes,
+                    self._error,
+                    self._error_weights,
+                    self.listener,
+                    deadline,
                 )
                 effects = distributed.from_first(sensitivity.measure(options))
             self.store.save("effects", {}, effects)
@@ -103,12 +113,12 @@ class Calibrator:
     def _probes(self) -> Iterator[FeedBatch]:
         feeder = self.feeder
         small = Feeder(feeder.model, feeder.data, min(feeder.batch_size, _PROBE_BATCH))
-        return small.draw(_QUICK_ROWS, self.seed)
+        return small.draw(MOST_GRADIENT_ROWS, self.seed)
 
     @cached_property
-    def _positions(self) -> dict[str, PositionWeights]:
+    def _error_weights(self) -> dict[str, ErrorWeights]:
         with own_randomness(self.seed):
-            return position_weights(self.feeder.model, self._probes(), self._error)
+            return error_weights(self.feeder.model, self._probes(), self._error)
 
     def _batches(self, rows: int, mirrors: bool) -> Iterator[FeedBatch]:
         data, batches = self.feeder.data, self.feeder.draw(rows, self.seed)

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.patches import Sampler
-from quantize_tool.fitting.positions import PositionWeights
 
 PLAIN = {"stride": [2, 1], "padding": [1, 0], "dilation": [1, 2], "groups": 2}
 SAME = {"stride": [1], "padding": "same", "dilation": [1], "groups": 1}
@@ -11,7 +11,7 @@ TRANSPOSED = PLAIN | {"groups": 1, "output_padding": [1, 0]}
 
 
 def smooth_gradients(shape):
-    weights = PositionWeights()
+    weights = ErrorWeights()
     weights.add(torch.randn(64, *shape, 3) + 2 * torch.randn(64, 1, 1, 3))
     return weights
 

@@ -1,8 +1,8 @@
-"""Which patterns of error across pixels or tokens matter to the model's result.
+"""Which patterns of error across pixels, tokens or channels matter to the model's result.
 
 Pooling averages away an error that changes sign from pixel to pixel, and passes one that is the
 same everywhere; a class token can matter more than all the others. The gradients at a layer's
-output show this, as a covariance between the positions along each axis.
+output show this, as a covariance along each axis.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -23,13 +23,16 @@ OutputError = Callable[[dict[str, Tensor], dict[str, Tensor], FeedBatch], Tensor
 _LONGEST_AXIS = 600
 #: Every pattern of error counts at least this much, where the mean is 1.
 _FLOOR = 0.1
+_MOST_CHANNELS, _CHANNEL_DAMPING = 3072, 0.05
 _NUDGE = 0.05
 
 
-class PositionWeights:
-    """The covariance of one layer's gradients along each axis between batch and channels."""
+class ErrorWeights:
+    """The covariance of one layer's gradients along each axis but the batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_channels: bool = False) -> None:
+        self._with_channels, self._vectors = with_channels, 0
+        self._channels = torch.zeros(())
         #: By axis: the sums of products, and how many gradients are in each.
         self._sums: dict[int, Tensor] = {}
         self._roots: dict[tuple[int, int], Tensor] = {}
@@ -38,6 +41,11 @@ class PositionWeights:
         """`gradient` is `[rows, *positions, channels]`. Each row counts alike."""
         axes = range(1, gradient.ndim - 1)
         gradient = gradient.float().nan_to_num(0, 0, 0)
+        if self._with_channels and gradient.shape[-1] <= _MOST_CHANNELS:
+            vectors = gradient.flatten(0, -2)
+            vectors = F.normalize(vectors[vectors.any(1)], eps=1e-30)
+            self._channels = self._channels + vectors.T @ vectors
+            self._vectors += len(vectors)
         gradient = F.normalize(gradient.flatten(1), eps=1e-30).view(gradient.shape)
         for axis in (axis for axis in axes if 1 < gradient.shape[axis] <= _LONGEST_AXIS):
             along = gradient.movedim(axis, 1).flatten(2)
@@ -63,6 +71,15 @@ class PositionWeights:
             self._roots[axis, size] = ((vectors * values.sqrt()) @ vectors.T).float()
         return self._roots[axis, size]
 
+    def channels(self) -> Tensor | None:
+        """The covariance of the channels, positive definite; None if too little is known."""
+        if not self._vectors or self._vectors < len(self._channels):
+            return None
+        covariance = self._channels / self._channels.diagonal().mean()
+        damping = _CHANNEL_DAMPING + len(covariance) / self._vectors / 2
+        covariance.diagonal().mul_(1 + damping / 2).add_(damping / 2)
+        return covariance
+
     def independent(self, axis: int, size: int) -> float:
         """How many equally weighted positions would give as much evidence."""
         root = self.root(axis, size)
@@ -75,14 +92,14 @@ def _resized(sums: Tensor, size: int) -> Tensor:
     return F.pad(sums, (0, size - sums.shape[1]) * 2)
 
 
-def measure_positions(
+def measure_error_weights(
     reference: QuantizedModel,
     channel_axes: Mapping[str, int],
     batches: Iterable[FeedBatch],
     error: OutputError,
-) -> dict[str, PositionWeights]:
+) -> dict[str, ErrorWeights]:
     """For the float graph's nodes with these names, whose outputs have channels on these axes."""
-    found = {name: PositionWeights() for name in channel_axes}
+    found = {name: ErrorWeights(with_channels=axis == -1) for name, axis in channel_axes.items()}
     names, runner = reference.quantization.capture.evaluation.output_names, Runner(reference)
     for batch in batches:
         walk, probes = Walk(reference, runner.prepare(batch.feed)), {}
@@ -90,7 +107,7 @@ def measure_positions(
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
             for node in (node for node in walk if node.name in found):
                 value = walk.result(node)
-                if value.ndim > 2 and value.numel():
+                if value.ndim > 1 and value.numel():
                     probes[node.name] = value.new_zeros(()).requires_grad_().expand_as(value)
                     walk.values[node] = value + probes[node.name]
             outputs = dict(zip(names, walk.outputs, strict=True))
