@@ -160,3 +160,13 @@ def test_a_fit_goes_on_from_any_stop():
         resumed.load_state_dict(states[done])
         calibration.Calibration(resumed, reference, lambda: feeds).run(done)
         assert same_state(resumed.state_dict(), whole.state_dict())
+
+
+def test_a_table_is_rounded_for_the_directions_that_reach_the_output():
+    torch.manual_seed(0)
+    model, ids = (
+        nn.Sequential(nn.Embedding(300, 32), nn.Linear(32, 4)),
+        torch.randint(300, (500, 6)),
+    )
+    rounded = error(qt.convert(model, (ids,), "twn"), model, ids)
+    assert error(calibrated(model, ids.split(100)), model, ids) < 0.3 * rounded

@@ -44,3 +44,16 @@ def test_a_short_row_comes_close_to_the_best_of_all_codes():
         best = found if best is None else best.or_better(found)
     found = error(problem, rounding.solve(problem, thorough=True))
     assert error(problem, best) <= found < 1.35 * error(problem, best)
+
+
+def test_coupled_rows_cancel_their_errors_where_the_outputs_are_correlated():
+    problem = problem_of("ternary", rows=48, length=60)
+    mixing = torch.randn(4, 48)
+    outputs = mixing.T @ mixing + 0.2 * torch.eye(48)
+    alone = rounding.solve(problem, thorough=True)
+    gaps = [
+        (found.levels * found.step - problem.target)[0, 0]
+        for found in (alone, rounding.anneal_coupled(problem, alone.step, outputs))
+    ]
+    errors = [float((outputs @ gap @ problem.gram[0, 0] * gap).sum()) for gap in gaps]
+    assert errors[1] < 0.7 * errors[0]
