@@ -65,7 +65,7 @@ def test_the_file_tells_nothing_of_the_users_machine(exported):
     for private in (Path(__file__).parent, sys.prefix, exported.parent, ".py", getpass.getuser()):
         assert str(private).encode() not in content
     assert read_metadata(load_onnx(exported)) == {
-        "format_version": 1,
+        "format_version": 2,
         "target": "portable",
         "example_shapes": {"image": [2, 2, 6, 6]},
         "class_names": ["a", "b", "c"],

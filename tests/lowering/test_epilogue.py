@@ -4,6 +4,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.lowering.lowering import lower
+from quantize_tool.runtime.reader import load_onnx, read_metadata
 from tests.conversion_checks import Net, check_conversion
 
 
@@ -32,6 +33,7 @@ def test_batch_norm_is_folded_for_each_call(tmp_path):
     assert (second.name, second.op_type) == ("conv#1", "Conv2d_ternary_float_relu6_add")
     assert (first.packed == second.packed).all()
     assert (first.positive_scale != second.positive_scale).all()
+    assert read_metadata(load_onnx(path))["format_version"] == 1
     assert b"BatchNormalization" not in path.read_bytes()
 
 

@@ -87,6 +87,22 @@ def test_validation_catches_levels_that_are_rounded_wrongly(int6, tmp_path, monk
         qt.validate(int6[0], (images(size=13),), edited_copy(int6[1], tmp_path / "m.onnx", edit))
 
 
+def test_values_that_leave_the_chain_keep_the_models_layout(tmp_path):
+    def branches(m, x):
+        shared = m.stem(x)
+        pooled = F.max_pool2d(shared.relu(), 3, 2, ceil_mode=True)
+        twice = m.twice(torch.cat([pooled, pooled], 1) * m.gain)
+        other = m.other(F.avg_pool2d(shared, 2)) + x[:, :1, :1, :1]
+        return shared, twice, twice.mean((2, 3), keepdim=True), other, m.raw(x) + x
+
+    sizes = {"stem": (2, 4, 3), "twice": (8, 3, 1), "other": (4, 5, 1), "raw": (2, 2, 1)}
+    layers = {name: nn.Conv2d(*size) for name, size in sizes.items()}
+    model = Net(branches, gain=nn.Parameter(torch.randn(8, 1, 1)), **layers).eval()
+    converted = qt.convert(model, (images(size=10),), "int4", activations="int8")
+    qt.export(converted, (images(size=10),), tmp_path / "model.onnx")
+    assert all(layer.takes_levels for layer in qt.read_layers(tmp_path / "model.onnx"))
+
+
 def test_the_guard_after_attentions_softmax_is_one_step(tmp_path):
     def attend(m, x, mask):
         heads = m.project(x)[:, None]
