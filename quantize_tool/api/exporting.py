@@ -21,7 +21,7 @@ from quantize_tool.capture.tracing import FreeAxes
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.lowering.lowering import Lowered, lower
-from quantize_tool.runtime.reader import stored_files
+from quantize_tool.runtime.reader import stored_files, stored_size
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
@@ -60,12 +60,16 @@ def export(
     return validation
 
 
-def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
-    """For the command, which prints the notes itself."""
+def export_quietly(
+    model: nn.Module, example_inputs: Any, path: Path, target: str, allowance: int | None = None
+) -> Validation:
+    """For the command, which prints the notes itself. A file over `allowance` bytes is not kept."""
     writing.check_target(target)
     check_writable(path)
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
-        validation = export_feed(quantized, _feed(quantized, example_inputs), path, target)
+        validation = export_feed(
+            quantized, _feed(quantized, example_inputs), path, target, allowance
+        )
     release_freed_memory()
     return validation
 
@@ -87,7 +91,9 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
         return validate_file(Path(path), quantized, feed, lower(quantized).layers)
 
 
-def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> Validation:
+def export_feed(
+    model: QuantizedModel, feed: Feed, path: Path, target: str, allowance: int | None = None
+) -> Validation:
     """The model must be on the CPU and in eval mode."""
     lowered = lower(model)
     facts = model.quantization.metadata
@@ -98,6 +104,11 @@ def export_feed(model: QuantizedModel, feed: Feed, path: Path, target: str) -> V
     def attempt(free: FreeAxes) -> Validation:
         with replacing(path) as draft:
             writing.save(_to_onnx(model, lowered, feed, free, target, metadata), draft, path.name)
+            if allowance is not None and (size := stored_size(draft)) > allowance:
+                raise QuantizeError(
+                    f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
+                    "Ask for a little less."
+                )
             validation = validate_file(draft, model, feed, lowered.layers)
         for file in set(stale) - set(stored_files(path) if stale else ()):
             file.unlink(missing_ok=True)

@@ -91,7 +91,7 @@ def fit(
     model = built(plan)
     if tuning.plain_rounding:
         return Fitted(model, History(), _first_rows(job.rows("--data")), "training rows")
-    store.open(_identity(job, plan, tuning), tuning.resume, listener)
+    store.open(_identity(job, plan, tuning, target), tuning.resume, listener)
     started, sizer = time.monotonic(), None
     listener.progress("Trying the export", 0)
     if tuning.max_size is None:
@@ -181,7 +181,7 @@ def _scoring_seconds(job: Job) -> float:
         return distributed.largest([2 * (time.monotonic() - started) * feeder.row_count / rows])[0]
 
 
-def _identity(job: Job, plan: Plan, tuning: TuningOptions) -> dict[str, Any]:
+def _identity(job: Job, plan: Plan, tuning: TuningOptions, target: str) -> dict[str, Any]:
     """Everything that decides the result, under the names by which a user knows it."""
     digest = hashlib.sha256()
     for tensor in job.state.values():
@@ -208,6 +208,8 @@ def _identity(job: Job, plan: Plan, tuning: TuningOptions) -> dict[str, Any]:
         "--accumulate": settings.accumulate,
         "--max-drop": tuning.max_drop,
         "--max-size": tuning.max_size,
+        "--target, which decides a file's size,": tuning.max_size and target,
+        "the layers kept": [name for name, config in plan.items() if config.pinned],
         "--task": job.task and job.task.name,
         "--loss": getattr(settings.loss, "__qualname__", None),
         "--metric": getattr(settings.metric, "__qualname__", None),

@@ -26,7 +26,7 @@ from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import summarise
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.library import MISSING, find_library
-from quantize_tool.runtime.reader import stored_files, stored_size
+from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import FLOAT, Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError, QuantizeError
@@ -225,8 +225,9 @@ def _publish(
     waiting = outputs.state / outputs.checkpoint.name
     checkpoints.save(fitted.model, waiting)
     try:
-        validation = export_quietly(fitted.model, job.example, outputs.onnx, target)
-        _check_size(outputs.onnx, fitted.allowance)
+        validation = export_quietly(
+            fitted.model, job.example, outputs.onnx, target, fitted.allowance
+        )
     except QuantizeError as error:
         raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
     waiting.replace(outputs.checkpoint)
@@ -234,16 +235,6 @@ def _publish(
         outputs.state.rmdir()
     listener.progress("Exporting and validating", 1)
     return validation
-
-
-def _check_size(path: Path, allowance: int | None) -> None:
-    if allowance is not None and (size := stored_size(path)) > allowance:
-        for file in {path, *stored_files(path)}:
-            file.unlink()
-        raise QuantizeError(
-            f"The file took {size:,} bytes, where --max-size allows {allowance:,}, so it was "
-            "removed. Ask for a little less."
-        )
 
 
 def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:

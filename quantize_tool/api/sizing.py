@@ -91,7 +91,9 @@ class Sizer:
         model = build(job.captured, job.state, plan, job.captured.signature.feed(job.example))
         with own_randomness(0), torch.no_grad():
             for parameter in model.parameters():
-                if parameter.requires_grad:
+                if parameter.requires_grad or (
+                    parameter.is_floating_point() and parameter.ndim == 1
+                ):
                     parameter.addcmul_(
                         parameter.abs() + 1e-3, torch.randn_like(parameter), value=1e-3
                     )

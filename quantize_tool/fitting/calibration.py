@@ -6,6 +6,7 @@ all the errors made so far, are fitted to the float model's outputs.
 
 import itertools
 import math
+import shutil
 import tempfile
 import time
 from collections import Counter
@@ -21,11 +22,11 @@ from quantize_tool.capture.sites import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
 from quantize_tool.fitting.norms import Moments
-from quantize_tool.fitting.replay import Replay
+from quantize_tool.fitting.replay import MEMORY_BYTES, Replay
 from quantize_tool.fitting.residuals import find_residual, shortcuts_first
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
-from quantize_tool.graph.architecture import tracked_norms, work_per_row
+from quantize_tool.graph.architecture import tracked_norms, widest_input, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
@@ -40,6 +41,7 @@ _RANGE_BATCHES = 16
 _GRADIENT_BUDGET = 1e11
 MOST_GRADIENT_ROWS = 512
 _ENOUGH_ROWS = 32
+MOST_DISK_BYTES = 2e10
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
 
@@ -166,13 +168,21 @@ class Calibration:
         self._rows: list[int] = []
         self._masks: list[Tensor | None] = []
         self._distinct: set[int] = set()
-        for batch in first_rows(self.batches(), math.inf, self._time_at(0.1)):
+        # Each model holds about two tensors of four bytes a value for a paused row.
+        room = min(shutil.disk_usage(folder).free / 2, MOST_DISK_BYTES) + MEMORY_BYTES
+        most = room / (16 * widest_input(self.model))
+        for batch in first_rows(self.batches(), most, self._time_at(0.1)):
             self._count_distinct(batch)
             self._student.add(batch.feed)
             self._teacher.add(batch.feed)
             self._rows.append(len(batch))
             self._masks.append(batch.feed.get(PADDING_MASK))
         self._count = len(self._rows)
+        if sum(self._rows) >= most:
+            self.listener.note(
+                f"Calibration used {sum(self._rows):,} rows, as more would take over "
+                f"{room / 1e9:.1f} GB of temporary files."
+            )
         corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
         norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
         stops = self._layers.keys() | (set(norms.values()) - corrected)
@@ -241,7 +251,7 @@ class Calibration:
         others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
         others = [site for site in others if not site.computed]
         quotas = {site.name: patches_wanted(site) / sum(self._rows) for site in others}
-        batches = first_rows(self.batches(), math.inf, self._time_at(0.2))
+        batches = first_rows(self.batches(), sum(self._rows), self._time_at(0.2))
         used = {
             c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
         }
@@ -307,7 +317,9 @@ class Calibration:
                 )
             most = max(self._rows[number], round(per_row * self._rows[number]))
             statistics.add(sampler(x, most, generator, wanted, self._masks[number]))
-        fitted = self._fit_codes(site, statistics, sampler.weights and sampler.weights.channels())
+        fitted = self._fit_codes(
+            site, statistics, sampler.weights.channels() if sampler.weights else None
+        )
         if shift is not None:
             self._student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
 

@@ -143,7 +143,7 @@ def _main_task(clues: Clues, hints: Hints) -> Task:
         except InputError:
             pass  # The labels decide; if nothing fits them, that is reported below.
     try:
-        return _likeliest(clues)
+        return _checked(_likeliest(clues), clues) if hints.has_own_labels else _likeliest(clues)
     except InputError:
         if hints.stated is None:
             raise

@@ -153,9 +153,11 @@ class Feeder:
         if shard and self._shard is not None:
             data, stream, rank, ranks = self._shard, (rank,), 0, 1
         batches = in_order(data, self.batch_size, len(self._specs))
-        for number in range(count * ranks):
+        for number in range(count * ranks) if shard else itertools.count():
             seed_everything(seed_for(seed, number, *stream))
             batch = next(batches, None)
+            if batch is None and not shard:
+                return
             if batch is None:
                 raise InputError("The loader gave fewer batches than its length says. Correct it.")
             if number % ranks == rank and number // ranks >= skip:

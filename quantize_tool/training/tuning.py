@@ -17,7 +17,7 @@ from quantize_tool.capture.nodes import example_shape, tensor_of
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
 from quantize_tool.fitting.widths import Frontier, Options
 from quantize_tool.graph.architecture import default_batch_size
-from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
@@ -94,6 +94,9 @@ class Tuner:
                     hints,
                     lambda feed: teacher(FeedBatch(feed, None)).outputs,
                 )
+                if settings.loss is not None and hints.chosen is None:
+                    # Labels for the user's own loss may mean anything.
+                    task = replace(task, reads_labels=False)
             if data is None:
                 teacher.reference.quantization.metadata = model.quantization.metadata
                 data = _synthetic_rows(teacher.reference, task, settings, listener, store)
@@ -148,7 +151,7 @@ class Tuner:
                 self.calibrator.calibrate(model, rows, f"{name}-calibration", deadline)
             judge = weigh = None
             if schedule.steps:
-                judge = self._judge(model)
+                judge = self._judge(model, schedule.objective)
                 schedule, weigh = self._by_evidence(model, schedule)
             trainer = Trainer(
                 model,
@@ -166,7 +169,9 @@ class Tuner:
         model.eval()
         return history
 
-    def _judge(self, model: QuantizedModel) -> Callable[[], tuple[float, float]]:
+    def _judge(
+        self, model: QuantizedModel, objective: Objective
+    ) -> Callable[[], tuple[float, float]]:
         """With no rows to spare, training rows still show a run that does harm."""
         rows = self.held_out
         if rows is None:
@@ -181,17 +186,23 @@ class Tuner:
                 return merit, noise if self.is_seen else 0
             with own_randomness(self.settings.seed):
                 batches = _feeder(model, rows, self.settings)
-                # Nearness to the float model is not the aim where labels are, or nothing else is.
-                if not self.distils and batches.first.labels is not None:
-                    return -self._label_loss(model, batches), 0
+                # Where labels are learnt from, nearness to the float model is not the whole aim.
+                if objective.label_weight and batches.first.labels is not None:
+                    return -self._mean_loss(model, objective, batches), 0
             return merit, 0
 
         return judge
 
-    def _label_loss(self, model: QuantizedModel, batches: Iterable[FeedBatch]) -> float:
+    def _mean_loss(
+        self, model: QuantizedModel, objective: Objective, batches: Iterable[FeedBatch]
+    ) -> float:
         runner = Runner(model.eval())
-        objective = Objective(self.task, 1, 0, user_loss=self.settings.loss)
-        return evidence.mean_loss(lambda b: objective(model, b, runner(b.feed), None), batches)
+
+        def loss(batch: FeedBatch) -> Tensor:
+            taught = self.teacher(batch) if objective.teacher_weight else None
+            return objective(model, batch, runner(batch.feed), taught)
+
+        return evidence.mean_loss(loss, batches)
 
     def _by_evidence(
         self, model: QuantizedModel, schedule: Schedule
@@ -224,7 +235,7 @@ class Tuner:
         if not objective.teacher_weight or objective.features:
             return schedule, None
         return schedule, lambda: evidence.teacher_share(
-            self._label_loss(model, batches), teacher_loss
+            self._mean_loss(model, Objective(self.task, 1, 0), batches), teacher_loss
         )
 
 
@@ -312,5 +323,7 @@ def finetune(
         data = LoaderRows(data, len(model.quantization.capture.inputs))  # type: ignore[arg-type]
     deadline = math.inf if time_limit is None else time.monotonic() + time_limit
     settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, loss, metric, deadline)
-    tuner = Tuner.prepare(model, teacher, data, val_data, settings, _Warnings(), Store(), task)
-    return tuner.tune(model)
+    # The fit needs full precision, and the training loop has an autocast of its own.
+    with torch.autocast(device_of(model).type, enabled=False):
+        tuner = Tuner.prepare(model, teacher, data, val_data, settings, _Warnings(), Store(), task)
+        return tuner.tune(model)

@@ -170,3 +170,10 @@ def test_a_table_is_rounded_for_the_directions_that_reach_the_output():
     )
     rounded = error(qt.convert(model, (ids,), "twn"), model, ids)
     assert error(calibrated(model, ids.split(100)), model, ids) < 0.3 * rounded
+
+
+def test_rows_beyond_the_room_for_them_are_left_out_with_a_note(monkeypatch):
+    monkeypatch.setattr(calibration, "MOST_DISK_BYTES", 16 * 8 * 250)
+    monkeypatch.setattr(calibration, "MEMORY_BYTES", 0)
+    with pytest.warns(UserWarning, match="Calibration used 300 rows"):
+        calibrated(nn.Linear(8, 8), torch.randn(900, 8).split(100), quantize_all=True)

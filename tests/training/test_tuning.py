@@ -137,3 +137,19 @@ def test_a_time_limit_shortens_the_schedule(monkeypatch):
 def test_bad_data_is_explained(data, message):
     with pytest.raises(qt.InputError, match=message):
         qt.finetune(converted(trained()), data, epochs=1)
+
+
+def test_an_own_loss_may_read_labels_of_any_kind_is_kept_and_runs_under_autocast():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 2)
+    )
+    x = torch.randn(640, 6)
+    batches = list(zip(x.split(32), (3 * x[:, 0]).split(32), strict=True))
+
+    def loss(outputs, labels):
+        return nn.functional.gaussian_nll_loss(outputs[:, 0], labels, outputs[:, 1].exp())
+
+    with torch.autocast("cpu"):
+        history = qt.finetune(qt.convert(model, (x,)), batches, model, 3, loss=loss, lr=0.01)
+    assert history.kept_step > 0 and history.checks[-1][1] > history.checks[0][1]

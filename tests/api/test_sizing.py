@@ -1,0 +1,21 @@
+import pytest
+import torch
+from torch import nn
+
+import quantize_tool as qt
+from quantize_tool.api.exporting import export_quietly
+
+
+def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(5) for part in (nn.Linear(96, 96), nn.ReLU())))
+    for layer in model[::2]:
+        nn.init.zeros_(layer.bias)
+    model[:-2].requires_grad_(False)
+    path = tmp_path / "sized.onnx"
+    result = qt.quantize(model, torch.randn(128, 96), max_size=30_000, epochs=0, output=path)
+    assert 28_500 <= path.stat().st_size <= 30_000
+    written = path.read_bytes()
+    with pytest.raises(qt.QuantizeError, match="allows 1,000"):
+        export_quietly(result.model, (torch.randn(2, 96),), path, "portable", 1000)
+    assert path.read_bytes() == written
