@@ -66,7 +66,7 @@ def test_presets(model, scheme, codes, levels):
     weight = converted.quantization.quantize_weight("inner", converted.inner.weight)
     assert len(weight[0].unique()) == codes
     inputs = quantized_inputs(converted)
-    assert list(inputs) == (list(inner) if levels else [])
+    assert list(inputs) == (["stem", *inner, "head"] if levels else [])
     assert not levels or levels / 4 < len(inputs["outer"].unique()) <= levels
 
 
@@ -93,8 +93,9 @@ def test_only_a_shortcut_projection_keeps_an_8_bit_input():
         layers = qt.summary(qt.convert(model, (X,), scheme, **options)).layers
         return {layer.name: layer.reason for layer in layers if layer.activations == "int8"}
 
-    assert fine_inputs("xnor") == {"project": "8-bit input on a shortcut"}
-    assert fine_inputs("xnor", quantize_all=True) == fine_inputs("ttq") == {}
+    ends = {"stem": "first layer", "head": "last layer"}
+    assert fine_inputs("xnor") == ends | {"project": "8-bit input on a shortcut"}
+    assert fine_inputs("xnor", quantize_all=True) == {"stem": ""} and not fine_inputs("ttq")
 
 
 def test_step_activations(model, tmp_path):

@@ -10,7 +10,7 @@ from quantize_tool.training import budget
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner
 
-LINE = "convert model.pt --data train.npz --epochs 0 --json"
+LINE = "convert model.pt --data train.npz --epochs 0 --batch-size 500 --json"
 
 
 def test_layers_are_raised_until_the_drop_is_met(command):
@@ -30,9 +30,9 @@ def test_a_wide_drop_stays_binary_and_says_what_was_rough(command, monkeypatch):
 def test_a_missed_drop_exits_1_and_writes_nothing(command, folder, monkeypatch):
     monkeypatch.setattr(budget, "MOST_ROUNDS", 1)
     monkeypatch.setattr(budget, "_QUICK_FITS", 0)
-    ran = command(f"{LINE} --max-drop 0.1 --val-data test.npz")
+    ran = command(f"{LINE} --max-drop 0.1 --scheme xnor --val-data test.npz")
     assert ran.status == 1 and "No model came within 0.1 points" in ran.err
-    assert not list(folder.glob("model.mixed*"))
+    assert not list(folder.glob("model.xnor*"))
 
 
 def test_a_size_out_of_reach_names_one_that_is_and_the_file_fills_its_allowance(command):
