@@ -30,6 +30,11 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
+def bias_argument(node: fx.Node) -> Any:
+    """What a layer's operator adds to its result; None if nothing."""
+    return arguments(node).get("self" if op_name(node) == "addmm" else "bias")
+
+
 def set_argument(node: fx.Node, name: str, value: Any) -> None:
     position = list(arguments(node)).index(name)
     if position < len(node.args):

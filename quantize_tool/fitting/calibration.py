@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import arguments, example_shape, op_name
+from quantize_tool.capture.nodes import arguments, bias_argument, example_shape, op_name
 from quantize_tool.capture.sites import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
@@ -90,8 +90,8 @@ def first_rows(
 
 def bias_of(call: Call) -> tuple[fx.Node, int] | None:
     """The tensor that can shift each output channel of this call alone, and the sign it has."""
-    named, users = arguments(call.node), list(call.node.users)
-    candidates = [(named.get("self" if op_name(call.node) == "addmm" else "bias"), 1)]
+    users = list(call.node.users)
+    candidates = [(bias_argument(call.node), 1)]
     is_along_channels = call.role.kind != "linear" or len(example_shape(call.node)) == 2
     if len(users) == 1 and op_name(users[0]) == "batch_norm" and is_along_channels:
         candidates.append((arguments(users[0])["running_mean"], -1))
@@ -301,7 +301,7 @@ class Calibration:
         own, exact = residuals
         if own and not self._student.precedes(own.shortcut, node):
             own = None
-        bias = arguments(node).get("self" if op_name(node) == "addmm" else "bias")
+        bias = bias_argument(node)
         for number, (student, teacher) in enumerate(self._in_step(node)):
             x = student.value(arguments(node)[call.role.input or ""])
             wanted = teacher.value(twin)

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from quantize_tool.capture.nodes import (
     aliases_of,
     arguments,
+    bias_argument,
     example_shape,
     mutates,
     op_name,
@@ -146,7 +147,7 @@ class Freezer:
             layer = self._packed(call.name, call.site, "Embedding", shape, weight)
             self.fused[call.node] = Fused(self._add_layer(layer, x), x)
             return
-        given_bias = named["self"] if op_name(call.node) == "addmm" else named.get("bias")
+        given_bias = bias_argument(call.node)
         channels = len(weight.codes)
         bias = torch.zeros(channels) if given_bias is None else self._constant(given_bias)
         if bias is None or bias.shape != (channels,):

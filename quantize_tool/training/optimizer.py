@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import arguments, op_name
+from quantize_tool.capture.nodes import bias_argument
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.running import Runner
@@ -68,7 +68,7 @@ def _output_spreads(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
     names = dict(zip(trace.state_nodes, trace.state_names, strict=True))
     walk = Walk(model, Runner(model).prepare(feed))
     for node in walk:
-        bias = arguments(node).get("self" if op_name(node) == "addmm" else "bias")
+        bias = bias_argument(node)
         if isinstance(bias, fx.Node) and bias in names and isinstance(walk.result(node), Tensor):
             found[names[bias]] = _magnitude(walk.result(node))
     return found
