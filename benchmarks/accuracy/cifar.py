@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+from torch import Tensor, nn
 from torchvision import datasets, transforms
 
 from benchmarks.accuracy import cifar_resnet
-from benchmarks.accuracy.fashion import SEEDS, labelled, report
-from benchmarks.accuracy.runs import Result, convert, remembered
-from sample_models import train
+from benchmarks.accuracy.fashion import SEEDS, labelled, report, report_peer
+from benchmarks.accuracy.runs import convert
 
 VALIDATION_ROWS = 1000
 PEER_RATES = (1e-3, 3e-3, 1e-2)
@@ -34,30 +34,18 @@ def write_splits(images: Path, folder: Path) -> None:
 
 
 def brevitas(weights: Path, folder: Path) -> None:
-    """It mirrors images as we do. Its rate is the best on the validation rows with one seed."""
+    """It mirrors images as we do."""
     from benchmarks.accuracy import peers
 
     model = cifar_resnet.ResNet32().eval()
     model.load_state_dict(safetensors.torch.load_file(weights))
-    rows, val, test = (
-        train.read_split(folder / f"{name}.npz") for name in ("train", "val", "test")
-    )
 
-    def run(rate: float, seed: int) -> Result:
-        def measure() -> Result:
-            torch.manual_seed(seed)
-            x = rows[0].where(torch.rand(len(rows[0]), 1, 1, 1) < 0.5, rows[0].flip(-1))
-            tuned = peers.tune(peers.with_brevitas(model, "ternary"), x, rows[1], 1, rate, seed)
-            scores = {
-                "quantized": train.accuracy(tuned, *test),
-                "float_model": train.accuracy(model, *test),
-            }
-            return {"val": train.accuracy(tuned, *val), "quality": scores}
+    def tune(x: Tensor, y: Tensor, rate: float, seed: int) -> nn.Module:
+        torch.manual_seed(seed)
+        x = x.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1))
+        return peers.tune(peers.with_brevitas(model, "ternary"), x, y, 1, rate, seed)
 
-        return remembered(folder, f"brevitas.{rate:g}.{seed}", measure)
-
-    best = max(PEER_RATES, key=lambda rate: run(rate, SEEDS[0])["val"])
-    report(f"brevitas, rate {best:g}", [run(best, seed) for seed in SEEDS])
+    report_peer("brevitas", model, tune, PEER_RATES, folder, folder)
 
 
 def main() -> None:

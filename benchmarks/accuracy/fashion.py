@@ -6,10 +6,12 @@ needs DATA/depthwise.pt, from `python -m sample_models.train depthwise DATA DATA
 """
 
 import argparse
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from benchmarks.accuracy.runs import Result, convert, points, print_row, remembered, spread
 from sample_models import train
@@ -35,18 +37,23 @@ def labelled(data: Path) -> list[object]:
     return ["--data", data / "train.npz", "--val-data", data / "val.npz"]
 
 
-def peer(case: str, data: Path, folder: Path) -> None:
-    """The learning rate is chosen on the validation rows, with the first seed."""
-    from benchmarks.accuracy import peers
+def report_peer(
+    case: str,
+    model: nn.Module,
+    tune: Callable[[Tensor, Tensor, float, int], nn.Module],
+    rates: Sequence[float],
+    data: Path,
+    folder: Path,
+) -> None:
+    """`tune` takes rows, labels, a rate and a seed.
 
-    model = ResidualCNN().eval()
-    model.load_state_dict(torch.load(CNN[0]))
+    The rate is chosen on the validation rows, with the first seed.
+    """
     rows, val, test = (train.read_split(data / f"{name}.npz") for name in ("train", "val", "test"))
 
     def run(rate: float, seed: int) -> Result:
         def measure() -> Result:
-            start = model if case == "float" else peers.with_brevitas(model, case.split("-")[1])
-            tuned = peers.tune(start, *rows, EPOCHS, rate, seed)
+            tuned = tune(*rows, rate, seed)
             scores = {
                 "quantized": train.accuracy(tuned, *test),
                 "float_model": train.accuracy(model, *test),
@@ -55,8 +62,21 @@ def peer(case: str, data: Path, folder: Path) -> None:
 
         return remembered(folder, f"{case}.{rate:g}.{seed}", measure)
 
-    best = max(PEER_RATES, key=lambda rate: run(rate, SEEDS[0])["val"])
+    best = max(rates, key=lambda rate: run(rate, SEEDS[0])["val"])
     report(f"{case}, rate {best:g}", [run(best, seed) for seed in SEEDS])
+
+
+def peer(case: str, data: Path, folder: Path) -> None:
+    from benchmarks.accuracy import peers
+
+    model = ResidualCNN().eval()
+    model.load_state_dict(torch.load(CNN[0]))
+
+    def tune(x: Tensor, y: Tensor, rate: float, seed: int) -> nn.Module:
+        start = model if case == "float" else peers.with_brevitas(model, case.split("-")[1])
+        return peers.tune(start, x, y, EPOCHS, rate, seed)
+
+    report_peer(case, model, tune, PEER_RATES, data, folder)
 
 
 def int8_size(weights: Path, data: Path, folder: Path) -> int:
