@@ -4,9 +4,7 @@ Both models walk the same batches in step. At each layer the quantized model's r
 all the errors made so far, are fitted to the float model's outputs.
 """
 
-import itertools
 import math
-import shutil
 import tempfile
 import time
 from collections import Counter
@@ -21,16 +19,15 @@ from quantize_tool.capture.nodes import arguments, bias_argument, example_shape,
 from quantize_tool.capture.sites import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
+from quantize_tool.fitting.lockstep import Lockstep
 from quantize_tool.fitting.norms import Moments
-from quantize_tool.fitting.replay import MEMORY_BYTES, Replay
-from quantize_tool.fitting.residuals import find_residual, shortcuts_first
+from quantize_tool.fitting.residuals import find_residual
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
-from quantize_tool.graph.architecture import tracked_norms, widest_input, work_per_row
+from quantize_tool.graph.architecture import tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
-from quantize_tool.graph.walk import Walk
-from quantize_tool.support.batches import PADDING_MASK, FeedBatch
+from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.listener import Listener
 
 _STAGE = "Calibrating"
@@ -40,8 +37,6 @@ _RANGE_BATCHES = 16
 #: Multiply-adds of forward passes on which to take gradients.
 _GRADIENT_BUDGET = 1e11
 MOST_GRADIENT_ROWS = 512
-_ENOUGH_ROWS = 32
-MOST_DISK_BYTES = 2e10
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
 
@@ -118,11 +113,8 @@ class Calibration:
     deadline: float = math.inf
     thorough: bool = True
 
-    @torch.no_grad()
-    def run(self, done: int = 0, after_stop: Callable[[int], None] = lambda done: None) -> None:
-        """`after_stop` hears how many stops are done, so that a later run can go on from there."""
-        self.listener.progress(_STAGE, 0)
-        quantization, self._started = self.model.quantization, time.monotonic()
+    def __post_init__(self) -> None:
+        quantization = self.model.quantization
         self._sites, calls = quantization.capture.sites, quantization.eval_graph.calls
         uses = Counter(call.site for call in calls)
         self._layers = {
@@ -135,17 +127,26 @@ class Calibration:
         work = sum(self._sites[n].size ** 2 / self._sites[n].channels for n in self._fitted_sites())
         self.thorough = self.thorough and work <= _MOST_TO_ANNEAL
         self._starved: list[str] = []
+
+    @torch.no_grad()
+    def run(self, done: int = 0, after_stop: Callable[[int], None] = lambda done: None) -> None:
+        """`after_stop` hears how many stops are done, so that a later run can go on from there."""
+        self.listener.progress(_STAGE, 0)
+        self._started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="quantize-tool-") as folder:
-            stops = self._start(Path(folder))
+            names = {node.name for node in self._layers}
+            self._walks = Lockstep(self.model, self.reference, names, Path(folder))
+            if note := self._walks.load(self.batches(), self._time_at(0.1)):
+                self.listener.note(note)
             if not done:
                 self._fit_others()
-            given = self._count
+            stops = self._stops()
             for number, node in list(enumerate(stops))[done:]:
                 self._keep_pace(number / len(stops))
                 self._stop_at(node)
                 after_stop(number + 1)
                 self.listener.progress(_STAGE, (number + 1) / (len(stops) + 1))
-        self._report(given)
+        self._report()
         self.listener.progress(_STAGE, 1)
 
     def _fitted_sites(self) -> list[str]:
@@ -155,63 +156,30 @@ class Calibration:
         sites = map(self._sites.__getitem__, quantization.quantized_sites)
         return [site.name for site in sites if site.parameter not in own and not site.is_fixed]
 
-    def _start(self, folder: Path) -> list[fx.Node]:
-        """Load the batches, and list the nodes at which something is fitted."""
-        names = {node.name for node in self._layers}
-        traces = [model.quantization.eval_graph.trace for model in (self.model, self.reference)]
-        orders = [
-            shortcuts_first(trace, {n for n in trace.module.graph.nodes if n.name in names})
-            for trace in traces
-        ]
-        self._student = Replay(self.model, orders[0], folder)
-        self._teacher = Replay(self.reference, orders[1], folder)
-        self._rows: list[int] = []
-        self._masks: list[Tensor | None] = []
-        self._distinct: set[int] = set()
-        # Each model holds about two tensors of four bytes a value for a paused row.
-        room = min(shutil.disk_usage(folder).free / 2, MOST_DISK_BYTES) + MEMORY_BYTES
-        most = room / (16 * widest_input(self.model))
-        for batch in first_rows(self.batches(), most, self._time_at(0.1)):
-            self._count_distinct(batch)
-            self._student.add(batch.feed)
-            self._teacher.add(batch.feed)
-            self._rows.append(len(batch))
-            self._masks.append(batch.feed.get(PADDING_MASK))
-        self._count = len(self._rows)
-        if sum(self._rows) >= most:
-            self.listener.note(
-                f"Calibration used {sum(self._rows):,} rows, as more would take over "
-                f"{room / 1e9:.1f} GB of temporary files."
-            )
+    def _stops(self) -> list[fx.Node]:
+        """The nodes at which something is fitted."""
         corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
         norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
         stops = self._layers.keys() | (set(norms.values()) - corrected)
-        return [node for node in orders[0] if node in stops or node.target is quantize_input]
-
-    def _count_distinct(self, batch: FeedBatch) -> None:
-        axes = self.model.quantization.capture.batch_axes
-        if len(self._distinct) < _ENOUGH_ROWS:
-            # Adding zero makes the two zeros one.
-            parts = (
-                (batch.feed[name].cpu().double() + 0.0).unbind(axis) for name, axis in axes.items()
-            )
-            rows = zip(*parts, strict=False)
-            self._distinct |= {hash(tuple(x.numpy().tobytes() for x in row)) for row in rows}
+        return [
+            node for node in self._walks.order if node in stops or node.target is quantize_input
+        ]
 
     def _time_at(self, share: float) -> float:
         return self._started + share * (self.deadline - self._started)
 
     def _keep_pace(self, done: float) -> None:
         if time.monotonic() > self._time_at(done + 0.15):
-            self.thorough, self._count = False, max(1, self._count * 2 // 3)
+            self.thorough, self._walks.count = False, max(1, self._walks.count * 2 // 3)
 
-    def _report(self, given: int) -> None:
-        if time.monotonic() > self.deadline or self._count < given:
+    def _report(self) -> None:
+        walks = self._walks
+        if time.monotonic() > self.deadline or walks.count < len(walks.rows):
             self.listener.note(
                 f"The time limit cut calibration short: the last layers were fitted on "
-                f"{sum(self._rows[: self._count])} of {sum(self._rows)} rows, or plainly rounded."
+                f"{walks.rows_walked} of {sum(walks.rows)} rows, or plainly rounded."
             )
-        if 0 < len(self._distinct) < _ENOUGH_ROWS:
+        if walks.are_too_alike:
             self.listener.note(
                 "The rows are too few or too alike for a good fit. Give a few hundred varied ones."
             )
@@ -230,17 +198,10 @@ class Calibration:
         else:
             self._correct_norm(node)
 
-    def _in_step(self, node: fx.Node) -> Iterator[tuple[Walk, Walk]]:
-        twin = self._teacher.nodes[node.name]
-        return itertools.zip_longest(
-            self._student.paused_before(node, self._count),
-            self._teacher.paused_before(twin, self._count),
-        )
-
     def _fit_input(self, node: fx.Node) -> None:
         quantization, call = self.model.quantization, str(node.args[1])
         quantizer = quantization.input_quantizer(call)
-        walks = self._student.paused_before(node, min(self._count, _RANGE_BATCHES))
+        walks = self._walks.student.paused_before(node, min(self._walks.count, _RANGE_BATCHES))
         rows = torch.cat([quantizer.layout.sample(walk.value(node.args[2])) for walk in walks])
         if len(rows):
             quantizer.fit(rows, call in quantization.eval_graph.rectifying)
@@ -250,8 +211,8 @@ class Calibration:
         in_step = {call.site for call in self._layers.values()}
         others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
         others = [site for site in others if not site.computed]
-        quotas = {site.name: patches_wanted(site) / sum(self._rows) for site in others}
-        batches = first_rows(self.batches(), sum(self._rows), self._time_at(0.2))
+        quotas = {site.name: patches_wanted(site) / sum(self._walks.rows) for site in others}
+        batches = first_rows(self.batches(), sum(self._walks.rows), self._time_at(0.2))
         used = {
             c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
         }
@@ -286,28 +247,28 @@ class Calibration:
 
     def _fit_layer(self, call: Call) -> None:
         site, node = self._sites[call.site], call.node
-        twin = self._teacher.nodes[node.name]
+        twin = self._walks.twin(node)
         sampler = sampler_for(call, site, self.weights.get(node.name))
         assert sampler is not None
         shift = bias_of(call)
         rows = site.as_rows(state_of(self.model)[site.parameter])
         statistics = LayerStatistics(rows, sampler.named.get("groups", 1), shift is not None)
         generator = torch.Generator().manual_seed(0)
-        per_row = patches_wanted(site) / sum(self._rows[: self._count])
+        per_row = patches_wanted(site) / self._walks.rows_walked
         residuals = [
             find_residual(layer, model.quantization.eval_graph.trace)
             for layer, model in ((node, self.model), (twin, self.reference))
         ]
         own, exact = residuals
-        if own and not self._student.precedes(own.shortcut, node):
+        if own and not self._walks.student.precedes(own.shortcut, node):
             own = None
         bias = bias_argument(node)
-        for number, (student, teacher) in enumerate(self._in_step(node)):
+        for number, (student, teacher) in enumerate(self._walks.paused_before(node)):
             x = student.value(arguments(node)[call.role.input or ""])
             wanted = teacher.value(twin)
             if wanted.numel() <= 2 * x.numel():
                 teacher.values[twin] = wanted  # Worth its room, as it need not be computed again.
-            if own and exact and self._teacher.precedes(exact.shortcut, twin):
+            if own and exact and self._walks.teacher.precedes(exact.shortcut, twin):
                 gap = teacher.value(exact.shortcut) - student.value(own.shortcut)
                 wanted = wanted + exact.pull_back(teacher, wanted, gap)
             if bias is not None:
@@ -315,29 +276,31 @@ class Calibration:
                 wanted = wanted - (
                     value.view(-1, *[1] * len(sampler.kernel)) if sampler.kernel else value
                 )
-            most = max(self._rows[number], round(per_row * self._rows[number]))
-            statistics.add(sampler(x, most, generator, wanted, self._masks[number]))
+            most = max(self._walks.rows[number], round(per_row * self._walks.rows[number]))
+            statistics.add(sampler(x, most, generator, wanted, self._walks.masks[number]))
         fitted = self._fit_codes(
             site, statistics, sampler.weights.channels() if sampler.weights else None
         )
         if shift is not None:
-            self._student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
+            self._walks.student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
 
     def _correct_norm(self, node: fx.Node) -> None:
         """Make a BatchNorm's output match the float one in mean and spread.
 
         Unlike a fresh estimate, this holds even if the batches are few or unlike the training data.
         """
-        named, twin = arguments(node), arguments(self._teacher.nodes[node.name])
+        named, twin = arguments(node), arguments(self._walks.twin(node))
         found, expected = Moments(), Moments()
-        for student, teacher in self._in_step(node):
+        for student, teacher in self._walks.paused_before(node):
             found.add(student.value(named["input"]), 1)
             expected.add(teacher.value(twin["input"]), 1)
         if not (found.count and expected.count):
             return
-        mean, variance = (self._student.state(named[k]) for k in ("running_mean", "running_var"))
+        mean, variance = (
+            self._walks.student.state(named[k]) for k in ("running_mean", "running_var")
+        )
         float_mean, float_variance = (
-            self._teacher.state(twin[key]) for key in ("running_mean", "running_var")
+            self._walks.teacher.state(twin[key]) for key in ("running_mean", "running_var")
         )
         eps = named["eps"]
         ratio = ((found.variance + eps) / (expected.variance + eps)).sqrt()

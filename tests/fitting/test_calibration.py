@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.fitting import calibration, replay
+from quantize_tool.fitting import calibration, lockstep, replay
 from tests.trained_models import loader, same_state, split, trained
 
 
@@ -173,7 +173,15 @@ def test_a_table_is_rounded_for_the_directions_that_reach_the_output():
 
 
 def test_rows_beyond_the_room_for_them_are_left_out_with_a_note(monkeypatch):
-    monkeypatch.setattr(calibration, "MOST_DISK_BYTES", 16 * 8 * 250)
-    monkeypatch.setattr(calibration, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(lockstep, "MOST_DISK_BYTES", 16 * 8 * 250)
+    monkeypatch.setattr(lockstep, "MEMORY_BYTES", 0)
     with pytest.warns(UserWarning, match="Calibration used 300 rows"):
         calibrated(nn.Linear(8, 8), torch.randn(900, 8).split(100), quantize_all=True)
+
+
+def test_rows_that_the_time_limit_leaves_unread_get_a_note():
+    model, batches = nn.Linear(8, 8), list(torch.randn(900, 8).split(100))
+    quantized = qt.convert(model, batches[0], "twn", quantize_all=True)
+    with pytest.warns(UserWarning) as notes:
+        qt.finetune(quantized, batches, model, epochs=0, time_limit=1e-9)
+    assert any("used 100 rows, as the time limit" in str(note.message) for note in notes)
