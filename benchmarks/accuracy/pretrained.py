@@ -48,6 +48,7 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
     return {
         "resnet18-ttq": [RESNET, "--scheme", "ttq", *photos],
         "resnet18-16x": [RESNET, "--max-size", "16x", *photos],
+        "resnet18-16x-int6": [RESNET, "--max-size", "16x", "--activations", "int6", *photos],
         "resnet18-10x": [RESNET, "--max-size", "10x", *photos],
         "resnet18-ttq-no-data": [RESNET, "--scheme", "ttq", *scored],
         "resnet18-16x-no-data": [RESNET, "--max-size", "16x", *scored],
