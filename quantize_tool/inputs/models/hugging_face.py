@@ -64,7 +64,7 @@ def load_hugging_face(
         return replace(loaded, files=tuple(dict.fromkeys((*files, *sentence_files.read))))
 
 
-def describe_hugging_face(module: Any, notify: Notify) -> LoadedModel:
+def describe_hugging_face(module: Any, notify: Notify, processor: Any = None) -> LoadedModel:
     """A model in memory, with the files of wherever it was loaded from. Its config is changed."""
     name = module.config.name_or_path
     module.config.use_cache = False
@@ -74,7 +74,7 @@ def describe_hugging_face(module: Any, notify: Notify) -> LoadedModel:
         if name and "For" not in type(module).__name__:
             with suppress(OSError):  # The folder that it came from may be gone.
                 head = sentence_files.head()
-        return _described(module, name, head, sentence_files, False, notify)
+        return _described(module, name, head, sentence_files, False, notify, processor)
 
 
 def _described(
@@ -84,6 +84,7 @@ def _described(
     sentence_files: SentenceTransformerFiles,
     trust: bool,
     notify: Notify,
+    processor: Any = None,
 ) -> LoadedModel:
     loaded = LoadedModel(
         module,
@@ -91,8 +92,7 @@ def _described(
         task_hint="embedding" if head else _task_hint(module),
         sentence_head=head and head.eval(),
     )
-    transformers = import_library("transformers")
-    loaded = describe_inputs(transformers, loaded, name, trust=trust, notify=notify)
+    loaded = describe_inputs(loaded, name, processor, trust=trust, notify=notify)
     if head and loaded.tokenizer is not None:
         sentence_files.configure(loaded.tokenizer)
     return loaded

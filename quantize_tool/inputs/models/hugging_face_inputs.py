@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.image_processors import image_preprocessing
 from quantize_tool.inputs.models.source import LoadedModel
@@ -21,22 +22,28 @@ _EXAMPLE_TOKENS = 16
 
 
 def describe_inputs(
-    transformers: Any, loaded: LoadedModel, name: str, *, trust: bool, notify: Notify
+    loaded: LoadedModel, name: str, processor: Any, *, trust: bool, notify: Notify
 ) -> LoadedModel:
+    """`processor` is a tokenizer or the like to use in place of the one that `name` has."""
+    transformers = import_library("transformers")
     module: Any = loaded.module
     if module.main_input_name == "pixel_values":
-        preprocessing = image_preprocessing(name, module.config, trust=trust, notify=notify)
+        preprocessing, processor = image_preprocessing(
+            name, module.config, processor, trust=trust, notify=notify
+        )
         example = Batch((example_images(preprocessing),))
-        return replace(loaded, example=example, preprocessing=preprocessing)
+        return replace(
+            loaded, example=example, preprocessing=preprocessing, image_processor=processor
+        )
     if module.main_input_name == "input_ids":
-        tokenizer = _tokenizer(transformers, name, trust, notify) if name else None
+        tokenizer = processor or (_tokenizer(transformers, name, trust, notify) if name else None)
         if tokenizer is not None:
             _agree_on_padding(tokenizer, module)
         shift = _decoder_inputs(module)
         example = _example_tokens(module.config, shift)
         return replace(loaded, example=example, tokenizer=tokenizer, decoder_inputs=shift)
     if module.main_input_name in ("input_values", "input_features"):
-        extractor = _feature_extractor(transformers, name, trust, notify)
+        extractor = processor or _feature_extractor(transformers, name, trust, notify)
         return replace(loaded, feature_extractor=extractor)
     return loaded
 

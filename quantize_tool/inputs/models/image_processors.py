@@ -28,29 +28,31 @@ _TOLERANCE = 3
 
 
 def image_preprocessing(
-    name: str, config: Any, *, trust: bool, notify: Notify
-) -> ImagePreprocessing:
+    name: str, config: Any, processor: Any, *, trust: bool, notify: Notify
+) -> tuple[ImagePreprocessing, Any]:
+    """The description, and the processor: the given one, else that of `name`, else None."""
     side = getattr(config, "image_size", None)
     sides = [side] if isinstance(side, int) else side
     size = (sides[0], sides[-1]) if sides else None
     plain = ImagePreprocessing(size, channels=getattr(config, "num_channels", 3))
     try:
-        processors = import_library("transformers").AutoImageProcessor
-        processor = processors.from_pretrained(name, trust_remote_code=trust)
+        if processor is None:
+            processors = import_library("transformers").AutoImageProcessor
+            processor = processors.from_pretrained(name, trust_remote_code=trust)
         if hasattr(processor, "data_config"):
-            return timm_preprocessing(processor.data_config)
+            return timm_preprocessing(processor.data_config), None
         plain = replace(
             plain,
             interpolation=_filter_name(getattr(processor, "resample", None)),
             masks_count_from_one=bool(getattr(processor, "do_reduce_labels", False)),
         )
-        return _measured(partial(_processed, processor), plain)
+        return _measured(partial(_processed, processor), plain), processor
     except Exception as error:  # Pixel values from an .npz file need no processor.
         notify(
             f"{name or 'The model'} has no usable image processor ({first_line(error)[:160]}), so "
             "images are only scaled to 0..1. --resize, --mean and --std set the rest."
         )
-        return plain
+        return plain, None
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:

@@ -14,16 +14,21 @@ from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvis
 from quantize_tool.support.wrappers import unwrapped
 
 
-def loaded_from(module: nn.Module, notify: Notify = lambda _: None) -> LoadedModel:
-    """The caller's module is not changed, so it keeps its device, its type and its mode."""
+def loaded_from(
+    module: nn.Module, notify: Notify = lambda _: None, processor: Any = None
+) -> LoadedModel:
+    """The caller's module is not changed, so it keeps its device, its type and its mode.
+
+    `processor` is a Hugging Face model's tokenizer or the like, if not the one saved with it.
+    """
     model: Any = unwrapped(module)
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
     if ("sentence_transformers", "SentenceTransformer") in bases:
         loaded = describe_hugging_face(_sharing_tensors(model[0].auto_model), notify)
-        head = head_of(model)
-        return replace(loaded, tokenizer=model.tokenizer, sentence_head=head, task_hint="embedding")
+        head, tokenizer = head_of(model), processor or model.tokenizer
+        return replace(loaded, tokenizer=tokenizer, sentence_head=head, task_hint="embedding")
     if ("transformers", "PreTrainedModel") in bases:
-        return describe_hugging_face(_sharing_tensors(model), notify)
+        return describe_hugging_face(_sharing_tensors(model), notify, copy.deepcopy(processor))
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
         built_for = {
             "in_chans": next(

@@ -6,9 +6,11 @@ modules.json names classes to import. Here a name only selects one of our own la
 import copy
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 from torch import nn
 
 from quantize_tool.inputs.file_kinds import file_kind
@@ -18,6 +20,7 @@ from quantize_tool.inputs.models.sentence_head import POOLINGS, Dense, Normalize
 from quantize_tool.inputs.tensor_files import read_tensor_file
 from quantize_tool.support.errors import InputError
 
+_LIBRARY = "sentence_transformers"
 #: Older configs have one switch for each pooling.
 _SWITCHES = {name: f"pooling_mode_{name}" for name in POOLINGS} | {
     "cls": "pooling_mode_cls_token",
@@ -70,6 +73,43 @@ class SentenceTransformerFiles:
         prompts = self._json("", "config_sentence_transformers.json") or {}
         if prompt := prompts.get("prompts", {}).get(prompts.get("default_prompt_name")):
             self._notify(f"{self._name} expects {prompt!a} before each text. Put it in your data.")
+
+    def describing(self, head: SentenceHead, width: int, length: int | None) -> dict[str, Any]:
+        """The files that state `head`, as JSON values or as bytes, with this model's prompts."""
+        steps, files = [("Transformer", ""), ("Pooling", "1_Pooling")], {}
+        pooling: dict[str, Any] = {"word_embedding_dimension": width}
+        if list(head.poolings) == [name for name in POOLINGS if name in head.poolings]:
+            pooling |= {switch: name in head.poolings for name, switch in _SWITCHES.items()}
+        else:  # The switches, which every release reads, cannot give an order.
+            pooling["pooling_mode"] = list(head.poolings)
+        for layer in head.layers:
+            if isinstance(layer, Dense | Normalize):
+                kind = type(layer).__name__
+                steps.append((kind, f"{len(steps)}_{kind}"))
+            if isinstance(layer, Dense):
+                files |= _dense_files(layer, steps[-1][1])
+        encoder = self._if_present("", "sentence_bert_config.json")
+        if self._if_present("1_Pooling", "config.json").get("include_prompt") is False:
+            pooling["include_prompt"] = False
+        if prompts := self._if_present("", "config_sentence_transformers.json"):
+            files["config_sentence_transformers.json"] = prompts
+        return files | {
+            "modules.json": [
+                {"idx": at, "name": str(at), "path": path, "type": f"{_LIBRARY}.models.{kind}"}
+                for at, (kind, path) in enumerate(steps)
+            ],
+            "1_Pooling/config.json": pooling,
+            "sentence_bert_config.json": {
+                "max_seq_length": length,
+                "do_lower_case": bool(encoder.get("do_lower_case")),
+            },
+        }
+
+    def _if_present(self, folder: str, name: str) -> dict[str, Any]:
+        """A model in memory may have no folder, or one that is gone."""
+        with suppress(OSError):
+            return (self._name and self._json(folder, name)) or {}
+        return {}
 
     def _poolings(self, step: dict[str, Any]) -> list[str]:
         names = _pooling_names(self._config(step))
@@ -134,10 +174,22 @@ class SentenceTransformerFiles:
         return Path(found) if found else None
 
 
+def _dense_files(dense: Dense, folder: str) -> dict[str, Any]:
+    linear, activation = dense.linear, type(dense.activation)
+    config = {
+        "in_features": linear.in_features,
+        "out_features": linear.out_features,
+        "bias": linear.bias is not None,
+        "activation_function": f"{activation.__module__}.{activation.__name__}",
+    }
+    weights = safetensors.torch.save(dense.state_dict())
+    return {f"{folder}/config.json": config, f"{folder}/model.safetensors": weights}
+
+
 def _kind(step: dict[str, Any]) -> str | None:
     """The class's own name, which stays when the library moves it between its modules."""
     library, *path = str(step["type"]).split(".")
-    return path[-1] if library == "sentence_transformers" and path else None
+    return path[-1] if library == _LIBRARY and path else None
 
 
 def head_of(encoder: Any) -> SentenceHead:

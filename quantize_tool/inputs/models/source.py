@@ -59,6 +59,8 @@ class LoadedModel:
     files: tuple[Path, ...] = ()
     example: Batch | None = None
     preprocessing: ImagePreprocessing | None = None
+    #: The Hugging Face processor that `preprocessing` describes.
+    image_processor: Any | None = None
     tokenizer: Any | None = None
     #: Turns an encoder-decoder's token IDs into those of its decoder.
     decoder_inputs: Callable[[Tensor], Tensor] | None = None

@@ -1,0 +1,91 @@
+"""A Hugging Face folder's files other than the ONNX file, by their names in it."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+#: Keys under which transformers records where a model was loaded from.
+_LOCATIONS = ("name_or_path", "_file", "cache_dir", "is_local", "local_files_only")
+
+Files = dict[str, bytes]
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def config_files(module: Any, metadata: Mapping[str, Any]) -> Files:
+    files = _saved(module.config)
+    config = _settings(files["config.json"]) | {
+        "architectures": [type(module).__name__],
+        # Without it, transformers.js looks for model_quantized.onnx in a browser.
+        "transformers.js_config": {"dtype": "fp32"},
+    }
+    if "Classification" in type(module).__name__ or "Segmentation" in type(module).__name__:
+        labels = module.config.id2label
+        names = metadata.get("class_names") or ()
+        if len(names) == len(labels):
+            labels = dict(enumerate(names))
+        config["id2label"] = labels
+        config["label2id"] = {name: index for index, name in labels.items()}
+        if metadata.get("task") == "multilabel":
+            config["problem_type"] = "multi_label_classification"
+    return files | {"config.json": as_json(config)}
+
+
+def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
+    files = _saved(copy.deepcopy(tokenizer))
+    config = _settings(files["tokenizer_config.json"])
+    config["model_max_length"] = token_limit(tokenizer, module)
+    # Optimum needs transformers 4, which knows two things only by their earlier names.
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    files["tokenizer_config.json"] = as_json(config)
+    if "tokenizer.json" in files:
+        # The last call's padding and truncation are saved too. Indentation is a third of the file.
+        core = json.loads(files["tokenizer.json"]) | {"padding": None, "truncation": None}
+        files["tokenizer.json"] = json.dumps(
+            core, ensure_ascii=False, separators=(",", ":")
+        ).encode()
+    return files
+
+
+def processor_settings(processor: Any) -> dict[str, Any]:
+    """What an image processor or an audio feature extractor saves as preprocessor_config.json."""
+    settings = _settings(_saved(processor)["preprocessor_config.json"])
+    # It would send the clients after files of the parts that the model does not use.
+    settings.pop("processor_class", None)
+    return settings
+
+
+def token_limit(tokenizer: Any, module: Any) -> int:
+    """The clients cut texts to the tokenizer's limit, which a home-made one often lacks."""
+    limits = [tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", None)]
+    for name, table in module.named_modules():
+        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding):
+            # RoBERTa's positions start after its padding token.
+            unused = 0 if table.padding_idx is None else table.padding_idx + 1
+            limits.append(table.num_embeddings - unused)
+    return min(int(limit) for limit in limits if limit and limit > 0)
+
+
+def _saved(part: Any) -> Files:
+    with tempfile.TemporaryDirectory() as folder:
+        part.save_pretrained(folder)
+        found = (file for file in sorted(Path(folder).rglob("*")) if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
+
+
+def _settings(content: bytes) -> dict[str, Any]:
+    def without_locations(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if not key.endswith(_LOCATIONS)}
+
+    settings: dict[str, Any] = json.loads(content, object_hook=without_locations)
+    return settings
