@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("quantize_tool/runtime/kernels")
@@ -29,6 +30,18 @@ class BuildPlainLibrary(build_ext):
         return []
 
 
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+class WithLibrary(Distribution):
+    """Also where the library is built beforehand, and comes as package data."""
+
+    def has_ext_modules(self) -> bool:
+        return True
+
+
 def kernel_files(pattern: str) -> list[str]:
     """Not recursive, so as to miss what a CMake build folder in the tree holds."""
     return sorted(
@@ -46,4 +59,9 @@ library = Extension(
     # Without a compiler the install goes on, and files run through standard operators.
     optional=True,
 )
-setup(ext_modules=[library], cmdclass={"build_ext": BuildPlainLibrary})
+setup(
+    # MSVC lacks the kernels' vector types. On Windows, CMake and MinGW build the library first.
+    ext_modules=[] if sys.platform == "win32" else [library],
+    distclass=WithLibrary,
+    cmdclass={"build_ext": BuildPlainLibrary, "bdist_wheel": WheelForAnyPython},
+)

@@ -6,7 +6,7 @@ from quantize_tool.support.errors import QuantizeError
 
 MISSING = (
     "The kernel library was not built, so files run through standard operators at float speed. "
-    "Install a C++17 compiler and reinstall quantize-tool."
+    "Install quantize-tool from a wheel, or install GCC or Clang and then reinstall it."
 )
 
 

@@ -47,17 +47,40 @@ def run_main_job(environment):
 
 @pytest.fixture(scope="module")
 def wheel(checkout, tmp_path_factory):
-    """Built from the source archive, which must therefore hold the kernels' sources."""
+    """Built from the source archive, which must therefore hold the kernels' sources.
+
+    Without a patcher, auditwheel refuses a library that needs more than a manylinux system has.
+    """
     folder = tmp_path_factory.mktemp("wheel")
     source = shutil.copytree(checkout, folder / "source")
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder], cwd=source, check=True)
     (built,) = folder.glob("*.whl")
-    return built
+    repair = [sys.executable, "-m", "auditwheel", "repair", "--patcher", "none", built]
+    subprocess.run([*repair, "--wheel-dir", folder / "fit"], check=True)
+    (repaired,) = folder.glob("fit/*.whl")
+    return repaired
 
 
 def test_the_wheel_holds_the_package_alone(wheel):
     folders = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in folders if not name.endswith(".dist-info")} == {"quantize_tool"}
+
+
+def test_the_wheel_is_for_any_python_3(wheel):
+    assert re.fullmatch(r"quantize_tool-[\d.]+-py3-none-manylinux[\w.]+\.whl", wheel.name)
+
+
+def test_the_wheel_holds_every_file_that_the_package_reads(wheel, checkout):
+    package = checkout / "quantize_tool"
+    files = (path for path in package.rglob("*") if path.is_file())
+    wanted = {p for p in files if not p.is_relative_to(package / "runtime" / "kernels")}
+    assert not wanted - {checkout / name for name in zipfile.ZipFile(wheel).namelist()}
+
+
+def test_a_server_runs_files_without_torch(wheel, checkout, environment):
+    environment.install("onnx", "onnxruntime")
+    environment.install("--no-deps", wheel)
+    environment.run("python", checkout / "tests" / "deployment" / "serve_without_torch.py")
 
 
 def test_the_wheel_with_the_lowest_torch_allowed(wheel, checkout, environment):
@@ -75,3 +98,10 @@ def test_an_install_from_git(checkout, environment):
     environment.install("--no-deps", f"git+{checkout.as_uri()}")
     environment.borrow_packages()
     run_main_job(environment)
+
+
+@pytest.mark.parametrize("platform", ["linux", "macos", "windows"])
+def test_cibuildwheel_builds_one_wheel_for_each_platform(checkout, platform):
+    line = [sys.executable, "-m", "cibuildwheel", "--platform", platform]
+    found = subprocess.check_output([*line, "--print-build-identifiers"], cwd=checkout, text=True)
+    assert len(found.split()) == 1

@@ -19,9 +19,19 @@ target_include_directories(quantize_tool_objects PUBLIC ${PROJECT_SOURCE_DIR})
 set_target_properties(quantize_tool_objects PROPERTIES
   POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
-add_library(quantize_tool SHARED $<TARGET_OBJECTS:quantize_tool_objects>)
+add_library(quantize_tool SHARED)
+target_link_libraries(quantize_tool PRIVATE quantize_tool_objects)
 if(CMAKE_SYSTEM_NAME MATCHES "Linux|Android")
   # Threads keep scratch memory whose destructor is in the library, so it must stay loaded.
   target_link_options(quantize_tool PRIVATE -Wl,-z,nodelete)
+endif()
+if(MINGW)
+  # So that it needs no DLL of MinGW's, and neither does a program built from its objects.
+  target_link_options(quantize_tool_objects INTERFACE -static)
+  set_target_properties(quantize_tool PROPERTIES PREFIX "")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # On Windows, GCC spills wide vectors to a stack that it aligns to 16 bytes only.
+    target_compile_options(quantize_tool_objects PUBLIC -Wa,-muse-unaligned-vector-move)
+  endif()
 endif()
 install(TARGETS quantize_tool)
