@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from quantize_tool.api.converting import convert
     from quantize_tool.api.exporting import export, validate
     from quantize_tool.api.gradient_check import check_gradients
+    from quantize_tool.api.pretrained import save_pretrained
     from quantize_tool.api.quantize import quantize
     from quantize_tool.graph.model import QuantizedModel
     from quantize_tool.report.layers import summary
@@ -46,6 +47,7 @@ __all__ = [
     "read_layers",
     "runtime",
     "save",
+    "save_pretrained",
     "summary",
     "validate",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "quantize": "api.quantize",
     "read_layers": "runtime",
     "save": "api.checkpoints",
+    "save_pretrained": "api.pretrained",
     "summary": "report.layers",
     "validate": "api.exporting",
 }

@@ -178,6 +178,8 @@ def open_job(
         hints = Hints(sources.task, loaded.task_hint, head, has_own_labels=sources.has_own_labels)
         if captured.sites:  # Planning refuses a model with nothing to quantize.
             job.task, job.scoring_task = settle_task(job.reference, job.example_batch, named, hints)
+    if job.task is not None:
+        metadata["task"] = job.task.name
     return job
 
 

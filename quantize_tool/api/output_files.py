@@ -53,6 +53,10 @@ class OutputFiles:
         """The folder of an unfinished run."""
         return self.onnx.with_suffix(".state")
 
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return self.onnx, self.checkpoint, self.recipe, self.report, self.state
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs off these files. The system frees the lock of a run that is killed."""

@@ -69,6 +69,7 @@ def quantize(
     precision: str = "auto",
     resume: bool = False,
     target: str = "portable",
+    save_pretrained: StrPath | None = None,
     listener: Listener | None = None,
     return_model: bool = True,
 ) -> Outcome | None:
@@ -124,6 +125,7 @@ def quantize(
         precision: auto, fp32, or bf16 or fp16 for autocast.
         resume: Go on from the state that an interrupted run left beside `output`.
         target: The kind of file, as for `export`.
+        save_pretrained: A folder to write a Hugging Face model to, for transformers.js and Optimum.
         listener: Receives notes and progress. By default they go to standard error, and
             `Listener()` silences them.
         return_model: False frees the model before the file is measured, which lowers the peak
@@ -199,4 +201,5 @@ def quantize(
             target,
             notebook,
             return_model,
+            None if save_pretrained is None else Path(save_pretrained),
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints, measuring
+from quantize_tool.api import checkpoints, measuring, pretrained
 from quantize_tool.api.advice import Run
 from quantize_tool.api.assessing import Assessor
 from quantize_tool.api.converting import combine_choices
@@ -76,6 +76,7 @@ def convert_job(
     target: str,
     notebook: Notebook,
     return_model: bool,
+    save_pretrained: Path | None = None,
 ) -> Outcome | None:
     """None in every process but the first, which alone writes files."""
     check_target(target)
@@ -93,8 +94,15 @@ def convert_job(
                 default = OutputFiles.default_path(loaded.folder, loaded.stem, label)
                 outputs = held.enter_context(_claimed(default, loaded.files))
             outputs.check(loaded.files)
+            if save_pretrained:
+                pretrained.check_request(save_pretrained, loaded, target, outputs.paths)
+                if loaded.sentence_head and sources.task is None:
+                    sources = replace(sources, task="embedding")  # So its head is fitted too.
             job = open_job(sources, loaded, notebook, trainable=not tuning.plain_rounding)
             outputs.check(job.files)
+            saved = save_pretrained and pretrained.PretrainedFolder.prepare(
+                save_pretrained, job.loaded, job.captured, job.metadata, notebook.note
+            )
             plan = make_plan(job.captured, recipe)
             is_reused = check_job(job, tuning.settings, notebook)
             store = held.enter_context(_resumable(outputs, tuning, notebook))
@@ -103,12 +111,14 @@ def convert_job(
                 return None
         outcome = _write(fitted, job, outputs, label, target, notebook)
         outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
+        if saved:
+            outcome = saved.added_to(outcome, fitted.model, target, notebook)
         notes = *outcome.notes, *_run_notes(job, fitted, tuning)
         histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
         assessor, errors = Assessor.of(job, fitted, tuning, is_reused), fitted.layer_errors
         outcome = replace(outcome, model=fitted.model if return_model else None)
         # A big model's copies and sessions do not all fit in memory at once: each goes when done.
-        del fitted, loaded
+        del fitted, loaded, saved
         gc.collect()
         notebook.progress("Measuring", 0)
         with own_randomness(0):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints
+from quantize_tool.api import checkpoints, pretrained
 from quantize_tool.api.exporting import export_feed
 from quantize_tool.api.loading import Sources, open_job
 from quantize_tool.api.output_files import OutputFiles, write_report
@@ -36,26 +36,49 @@ def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
     return inputs.vetted_source(source, given, trust=sources.trust, notify=listener.note)
 
 
-def _reopen(sources: Sources, listener: Listener) -> tuple[QuantizedModel, Feed]:
+def _architecture(sources: Sources, listener: Listener) -> inputs.LoadedModel:
     source = _source(sources, listener)
-    architecture = inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
-    model = checkpoints.load(sources.path, architecture)
+    return inputs.build_architecture(source, trust=sources.trust, notify=listener.note)
+
+
+def _reopen(sources: Sources, loaded: inputs.LoadedModel) -> tuple[QuantizedModel, Feed]:
+    model = checkpoints.load(sources.path, loaded.module)
     generator = torch.Generator().manual_seed(0)
     return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
 
 
-def export_job(sources: Sources, output: Path | None, target: str, listener: Listener) -> Outcome:
+def export_job(
+    sources: Sources,
+    output: Path | None,
+    target: str,
+    listener: Listener,
+    save_pretrained: Path | None = None,
+) -> Outcome:
     check_target(target)
     path = Path(sources.path)
     outputs = OutputFiles(output or OutputFiles.default_path(path.parent, path.stem))
     checkpoints.read_header(path)
     outputs.check([path], with_checkpoint=False)
     with outputs.locked():
-        return _export(sources, outputs, target, listener)
+        return _export(sources, outputs, target, listener, save_pretrained)
 
 
-def _export(sources: Sources, outputs: OutputFiles, target: str, listener: Listener) -> Outcome:
-    model, feed = _reopen(sources, listener)
+def _export(
+    sources: Sources,
+    outputs: OutputFiles,
+    target: str,
+    listener: Listener,
+    save_pretrained: Path | None,
+) -> Outcome:
+    loaded = _architecture(sources, listener)
+    if save_pretrained:
+        pretrained.check_request(save_pretrained, loaded, target, outputs.paths)
+    model, feed = _reopen(sources, loaded)
+    captured, metadata = model.quantization.capture, model.quantization.metadata
+    saved = save_pretrained and pretrained.PretrainedFolder.prepare(
+        save_pretrained, loaded, captured, metadata, listener.note
+    )
+    del loaded
     validation, layers = export_feed(model, feed, outputs.onnx, target), summarise(model)
     outcome = Outcome(
         ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
@@ -65,6 +88,8 @@ def _export(sources: Sources, outputs: OutputFiles, target: str, listener: Liste
         stored_size(outputs.onnx),
         notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
     )
+    if saved:
+        outcome = saved.added_to(outcome, model, target, listener)
     write_report(outcome, distributions(model))
     return outcome
 
@@ -76,7 +101,8 @@ def validate_job(
     saved = saved or path.with_suffix(".safetensors")
     if not saved.exists():
         raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")
-    model, feed = _reopen(replace(sources, model=str(saved)), listener)
+    sources = replace(sources, model=str(saved))
+    model, feed = _reopen(sources, _architecture(sources, listener))
     return validate_file(path, model, feed, lower(model).layers)
 
 

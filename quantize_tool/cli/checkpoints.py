@@ -16,6 +16,7 @@ def export(
     model_arguments: options.ModelArguments = None,
     trust: options.Trust = False,
     target: options.Target = "portable",
+    save_pretrained: options.SavePretrained = None,
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
@@ -27,7 +28,7 @@ def export(
 
     sources = Sources(str(checkpoint), definition, model_arguments or (), trust)
     with working() as display:
-        outcome = export_job(sources, output, target, display)
+        outcome = export_job(sources, output, target, display, save_pretrained)
     if as_json:
         print_json(outcome.as_json())
     else:

@@ -54,5 +54,11 @@ RecipeFile = Annotated[
     Path | None, Option("--recipe", help="A TOML file of choices for each layer.")
 ]
 Target = Annotated[str, Option(help="portable, or ort for onnxruntime's own MatMulNBits.")]
+SavePretrained = Annotated[
+    Path | None,
+    Option(
+        metavar="FOLDER", help="Also write a Hugging Face model for transformers.js and Optimum."
+    ),
+]
 Output = Annotated[Path | None, Option("--output", "-o", help="The .onnx file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

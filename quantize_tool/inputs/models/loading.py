@@ -42,16 +42,16 @@ def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedMod
     return loaded
 
 
-def build_architecture(source: ModelSource, *, trust: bool, notify: Notify) -> nn.Module:
+def build_architecture(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
     """The model that `load_model` gives, but with any weights, so its file may be gone."""
     if source.definition is None:
-        return load_model(source, trust=trust, notify=notify).module
+        return load_model(source, trust=trust, notify=notify)
     if not source.arguments and not names_library_model(source.definition):
         # For a whole saved module, only the file knows the constructor's arguments.
         with suppress(InputError):
-            return load_model(source, trust=trust, notify=notify).module
+            return load_model(source, trust=trust, notify=notify)
     built = _build(source.definition, source, None, trust, notify)
-    return _prepared(built.module, source.definition, notify)
+    return replace(built, module=_prepared(built.module, source.definition, notify))
 
 
 def _read(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:

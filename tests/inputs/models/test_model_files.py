@@ -214,13 +214,13 @@ def test_other_files_are_explained(model_from, write, message):
 
 def test_the_architecture_can_be_built_without_the_weights(save_net):
     source = ModelSource("gone.pt", "net.py:Net", {"width": 6})
-    assert build_architecture(source, trust=False, notify=print).first.out_features == 6
+    assert build_architecture(source, trust=False, notify=print).module.first.out_features == 6
 
 
 def test_the_architecture_of_a_whole_module_is_the_saved_one(save_net):
     save_net("m.pt", module_name="__main__", width=7)
     source = ModelSource("m.pt", "net.py:Net")
-    assert build_architecture(source, trust=False, notify=print).first.out_features == 7
+    assert build_architecture(source, trust=False, notify=print).module.first.out_features == 7
 
 
 def test_model_arguments():
