@@ -3,6 +3,7 @@
 import copy
 import glob
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,8 +88,22 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
         (1, 2, 5)
     """
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
-        feed = _feed(quantized, example_inputs)
-        return validate_file(Path(path), quantized, feed, lower(quantized).layers)
+        return validate_feed(quantized, _feed(quantized, example_inputs), Path(path))
+
+
+def validate_feed(model: QuantizedModel, feed: Feed, path: Path) -> Validation:
+    """The model must be on the CPU and in eval mode."""
+    return validate_file(path, model, feed, lower(model).layers)
+
+
+def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
+    """The most bytes that the file will take once this model is fitted. No file is kept.
+
+    Raises InputError, with the layer and the reason, if the target cannot hold the model.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        export_quietly(model, example_inputs, path := Path(folder, "trial.onnx"), target)
+        return stored_size(path)
 
 
 def export_feed(

@@ -1,8 +1,9 @@
 """The whole validation of one file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -114,9 +115,9 @@ def validate_file(
     del file
     for setting in settings:
         with setting.blamed():
-            session = setting.open(edited or path, path.parent)
-            largest = max(largest, *(_compare(session, sample, exposed) for sample in samples))
-            del session
+            run = partial(run_session, setting.open(edited or path, path.parent))
+            largest = max(largest, *(compare(run, "onnxruntime", s, exposed) for s in samples))
+            del run
             if edited and setting.optimize:
                 _run_as_saved(setting.open(path, path.parent), samples)
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
@@ -141,22 +142,29 @@ def _largest_allowed(differences: Sequence[Difference], between: str) -> float:
     return max((found.size for found in differences), default=0.0)
 
 
-def _compare(session: Any, sample: Probe, exposed: Mapping[str, str]) -> float:
-    """A wrong layer fails on every input, a flipped decision only on the one that hit its edge."""
+def compare(
+    run: Callable[[Feed], Mapping[str, torch.Tensor]],
+    runner: str,
+    sample: Probe,
+    exposed: Mapping[str, str],
+) -> float:
+    """The largest difference from PyTorch. `run` gives the outputs, then the exposed values.
+
+    A wrong layer fails on every input, a flipped decision only on the one that hit its edge.
+    """
     graph = sample.model.quantization.eval_graph.trace.module.graph
     decides = any(op_name(node) in _DECISIONS for node in graph.nodes)
     generator = torch.Generator().manual_seed(0)
     for _ in range(1 + _RETRIES * decides):
         if exposed:
-            results = run_session(session, sample.feed)
-            differences = replay(sample.model, sample.feed, results, exposed)
+            differences = replay(sample.model, sample.feed, run(sample.feed), exposed)
         else:
-            differences = output_differences(sample.outputs, run_session(session, sample.feed))
+            differences = output_differences(sample.outputs, run(sample.feed))
         release_freed_memory()
         if all(found.size <= TOLERANCE for found in differences):
             break
         sample = sample.nudged(generator)
-    return _largest_allowed(differences, f"between onnxruntime and PyTorch for {sample.describe()}")
+    return _largest_allowed(differences, f"between {runner} and PyTorch for {sample.describe()}")
 
 
 def _run_as_saved(session: Any, samples: Sequence[Probe]) -> None:

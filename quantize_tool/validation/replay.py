@@ -5,8 +5,8 @@ outputs of two correct runs can differ widely. The file is therefore run with ea
 exposed. PyTorch compares its own value there, then goes on from onnxruntime's. Both sides take the
 same decisions, and each stretch between quantizers must match as tightly as a float model would.
 
-Where the file passes levels, those are exposed. PyTorch's value must then lie among the values that
-give the file's level, to the same tolerance.
+Where the file passes levels, those are exposed, as bytes with their channels last. PyTorch's value
+must then lie among the values that give the file's level, to the same tolerance.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,11 +19,11 @@ from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import TAP_SUFFIX
-from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE, TO_CHANNELS_FIRST
+from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
-from quantize_tool.schemes.activations import FrozenInput
+from quantize_tool.schemes.activations import FrozenInput, InputLayout
 from quantize_tool.support.errors import ValidationError
 
 #: A mask's "minus infinity" is often a huge finite number, and would hide every other gap.
@@ -67,13 +67,15 @@ def _with_shape(where: str, expected: Tensor, found: Tensor) -> Tensor:
     # A squeeze() in the model drops a batch of one; the file keeps its rank.
     if expected.squeeze().shape != found.squeeze().shape:
         raise ValidationError(
-            f"{where} has shape {list(found.shape)} in onnxruntime, "
+            f"{where} has shape {list(found.shape)} in the file, "
             f"but {list(expected.shape)} in PyTorch."
         )
     return found.reshape(expected.shape)
 
 
-def _nearest_with_levels(x: Tensor, found: Tensor, frozen: FrozenInput) -> tuple[Tensor, Tensor]:
+def _nearest_with_levels(
+    x: Tensor, found: Tensor, frozen: FrozenInput, layout: InputLayout
+) -> tuple[Tensor, Tensor]:
     """The values nearest to `x` that give the bytes `found`, and what those bytes stand for."""
     assert frozen.scale is not None
     levels, byte = INPUT_LEVELS[frozen.kind], found.float()
@@ -81,7 +83,7 @@ def _nearest_with_levels(x: Tensor, found: Tensor, frozen: FrozenInput) -> tuple
     if frozen.thresholds is None:
         least, most = value - frozen.scale / 2, value + frozen.scale / 2
     else:
-        lower, upper = (frozen.thresholds[row][:, None, None] for row in (0, -1))
+        lower, upper = (layout.along_channels(frozen.thresholds[row], x) for row in (0, -1))
         least, most = lower.where(byte == 1, upper), upper.where(byte == 1, lower)
     least = least.masked_fill(byte == 0, -torch.inf)
     most = most.masked_fill(byte == levels[-1] - levels[0], torch.inf)
@@ -118,8 +120,8 @@ def replay(
             found, quantizer = results[exposed[call]], model.quantization.input_quantizer(call)
             where, frozen = f"The input of layer {call}", quantizer.freeze()
             if frozen and found.dtype == torch.uint8:
-                found = _with_shape(where, x, found.permute(TO_CHANNELS_FIRST))
-                found, walk.values[node] = _nearest_with_levels(x, found, frozen)
+                found = _with_shape(where, x, found.movedim(-1, quantizer.layout.axis))
+                found, walk.values[node] = _nearest_with_levels(x, found, frozen, quantizer.layout)
             else:
                 walk.values[node] = quantizer(_with_shape(where, x, found))
             differences.append(difference(where, x, found))
