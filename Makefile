@@ -22,7 +22,7 @@ test-lowest:
 	sed -n '/^dependencies/,/^hubs/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install -q -c $(LOWEST)/pins.txt -e ".[audio,test]"
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest -q -n auto --maxprocesses 4 -m "not deployment" \
-		$$(grep -rlE '^ *(import|from) (timm|torchvision|transformers|benchmarks.zoo)' tests --include '*.py' \
+		$$(grep -rlE '^ *(import|from) (qonnx|timm|torchvision|transformers|benchmarks.zoo)' tests --include '*.py' \
 			| sed 's|/conftest.py||; s|^|--ignore=|')
 
 lint: $(INSTALLED)

@@ -37,6 +37,7 @@ class Header:
     operators: frozenset[str]
     #: The layers whose scales and thresholds follow the weights, instead of the stored values.
     tracking: frozenset[str]
+    output_ranges: dict[str, tuple[float, float]]
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
@@ -83,6 +84,7 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         ],
         "operators": sorted(_operators(quantization.capture)),
         "metadata": quantization.metadata,
+        "output_ranges": quantization.output_ranges,
     }
     write_tensors(path, model.state_dict(), header)
 
@@ -103,7 +105,13 @@ def read_header(path: StrPath) -> Header:
         }
         operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
         metadata = dict(header["metadata"])
-        return Header(tuple(inputs), header["arguments"], plan, metadata, operators, tracking)
+        ranges = {
+            name: (float(low), float(high))
+            for name, (low, high) in header.get("output_ranges", {}).items()
+        }
+        return Header(
+            tuple(inputs), header["arguments"], plan, metadata, operators, tracking, ranges
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(path, error) from error
 
@@ -188,4 +196,5 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     for name in loaded.quantization.quantized_sites:
         loaded.quantization.weight_quantizer(name).tracking = name in header.tracking
     loaded.quantization.metadata = header.metadata
+    loaded.quantization.output_ranges = header.output_ranges
     return loaded

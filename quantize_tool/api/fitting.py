@@ -2,15 +2,13 @@
 
 import hashlib
 import math
-import tempfile
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from quantize_tool.api.exporting import export_quietly
+from quantize_tool.api.exporting import trial_size
 from quantize_tool.api.loading import Job
 from quantize_tool.api.sizing import Sizer
 from quantize_tool.fitting.widths import Frontier, plan_bytes
@@ -18,7 +16,6 @@ from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
-from quantize_tool.runtime.reader import stored_size
 from quantize_tool.support.batches import Data, Rows, SubsetRows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
@@ -31,7 +28,7 @@ from quantize_tool.training.loop import History
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.store import Store
 from quantize_tool.training.teacher import Teacher
-from quantize_tool.training.tuning import Tuner, split_off
+from quantize_tool.training.tuning import Tuner, record_output_ranges, split_off
 
 #: The final export, the float baseline and their measurement, in trial exports.
 _CLOSING_COST = 2.5
@@ -90,7 +87,9 @@ def fit(
 
     model = built(plan)
     if tuning.plain_rounding:
-        return Fitted(model, History(), _first_rows(job.rows("--data")), "training rows")
+        data = job.rows("--data")
+        record_output_ranges(model, [job.example_batch] if data is None else data, 0)
+        return Fitted(model, History(), _first_rows(data), "training rows")
     store.open(_identity(job, plan, tuning, target), tuning.resume, listener)
     started, sizer = time.monotonic(), None
     listener.progress("Trying the export", 0)
@@ -157,11 +156,8 @@ def _first_rows(data: Data | None) -> Data | None:
 
 def _trial_export(model: QuantizedModel, job: Job, target: str) -> int:
     """So that an unsupported operator costs seconds, not hours. Returns the file's size."""
-    size, model.quantization.metadata = 0, job.metadata
-    if distributed.rank() == 0:
-        with tempfile.TemporaryDirectory() as folder:
-            export_quietly(model, job.example, path := Path(folder, "trial.onnx"), target)
-            size = stored_size(path)
+    model.quantization.metadata = job.metadata
+    size = 0 if distributed.rank() else trial_size(model, job.example, target)
     return int(distributed.from_first(size))
 
 

@@ -7,7 +7,7 @@ import torch
 
 from quantize_tool import inputs
 from quantize_tool.api import checkpoints, pretrained
-from quantize_tool.api.exporting import export_feed
+from quantize_tool.api.exporting import export_feed, validate_feed
 from quantize_tool.api.loading import Sources, open_job
 from quantize_tool.api.output_files import OutputFiles, write_report
 from quantize_tool.api.quantizing import Choices, load_with_recipe
@@ -15,7 +15,6 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
-from quantize_tool.lowering.lowering import lower
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import Summary, summarise
 from quantize_tool.report.outcome import Outcome
@@ -24,7 +23,7 @@ from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.targets.writing import check_target
-from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+from quantize_tool.validation.checks import BATCH_SIZES, Validation
 
 
 def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
@@ -103,7 +102,7 @@ def validate_job(
         raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")
     sources = replace(sources, model=str(saved))
     model, feed = _reopen(sources, _architecture(sources, listener))
-    return validate_file(path, model, feed, lower(model).layers)
+    return validate_feed(model, feed, path)
 
 
 def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summary:

@@ -19,6 +19,7 @@ from quantize_tool.fitting.widths import Frontier, Options
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
+from quantize_tool.lowering.ranges import RANGE_ROWS, measure_ranges
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
@@ -39,6 +40,7 @@ from quantize_tool.training.teacher import Teacher
 
 _CHECKED_ROWS = 256
 _EVIDENCE_ROWS = 512
+_RANGE_BATCH = 16
 #: A batch's outputs, such as a language model's scores, are held several times over.
 _MOST_OUTPUT_VALUES = 1 << 25
 
@@ -166,7 +168,7 @@ class Tuner:
                 weigh,
             )
             history = trainer.run(saved)
-        model.eval()
+        record_output_ranges(model.eval(), self.data, settings.seed)
         return history
 
     def _judge(
@@ -237,6 +239,13 @@ class Tuner:
         return schedule, lambda: evidence.teacher_share(
             self._mean_loss(model, Objective(self.task, 1, 0), batches), teacher_loss
         )
+
+
+def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
+    """While there are rows, since a later export for another target has none."""
+    with own_randomness(seed):
+        batches = Feeder(model, data, _RANGE_BATCH).draw(RANGE_ROWS, seed)
+        model.quantization.output_ranges = measure_ranges(model, (b.feed for b in batches))
 
 
 def split_off(data: Data, seed: int) -> tuple[Data, Data | None]:

@@ -133,3 +133,13 @@ def test_tied_weights_integer_inputs_and_fixed_arguments(tmp_path):
     model = qt.convert(Tied().eval(), {"ids": ids, "gain": 2.0}, "binary")
     qt.save(model, tmp_path / "m")
     assert torch.equal(qt.load(tmp_path / "m", Tied())(ids, gain=2.0), model(ids, gain=2.0))
+
+
+def test_the_output_ranges_of_a_fit_are_kept(tmp_path):
+    model, x = seeded(ConvNet), torch.randn(64, *images().shape[1:])
+    quantized = qt.convert(model, (x[:4],), "twn", activations="int8")
+    qt.finetune(quantized, [x], model, epochs=0)
+    ranges = quantized.quantization.output_ranges
+    assert ranges["middle"][0] < 0 < ranges["middle"][1]
+    qt.save(quantized, tmp_path / "fitted")
+    assert qt.load(tmp_path / "fitted", ConvNet()).quantization.output_ranges == ranges
