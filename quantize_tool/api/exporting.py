@@ -22,18 +22,34 @@ from quantize_tool.capture.tracing import FreeAxes
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.lowering.lowering import Lowered, lower
-from quantize_tool.runtime.reader import stored_files, stored_size
+from quantize_tool.lowering.ranges import (
+    RANGE_ROWS,
+    Ranges,
+    has_integer_convolutions,
+    measure_ranges,
+)
+from quantize_tool.runtime.layer_table import layer_table
+from quantize_tool.runtime.reader import load_onnx, stored_files, stored_size
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.support.files import check_writable, replacing
-from quantize_tool.targets import writing
-from quantize_tool.validation.checks import BATCH_SIZES, Validation, validate_file
+from quantize_tool.targets import standard, writing
+from quantize_tool.targets.adjusting import adjusted
+from quantize_tool.validation.checks import BATCH_SIZES, Validation, target_of, validate_file
+from quantize_tool.validation.qonnx import validate_qonnx
+from quantize_tool.validation.standard import validate_standard
 
 #: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
 _PUBLISHED = ("class_names", "preprocessing", "audio")
 #: One file takes two more copies of the weights in memory to write, and external data none.
 _BASELINE_FILE_LIMIT = 100_000_000
+#: For the targets that have no nodes of ours.
+_VALIDATORS = {"standard": validate_standard, "qonnx": validate_qonnx}
+_NO_RANGES = (
+    "The checkpoint holds no ranges of its convolutions' outputs, so onnxruntime will run some of "
+    "them in float. For int8 speed, convert the model again with --target standard."
+)
 
 
 def export(
@@ -49,7 +65,10 @@ def export(
         model: The quantized model.
         example_inputs: Inputs as `forward` takes them: a tensor, a tuple or a dict.
         path: The file to write.
-        target: "portable", or "ort" for Linear layers as onnxruntime's own MatMulNBits.
+        target: "portable"; "ort" for Linear layers as onnxruntime's own MatMulNBits; "standard"
+            for the int8 kernels of any ONNX runtime; or "qonnx" for FINN and hls4ml, with a
+            batch of one. Unless `finetune` has measured them, "standard" takes the ranges of the
+            convolutions' outputs from the example, which should then be real data.
 
     Example:
         >>> qt.export(qmodel, (x[:8],), "small.onnx").batch_sizes
@@ -68,9 +87,11 @@ def export_quietly(
     writing.check_target(target)
     check_writable(path)
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
-        validation = export_feed(
-            quantized, _feed(quantized, example_inputs), path, target, allowance
-        )
+        ranges = None
+        if target == "standard" and not quantized.quantization.output_ranges:
+            ranges = measure_ranges(quantized, [_feed(quantized, example_inputs, RANGE_ROWS)])
+        feed = _feed(quantized, example_inputs)
+        validation = export_feed(quantized, feed, path, target, allowance, ranges)
     release_freed_memory()
     return validation
 
@@ -93,7 +114,8 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
 
 def validate_feed(model: QuantizedModel, feed: Feed, path: Path) -> Validation:
     """The model must be on the CPU and in eval mode."""
-    return validate_file(path, model, feed, lower(model).layers)
+    with adjusted(model, target := target_of(path)):
+        return _VALIDATORS.get(target, validate_file)(path, model, feed, lower(model).layers)
 
 
 def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
@@ -103,28 +125,51 @@ def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
     """
     with tempfile.TemporaryDirectory() as folder:
         export_quietly(model, example_inputs, path := Path(folder, "trial.onnx"), target)
-        return stored_size(path)
+        return stored_size(path) + standard.room_to_grow(layer_table(load_onnx(path)))
 
 
 def export_feed(
-    model: QuantizedModel, feed: Feed, path: Path, target: str, allowance: int | None = None
+    model: QuantizedModel,
+    feed: Feed,
+    path: Path,
+    target: str,
+    allowance: int | None = None,
+    ranges: Ranges | None = None,
 ) -> Validation:
-    """The model must be on the CPU and in eval mode."""
+    """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
+    ranges = model.quantization.output_ranges if ranges is None else ranges
+    with adjusted(model, target) as notes:
+        if target == "standard" and not ranges and has_integer_convolutions(model):
+            notes.append(_NO_RANGES)
+        validation = _write_onnx(model, feed, path, target, allowance, ranges)
+    return replace(validation, notes=(*notes, *validation.notes))
+
+
+def _write_onnx(
+    model: QuantizedModel,
+    feed: Feed,
+    path: Path,
+    target: str,
+    allowance: int | None,
+    ranges: Ranges,
+) -> Validation:
     lowered = lower(model)
     facts = model.quantization.metadata
     metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
     stale = _earlier_data(path)
-    *preferred, fallback = _axis_choices(model)
+    fixed: FreeAxes = {name: [] for name in feed}
+    *preferred, fallback = [fixed] if target == "qonnx" else _axis_choices(model)
 
     def attempt(free: FreeAxes) -> Validation:
         with replacing(path) as draft:
-            writing.save(_to_onnx(model, lowered, feed, free, target, metadata), draft, path.name)
+            onnx_model = _to_onnx(model, lowered, feed, free, target, metadata, ranges)
+            writing.save(onnx_model, draft, path.name)
             if allowance is not None and (size := stored_size(draft)) > allowance:
                 raise QuantizeError(
                     f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
                     "Ask for a little less."
                 )
-            validation = validate_file(draft, model, feed, lowered.layers)
+            validation = _VALIDATORS.get(target, validate_file)(draft, model, feed, lowered.layers)
         for file in set(stale) - set(stored_files(path) if stale else ()):
             file.unlink(missing_ok=True)
         return validation
@@ -145,11 +190,21 @@ def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
 
     A large one gets external data beside `path`, so give it a folder of its own.
     """
+    _write_unchecked(model, feed, path, "portable")
+
+
+def export_with_free_sizes(model: nn.Module, example_inputs: Any, path: Path) -> None:
+    """The `qonnx` file for batches of any size, to score by. Give it a folder of its own."""
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized, adjusted(quantized, "qonnx"):
+        _write_unchecked(quantized, _feed(quantized, example_inputs), path, "qonnx")
+
+
+def _write_unchecked(model: QuantizedModel, feed: Feed, path: Path, target: str) -> None:
     lowered = lower(model)
     *preferred, fallback = _axis_choices(model)
     for free in (*preferred, fallback):
         try:
-            onnx_model = _to_onnx(model, lowered, feed, free, "portable", {})
+            onnx_model = _to_onnx(model, lowered, feed, free, target, {}, {})
             return writing.save(onnx_model, path, path.name, _BASELINE_FILE_LIMIT)
         except InputError:
             if free is fallback:
@@ -163,9 +218,13 @@ def _to_onnx(
     free: FreeAxes,
     target: str,
     metadata: dict[str, Any],
+    ranges: Ranges,
 ) -> ir.Model:
-    names = model.quantization.capture.evaluation.output_names
-    return writing.to_onnx(lowered, _export_feed(model, feed), free, names, target, metadata)
+    captured = model.quantization.capture
+    # Two rows where the batch is free, since export fixes an axis of size 1.
+    feed = with_rows(feed, captured.batch_axes, 2 if any(free.values()) else 1)
+    names = captured.evaluation.output_names
+    return writing.to_onnx(lowered, feed, free, names, target, metadata, ranges)
 
 
 def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
@@ -173,11 +232,6 @@ def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
     everything = {spec.name: list(spec.dynamic) for spec in specs}
     batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
     return [everything] if everything == batch_only else [everything, batch_only]
-
-
-def _export_feed(model: QuantizedModel, feed: Feed) -> Feed:
-    """With two rows, since export fixes an axis of size 1."""
-    return with_rows(feed, model.quantization.capture.batch_axes, 2)
 
 
 def _earlier_data(path: Path) -> list[Path]:
@@ -189,11 +243,11 @@ def _earlier_data(path: Path) -> list[Path]:
         return []
 
 
-def _feed(model: QuantizedModel, example_inputs: Any) -> Feed:
+def _feed(model: QuantizedModel, example_inputs: Any, most_rows: int = max(BATCH_SIZES)) -> Feed:
     captured = model.quantization.capture
     feed = captured.signature.feed(example_inputs)
     check_feed(model, feed)
-    feed = with_rows(feed, captured.batch_axes, min(captured.rows_in(feed), max(BATCH_SIZES)))
+    feed = with_rows(feed, captured.batch_axes, min(captured.rows_in(feed), most_rows))
     return {
         spec.name: feed[spec.name].detach().to("cpu", getattr(torch, spec.dtype))
         for spec in captured.inputs

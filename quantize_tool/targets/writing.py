@@ -11,16 +11,17 @@ import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
+from quantize_tool.formats.whole_levels import TABLE_KEY
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.lowering.ranges import Ranges
 from quantize_tool.support.errors import InputError
-from quantize_tool.targets import ort, portable
+from quantize_tool.targets import ort, portable, qonnx, standard
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.translation import translate
 
-#: Each turns the steps of a LayerGraph into nodes, in place.
-TARGETS = {"portable": portable.write, "ort": ort.write}
+TARGETS = ("portable", "ort", "standard", "qonnx")
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
 
@@ -37,11 +38,22 @@ def to_onnx(
     output_names: Sequence[str],
     target: str = "portable",
     metadata: Mapping[str, Any] | None = None,
+    ranges: Ranges | None = None,
 ) -> ir.Model:
     model = translate(lowered, feed, free)
     simplify_softmax_guards(model.graph)
-    TARGETS[target](LayerGraph(model, lowered))
+    # A writer turns the steps of the graph into nodes, in place.
+    graph, table = LayerGraph(model, lowered), None
+    if target == "standard":
+        table = standard.write(graph, ranges or {})
+    else:
+        {"portable": portable, "ort": ort, "qonnx": qonnx}[target].write(graph)
     _tidy(model, list(feed), output_names)
+    if table:
+        text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
+        model.metadata_props[TABLE_KEY] = text
+    if target == "qonnx" and not any(free.values()):
+        qonnx.fix_shapes(model)
     shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
     version = max((node.attributes.get_int("format_version", 1) for node in model.graph), default=1)
     facts = {"format_version": version, "target": target, "example_shapes": shapes}

@@ -53,7 +53,9 @@ class Validation:
 
 
 @dataclass(frozen=True)
-class _Setting:
+class Setting:
+    """A way to run a file in onnxruntime."""
+
     kernels: bool
     optimize: bool
     fold: bool = True
@@ -74,36 +76,54 @@ class _Setting:
             raise ValidationError(f"The file does not run ({name}): {first_line(error)}") from error
 
 
+def target_of(path: Path) -> str:
+    reader.check_name(path)
+    target = reader.read_metadata(reader.load_onnx(path)).get("target")
+    if target is None:
+        raise InputError(f"{path} was not written by quantize-tool. Give a file that it exported.")
+    return str(target)
+
+
+@contextmanager
+def as_invalid_file() -> Iterator[None]:
+    try:
+        yield
+    except (onnx.checker.ValidationError, InputError) as error:
+        raise ValidationError(f"The file is not valid: {first_line(error)}") from error
+
+
+def check_structure(path: Path, file: onnx.ModelProto, model: QuantizedModel) -> None:
+    onnx.checker.check_model(path)
+    if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
+        raise ValidationError("The file does not have as many outputs as the model.")
+
+
 def validate_file(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
-    """`layers` are the model's own. It must be on the CPU, in float32 and in eval mode."""
-    reader.check_name(path)
+    """A file with our own nodes, against a model on the CPU, in float32 and in eval mode.
+
+    `layers` are the model's own.
+    """
     file = reader.load_onnx(path)
-    target = reader.read_metadata(file).get("target")
-    if target is None:
-        raise InputError(f"{path} was not written by quantize-tool. Give a file that it exported.")
-    try:
-        onnx.checker.check_model(path)
+    target = reader.read_metadata(file)["target"]
+    with as_invalid_file():
+        check_structure(path, file, model)
         check_contents(reader.read_layers(path), layers)
-    except (onnx.checker.ValidationError, InputError) as error:
-        raise ValidationError(f"The file is not valid: {first_line(error)}") from error
-    if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
-        raise ValidationError("The file does not have as many outputs as the model.")
     release_freed_memory()
     shapes = reader.read_input_shapes(file)
-    notes = _fixed_sizes(model, shapes)
+    notes = fixed_sizes(model, shapes)
     samples = make_samples(model, feed, shapes, BATCH_SIZES)
     has_kernels = reader.uses_kernels(file)
     fold = can_fold(file)
     if not fold:
         notes.append("To save memory, validation unpacked the weights layer by layer, not at load.")
-    settings = [_Setting(False, True, fold), _Setting(False, False)]
+    settings = [Setting(False, True, fold), Setting(False, False)]
     if has_kernels:
-        settings += [_Setting(True, True, fold), _Setting(True, False)]
-    with (plain := _Setting(False, True)).blamed():
+        settings += [Setting(True, True, fold), Setting(True, False)]
+    with (plain := Setting(False, True)).blamed():
         found = rounding_differences(file, lambda source: plain.open(source, path.parent))
-        largest = _largest_allowed(list(found), "with and without rounding")
+        largest = largest_allowed(list(found), "with and without rounding")
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
     rounds = without_rounding(file)
     if target == "ort" and not rounds:
@@ -119,11 +139,11 @@ def validate_file(
             largest = max(largest, *(compare(run, "onnxruntime", s, exposed) for s in samples))
             del run
             if edited and setting.optimize:
-                _run_as_saved(setting.open(path, path.parent), samples)
+                run_as_saved(setting.open(path, path.parent), samples)
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
 
 
-def _fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
+def fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
     return [
         f"The file takes {spec.name} only as [{', '.join(map(str, shape))}], although the PyTorch "
         "model takes other sizes too."
@@ -132,7 +152,7 @@ def _fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]
     ]
 
 
-def _largest_allowed(differences: Sequence[Difference], between: str) -> float:
+def largest_allowed(differences: Sequence[Difference], between: str) -> float:
     for found in differences:
         if found.size > TOLERANCE:
             raise ValidationError(
@@ -148,26 +168,31 @@ def compare(
     sample: Probe,
     exposed: Mapping[str, str],
 ) -> float:
-    """The largest difference from PyTorch. `run` gives the outputs, then the exposed values.
+    """The largest difference from PyTorch. `run` gives the outputs, then the exposed values."""
 
-    A wrong layer fails on every input, a flipped decision only on the one that hit its edge.
-    """
+    def differences(sample: Probe) -> list[Difference]:
+        if exposed:
+            return replay(sample.model, sample.feed, run(sample.feed), exposed)
+        return output_differences(sample.outputs, run(sample.feed))
+
+    return retried(differences, f"between {runner} and PyTorch", sample)
+
+
+def retried(measure: Callable[[Probe], list[Difference]], between: str, sample: Probe) -> float:
+    """A wrong layer fails on every input, a flipped decision only on the one that hit its edge."""
     graph = sample.model.quantization.eval_graph.trace.module.graph
     decides = any(op_name(node) in _DECISIONS for node in graph.nodes)
     generator = torch.Generator().manual_seed(0)
     for _ in range(1 + _RETRIES * decides):
-        if exposed:
-            differences = replay(sample.model, sample.feed, run(sample.feed), exposed)
-        else:
-            differences = output_differences(sample.outputs, run(sample.feed))
+        differences = measure(sample)
         release_freed_memory()
         if all(found.size <= TOLERANCE for found in differences):
             break
         sample = sample.nudged(generator)
-    return _largest_allowed(differences, f"between {runner} and PyTorch for {sample.describe()}")
+    return largest_allowed(differences, f"{between} for {sample.describe()}")
 
 
-def _run_as_saved(session: Any, samples: Sequence[Probe]) -> None:
+def run_as_saved(session: Any, samples: Sequence[Probe]) -> None:
     """Exposed values block some fusions, so the file must also run without them."""
     for sample in samples:
         for found in output_differences(sample.outputs, run_session(session, sample.feed)):

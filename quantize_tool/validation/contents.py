@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.whole_levels import least_step
 from quantize_tool.support.errors import ValidationError
 
 
@@ -37,6 +38,10 @@ def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:
             same = np.array_equal(found, array)
         else:
             # exp() may differ in its last bit between processors.
-            same = np.allclose(found, array, rtol=1e-5, atol=1e-7 * float(np.abs(array).max()))
+            slack = 1e-7 * np.abs(array).max()
+            if role in ("positive_scale", "negative_scale"):
+                # A standard file drops the weights of a row in which they vanish beside the bias.
+                slack = slack + 128 * least_step(wanted) + 1e-20
+            same = bool((np.abs(found - array) <= slack + 1e-5 * np.abs(array)).all())
         if not same:
             raise ValidationError(f"Layer {layer.name}: `{role}` differs from the model's.")

@@ -1,0 +1,20 @@
+"""What the writer and the validation of a `qonnx` file must agree on."""
+
+import numpy as np
+
+from quantize_tool.formats.layers import Floats, PackedLayer
+from quantize_tool.formats.whole_levels import levels_of
+
+QONNX_DOMAIN = "qonnx.custom_op.general"
+#: Ends the name of the node that quantizes a layer's weight.
+WEIGHT_SUFFIX = "#levels"
+
+
+def integer_weights(layer: PackedLayer) -> tuple[Floats, Floats]:
+    """Whole numbers in the shape that the layer's operator takes, and each channel's gain."""
+    factors, step = levels_of(layer)
+    sign = np.where(factors.sum(1, keepdims=True) < 0, -1, 1)
+    above, below = np.split((factors * sign).astype(np.float32), 2, axis=1)
+    codes = layer.codes.reshape(len(step), -1)
+    whole = (codes * np.where(codes > 0, above, below)).reshape(layer.weight_shape)
+    return whole.T if layer.kind == "Linear" else whole, (step * sign[:, 0]).astype(np.float32)

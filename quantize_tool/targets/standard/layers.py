@@ -1,0 +1,132 @@
+"""Each layer as QuantizeLinear, DequantizeLinear and a Conv or MatMul."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import INPUT_LEVELS
+from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
+from quantize_tool.lowering.ranges import Ranges
+from quantize_tool.targets.operators import Operators, channel_shape, integers
+from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid
+from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
+
+#: For a row that was divided by its own step.
+_WHOLE_NUMBERS = Grid(1.0, 128)
+#: A few nodes with their constants.
+_NODE_BYTES = 150
+
+
+def write(graph: LayerGraph, ranges: Ranges) -> list[dict[str, Any]]:
+    """Returns the table of layers, which docs/runtimes.md describes. It refers to values."""
+    return _Writer(graph, ranges).run()
+
+
+def room_to_grow(table: list[dict[str, Any]]) -> int:
+    """The bytes that fitting may add to a file with this table, although no width changes.
+
+    A rounding may be added, and a channel that fades or changes its sign takes another alphabet.
+    """
+    return sum(
+        _NODE_BYTES + (_NODE_BYTES + entry["weight_shape"][0]) * ("choice" not in entry["arrays"])
+        for entry in table
+        if entry["kind"].startswith("Conv")
+    )
+
+
+class _Writer:
+    def __init__(self, graph: LayerGraph, ranges: Ranges) -> None:
+        self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph, ranges)
+        self._on_grid: dict[ir.Value, Grid] = {}
+
+    def run(self) -> list[dict[str, Any]]:
+        table, grids = [], self._plan.values
+        for node in self._op.visit():
+            for place, value in enumerate(node.inputs):
+                if value is not None and value in grids:
+                    node.replace_input_with(place, self._rounded(value, grids[value]))
+            if isinstance(layer := self._graph.step(node), PackedLayer):
+                operands = inputs_of(node)
+                result, arrays = self._layer(layer, *operands)
+                entry = _fields(layer) | {"arrays": arrays}
+                if layer.input_kind != "float":
+                    entry["input"] = operands[0]
+                if layer.name in self._plan.added:
+                    entry["rounds_output"] = True
+                table.append(entry)
+                if node.outputs[0] in grids:
+                    grids[result] = grids[node.outputs[0]]
+                self._op.replace(node, result)
+        return table
+
+    def _rounded(self, x: ir.Value, grid: Grid) -> ir.Value:
+        if self._on_grid.get(x) == grid:
+            return x
+        op, constants = self._op, (np.float32(grid.scale), np.uint8(grid.zero_point))
+        levels = op("QuantizeLinear", x, *constants)
+        if grid.top < 255:
+            levels = op("Clip", levels, np.uint8(0), np.uint8(grid.top))
+        value = op("DequantizeLinear", levels, *constants)
+        self._on_grid[value] = grid
+        return value
+
+    def _layer(
+        self, layer: PackedLayer, x: ir.Value | None = None, residual: ir.Value | None = None
+    ) -> tuple[ir.Value, Arrays]:
+        if layer.kind == "Embedding" or x is None:
+            return float_rows(self._op, layer, x)
+        total, arrays = self._biased_product(layer, x)
+        if layer.name in self._plan.sums:
+            total = self._rounded(total, self._plan.sums[layer.name])
+        if residual is not None:
+            total = self._op("Add", total, residual)
+        return self._op.activation(layer.activation, total), arrays
+
+    def _biased_product(self, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, Arrays]:
+        assert layer.bias is not None
+        op, grid = self._op, input_grid(layer)
+        weight, arrays = dequantized(op, layer)
+        bias = arrays["bias"] = op.constant(layer.bias)
+        if layer.thresholds is not None:
+            arrays["thresholds"] = op.constant(layer.thresholds)
+            x = self._compared(layer, x, arrays["thresholds"])
+        if grid is not None:
+            x = self._rounded(x, grid)
+            arrays["input_scale"] = op.constant(np.float32(grid.scale))
+            step = op("Mul", arrays["step"], arrays["input_scale"])
+            whole = op("Cast", op("Round", op("Div", bias, step)), to=ir.DataType.INT32)
+            bias = op("DequantizeLinear", whole, step, axis=0)
+        if layer.kind != "Linear":
+            return op.product(layer, x, weight, bias), arrays
+        if grid is not None or layer.input_kind == "float":
+            return op("Add", op.product(layer, x, weight), bias), arrays
+        steps = op.row_steps(x)
+        product = op.product(layer, self._rounded(op("Div", x, steps), _WHOLE_NUMBERS), weight)
+        return op("Add", op("Mul", product, steps), bias), arrays
+
+    def _compared(self, layer: PackedLayer, x: ir.Value, thresholds: ir.Value) -> ir.Value:
+        assert layer.input_scale is not None
+        op = self._op
+        first, *others = (
+            op.constant(np.float32(level - layer.zero_point) * layer.input_scale)
+            for level in INPUT_LEVELS[layer.input_kind]
+        )
+        chosen = first
+        for row, value in enumerate(others):
+            edges = op("Gather", thresholds, np.int64(row))
+            edges = op("Reshape", edges, integers(channel_shape(layer)))
+            chosen = op("Where", op("Less", x, edges), chosen, value)
+        return chosen
+
+
+def _fields(layer: PackedLayer) -> dict[str, Any]:
+    """Those that are no arrays, and differ from their defaults."""
+    values = {field: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+    return {
+        field.name: value
+        for field, value in values.items()
+        if isinstance(value, str | int | tuple) and value != field.default
+    }

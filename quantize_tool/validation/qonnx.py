@@ -1,0 +1,169 @@
+"""Validate a `qonnx` file in onnxruntime, and with the qonnx package's executor and clean-up."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+from torch import Tensor
+
+from quantize_tool.capture.signature import Feed
+from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.levels import INPUT_LEVELS
+from quantize_tool.formats.qonnx import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.runtime import reader
+from quantize_tool.support.errors import InputError, ValidationError, first_line
+from quantize_tool.validation import checks
+from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
+from quantize_tool.validation.replay import difference, expose_inputs, run_session
+from quantize_tool.validation.samples import Probe, make_samples
+
+Run = Callable[[Feed], Mapping[str, Tensor]]
+_NO_PACKAGE = (
+    "The qonnx package is not installed, so the file was run only in onnxruntime, with our own "
+    "definitions of Quant and BipolarQuant. `pip install qonnx` adds its executor and clean-up."
+)
+
+
+def validate_qonnx(
+    path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
+) -> Validation:
+    file = reader.load_onnx(path)
+    with checks.as_invalid_file():
+        checks.check_structure(path, file, model)
+        onnx.load_external_data_for_model(file, str(path.parent))
+        _check_weights(file, layers)
+    shapes = reader.read_input_shapes(file)
+    samples = _single_rows(model, feed, shapes)
+    levels = _Levels(file, model, layers)
+    with (setting := Setting(False, False)).blamed():
+        session = setting.open(levels.file.SerializeToString(), path.parent)
+        run = levels.reading(partial(run_session, session))
+        largest = max(checks.compare(run, "onnxruntime", s, levels.exposed) for s in samples)
+    notes = _unfixed_inputs(file, model)
+    if find_spec("qonnx") is None:
+        notes.append(_NO_PACKAGE)
+    else:
+        largest = max(largest, _check_with_package(file, levels, samples[0]))
+    return Validation((1,), largest, checks.TOLERANCE, False, shapes, tuple(notes))
+
+
+def _check_weights(file: onnx.ModelProto, layers: Sequence[PackedLayer]) -> None:
+    """One wrong weight hides in the run of the file. A wrong gain, bias or threshold does not."""
+    sources = {node.name: node.input[0] for node in file.graph.node if node.input}
+    stored = {tensor.name: tensor for tensor in file.graph.initializer}
+    for layer in layers:
+        tensor = stored.get(sources.get(f"{layer.name}{WEIGHT_SUFFIX}", ""))
+        if tensor is None:
+            raise ValidationError(f"The file lacks layer {layer.name}.")
+        if not np.array_equal(numpy_helper.to_array(tensor), integer_weights(layer)[0]):
+            raise ValidationError(f"Layer {layer.name}: its weights differ from the model's.")
+
+
+def _single_rows(
+    model: QuantizedModel, feed: Feed, shapes: Mapping[str, Sequence[int | str]]
+) -> list[Probe]:
+    """Several different rows, each as a batch of one."""
+    rows, axes = max(BATCH_SIZES), model.quantization.capture.batch_axes
+    batch = make_samples(model, feed, shapes, [rows])[0].feed
+    singles = [
+        batch | {name: batch[name].narrow(axis, row, 1) for name, axis in axes.items()}
+        for row in range(rows)
+    ]
+    for name, x in singles[0].items():
+        if list(x.shape) != shapes[name]:
+            raise InputError(
+                f"The file takes {name} only as {shapes[name]}, and a row of the example is "
+                f"{list(x.shape)}. Give an example of the size that was exported."
+            )
+    return [Probe(model, single) for single in singles]
+
+
+def _unfixed_inputs(file: onnx.ModelProto, model: QuantizedModel) -> list[str]:
+    fixed = {node.name for node in file.graph.node if node.domain == QONNX_DOMAIN}
+    calls = [c for c in model.quantization.quantized_inputs if f"{c}{TAP_SUFFIX}" not in fixed]
+    if not calls:
+        return []
+    return [
+        f"The input of {len(calls)} layer(s), such as {calls[0]}, is not quantized by a Quant node "
+        "with a fixed scale, which a circuit needs. In a recipe, give them float activations, or "
+        "a Linear layer int6, which has a fixed range."
+    ]
+
+
+class _Levels:
+    """The file with each quantizer exposed: a Quant node by its result, any other by its input."""
+
+    def __init__(
+        self, file: onnx.ModelProto, model: QuantizedModel, layers: Sequence[PackedLayer]
+    ) -> None:
+        self.file = copy.deepcopy(file)
+        nodes = {node.name: node for node in file.graph.node if node.domain == QONNX_DOMAIN}
+        fixed = {layer.name: layer for layer in layers if f"{layer.name}{TAP_SUFFIX}" in nodes}
+        others = [call for call in model.quantization.quantized_inputs if call not in fixed]
+        self.exposed = expose_inputs(self.file, others)
+        #: By value: the axis of its channels, and the gain and offset that turn it into bytes.
+        self._as_bytes: dict[str, tuple[int, float, int]] = {}
+        for name, layer in fixed.items():
+            node, levels = nodes[f"{name}{TAP_SUFFIX}"], INPUT_LEVELS[layer.input_kind]
+            is_unsigned = any(a.name == "signed" and not a.i for a in node.attribute)
+            gain, offset = (levels.step, 0) if is_unsigned else (1, -levels[0])
+            assert layer.input_scale is not None
+            # By the model's scale and not the node's, so that a wrong one shows.
+            step = 1 if node.op_type == "BipolarQuant" else gain * float(layer.input_scale)
+            value = self.exposed[name] = node.output[0]
+            self._as_bytes[value] = -1 if layer.kind == "Linear" else 1, gain / step, offset
+            self.file.graph.output.extend(v for v in file.graph.value_info if v.name == value)
+
+    def reading(self, run: Run) -> Run:
+        """`run`, with the results of Quant nodes as the bytes that the replay takes."""
+
+        def read(feed: Feed) -> dict[str, Tensor]:
+            found = run(feed)
+            results = {value.name: found[value.name] for value in self.file.graph.output}
+            for name, (axis, gain, offset) in self._as_bytes.items():
+                results[name] = (found[name] * gain + offset).round().byte().movedim(axis, -1)
+            return results
+
+        return read
+
+
+def _check_with_package(file: onnx.ModelProto, levels: _Levels, sample: Probe) -> float:
+    """The executor against PyTorch, and the cleaned file against the file as it is."""
+    from qonnx.core.modelwrapper import ModelWrapper
+    from qonnx.core.onnx_exec import execute_onnx
+    from qonnx.util.cleanup import cleanup_model
+
+    def execute(wrapped: ModelWrapper, feed: Feed) -> dict[str, Tensor]:
+        # The clean-up renames the inputs.
+        arrays = {
+            v.name: x.numpy() for v, x in zip(wrapped.graph.input, feed.values(), strict=True)
+        }
+        values = execute_onnx(wrapped, arrays, return_full_exec_context=True)
+        return {name: torch.tensor(x) for name, x in values.items() if name}
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            wrapped = ModelWrapper(copy.deepcopy(file))
+            run = levels.reading(partial(execute, wrapped))
+            largest = checks.compare(run, "qonnx's executor", sample, levels.exposed)
+            cleaned = cleanup_model(wrapped)
+            before, after = execute(wrapped, sample.feed), execute(cleaned, sample.feed)
+    except ValidationError:
+        raise
+    except Exception as error:  # The package raises plain exceptions and assertions.
+        raise ValidationError(
+            f"The qonnx package fails on the file: {first_line(error)}"
+        ) from error
+    differences = [
+        difference(f"Output '{old.name}'", before[old.name], after[new.name])
+        for old, new in zip(file.graph.output, cleaned.graph.output, strict=True)
+    ]
+    return max(largest, checks.largest_allowed(differences, "after qonnx's clean-up"))
