@@ -4,6 +4,7 @@ import glob
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.report.layers import Summary
 from quantize_tool.report.verdict import Judgement
 from quantize_tool.schemes.presets import FLOAT, INT8
@@ -17,7 +18,8 @@ class Run:
 
     given: frozenset[str]
     layers: Summary
-    file_bytes: int
+    #: None where the file's size does not follow from the widths.
+    file_bytes: int | None
     layer_errors: Mapping[str, float]
     max_drop: float | None
     keep: tuple[str, ...]
@@ -38,13 +40,16 @@ def changes_to_try(judgement: Judgement, run: Run) -> dict[str, object]:
     if run.max_drop is not None and 0 < close < run.max_drop:
         return {"max_drop": float(f"{close:.2g}")}
     layers = run.layers.layers
-    if any(layer.activations not in (FLOAT, INT8) for layer in layers):
+    if any(layer.activations not in (FLOAT, INT8, INT6) for layer in layers):
         return {"scheme": "ttq", "activations": INT8}
     if all(layer.scheme in (FLOAT, INT8) for layer in layers):
         weights = {layer.name: float(layer.weights) for layer in layers if layer.scheme != FLOAT}
         errors = run.layer_errors or weights
         worst = max(errors, key=errors.__getitem__, default="*")
         return {"keep": [*run.keep, f"{glob.escape(worst)}={FLOAT}"]}
+    if run.file_bytes is None:
+        is_int4 = any(layer.scheme == "int4" for layer in layers)
+        return {"scheme": INT8 if is_int4 else "int4"}
     size = run.file_bytes * (2 if judgement.verdict == "broken" else 1.5)
     larger = f"{size / 1e6:.3g}MB" if size >= 1e6 else f"{size / 1e3:.0f}kB"
     return dict.fromkeys(run.given & {"scheme", "recipe", "max_drop"}) | {"max_size": larger}

@@ -29,23 +29,29 @@ _INT8_ROWS, _INT8_BATCH = 128, 8
 class Assessor:
     job: Job
     tuning: TuningOptions
+    #: The ONNX file that is scored.
+    path: Path
     #: The rows that are scored, and what they are.
     data: Data
     name: str
     kind: RowKind
 
     @classmethod
-    def of(cls, job: Job, fitted: Fitted, tuning: TuningOptions, is_reused: bool) -> "Assessor":
+    def of(
+        cls, job: Job, fitted: Fitted, tuning: TuningOptions, path: Path, is_reused: bool
+    ) -> "Assessor":
         """On the best rows at hand. `is_reused` says that they are also among those to fit on."""
         kind: RowKind = "fitted" if is_reused and not tuning.plain_rounding else "unseen"
         for role in ("--eval-data", "--val-data"):
             if (data := job.rows(role)) is not None:
-                return cls(job, tuning, data, f"{role} rows", kind)
+                return cls(job, tuning, path, data, f"{role} rows", kind)
         if fitted.rows is None:
-            return cls(job, tuning, [job.example_batch], "random inputs", "random")
+            return cls(job, tuning, path, [job.example_batch], "random inputs", "random")
         if fitted.rows_name == "training rows" and not tuning.plain_rounding:
             kind = "fitted"
-        return cls(job, tuning, fitted.rows, fitted.rows_name, kind if job.data else "synthetic")
+        return cls(
+            job, tuning, path, fitted.rows, fitted.rows_name, kind if job.data else "synthetic"
+        )
 
     def _score(self, path: Path, changed: ChangedRows | None = None) -> Score:
         job, task, metric = self.job, self.job.scoring_task, self.tuning.settings.metric
@@ -74,7 +80,7 @@ class Assessor:
             return replace(outcome, verdict_text=text), []
         axes, class_names = dict(job.captured.batch_axes), job.metadata["class_names"]
         changed = ChangedRows(task, axes, class_names, job.loaded.tokenizer)
-        score = self._score(Path(outcome.files["onnx"]), changed if job.data else None)
+        score = self._score(self.path, changed if job.data else None)
         judgement = judge(score, self.kind, None if self.tuning.settings.metric else task.chance())
         changes = changes_to_try(judgement, run)
         text = sentence(judgement, score, name, listener.call_with(changes) if changes else "")
@@ -89,7 +95,7 @@ class Assessor:
         job, data = self.job, self.job.rows("--data")
         if self.tuning.settings.deadline < math.inf:
             return None
-        if not can_fold(load_onnx(outcome.files["onnx"])):
+        if not can_fold(load_onnx(self.path)):
             listener.note("The model is too large to compare with onnxruntime's int8.")
             return None
         feeder = Feeder(job.reference, [job.example_batch] if data is None else data, _INT8_BATCH)

@@ -8,12 +8,17 @@ from pathlib import Path
 
 import filelock
 
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.report.distributions import Distribution
+from quantize_tool.report.layers import summarise
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.page import render
 from quantize_tool.report.samples import ChangedRow
+from quantize_tool.runtime.library import MISSING, find_library
+from quantize_tool.runtime.reader import stored_size
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import check_writable, replacing
+from quantize_tool.validation.checks import Validation
 
 #: How Python holds the bytes of a file name that are no UTF-8.
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -21,52 +26,68 @@ _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class OutputFiles:
-    onnx: Path
+    #: The file to ship: ONNX, or a C source.
+    main: Path
+    target: str = "portable"
 
     def __post_init__(self) -> None:
-        if self.onnx.suffix.lower() != ".onnx":
-            raise InputError(f"The output {self.onnx} must be a file name that ends in .onnx.")
-        if _NOT_UTF8.search(str(self.onnx.absolute())):
+        if self.target == "c":
+            return
+        if self.main.suffix.lower() != ".onnx":
+            source = " For a C source, add --target c." * (self.main.suffix == ".c")
             raise InputError(
-                f"onnxruntime could not open {self.onnx.absolute()}, as that path is not valid "
+                f"The output {self.main} must be a file name that ends in .onnx.{source}"
+            )
+        if _NOT_UTF8.search(str(self.main.absolute())):
+            raise InputError(
+                f"onnxruntime could not open {self.main.absolute()}, as that path is not valid "
                 "UTF-8. Choose another with -o."
             )
 
-    @staticmethod
-    def default_path(folder: Path, stem: str, label: str = "") -> Path:
-        return folder / ".".join(filter(None, [_NOT_UTF8.sub("_", stem), label, "onnx"]))
+    @classmethod
+    def beside(cls, folder: Path, stem: str, label: str, target: str) -> "OutputFiles":
+        """The default names."""
+        parts = _NOT_UTF8.sub("_", stem), label, "c" if target == "c" else "onnx"
+        return cls(folder / ".".join(filter(None, parts)), target)
+
+    @property
+    def shipped(self) -> dict[str, Path]:
+        """By role."""
+        if self.target == "c":
+            return {"source": self.main, "header": self.main.with_suffix(".h")}
+        return {"onnx": self.main}
 
     @property
     def checkpoint(self) -> Path:
-        return self.onnx.with_suffix(".safetensors")
+        return self.main.with_suffix(".safetensors")
 
     @property
     def recipe(self) -> Path:
-        return self.onnx.with_suffix(".recipe.toml")
+        return self.main.with_suffix(".recipe.toml")
 
     @property
     def report(self) -> Path:
-        return self.onnx.with_suffix(".html")
+        return self.main.with_suffix(".html")
 
     @property
     def state(self) -> Path:
         """The folder of an unfinished run."""
-        return self.onnx.with_suffix(".state")
+        return self.main.with_suffix(".state")
 
     @property
     def paths(self) -> tuple[Path, ...]:
-        return self.onnx, self.checkpoint, self.recipe, self.report, self.state
+        return *self.shipped.values(), self.checkpoint, self.recipe, self.report, self.state
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs off these files. The system frees the lock of a run that is killed."""
-        path = self.onnx.with_name(f".{self.onnx.stem}.lock")
+        path = self.main.with_name(f".{self.main.stem}.lock")
         lock = filelock.FileLock(path, timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"Another run is writing {self.onnx}. Wait for it, or choose another name with -o."
+                f"Another run is writing {self.main}. Wait for it, or choose another name with -o."
             ) from None
         try:
             yield
@@ -77,8 +98,26 @@ class OutputFiles:
 
     def check(self, inputs: Iterable[Path], with_checkpoint: bool = True) -> None:
         inputs = list(inputs)
-        for path in (self.onnx, self.report, *([self.checkpoint] if with_checkpoint else [])):
+        for path in (self.main, self.report, *([self.checkpoint] if with_checkpoint else [])):
             check_writable(path, inputs)
+
+
+def export_outcome(
+    model: QuantizedModel, validation: Validation, outputs: OutputFiles, label: str = ""
+) -> Outcome:
+    """What is known of a file that was just written. `label` names the scheme."""
+    layers = summarise(model)
+    lacks_kernels = outputs.target == "portable" and not find_library()
+    files = outputs.shipped | {"report": outputs.report}
+    return Outcome(
+        label or ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
+        layers,
+        validation,
+        {role: str(path) for role, path in files.items()},
+        getattr(validation, "flash_bytes", None) or stored_size(outputs.main),
+        notes=(*layers.notes, *validation.notes, *[MISSING] * lacks_kernels),
+        target=outputs.target,
+    )
 
 
 def write_report(

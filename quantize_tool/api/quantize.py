@@ -87,8 +87,8 @@ def quantize(
         scheme: ttq (the default), twn, bitnet, tnn, binary, xnor, ternary2, int4, int8 or a Scheme.
         val_data: Rows on which to choose the best state. By default some of `data` is held out.
         eval_data: Rows for the final score alone.
-        output: The .onnx file; the other files go beside it. By default beside the model's file,
-            or in the current folder.
+        output: The .onnx or .c file; the other files go beside it. By default beside the model's
+            file, or in the current folder.
         max_size: The largest file, such as "3MB", "16x" smaller than float, or a number of bytes.
         max_drop: Find the smallest model within this much of float, in the measure's unit.
         task: classes, multilabel, segmentation, regression, embedding or language-model. By

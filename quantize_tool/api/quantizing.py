@@ -13,25 +13,24 @@ from quantize_tool.api.advice import Run
 from quantize_tool.api.assessing import Assessor
 from quantize_tool.api.converting import combine_choices
 from quantize_tool.api.error_shares import as_shares, errors_alone
-from quantize_tool.api.exporting import export_float, export_quietly
+from quantize_tool.api.exporting import export_float, export_quietly, export_with_free_sizes
 from quantize_tool.api.fitting import Fitted, TuningOptions, fit
 from quantize_tool.api.loading import Job, Sources, open_job
-from quantize_tool.api.output_files import OutputFiles, write_report
+from quantize_tool.api.output_files import OutputFiles, export_outcome, write_report
 from quantize_tool.api.preflight import check_job
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.plan import make_plan, recipe_of
 from quantize_tool.report.distributions import distributions
-from quantize_tool.report.layers import summarise
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import FLOAT, Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.listener import Listener, Notebook
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.targets.qonnx_plan import with_fixed_ranges
 from quantize_tool.targets.writing import check_target
 from quantize_tool.training import distributed
 from quantize_tool.training.budget import BudgetMissed
@@ -80,6 +79,11 @@ def convert_job(
 ) -> Outcome | None:
     """None in every process but the first, which alone writes files."""
     check_target(target)
+    if target == "qonnx" and tuning.max_size is not None:
+        raise InputError(
+            "A qonnx file stores every weight as a float, so --max-size cannot apply to it. "
+            "Convert with --max-size, then export the checkpoint with --target qonnx."
+        )
     given = _given_options(sources, choices, tuning)
     is_open_search = bool(given & {"max_drop", "max_size"}) and not given & {"scheme", "recipe"}
     if is_open_search:
@@ -87,11 +91,11 @@ def convert_job(
     with contextlib.ExitStack() as held:
         with distributed.process_group(tuning.device):
             if output is not None:
-                outputs = held.enter_context(_claimed(output, []))
+                outputs = held.enter_context(_claimed(OutputFiles(output, target), []))
             loaded, recipe = load_with_recipe(sources, choices, notebook)
             label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
             if output is None:
-                default = OutputFiles.default_path(loaded.folder, loaded.stem, label)
+                default = OutputFiles.beside(loaded.folder, loaded.stem, label, target)
                 outputs = held.enter_context(_claimed(default, loaded.files))
             outputs.check(loaded.files)
             if save_pretrained:
@@ -104,18 +108,24 @@ def convert_job(
                 save_pretrained, job.loaded, job.captured, job.metadata, notebook.note
             )
             plan = make_plan(job.captured, recipe)
+            if target == "qonnx":
+                plan = with_fixed_ranges(job.captured, plan, recipe, notebook.note)
             is_reused = check_job(job, tuning.settings, notebook)
             store = held.enter_context(_resumable(outputs, tuning, notebook))
             fitted = fit(job, plan, tuning, target, store, notebook)
             if distributed.rank():
                 return None
-        outcome = _write(fitted, job, outputs, label, target, notebook)
+        outcome = _write(fitted, job, outputs, label, notebook)
         outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
         if saved:
             outcome = saved.added_to(outcome, fitted.model, target, notebook)
-        notes = *outcome.notes, *_run_notes(job, fitted, tuning)
+        notes = *outcome.notes, *_run_notes(job, fitted, tuning, target)
         histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
-        assessor, errors = Assessor.of(job, fitted, tuning, is_reused), fitted.layer_errors
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        scored = outputs.main
+        if not outcome.is_for_a_runtime:
+            export_with_free_sizes(fitted.model, job.example, scored := folder / "scored.onnx")
+        assessor, errors = Assessor.of(job, fitted, tuning, scored, is_reused), fitted.layer_errors
         outcome = replace(outcome, model=fitted.model if return_model else None)
         # A big model's copies and sessions do not all fit in memory at once: each goes when done.
         del fitted, loaded, saved
@@ -124,26 +134,23 @@ def convert_job(
         with own_randomness(0):
             errors = errors or errors_alone(job, plan, assessor.data, tuning.settings.deadline)
         outcome = replace(outcome, error_shares=as_shares(errors))
-        run = Run(
-            given, outcome.summary, outcome.quantized_bytes, errors, tuning.max_drop, choices.keep
-        )
+        size = None if target == "qonnx" else outcome.quantized_bytes
+        run = Run(given, outcome.summary, size, errors, tuning.max_drop, choices.keep)
         outcome, changed = assessor.judged(outcome, run, notebook)
-        with tempfile.TemporaryDirectory() as folder:
-            float_path, feed = Path(folder, "float.onnx"), _one_row(job)
+        float_path, int8_path, feed = folder / "float.onnx", folder / "int8.onnx", _one_row(job)
+        if size is not None:
             export_float(job.reference, job.captured.signature.feed(job.example), float_path)
-            int8 = assessor.int8(outcome, float_path, Path(folder, "int8.onnx"), notebook)
+            outcome = replace(outcome, float_bytes=stored_size(float_path))
+        if outcome.is_for_a_runtime:
+            int8 = assessor.int8(outcome, float_path, int8_path, notebook)
             del job, assessor
             gc.collect()
-            peers = {"float": float_path} | ({"int8": Path(folder, "int8.onnx")} if int8 else {})
-            latency = measuring.time_files(outputs.onnx, peers, feed)
-            outcome = replace(
-                outcome,
-                float_bytes=stored_size(float_path),
-                int8=int8 and replace(int8, latency_ms=latency.pop("int8")),
-                latency_ms=latency,
-                notes=(*notebook.notes, *map(notebook.spell, notes)),
-                notes_shown=len(notebook.notes),
-            )
+            peers = {"float": float_path} | ({"int8": int8_path} if int8 else {})
+            latency = measuring.time_files(outputs.main, peers, feed)
+            int8 = int8 and replace(int8, latency_ms=latency.pop("int8"))
+            outcome = replace(outcome, int8=int8, latency_ms=latency)
+        notes = *notebook.notes, *map(notebook.spell, notes)
+        outcome = replace(outcome, notes=notes, notes_shown=len(notebook.notes))
         notebook.progress("Measuring", 1)
         write_report(outcome, histograms, changed)
         return outcome
@@ -162,9 +169,9 @@ def _given_options(sources: Sources, choices: Choices, tuning: TuningOptions) ->
 
 
 @contextlib.contextmanager
-def _claimed(path: Path, sources: Iterable[Path]) -> Iterator[OutputFiles]:
+def _claimed(outputs: OutputFiles, sources: Iterable[Path]) -> Iterator[OutputFiles]:
     """The first process locks the files, and all stop if it cannot."""
-    outputs, refusal = OutputFiles(path), None
+    refusal = None
     outputs.check(sources)
     with contextlib.ExitStack() as held:
         try:
@@ -194,18 +201,13 @@ def _resumable(outputs: OutputFiles, tuning: TuningOptions, listener: Listener) 
 
 
 def _write(
-    fitted: Fitted, job: Job, outputs: OutputFiles, label: str, target: str, listener: Listener
+    fitted: Fitted, job: Job, outputs: OutputFiles, label: str, listener: Listener
 ) -> Outcome:
     fitted.model.quantization.metadata = job.metadata
-    validation, layers = _publish(fitted, job, outputs, target, listener), summarise(fitted.model)
-    files = {"onnx": outputs.onnx, "checkpoint": outputs.checkpoint, "report": outputs.report}
-    return Outcome(
-        label,
-        layers,
-        validation,
-        {role: str(path) for role, path in files.items()},
-        stored_size(outputs.onnx),
-        notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
+    outcome = export_outcome(fitted.model, _publish(fitted, job, outputs, listener), outputs, label)
+    return replace(
+        outcome,
+        files=outcome.files | {"checkpoint": str(outputs.checkpoint)},
         losses=tuple(fitted.history.losses),
         size_curve=fitted.size_curve,
     )
@@ -226,9 +228,7 @@ def _with_recipe(
     return replace(outcome, files=outcome.files | {"recipe": str(outputs.recipe)})
 
 
-def _publish(
-    fitted: Fitted, job: Job, outputs: OutputFiles, target: str, listener: Listener
-) -> Validation:
+def _publish(fitted: Fitted, job: Job, outputs: OutputFiles, listener: Listener) -> Validation:
     """The checkpoint is safe before the export starts, and replaces an earlier one only after."""
     listener.progress("Exporting and validating", 0)
     outputs.state.mkdir(exist_ok=True)
@@ -236,7 +236,7 @@ def _publish(
     checkpoints.save(fitted.model, waiting)
     try:
         validation = export_quietly(
-            fitted.model, job.example, outputs.onnx, target, fitted.allowance
+            fitted.model, job.example, outputs.main, outputs.target, fitted.allowance
         )
     except QuantizeError as error:
         raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
@@ -247,7 +247,7 @@ def _publish(
     return validation
 
 
-def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:
+def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions, target: str) -> list[str]:
     notes, history = [], fitted.history
     if not job.data:
         notes.append(
@@ -265,11 +265,14 @@ def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions) -> list[str]:
             f"The state after step {history.kept_step} of {len(history.losses)} scored best on "
             "the held-out rows, and was kept."
         )
+    if target == "c":
+        notes.append("The score is that of the same network as an ONNX file, in onnxruntime.")
     quantization = fitted.model.quantization
-    if all(config.activations == FLOAT for config in quantization.plan.values()):
+    is_float = all(config.activations == FLOAT for config in quantization.plan.values())
+    if is_float and target != "qonnx":
         shapes = (site.shape for site in quantization.capture.sites.values())
         suits_int6 = any(tuple(shape[2:]) == (3, 3) and shape[1] >= 32 for shape in shapes)
-        int6 = ", or int6 for 3x3 convolutions" if suits_int6 else ""
+        int6 = ", or int6 for 3x3 convolutions" if suits_int6 and target == "portable" else ""
         notes.append(f"For speed, convert with --activations int8{int6}.")
     return notes
 

@@ -9,7 +9,7 @@ from quantize_tool import inputs
 from quantize_tool.api import checkpoints, pretrained
 from quantize_tool.api.exporting import export_feed, validate_feed
 from quantize_tool.api.loading import Sources, open_job
-from quantize_tool.api.output_files import OutputFiles, write_report
+from quantize_tool.api.output_files import OutputFiles, export_outcome, write_report
 from quantize_tool.api.quantizing import Choices, load_with_recipe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build
@@ -18,8 +18,7 @@ from quantize_tool.graph.plan import make_plan
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import Summary, summarise
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.runtime.library import MISSING, find_library
-from quantize_tool.runtime.reader import load_onnx, stored_size
+from quantize_tool.runtime.reader import load_onnx
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.targets.writing import check_target
@@ -55,7 +54,11 @@ def export_job(
 ) -> Outcome:
     check_target(target)
     path = Path(sources.path)
-    outputs = OutputFiles(output or OutputFiles.default_path(path.parent, path.stem))
+    outputs = (
+        OutputFiles(output, target)
+        if output
+        else OutputFiles.beside(path.parent, path.stem, "", target)
+    )
     checkpoints.read_header(path)
     outputs.check([path], with_checkpoint=False)
     with outputs.locked():
@@ -78,15 +81,7 @@ def _export(
         save_pretrained, loaded, captured, metadata, listener.note
     )
     del loaded
-    validation, layers = export_feed(model, feed, outputs.onnx, target), summarise(model)
-    outcome = Outcome(
-        ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
-        layers,
-        validation,
-        {"onnx": str(outputs.onnx), "report": str(outputs.report)},
-        stored_size(outputs.onnx),
-        notes=(*layers.notes, *validation.notes, *([] if find_library() else [MISSING])),
-    )
+    outcome = export_outcome(model, export_feed(model, feed, outputs.main, target), outputs)
     if saved:
         outcome = saved.added_to(outcome, model, target, listener)
     write_report(outcome, distributions(model))
@@ -96,7 +91,8 @@ def _export(
 def validate_job(
     path: Path, saved: Path | None, sources: Sources, listener: Listener
 ) -> Validation:
-    load_onnx(path)
+    if path.suffix != ".c":
+        load_onnx(path)
     saved = saved or path.with_suffix(".safetensors")
     if not saved.exists():
         raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")

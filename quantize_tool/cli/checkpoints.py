@@ -20,7 +20,7 @@ def export(
     output: options.Output = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a validated ONNX file from a checkpoint."""
+    """Write a validated ONNX file or C source from a checkpoint."""
     from quantize_tool.api.loading import Sources
     from quantize_tool.api.reopening import export_job
     from quantize_tool.cli.display import working
@@ -36,7 +36,7 @@ def export(
 
 
 def validate(
-    file: Annotated[Path, Argument(help="An exported .onnx file.")],
+    file: Annotated[Path, Argument(help="An exported .onnx or .c file.")],
     checkpoint: Annotated[
         Path | None, Option(help="By default the .safetensors file beside it.")
     ] = None,
@@ -45,7 +45,7 @@ def validate(
     trust: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
-    """Check an ONNX file against the checkpoint that it came from."""
+    """Check an exported file against the checkpoint that it came from."""
     from quantize_tool.api.loading import Sources
     from quantize_tool.api.reopening import validate_job
     from quantize_tool.cli.display import working

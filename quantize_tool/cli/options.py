@@ -53,12 +53,18 @@ QuantizeAll = Annotated[
 RecipeFile = Annotated[
     Path | None, Option("--recipe", help="A TOML file of choices for each layer.")
 ]
-Target = Annotated[str, Option(help="portable, or ort for onnxruntime's own MatMulNBits.")]
+Target = Annotated[
+    str,
+    Option(
+        help="portable, for our kernels; standard, for any ONNX runtime; ort, for onnxruntime's "
+        "MatMulNBits; qonnx, for FPGA tools; or c, for microcontrollers."
+    ),
+]
 SavePretrained = Annotated[
     Path | None,
     Option(
         metavar="FOLDER", help="Also write a Hugging Face model for transformers.js and Optimum."
     ),
 ]
-Output = Annotated[Path | None, Option("--output", "-o", help="The .onnx file to write.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="The .onnx or .c file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

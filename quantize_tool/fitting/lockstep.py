@@ -83,7 +83,8 @@ class Lockstep:
 
     def twin(self, node: fx.Node) -> fx.Node:
         """The float model's node."""
-        return self.teacher.nodes[node.name]
+        twin: fx.Node = self.teacher.nodes[node.name]
+        return twin
 
     def paused_before(self, node: fx.Node) -> Iterator[tuple[Walk, Walk]]:
         """The student's and the teacher's walk of each batch. Exhaust it."""

@@ -96,8 +96,9 @@ class Outcome:
     scheme: str
     summary: Summary = field(repr=False)
     validation: Validation = field(repr=False)
-    #: By role: onnx, checkpoint, recipe, report.
+    #: By role: onnx, or source and header; checkpoint, recipe, report, pretrained.
     files: dict[str, str]
+    #: The ONNX file's size, or that of a C source's constants.
     quantized_bytes: int
     #: The float model's ONNX file, from the same exporter.
     float_bytes: int | None = None
@@ -118,6 +119,12 @@ class Outcome:
     int8: Int8 | None = field(default=None, repr=False)
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
+    target: str = "portable"
+
+    @property
+    def is_for_a_runtime(self) -> bool:
+        """False for a C source and a circuit, whose speed onnxruntime's says nothing about."""
+        return self.target not in ("c", "qonnx")
 
     @property
     def size_ratio(self) -> float | None:
@@ -129,6 +136,7 @@ class Outcome:
             "verdict_text": self.verdict_text,
             "task": self.quality and self.quality.task,
             "scheme": self.scheme,
+            "target": self.target,
             "files": self.files,
             "layers": [
                 asdict(layer) | {"error_share": self.error_shares.get(layer.name)}

@@ -23,7 +23,7 @@ def render(
     )
     return environment.get_template("page.html.jinja").render(
         outcome=outcome,
-        name=Path(outcome.files["onnx"]).name,
+        name=Path(outcome.files.get("onnx") or outcome.files["source"]).name,
         distributions=distributions,
         samples=samples,
         reach=REACH,

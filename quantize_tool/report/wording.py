@@ -24,12 +24,16 @@ def layer_cells(layer: LayerSummary) -> tuple[str, ...]:
 
 
 def validation_text(validation: Validation) -> str:
+    difference = (
+        f"largest difference {validation.largest_difference:.1e} (limit {validation.tolerance:g})"
+    )
+    if hasattr(validation, "compiler"):
+        if validation.compiler is None:
+            return "was not run, as there is no C compiler"
+        return f"passed, compiled with {validation.compiler}; {difference}"
     sizes = ", ".join(map(str, validation.batch_sizes))
     kernels = ", with and without our kernels" if validation.kernels_checked else ""
-    return (
-        f"passed at batch sizes {sizes}{kernels}; largest difference "
-        f"{validation.largest_difference:.1e} (limit {validation.tolerance:g})"
-    )
+    return f"passed at batch sizes {sizes}{kernels}; {difference}"
 
 
 def figure_cells(figure: Figure) -> tuple[str, str, str]:
@@ -64,21 +68,21 @@ def _quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
     return rows + [(f"{title(f)}, the worst output", *figure_cells(f)) for f in worst[:1]]
 
 
+def _size_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
+    size = size_text(outcome.quantized_bytes)
+    cells = "", size, ""
+    if outcome.float_bytes:
+        cells = size_text(outcome.float_bytes), size, f"{outcome.size_ratio:.1f}x smaller"
+    if hasattr(outcome.validation, "ram_bytes"):
+        ram = size_text(outcome.validation.ram_bytes)
+        return [("Flash, without the code", *cells), ("RAM, without the stack", "", ram, "")]
+    return [("ONNX file", *cells)]
+
+
 def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     """What was measured, its float and quantized value, and the change."""
     rows = _quality_rows(outcome.quality) if outcome.quality else []
-    size = size_text(outcome.quantized_bytes)
-    if outcome.float_bytes:
-        rows.append(
-            (
-                "ONNX file",
-                size_text(outcome.float_bytes),
-                size,
-                f"{outcome.size_ratio:.1f}x smaller",
-            )
-        )
-    else:
-        rows.append(("ONNX file", "", size, ""))
+    rows += _size_rows(outcome)
     times = outcome.latency_ms
     for key, title in (("quantized", "plain onnxruntime"), ("kernels", "with our kernels")):
         if key in times and "float" in times:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "fixtures" / "version1"
+#: By target. MatMulNBits and the int8 kernels round values that PyTorch does not.
+TOLERANCES = {"portable": 1e-4, "ort": 3e-2, "standard": 3e-2}
 
 
 def run(*command, cwd):
@@ -74,13 +77,13 @@ def exports(tmp_path_factory):
     del feed["output"]
     inputs = {name: torch.from_numpy(array) for name, array in feed.items()}
     model = qt.load(STORED / "model.safetensors", Network())
-    for target in ("portable", "ort"):
-        qt.export(model, inputs, folder / f"{target}.onnx", target=target)
+    for target in TOLERANCES:
+        with warnings.catch_warnings(action="ignore"):
+            qt.export(model, inputs, folder / f"{target}.onnx", target=target)
     expected = model(**inputs).detach().numpy()
 
     def check(target, found):
-        # MatMulNBits rounds its inputs to 8 bits.
-        tolerance = {"portable": 1e-4, "ort": 3e-2}[target] * np.abs(expected).max()
+        tolerance = TOLERANCES[target] * np.abs(expected).max()
         np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=tolerance)
 
     return SimpleNamespace(folder=folder, feed=feed, check=check)

@@ -32,7 +32,7 @@ def test_onnxruntime_1_20_alone_matches_pytorch(exports, environment):
     def run(*arguments):
         return json.loads(environment.run("python", "-c", PROGRAM, *arguments))
 
-    for target in ("portable", "ort"):
+    for target in ("portable", "ort", "standard"):
         exports.check(target, run(exports.folder / f"{target}.onnx"))
 
     # Without the functions of its layers, only the kernels can run the file.

@@ -60,6 +60,7 @@ def test_labels_that_the_float_model_only_guesses_cannot_reassure():
         (set(), ("ttq", "float"), None, {"data": "YOUR_ROWS"}),
         ({"data", "scheme"}, ("ttq", "float"), None, {"scheme": None, "max_size": "3MB"}),
         ({"data"}, ("binary", "binary"), None, {"scheme": "ttq", "activations": "int8"}),
+        ({"data", "max_size"}, ("twn", "int6"), None, {"max_size": "3MB"}),
         ({"data", "max_drop"}, ("ttq", "float"), 9, {"max_drop": 2}),
         ({"data"}, ("int8", "float"), None, {"keep": ["head=float"]}),
     ],

@@ -1,0 +1,41 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+from tests.trained_models import split
+
+LINE = "convert model.pt --data train.npz --eval-data test.npz --plain-rounding --json"
+
+
+def accuracy_row_by_row(path):
+    session, (x, y) = onnxruntime.InferenceSession(path), split("test")
+    logits = np.concatenate([session.run(None, {"input": row.numpy()})[0] for row in x.split(1)])
+    return 100 * np.mean(logits.argmax(1) == y.numpy())
+
+
+def test_a_standard_file_is_scored_itself_and_timed_beside_int8(command):
+    result = command(f"{LINE} --scheme ttq --activations int8 --target standard").json
+    found = accuracy_row_by_row(result["files"]["onnx"])
+    assert result["quality"]["quantized"] == pytest.approx(found, abs=0.11)
+    assert result["int8"] and sorted(result["latency_ms"]) == ["float", "quantized"]
+
+
+def test_a_qonnx_file_is_scored_although_it_takes_one_row(command):
+    result = command(f"{LINE} --scheme tnn --target qonnx").json
+    found = accuracy_row_by_row(result["files"]["onnx"])
+    assert result["quality"]["quantized"] == pytest.approx(found, abs=0.11)
+    assert not (result["int8"] or result["latency_ms"] or result["size_ratio"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--target qonnx --max-size 8x", "stores every weight as a float"),
+        ("-o net.c", "add --target c"),
+    ],
+)
+def test_flags_that_do_not_suit_the_target_are_refused(command, folder, flags, message):
+    before = set(folder.iterdir())
+    ran = command(f"convert model.pt {flags}")
+    assert ran.status == 2 and message in " ".join(ran.err.split())
+    assert set(folder.iterdir()) == before
