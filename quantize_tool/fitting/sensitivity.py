@@ -36,6 +36,8 @@ _PATCHES = 16384
 _GRAM_BYTES = 1 << 30
 #: Weight rows that stand for a layer when its widths are compared.
 _SAMPLED_ROWS = 128
+#: Of the mean energy of a row's output.
+_DEAD_ROW = 1e-4
 
 
 @dataclass
@@ -141,6 +143,11 @@ def _bits(form: WeightFormat | None) -> float:
     return 32 if form is None else form.bits
 
 
+def _floored(energy: Tensor) -> Tensor:
+    """A dead row's error is a large share of nothing, and must not decide the layer's width."""
+    return energy.clamp(min=max(_DEAD_ROW * float(energy.mean()), 1e-30))
+
+
 def _local_errors(
     weight: Tensor, problem: tuple[Tensor, Tensor] | None, formats: Sequence[WeightFormat | None]
 ) -> list[float]:
@@ -148,7 +155,7 @@ def _local_errors(
     grids = [form and Grid(form) for form in formats]
     if problem is None:
         rows = weight[:: -(-len(weight) // (8 * _SAMPLED_ROWS))]
-        energy = rows.square().sum(1).clamp(min=1e-30)
+        energy = _floored(rows.square().sum(1))
 
         def shares(grid: Grid) -> Tensor:
             step = grid.plain_step(rows)
@@ -158,7 +165,7 @@ def _local_errors(
         target, gram = problem
         target = target[:, :, :: -(-target.shape[2] // _SAMPLED_ROWS)]
         spread = rounding.spread_of(gram)
-        energy = (target @ gram * target).sum((1, 3)).clamp(min=1e-30)
+        energy = _floored((target @ gram * target).sum((1, 3)))
 
         def shares(grid: Grid) -> Tensor:
             found = rounding.search_steps(rounding.Problem(target, gram, grid), spread, (1.0, 1.2))
