@@ -15,6 +15,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from quantize_tool.api import c_source
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
@@ -37,6 +38,7 @@ from quantize_tool.support.files import check_writable, replacing
 from quantize_tool.targets import standard, writing
 from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.validation.checks import BATCH_SIZES, Validation, target_of, validate_file
+from quantize_tool.validation.compiled import SourceValidation
 from quantize_tool.validation.qonnx import validate_qonnx
 from quantize_tool.validation.standard import validate_standard
 
@@ -69,6 +71,8 @@ def export(
             for the int8 kernels of any ONNX runtime; or "qonnx" for FINN and hls4ml, with a
             batch of one. Unless `finetune` has measured them, "standard" takes the ranges of the
             convolutions' outputs from the example, which should then be real data.
+            "c" writes no ONNX file, but a C source for one sample at `path`, which ends in .c,
+            and its header; the result then has `flash_bytes`, `ram_bytes` and `compiler`.
 
     Example:
         >>> qt.export(qmodel, (x[:8],), "small.onnx").batch_sizes
@@ -114,6 +118,8 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
 
 def validate_feed(model: QuantizedModel, feed: Feed, path: Path) -> Validation:
     """The model must be on the CPU and in eval mode."""
+    if path.suffix == ".c":
+        return c_source.validate_source(model, feed, path)
     with adjusted(model, target := target_of(path)):
         return _VALIDATORS.get(target, validate_file)(path, model, feed, lower(model).layers)
 
@@ -124,7 +130,10 @@ def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
     Raises InputError, with the layer and the reason, if the target cannot hold the model.
     """
     with tempfile.TemporaryDirectory() as folder:
-        export_quietly(model, example_inputs, path := Path(folder, "trial.onnx"), target)
+        path = Path(folder, "trial.c" if target == "c" else "trial.onnx")
+        validation = export_quietly(model, example_inputs, path, target)
+        if isinstance(validation, SourceValidation):
+            return validation.flash_bytes
         return stored_size(path) + standard.room_to_grow(layer_table(load_onnx(path)))
 
 
@@ -137,6 +146,8 @@ def export_feed(
     ranges: Ranges | None = None,
 ) -> Validation:
     """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
+    if target == "c":
+        return c_source.export_source(model, feed, path, allowance)
     ranges = model.quantization.output_ranges if ranges is None else ranges
     with adjusted(model, target) as notes:
         if target == "standard" and not ranges and has_integer_convolutions(model):

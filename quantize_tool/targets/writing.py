@@ -21,7 +21,7 @@ from quantize_tool.targets import ort, portable, qonnx, standard
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.translation import translate
 
-TARGETS = ("portable", "ort", "standard", "qonnx")
+TARGETS = ("portable", "ort", "standard", "qonnx", "c")
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
 

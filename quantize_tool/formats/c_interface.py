@@ -1,0 +1,44 @@
+"""How a generated C source is called, and what it shows to validation."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output: one pointer to floats, in row-major order."""
+
+    #: As the model calls it, and as the C function does.
+    name: str
+    parameter: str
+    shape: tuple[int, ...]
+    holds_floats: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A quantizer's input, as a view of the bytes that the source passes to QT_OBSERVE.
+
+    Levels have their channels last. The offset and the strides count elements.
+    """
+
+    call: str
+    is_levels: bool
+    bytes: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    function: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    #: In the order in which a run makes them.
+    observations: Sequence[Observation] = ()

@@ -1,0 +1,107 @@
+"""A C program while it is built: its operations in order, and the basic ways to add one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from quantize_tool.formats.c_interface import Observation
+from quantize_tool.targets.c.calls import Argument, Call, Map, Operation, loops
+from quantize_tool.targets.c.tensors import Buffer, Element, Tensor
+
+#: The macro through which validation sees the input of each quantizer.
+OBSERVE = "QT_OBSERVE"
+_LARGEST_EXACT = 2**24
+#: These stand for "no limit", and need not be exact.
+_LIMITS = [limit for bits in (31, 63) for limit in (-(2**bits), 2**bits - 1)]
+
+
+class Unsupported(Exception):
+    """The C operators cannot do this. The message is the reason, as the end of a sentence."""
+
+
+def new_tensor(
+    shape: Sequence[int], order: Sequence[int] | None = None, element: Element = "float"
+) -> Tensor:
+    return Tensor.dense(Buffer(math.prod(shape), element), shape, order)
+
+
+def constant(values: ArrayLike) -> Tensor:
+    """Values in flash. What repeats along an axis is stored once."""
+    array = np.asarray(values)
+    if array.dtype.kind == "i":
+        numbers = array[~np.isin(array, _LIMITS)]
+        if numbers.size and np.abs(numbers).max() > _LARGEST_EXACT:
+            raise Unsupported("it has whole numbers above 2^24, which a float cannot hold")
+    with np.errstate(over="ignore"):
+        stored = array.astype(np.float32)
+    for axis in range(array.ndim if array.size else 0):
+        if (stored == (first := stored.take([0], axis))).all():
+            stored = first
+    buffer = Buffer(stored.size, values=stored.ravel())
+    return Tensor.dense(buffer, stored.shape).broadcast(array.shape)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.observations: list[Observation] = []
+        #: By a tensor and a quantizer's constants, the levels that are there already.
+        self.levels: dict[tuple[Any, ...], Tensor] = {}
+
+    def map(self, function: str, *operands: Tensor | float) -> Tensor:
+        """A function of functions.c, with broadcasting. The result lies as its fullest operand."""
+        tensors = [x if isinstance(x, Tensor) else constant(x) for x in operands]
+        shape = np.broadcast_shapes(*(x.shape for x in tensors))
+        tensors = [x.broadcast(shape) for x in tensors]
+        fullest = max(tensors, key=lambda x: (np.count_nonzero(x.strides), x.buffer.is_in_arena))
+        y = new_tensor(shape, fullest.order)
+        if y.size:
+            self.operations.append(Map(function, y, tensors))
+        return y
+
+    def copy(self, x: Tensor, y: Tensor) -> Tensor:
+        if y.size:
+            self.operations.append(Map("qt_copy", y, [x.broadcast(y.shape)]))
+        return y
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if viewed := x.reshaped(shape):
+            return viewed
+        return Tensor.dense(self.copy(x, new_tensor(x.shape)).buffer, shape)
+
+    def along(
+        self, function: str, axis: int, length: int, tensors: Sequence[Tensor], *rest: Argument
+    ) -> Tensor:
+        """An operator of lines.c, which turns each line along `axis` into `length` values."""
+        shape = list(tensors[0].shape)
+        if not shape[axis]:
+            raise Unsupported("it works along an axis of length 0")
+        # Each of these reads a value of a line for the last time before it writes there.
+        overwritable = tensors if length == shape[axis] and function != "qt_largest" else ()
+        shape[axis] = length
+        y = new_tensor(shape, tensors[0].order)
+        arguments = *loops([y, *tensors], axis), y, *tensors, *rest
+        self.operations.append(Call(function, arguments, [y], overwritable=overwritable))
+        return y
+
+    def take(self, x: Tensor, axis: int, indices: Tensor) -> Tensor:
+        """NumPy's `take_along_axis`."""
+        first = x.sliced(axis, range(1))
+        shape = np.broadcast_shapes(first.shape, indices.shape)
+        y = new_tensor(shape, x.order)
+        nest = loops([y, first.broadcast(shape), indices.broadcast(shape)])
+        if y.size:
+            arguments = *nest, y, x, indices, x.shape[axis], x.strides[axis]
+            self.operations.append(Call("qt_take", arguments, [y]))
+        return y
+
+    def observe(self, call: str, x: Tensor) -> None:
+        """Show validation the input of a quantizer, as floats or as levels."""
+        extent, is_levels = x.extent, x.buffer.element != "float"
+        start, size = x.offset - extent.start, len(extent) * x.buffer.element_bytes
+        self.observations.append(Observation(call, is_levels, size, start, x.shape, x.strides))
+        span = Tensor(x.buffer, (len(extent),), (1,), extent.start)
+        self.operations.append(Call(OBSERVE, [span, size], []))

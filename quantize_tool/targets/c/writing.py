@@ -1,0 +1,93 @@
+"""Write a lowered model as the text of a C source and its header."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common
+
+from quantize_tool.capture.signature import Feed
+from quantize_tool.formats.c_interface import Interface, Port
+from quantize_tool.lowering.layer_graph import LayerGraph
+from quantize_tool.lowering.lowering import Lowered
+from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.targets.c.arena import plan_arena
+from quantize_tool.targets.c.building import build
+from quantize_tool.targets.c.fusion import optimize
+from quantize_tool.targets.c.header import print_header
+from quantize_tool.targets.c.names import parameters_for, prefix_for
+from quantize_tool.targets.c.places import describe
+from quantize_tool.targets.c.program import Program
+from quantize_tool.targets.c.source import print_source
+from quantize_tool.targets.c.tensors import Buffer, Tensor
+from quantize_tool.targets.translation import translate
+
+
+@dataclass(frozen=True)
+class CSource:
+    source: str
+    header: str
+    interface: Interface
+    #: The constants on a 32-bit processor, and the arena.
+    flash_bytes: int
+    ram_bytes: int
+
+
+def header_of(path: Path) -> Path:
+    return path.with_suffix(".h")
+
+
+def to_c(
+    lowered: Lowered,
+    feed: Feed,
+    output_names: Sequence[str],
+    path: Path,
+    metadata: Mapping[str, Any],
+) -> CSource:
+    """For inputs of exactly the shapes in `feed`. `path` gives the names."""
+    model = translate(lowered, feed, {name: [] for name in feed})
+    simplify_softmax_guards(model.graph)
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
+    graph = LayerGraph(model, lowered)
+    inputs = _ports("input", list(feed), [x.shape for x in feed.values()], model.graph.inputs)
+    program, results = build(
+        graph, list(map(tensor_of, inputs)), partial(describe, graph, lowered.module)
+    )
+    outputs = _ports("output", output_names, [y.shape for y in results], model.graph.outputs)
+    return print_program(program, inputs, dict(zip(outputs, results, strict=True)), path, metadata)
+
+
+def print_program(
+    program: Program,
+    inputs: Sequence[Port],
+    outputs: Mapping[Port, Tensor],
+    path: Path,
+    metadata: Mapping[str, Any],
+) -> CSource:
+    """`outputs` gives the tensor that goes to each port."""
+    for port, result in outputs.items():
+        program.copy(result, tensor_of(port))
+    calls = optimize(program.operations)
+    arena, prefix = plan_arena(calls), prefix_for(path.stem)
+    interface = Interface(f"{prefix}_run", inputs, list(outputs), program.observations)
+    source, flash = print_source(calls, arena, interface, header_of(path).name)
+    header = print_header(interface, prefix, flash, 4 * arena.words, metadata)
+    return CSource(source, header, interface, flash, 4 * arena.words)
+
+
+def _ports(
+    role: str, names: Sequence[str], shapes: Sequence[Sequence[int]], values: Sequence[ir.Value]
+) -> list[Port]:
+    return [
+        Port(name, parameter, tuple(shape), not value.dtype or value.dtype.is_floating_point())
+        for name, parameter, shape, value in zip(
+            names, parameters_for(role, names), shapes, values, strict=True
+        )
+    ]
+
+
+def tensor_of(port: Port) -> Tensor:
+    return Tensor.dense(Buffer(port.size, parameter=port.parameter), port.shape)
