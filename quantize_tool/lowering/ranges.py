@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import evaluating
@@ -18,6 +19,14 @@ Ranges = dict[str, tuple[float, float]]
 RANGE_ROWS = 64
 #: Fewer rows miss the peaks, so their range is widened, by up to this share for a single row.
 _HEADROOM = 0.5
+
+
+class _Sum(NamedTuple):
+    """A layer's biased sum, and what is added to it if a ReLU comes next."""
+
+    name: str
+    node: fx.Node
+    partner: fx.Node | None
 
 
 def has_integer_convolutions(model: QuantizedModel) -> bool:
@@ -46,39 +55,47 @@ def measure_ranges(model: QuantizedModel, feeds: Iterable[Feed]) -> Ranges:
             types = {spec.name: getattr(torch, spec.dtype) for spec in captured.inputs}
             walk = Walk(model, {n: feed[n].to("cpu", t, copy=True) for n, t in types.items()})
             for node in walk:
-                if node in watched and (value := walk.result(node)).numel():
-                    low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
-                    ranges = widest(ranges, {watched[node]: (low, high)})
+                for layer in watched.get(node, ()):
+                    if (value := _values_that_matter(walk, node, layer)).numel():
+                        low, high = map(float, value.nan_to_num(0, 0, 0).aminmax())
+                        least, most = ranges.get(layer.name, (0.0, 0.0))
+                        ranges[layer.name] = (min(least, low), max(most, high))
     factor = 1 + _HEADROOM / max(rows, 1) ** 0.5 * (rows < RANGE_ROWS)
     return {name: (factor * low, factor * high) for name, (low, high) in ranges.items()}
 
 
-def widest(first: Ranges, second: Ranges) -> Ranges:
-    """Ranges that cover both, and zero."""
-    covering = dict(first)
-    for name, (low, high) in second.items():
-        least, most = covering.get(name, (0.0, 0.0))
-        covering[name] = (min(least, low), max(most, high))
-    return covering
+def _values_that_matter(walk: Walk, node: fx.Node, layer: _Sum) -> Tensor:
+    if layer.partner is None:
+        value: Tensor = walk.result(node)
+        return value
+    # A ReLU follows the addition, so any sum below minus the partner gives the same zero.
+    value, partner = walk.value((layer.node, layer.partner))
+    return torch.maximum(value, partner.neg().clamp_(max=0))
 
 
-def _sums(model: QuantizedModel) -> dict[fx.Node, str]:
-    """The node that gives each layer's biased sum. A last layer's is never rounded."""
+def _sums(model: QuantizedModel) -> dict[fx.Node, list[_Sum]]:
+    """The sums to measure, by the node at which to do so. A last layer's is never rounded."""
     freezer, quantization = Freezer(model), model.quantization
     calls = {call.name: call for call in quantization.eval_graph.calls}
-    found = {}
+    names: dict[fx.Node, str] = {}
+    partners: dict[fx.Node, fx.Node] = {}
     for last, fused in freezer.fused.items():
         layer = freezer.layers[fused.number]
-        call = calls[layer.name]
-        is_integer = layer.kind.startswith("Conv") and layer.input_kind in ("int8", "int6")
-        if not is_integer or quantization.capture.sites[call.site].is_last:
-            continue
-        node = call.node
+        call, node = calls[layer.name], calls[layer.name].node
         while node is not last:
             following = next(iter(node.users))
             is_activation = following is last and layer.activation != "none"
             if is_activation or fused.residual in following.all_input_nodes:
                 break
             node = following
-        found[node] = layer.name
+        if fused.residual and layer.activation in ("relu", "relu6"):
+            partners |= {node: fused.residual, fused.residual: node}
+        is_integer = layer.kind.startswith("Conv") and layer.input_kind in ("int8", "int6")
+        if is_integer and not quantization.capture.sites[call.site].is_last:
+            names[node] = layer.name
+    found: dict[fx.Node, list[_Sum]] = {}
+    for node, name in names.items():
+        partner = partners.get(node) if len(node.users) == 1 else None
+        place = next(iter(node.users)) if partner else node
+        found.setdefault(place, []).append(_Sum(name, node, partner))
     return found

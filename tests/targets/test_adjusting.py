@@ -45,7 +45,9 @@ def test_ranges_are_taken_before_the_residual_and_not_of_the_last_layer(model):
     assert ranges.keys() == {"first", "second"}
     assert ranges["first"] == pytest.approx(tuple(map(float, first.aminmax())), rel=0.1)
     second = 3 * float_model.norm(float_model.second(first.clamp(0, 6))).detach()
-    assert ranges["second"] == pytest.approx(tuple(map(float, second.aminmax())), rel=0.35)
+    # What the shortcut cannot lift above zero is lost to the ReLU in any case.
+    assert second.min() < -8 and ranges["second"][0] == pytest.approx(-6, rel=0.1)
+    assert ranges["second"][1] == pytest.approx(float(second.max()), rel=0.35)
 
 
 class Lopsided(Int8):
