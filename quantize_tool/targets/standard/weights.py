@@ -59,9 +59,10 @@ def dequantized(op: Operators, layer: PackedLayer) -> tuple[ir.Value, Arrays]:
         arrays["choice"] = op.constant(alphabets.choice.astype("u1" if is_few else "i4")[:, None])
     levels = _unpacked(op, layer, arrays["packed"], 1, arrays)
     if layer.kind == "Linear":
-        levels = op("Transpose", levels, perm=[1, 0])
-    else:
-        levels = op("Reshape", levels, integers(layer.weight_shape))
+        # OpenVINO multiplies in float if a Transpose leads straight to the DequantizeLinear.
+        levels = op("Transpose", op("Unsqueeze", levels, integers([2])), perm=[2, 1, 0])
+    shape = layer.weight_shape[:: -1 if layer.kind == "Linear" else 1]
+    levels = op("Reshape", levels, integers(shape))
     zero_points = np.full(len(alphabets.step), alphabets.zero_point, alphabets.values.dtype)
     axis = int(layer.kind == "Linear")
     return op("DequantizeLinear", levels, arrays["step"], zero_points, axis=axis), arrays

@@ -1,0 +1,69 @@
+"""The sample networks in qonnx's executor against PyTorch, as Markdown.
+
+python -m benchmarks.fpga DATA FOLDER   # DATA as sample_models.fashion_mnist writes it
+"""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.core.onnx_exec import execute_onnx
+from qonnx.util.cleanup import cleanup_model
+
+import quantize_tool as qt
+import sample_models
+from benchmarks.speed import print_table
+from sample_models.train import MODELS, read_split, train
+
+BATCH, FITTING_ROWS = 250, 1024
+
+
+def trained(name: str, data: Path) -> torch.nn.Module:
+    torch.manual_seed(0)
+    network = MODELS[name]()
+    if name == "cnn":
+        network.load_state_dict(torch.load(Path(sample_models.__file__).with_name("cnn.pt")))
+    else:
+        train(network, *read_split(data / "train.npz"), epochs=1)
+    return network.eval()
+
+
+def executed(path: Path, images: torch.Tensor) -> np.ndarray:
+    """The predictions of the file after the clean-up, which also gives it a larger batch."""
+    cleaned = cleanup_model(ModelWrapper(str(path)), override_inpsize=BATCH)
+    feeds = ({"global_in": batch.numpy()} for batch in images.split(BATCH))
+    return np.concatenate([execute_onnx(cleaned, feed)["global_out"] for feed in feeds]).argmax(1)
+
+
+def rows(data: Path, folder: Path, count: int) -> Iterable[list[str]]:
+    fitting = read_split(data / "train.npz")[0][:FITTING_ROWS].split(128)
+    images = read_split(data / "test.npz")[0][:count]
+    for name in ("mlp", "cnn"):
+        network = trained(name, data)
+        for scheme in ("xnor", "tnn"):
+            path = folder / f"{name}-{scheme}.onnx"
+            options = {"scheme": scheme, "epochs": 0, "target": "qonnx", "output": path}
+            model = qt.quantize(network, list(fitting), **options).model
+            with torch.no_grad():
+                expected = torch.cat([model(x) for x in images.split(BATCH)]).argmax(1).numpy()
+            differing = np.flatnonzero(executed(path, images) != expected)
+            # This raises unless the only differences are values on the edge of a level.
+            for row in differing:
+                qt.validate(model, (images[row : row + 1],), path)
+            yield [name.upper(), f"`{scheme}`", f"{count - len(differing):,} of {count:,}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", type=int, default=10_000, help=f"a multiple of {BATCH}")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    header = ["Network", "Scheme", "Same prediction as PyTorch"]
+    print_table(header, rows(arguments.data, arguments.folder, arguments.rows))
