@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from quantize_tool.api import c_source
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.report.distributions import Distribution
 from quantize_tool.report.layers import summarise
@@ -19,6 +20,7 @@ from quantize_tool.runtime.reader import stored_size
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import check_writable, replacing
 from quantize_tool.validation.checks import Validation
+from quantize_tool.validation.compiled import SourceValidation
 
 #: How Python holds the bytes of a file name that are no UTF-8.
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
@@ -54,7 +56,7 @@ class OutputFiles:
     def shipped(self) -> dict[str, Path]:
         """By role."""
         if self.target == "c":
-            return {"source": self.main, "header": self.main.with_suffix(".h")}
+            return {"source": self.main, "header": c_source.header_of(self.main)}
         return {"onnx": self.main}
 
     @property
@@ -98,6 +100,8 @@ class OutputFiles:
 
     def check(self, inputs: Iterable[Path], with_checkpoint: bool = True) -> None:
         inputs = list(inputs)
+        if self.target == "c":
+            c_source.check_path(self.main, inputs)
         for path in (self.main, self.report, *([self.checkpoint] if with_checkpoint else [])):
             check_writable(path, inputs)
 
@@ -114,7 +118,9 @@ def export_outcome(
         layers,
         validation,
         {role: str(path) for role, path in files.items()},
-        getattr(validation, "flash_bytes", None) or stored_size(outputs.main),
+        validation.flash_bytes
+        if isinstance(validation, SourceValidation)
+        else stored_size(outputs.main),
         notes=(*layers.notes, *validation.notes, *[MISSING] * lacks_kernels),
         target=outputs.target,
     )

@@ -6,6 +6,7 @@ from quantize_tool.report.layers import LayerSummary
 from quantize_tool.report.outcome import Figure, Outcome, Quality
 from quantize_tool.report.verdict import number
 from quantize_tool.validation.checks import Validation
+from quantize_tool.validation.compiled import SourceValidation
 
 LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")
 
@@ -27,7 +28,7 @@ def validation_text(validation: Validation) -> str:
     difference = (
         f"largest difference {validation.largest_difference:.1e} (limit {validation.tolerance:g})"
     )
-    if hasattr(validation, "compiler"):
+    if isinstance(validation, SourceValidation):
         if validation.compiler is None:
             return "was not run, as there is no C compiler"
         return f"passed, compiled with {validation.compiler}; {difference}"
@@ -73,7 +74,7 @@ def _size_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     cells = "", size, ""
     if outcome.float_bytes:
         cells = size_text(outcome.float_bytes), size, f"{outcome.size_ratio:.1f}x smaller"
-    if hasattr(outcome.validation, "ram_bytes"):
+    if isinstance(outcome.validation, SourceValidation):
         ram = size_text(outcome.validation.ram_bytes)
         return [("Flash, without the code", *cells), ("RAM, without the stack", "", ram, "")]
     return [("ONNX file", *cells)]

@@ -27,11 +27,28 @@ def test_a_qonnx_file_is_scored_although_it_takes_one_row(command):
     assert not (result["int8"] or result["latency_ms"] or result["size_ratio"])
 
 
+def test_a_c_source_is_written_scored_and_validated_again(command, folder):
+    result = command(f"{LINE} --scheme tnn --target c -o net.c").json
+    assert {path.suffix for path in folder.glob("net.*")} == {
+        ".c",
+        ".h",
+        ".html",
+        ".safetensors",
+        ".toml",
+    }
+    assert result["quantized_bytes"] == result["validation"]["flash_bytes"]
+    assert result["quality"]["rows"] == 1000 and not result["latency_ms"]
+    assert "Validation passed, compiled with" in command("validate net.c").out
+    summary = command("export net.safetensors --target c -o again.c").out
+    assert "Flash" in summary and "RAM" in summary and (folder / "again.h").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--target qonnx --max-size 8x", "stores every weight as a float"),
         ("-o net.c", "add --target c"),
+        ("--target c -o net.onnx", "ends in .c"),
     ],
 )
 def test_flags_that_do_not_suit_the_target_are_refused(command, folder, flags, message):
