@@ -36,18 +36,22 @@ def unit(inputs: int, outputs: int, stride: int) -> nn.Sequential:
 class Keywords(nn.Module):
     """One second of sound in, ten logits out: log-mel features, then convolutions over time."""
 
-    def __init__(self) -> None:
+    def __init__(self, widths: tuple[int, ...] = (64, 128, 128, 192, 192)) -> None:
         super().__init__()
         self.register_buffer("window", torch.hann_window(_WINDOW))
         self.register_buffer("filters", mel_filters())
         self.norm = nn.BatchNorm1d(_BANDS)
-        widths = (_BANDS, 64, 128, 128, 192, 192)
-        self.body = nn.Sequential(*map(unit, widths, widths[1:], (1, 2, 1, 2, 1)))
+        self.body = nn.Sequential(*map(unit, (_BANDS, *widths), widths, (1, 2, 1, 2, 1)))
         self.head = nn.Linear(widths[-1], 10)
 
     def forward(self, waveform: Tensor) -> Tensor:
+        return self.classify(self.features(waveform))
+
+    def features(self, waveform: Tensor) -> Tensor:
         spectrum = torch.stft(waveform, _WINDOW, _HOP, window=self.window, return_complex=True)
-        features = (self.filters @ spectrum.abs().square() + 1e-4).log()
+        return (self.filters @ spectrum.abs().square() + 1e-4).log()
+
+    def classify(self, features: Tensor) -> Tensor:
         return self.head(self.body(self.norm(features)).amax(2))
 
 
@@ -58,9 +62,9 @@ def recordings(folder: Path) -> tuple[Tensor, Tensor]:
     return torch.stack(padded), torch.tensor([int(file.parent.name) for file in files])
 
 
-def train(folder: Path, seed: int) -> Keywords:
+def train(kind: type[Keywords], clips: Tensor, digits: Tensor, seed: int) -> Keywords:
     torch.manual_seed(seed)
-    model, (clips, digits) = Keywords(), recordings(folder)
+    model = kind()
     batches = [rows for _ in range(_EPOCHS) for rows in torch.randperm(len(clips)).split(_BATCH)]
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, len(batches))
@@ -86,7 +90,8 @@ def main() -> None:
     for seed in range(options.seeds):
         weights = options.results / f"float{seed}.pt"
         if not weights.exists():
-            torch.save(train(options.digits / "train", seed).state_dict(), weights)
+            model = train(Keywords, *recordings(options.digits / "train"), seed)
+            torch.save(model.state_dict(), weights)
         flags = [
             *(weights, "--model", f"{__file__}:Keywords", "--input-shape", f"1,{SAMPLES}"),
             *("--data", options.digits / "train", "--eval-data", options.digits / "test"),

@@ -1,0 +1,1 @@
+"""The `c` target on an emulated Cortex-M4, and under the sanitizers."""
