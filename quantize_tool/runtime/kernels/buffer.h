@@ -43,10 +43,7 @@ struct Scratch {
   Buffer inputs, channel, sums, totals;
   Buffer transposed, corners, offsets, steps, lines, tiles, outputs, unpooled;
 
-  static Scratch& of_this_thread() {
-    thread_local Scratch scratch;
-    return scratch;
-  }
+  static Scratch& of_this_thread();
 };
 
 }  // namespace qt

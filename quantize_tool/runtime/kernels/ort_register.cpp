@@ -86,8 +86,14 @@ struct Registry {
 }  // namespace
 }  // namespace qt
 
-extern "C" __attribute__((visibility("default"))) qt::ort::Status* RegisterCustomOps(
-    qt::ort::SessionOptions* options, const qt::ort::ApiBase* base) {
+#ifdef _WIN32
+#define QT_EXPORT __declspec(dllexport)
+#else
+#define QT_EXPORT __attribute__((visibility("default")))
+#endif
+
+extern "C" QT_EXPORT qt::ort::Status* RegisterCustomOps(qt::ort::SessionOptions* options,
+                                                        const qt::ort::ApiBase* base) {
   using namespace qt;
   const ort::Api* table = base->GetApi(ort::kApiVersion);
   // An onnxruntime too old for the library still runs each node as its function.
