@@ -3,18 +3,16 @@
 import onnx
 from onnx import helper
 
-from quantize_tool.formats.levels import TO_CHANNELS_FIRST
-
 
 def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
     """Edit a portable file's functions in place, so that folding constants leaves plain floats."""
     del model.graph.value_info[:]
     for function in model.functions:
         nodes = list(function.node)
-        if function.name in ("Round", "Compare"):
+        if function.name in ("Round", "Compare", "Dequantize"):
             nodes = [helper.make_node("Identity", ["x"], ["y"])]
-        elif function.name == "Dequantize":
-            nodes = [helper.make_node("Transpose", ["x"], ["y"], perm=TO_CHANNELS_FIRST)]
+        elif function.name.startswith("HasNan"):
+            nodes = [helper.make_node("Constant", [], ["y"], value_int=0)]
         elif function.name == "Pool":
             nodes = [nodes[0], helper.make_node("Identity", nodes[0].output, ["y"])]
         elif function.name.startswith("Embedding"):

@@ -1,7 +1,8 @@
 """The ONNX functions of the nodes that pass levels, with their channels last.
 
 Each works with its channels first between two Transposes, which onnxruntime cancels against those
-of its neighbours.
+of its neighbours. Carrying NaN through bytes takes several passes over a tensor, so an If skips
+them unless one cheap pass has found a NaN.
 """
 
 from collections.abc import Iterable
@@ -16,12 +17,12 @@ from quantize_tool.formats.levels import (
     MaxPool,
     Pooling,
     Quantize,
+    Quantizer,
 )
 from quantize_tool.targets.functions import ACTIVATIONS, convolution, function
 
 _FIRST = f"Transpose<perm = {list(TO_CHANNELS_FIRST)}>"
 _LAST = f"Transpose<perm = {list(TO_CHANNELS_LAST)}>"
-_LARGEST_FLOAT = 3.4028235e38
 _INPUT = ("input_levels", "zero_point")
 _OUTPUT = ("output_levels", "output_zero_point")
 _POOLING = tuple(Pooling.__dataclass_fields__)
@@ -34,14 +35,19 @@ def level_functions(step: PackedLayer | Quantize | MaxPool) -> list[onnx.Functio
     if isinstance(step, PackedLayer):
         return _layer(step)
     if isinstance(step, MaxPool):
-        helpers, inputs = [] if step.on_levels else [_pool()], ["x"]
-        pool = f"MaxPool<{_WINDOW}>" if step.on_levels else _call("Pool", _POOLING)
-        body = f"image = {_FIRST}(x) pooled = {pool}(image) y = {_LAST}(pooled)"
+        helpers, inputs = [] if step.on_levels else [_has_nan(), _pool()], ["x"]
+        pool = f"{_find_nan('image')} pooled = {_call('Pool', _POOLING)}(image, has_nan)"
+        if step.on_levels:
+            pool = f"pooled = MaxPool<{_WINDOW}>(image)"
+        body = f"image = {_FIRST}(x) {pool} y = {_LAST}(pooled)"
     else:
-        helpers, inputs = [_QUANTIZERS[step.quantizer.rule]()], ["x", "rule"]
+        helper, quantize = _quantizer(step.quantizer, "image")
+        is_rounded = step.quantizer.rule == "rounded"
+        helpers, inputs = [*[_has_nan()] * is_rounded, helper], ["x", "rule"]
         body = f"""last = Transpose<perm: ints = @perm>(x)
             image = {_FIRST}(last)
-            levels = {_call(helpers[0].name, _OUTPUT)}(image, rule)
+            {_find_nan("image") * is_rounded}
+            levels = {quantize}
             y = {_LAST}(levels)"""
     return [*helpers, function(KERNEL_DOMAIN, step.op_type, inputs, step.attributes(), [body])]
 
@@ -52,11 +58,28 @@ def _call(helper: str, attributes: Iterable[str]) -> str:
     return f"{STANDARD_DOMAIN}.{helper}<{passed}>"
 
 
+def _find_nan(floats: str) -> str:
+    return f"has_nan = {STANDARD_DOMAIN}.HasNan({floats})"
+
+
+def _quantizer(quantizer: Quantizer, floats: str) -> tuple[onnx.FunctionProto, str]:
+    """A helper, and the call of it that gives levels."""
+    if quantizer.rule == "rounded":
+        return _round(), f"{_call('Round', _OUTPUT)}({floats}, rule, has_nan)"
+    return _compare(), f"{_call('Compare', _OUTPUT)}({floats}, rule)"
+
+
 def _layer(layer: PackedLayer) -> list[onnx.FunctionProto]:
     helpers, product = convolution(layer)
-    helpers.append(_dequantize())
+    helpers += [_has_nan_byte(), _dequantize()]
+    # Without a residual, the result holds a NaN only if the input does. But onnxruntime 1.21 aborts
+    # on a Conv whose only reader is an If, so a bare Conv is searched all the same.
+    is_bare = layer.activation == "none" and not layer.pooling
+    searches = (layer.has_residual or is_bare) and layer.output and layer.output.rule == "rounded"
+    has_nan = "input_has_nan" if searches else "has_nan"
     lines = [
-        f"q = {_call('Dequantize', _INPUT)}(x, input_scale)",
+        f"image = {_FIRST}(x) {has_nan} = {STANDARD_DOMAIN}.HasNanByte(image)",
+        f"q = {_call('Dequantize', _INPUT)}(image, input_scale, {has_nan})",
         product.format(q="q", biased="s"),
     ]
     result, outputs = "s", []
@@ -66,67 +89,81 @@ def _layer(layer: PackedLayer) -> list[onnx.FunctionProto]:
     if layer.activation != "none":
         lines.append(ACTIVATIONS[layer.activation].format(x=result, y="active"))
         result = "active"
+    if searches:
+        helpers.append(_has_nan())
+        lines.append(_find_nan(result))
     if layer.pooling:
         helpers.append(_pool())
-        lines.append(f"pooled = {_call('Pool', _POOLING)}({result})")
+        lines.append(f"pooled = {_call('Pool', _POOLING)}({result}, has_nan)")
         result = "pooled"
     if layer.gives_floats:
         lines.append(f"y = {_LAST}({result})")
         outputs.append("y")
     if layer.output:
-        helpers.append(_QUANTIZERS[layer.output.rule]())
-        lines.append(f"z = {_call(helpers[-1].name, _OUTPUT)}({result}, rule) levels = {_LAST}(z)")
+        helper, quantize = _quantizer(layer.output, result)
+        helpers.append(helper)
+        lines.append(f"z = {quantize} levels = {_LAST}(z)")
         outputs.append("levels")
     inputs = [*NODE_INPUTS, *["rule"] * bool(layer.output)]
     own = function(KERNEL_DOMAIN, layer.op_type, inputs, layer.attributes(), lines, outputs)
     return [*helpers, own]
 
 
-def _zero_byte(count: str, zero_point: str) -> str:
-    """Define `zero`, the byte of 0.0 as a float. The lowest level is -(count / 2)."""
+def _origin(count: str, zero_point: str) -> str:
+    """Define `origin`, the byte of 0.0. The lowest level is -(count / 2)."""
     return f"""count = Constant<value_int: int = @{count}>()
         point = Constant<value_int: int = @{zero_point}>()
         two = Constant<value_int = 2>()
         half = Div(count, two)
         whole = Add(half, point)
-        zero = Cast<to = 1>(whole)"""
+        origin = Cast<to = 2>(whole)"""
+
+
+def _has_nan() -> onnx.FunctionProto:
+    """Infinities of both signs count too, which costs only time."""
+    body = "total = ReduceSum<keepdims = 0>(x) y = IsNaN(total)"
+    return function(STANDARD_DOMAIN, "HasNan", ["x"], [], [body])
+
+
+def _has_nan_byte() -> onnx.FunctionProto:
+    body = f"""peak = ReduceMax<keepdims = 0>(x)
+        number = Cast<to = 7>(peak)
+        nan_byte = Constant<value_int = {NAN_BYTE}>()
+        y = Equal(number, nan_byte)"""
+    return function(STANDARD_DOMAIN, "HasNanByte", ["x"], [], [body])
+
+
+def _if_nan(compute: str, patch: str) -> str:
+    """Define `y`. `compute` defines `{y}`, and `patch` defines `patched` from that."""
+    return f"""y = If(has_nan) <
+        then_branch = with_nan () => (patched) {{ {f"{compute} {patch}".format(y="unpatched")} }},
+        else_branch = without_nan () => (plain) {{ {compute.format(y="plain")} }}>"""
 
 
 def _dequantize() -> onnx.FunctionProto:
-    """Levels to floats with their channels first.
-
-    Only the byte of NaN overflows the huge scale, and infinity less itself is NaN. In onnxruntime
-    that is much faster than a Where.
-    """
-    body = f"""{_zero_byte(*_INPUT)}
-        origin = Cast<to = 2>(zero)
-        image = {_FIRST}(x)
-        value = DequantizeLinear(image, scale, origin)
-        huge = Constant<value_float = {_LARGEST_FLOAT / (NAN_BYTE - 0.5):.6e}>()
-        swollen = DequantizeLinear(image, huge)
-        zero_or_nan = Sub(swollen, swollen)
-        y = Add(value, zero_or_nan)"""
-    return function(STANDARD_DOMAIN, "Dequantize", ["x", "scale"], _INPUT, [body])
+    patch = f"""bytes = Cast<to = 6>(x)
+        nan_byte = Constant<value = int32 {{{{{NAN_BYTE}}}}}>()
+        lost = Equal(bytes, nan_byte)
+        negative = Neg(scale)
+        nan = Sqrt(negative)
+        patched = Where(lost, nan, {{y}})"""
+    choice = _if_nan("{y} = DequantizeLinear(x, scale, origin)", patch)
+    inputs = ["x", "scale", "has_nan"]
+    return function(STANDARD_DOMAIN, "Dequantize", inputs, _INPUT, [_origin(*_INPUT), choice])
 
 
 def _round() -> onnx.FunctionProto:
-    """ThresholdedRelu turns NaN into 0, here the distance from the value of NaN's byte."""
-    body = f"""{_zero_byte(*_OUTPUT)}
-        origin = Cast<to = 2>(zero)
-        size = Cast<to = 1>(count)
-        one = Constant<value_float = 1.0>()
-        top = Sub(size, one)
-        most = Sub(top, zero)
-        highest = Mul(most, scale)
-        nan_byte = Constant<value_float = {NAN_BYTE}.0>()
-        nan_level = Sub(nan_byte, zero)
-        nan_value = Mul(nan_level, scale)
-        capped = Clip(x, , highest)
-        distance = Sub(nan_value, capped)
-        known = ThresholdedRelu<alpha = 0.0>(distance)
-        value = Sub(nan_value, known)
-        y = QuantizeLinear(value, scale, origin)"""
-    return function(STANDARD_DOMAIN, "Round", ["x", "scale"], _OUTPUT, [body])
+    constants = f"""{_origin(*_OUTPUT)}
+        one = Constant<value_int = 1>()
+        last = Sub(count, one)
+        top = Cast<to = 2>(last)
+        nan_byte = Constant<value = uint8 {{{NAN_BYTE}}}>()"""
+    choice = _if_nan(
+        "{y}_bytes = QuantizeLinear(x, scale, origin) {y} = Clip({y}_bytes, , top)",
+        "lost = IsNaN(x) patched = Where(lost, nan_byte, {y})",
+    )
+    inputs = ["x", "scale", "has_nan"]
+    return function(STANDARD_DOMAIN, "Round", inputs, _OUTPUT, [constants, choice])
 
 
 def _compare() -> onnx.FunctionProto:
@@ -140,22 +177,20 @@ def _compare() -> onnx.FunctionProto:
         under_lower = Less(x, lower)
         under_upper = Less(x, upper)
         under_both = And(under_lower, under_upper)
-        one = Cast<to = 1>(under_upper)
-        other = Cast<to = 1>(under_both)
-        steps = Add(one, other)
-        top = Constant<value_float = 2.0>()
-        bytes = Sub(top, steps)
+        reaches_upper = Not(under_upper)
+        reaches_either = Not(under_both)
+        one = Cast<to = 1>(reaches_upper)
+        other = Cast<to = 1>(reaches_either)
+        bytes = Add(one, other)
         y = Cast<to = 2>(bytes)"""
     return function(STANDARD_DOMAIN, "Compare", ["x", "thresholds"], _OUTPUT, [body])
 
 
 def _pool() -> onnx.FunctionProto:
     """MaxPool leaves open what becomes of NaN, and a mean keeps it."""
-    body = f"""peak = MaxPool<{_WINDOW}>(x)
-        mean = AveragePool<{_WINDOW}>(x)
-        lost = IsNaN(mean)
-        y = Where(lost, mean, peak)"""
-    return function(STANDARD_DOMAIN, "Pool", ["x"], _POOLING, [body])
-
-
-_QUANTIZERS = {"rounded": _round, "compared": _compare}
+    choice = _if_nan(
+        "{y} = Identity(peak)",
+        f"mean = AveragePool<{_WINDOW}>(x) lost = IsNaN(mean) patched = Where(lost, mean, {{y}})",
+    )
+    body = [f"peak = MaxPool<{_WINDOW}>(x)", choice]
+    return function(STANDARD_DOMAIN, "Pool", ["x", "has_nan"], _POOLING, body)
