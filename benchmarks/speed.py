@@ -43,7 +43,7 @@ CASES = {
 }
 #: Ours with the processor's best instruction set, and then limited to this one.
 LIMITED = "avx2" if platform.machine() == "x86_64" else "neon"
-MEMORY_CASE = "distilbert"
+MEMORY_CASES = ("distilbert", "minilm")
 
 
 def processor() -> str:
@@ -86,8 +86,13 @@ def fastest(setups: dict[str, Callable[[int], Run]]) -> tuple[str, Callable[[int
     return list(setups.items())[times.index(min(times))]
 
 
-def speed_rows(folder: Path, thread_counts: list[int], seconds: float) -> Iterable[list[str]]:
+def speed_rows(
+    folder: Path, given: list[Path], thread_counts: list[int], seconds: float
+) -> Iterable[list[str]]:
+    """`given` are further files of ours, of the case's architecture."""
     case = CASES[folder.name]
+    ours = {scheme: folder / f"{scheme}.onnx" for scheme in case.schemes}
+    ours |= {path.name: path for path in given}
     files = {path.stem.removeprefix("int8-"): path for path in sorted(folder.glob("int8-*.onnx"))}
     setups = {form: partial(plain_run, path) for form, path in files.items()}
     if "dynamic" in files:  # On some processors this fusion slows a transformer down.
@@ -100,13 +105,13 @@ def speed_rows(folder: Path, thread_counts: list[int], seconds: float) -> Iterab
         peers["OpenVINO"] = fastest(static)[1]
     for threads in thread_counts:
         calls = {name: setup(threads) for name, setup in peers.items()}
-        for scheme in case.schemes:
+        for scheme, path in ours.items():
             for limit in ("", LIMITED):
-                session = kernel_session(folder / f"{scheme}.onnx", threads, limit)
+                session = kernel_session(path, threads, limit)
                 calls[scheme + limit] = run_of(session, folder)
         times = dict(zip(calls, median_times(list(calls.values()), seconds, threads), strict=True))
         speed = {name: f"{times['int8'] / taken:.2f}x" for name, taken in times.items()}
-        for scheme in case.schemes:
+        for scheme in ours:
             columns = [speed.get(c, "") for c in (scheme, scheme + LIMITED, "OpenVINO", "float")]
             yield [
                 case.title,
@@ -150,12 +155,18 @@ def report(arguments: argparse.Namespace) -> None:
     folders = [arguments.folder / name for name in arguments.cases]
     print(f"{processor()}, {os.cpu_count()} logical cores, onnxruntime {onnxruntime.__version__}.")
     print("Speed relative to onnxruntime's fastest int8, from the median time of a run.")
-    rows = (row for f in folders for row in speed_rows(f, arguments.threads, arguments.seconds))
+    given = {name: [Path(path) for case, path in arguments.file if case == name] for name in CASES}
+    rows = (
+        row
+        for folder in folders
+        for row in speed_rows(folder, given[folder.name], arguments.threads, arguments.seconds)
+    )
     speeds = ["Ours", f"Ours, {LIMITED.upper()} only", "OpenVINO's int8", "Float"]
     print_table(["Case", "Scheme", "Threads", "int8, ms", *speeds], rows)
-    if MEMORY_CASE in arguments.cases and platform.system() == "Linux":
-        header = [CASES[MEMORY_CASE].title, "Session memory, MB", "Share of float"]
-        print_table(header, memory_rows(arguments.folder / MEMORY_CASE))
+    for folder in folders:
+        if folder.name in MEMORY_CASES and platform.system() == "Linux":
+            header = [CASES[folder.name].title, "Session memory, MB", "Share of float"]
+            print_table(header, memory_rows(folder))
 
 
 def main() -> None:
@@ -168,7 +179,18 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", help="only these, of those that a case has")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=4, help="for each case and thread count")
+    parser.add_argument(
+        "--file",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("CASE", "PATH"),
+        help="also time this exported file, which has the case's architecture",
+    )
     arguments = parser.parse_args()
+    for name, path in arguments.file:
+        if name not in arguments.cases or not Path(path).is_file():
+            parser.error(f"--file {name} {path}: give one of the cases, and a file that exists.")
     for name, case in CASES.items():
         schemes = tuple(s for s in case.schemes if s in (arguments.schemes or case.schemes))
         CASES[name] = Case(case.title, schemes)

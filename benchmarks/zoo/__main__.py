@@ -1,4 +1,4 @@
-"""python -m benchmarks.zoo FOLDER [--only GLOB] [--time]"""
+"""python -m benchmarks.zoo FOLDER [--only GLOB] [--scheme SCHEME]"""
 
 import argparse
 import json
@@ -9,12 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.zoo import trial
 from benchmarks.zoo.architectures import ARCHITECTURES, Architecture
-from quantize_tool.runtime.session import create_session
-from quantize_tool.runtime.timing import latencies
 
 
 def result_of(architecture: Architecture, folder: Path) -> dict[str, Any]:
@@ -22,14 +18,14 @@ def result_of(architecture: Architecture, folder: Path) -> dict[str, Any]:
     return json.loads(file.read_text()) if file.exists() else {"error": "It has no result."}
 
 
-def run_missing(architectures: Sequence[Architecture], folder: Path) -> None:
+def run_missing(architectures: Sequence[Architecture], folder: Path, scheme: str) -> None:
     """A process for each, so that its peak memory is its own. Forking saves the imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trial.__name__, "quantize_tool.api.exporting", "onnxscript"])
     for architecture in architectures:
         if "error" in result_of(architecture, folder):
             print(architecture.key, file=sys.stderr, flush=True)
-            process = context.Process(target=trial.run, args=(architecture, folder))
+            process = context.Process(target=trial.run, args=(architecture, folder, scheme))
             process.start()
             process.join()
 
@@ -59,38 +55,20 @@ def print_results(results: Sequence[tuple[Architecture, dict[str, Any]]]) -> Non
         )
 
 
-def print_times(architectures: Sequence[Architecture], folder: Path, seconds: float) -> None:
-    print_header("Plain onnxruntime", "With the kernels", "Speed-up")
-    for architecture in architectures:
-        path = folder / f"{architecture.key}.onnx"
-        sessions = {
-            name: create_session(path, threads=1, kernels=name == "kernels")
-            for name in ("plain", "kernels")
-        }
-        times = latencies(sessions, dict(np.load(path.with_suffix(".npz"))), seconds)
-        cells = [f"{1e3 * value:.2f} ms" for value in times.values()]
-        print_row(architecture, *cells, f"{times['plain'] / times['kernels']:.2f}x")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.zoo")
     parser.add_argument("folder", type=Path, help="keeps the files; a rerun skips what passed")
     parser.add_argument("--only", default="*", help="a glob on LIBRARY-NAME")
-    parser.add_argument("--time", action="store_true", help="time the kept files instead")
-    parser.add_argument("--seconds", type=float, default=2.0, help="of timing for each file")
+    parser.add_argument("--scheme", default=trial.SCHEME, help="a ternary scheme")
     options = parser.parse_args()
     chosen = [a for a in ARCHITECTURES if fnmatchcase(a.key, options.only)]
     if not chosen:
         parser.error(f"'{options.only}' matches nothing. Names look like {ARCHITECTURES[0].key}.")
-    if not options.time:
-        options.folder.mkdir(parents=True, exist_ok=True)
-        run_missing(chosen, options.folder)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    run_missing(chosen, options.folder, options.scheme)
     results = [(architecture, result_of(architecture, options.folder)) for architecture in chosen]
     passed = [(architecture, result) for architecture, result in results if "error" not in result]
-    if options.time:
-        print_times([architecture for architecture, _ in passed], options.folder, options.seconds)
-    else:
-        print_results(passed)
+    print_results(passed)
     for architecture, result in results:
         if "error" in result:
             print(f"{architecture.key} failed. {result['error']}", file=sys.stderr)

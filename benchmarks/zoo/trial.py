@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
@@ -54,14 +53,14 @@ def _train_a_step(model: qt.QuantizedModel, example: Any) -> None:
     model.zero_grad()
 
 
-def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
+def measure(architecture: Architecture, path: Path, scheme: str = SCHEME) -> dict[str, Any]:
     torch.manual_seed(0)
     model = architecture.build()
     enliven(model, architecture.example(model, 4 * _ROWS))
     example = architecture.example(model, _ROWS)
 
     start = time.process_time()
-    converted = qt.convert(model, example, SCHEME)
+    converted = qt.convert(model, example, scheme)
     _train_a_step(converted, example)
     validation = qt.export(converted, example, path)
     seconds = time.process_time() - start
@@ -71,8 +70,6 @@ def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
         output = _call(converted.eval(), example)[0]
     if (output[0] - output[1]).abs().max() < 10 * validation.tolerance * output.abs().max():
         raise AssertionError("The output hardly depends on the input, so validation says little.")
-    feed = captured.signature.feed(example)
-    np.savez(path.with_suffix(".npz"), **{name: x[:1].numpy() for name, x in feed.items()})
     weights: Counter[str] = Counter()
     for name, choice in converted.quantization.plan.items():
         weights[choice.scheme] += captured.sites[name].size
@@ -81,7 +78,7 @@ def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
     shape = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
     return {
         "parameters": sum(p.numel() for name, p in converted.named_parameters() if name in used),
-        "ternary": weights[SCHEME],
+        "ternary": weights[scheme],
         "int8": weights["int8"],
         "bytes": path.stat().st_size,
         "input": ["n" if size.dim_param else size.dim_value for size in shape],
@@ -93,11 +90,11 @@ def measure(architecture: Architecture, path: Path) -> dict[str, Any]:
     }
 
 
-def run(architecture: Architecture, folder: Path) -> None:
+def run(architecture: Architecture, folder: Path, scheme: str) -> None:
     """Write the result, or the failure, to the architecture's JSON file."""
     torch.set_num_threads(1)
     try:
-        result = measure(architecture, folder / f"{architecture.key}.onnx")
+        result = measure(architecture, folder / f"{architecture.key}.onnx", scheme)
     except Exception:
         result = {"error": traceback.format_exc()}
     (folder / f"{architecture.key}.json").write_text(json.dumps(result, indent=1))
