@@ -1,8 +1,9 @@
 """A quantized layer as plain arrays: what one node of an exported file holds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from quantize_tool.formats.levels import (
 from quantize_tool.formats.levels import Floats as Floats
 from quantize_tool.formats.levels import InputKind as InputKind
 from quantize_tool.formats.packing import unpack
+from quantize_tool.formats.transformer import TRANSFORMER_VERSION
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
 
 #: The newest. A node has the lowest version that can describe it, and a file its nodes' highest.
@@ -43,6 +45,8 @@ NODE_INPUTS = (
     "thresholds",
     "residual",
 )
+#: The arrays that have one row for each output channel.
+_ROW_ARRAYS = NODE_INPUTS[1:5]
 
 LayerKind = Literal["Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding", "Weight"]
 Activation = Literal["none", "relu", "relu6", "gelu", "silu", "hardswish"]
@@ -76,6 +80,8 @@ class PackedLayer:
     pooling: Pooling | None = None
     gives_floats: bool = True
     output: Quantizer | None = None
+    #: The names of the Linear layers, of one shape, whose rows it holds in turn.
+    merges: tuple[str, ...] = ()
 
     @property
     def format(self) -> WeightFormat:
@@ -83,6 +89,8 @@ class PackedLayer:
 
     @property
     def version(self) -> int:
+        if self.merges:
+            return TRANSFORMER_VERSION
         return (
             LEVELS_VERSION
             if self.takes_levels or self.input_kind == "int6"
@@ -104,6 +112,19 @@ class PackedLayer:
             gives_floats=True,
             output=None,
         )
+
+    def parts(self) -> list["PackedLayer"]:
+        """The layers that it merges, or else itself."""
+        if not self.merges:
+            return [self]
+        count = len(self.merges)
+        shape = (self.weight_shape[0] // count, *self.weight_shape[1:])
+        rows = {role: np.split(getattr(self, role), count) for role in _ROW_ARRAYS}
+        layers = []
+        for number, name in enumerate(self.merges):
+            own: dict[str, Any] = {role: arrays[number] for role, arrays in rows.items()}
+            layers.append(replace(self, name=name, weight_shape=shape, merges=(), **own))
+        return layers
 
     @property
     def op_type(self) -> str:
@@ -148,6 +169,18 @@ class PackedLayer:
             found["group"] = self.group
         if self.takes_levels:
             found["input_levels"] = len(INPUT_LEVELS[self.input_kind])
+        if self.merges:
+            found["merges"] = self.merges
         for ending in (self.pooling, self.output):
             found |= ending.attributes() if ending else {}
         return found
+
+
+def merged(layers: Sequence[PackedLayer]) -> PackedLayer:
+    """Linear layers that differ only in their arrays, as one with all their outputs."""
+    names, (outputs, inputs) = tuple(layer.name for layer in layers), layers[0].weight_shape
+    rows: dict[str, Any] = {
+        role: np.concatenate([getattr(layer, role) for layer in layers]) for role in _ROW_ARRAYS
+    }
+    shape = (len(layers) * outputs, inputs)
+    return replace(layers[0], name="+".join(names), weight_shape=shape, merges=names, **rows)

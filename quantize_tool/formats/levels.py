@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 InputKind = Literal["float", "int8", "ternary", "binary", "int6"]
 Floats = NDArray[np.float32]
-Attributes = dict[str, int | tuple[int, ...]]
+Attributes = dict[str, int | float | str | tuple[int, ...] | tuple[str, ...]]
 
 #: The first version of the ONNX format in which layers pass levels to each other.
 LEVELS_VERSION = 2

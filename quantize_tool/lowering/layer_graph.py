@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
@@ -14,6 +15,7 @@ from quantize_tool.formats.levels import (
     Quantize,
     Quantizer,
 )
+from quantize_tool.formats.transformer import Attention, LayerNorm
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.lowering import Lowered
 
@@ -23,13 +25,13 @@ Layout = Literal["model", "channels_last"]
 
 @dataclass(frozen=True)
 class Tap:
-    """Passes its input on. It marks the input of a quantizer that standard operators run."""
+    """Passes its input on. It marks the input of a quantizer that has no node of its own."""
 
     call: str
 
 
-Step = PackedLayer | Quantize | MaxPool | Tap
-Kind = TypeVar("Kind", PackedLayer, Quantize, MaxPool, Tap)
+Step = PackedLayer | Quantize | MaxPool | Attention | LayerNorm | Tap
+Kind = TypeVar("Kind", PackedLayer, Quantize, MaxPool, Attention, LayerNorm, Tap)
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,11 @@ class LayerGraph:
         """One entry for each use. None stands for an output of the graph."""
         return [use.node for use in value.uses()] + [None] * value.is_graph_output()
 
+    def only_reader(self, value: ir.Value, op_type: str) -> ir.Node | None:
+        """The standard operator of that type, if nothing else reads the value."""
+        node, *others = self.readers(value) or [None]
+        return None if node is None or others else made_by(node.outputs[0], op_type)
+
     def add(
         self, before: ir.Node, what: Step | ir.Node, inputs: Sequence[ir.Value], *edges: Edge
     ) -> Sequence[ir.Value]:
@@ -129,6 +136,12 @@ class LayerGraph:
         for node in nodes:
             self._steps.pop(node, None)
 
+    def remove_unused(self) -> None:
+        """Remove the nodes whose results nothing reads."""
+        for node in reversed(self.nodes):
+            if not any(self.readers(value) for value in node.outputs):
+                self.remove(node)
+
 
 def in_layout(edge: Edge, layout: Layout) -> Edge:
     """The edge of an image once it is transposed to `layout`."""
@@ -148,3 +161,14 @@ def as_levels(edge: Edge, quantizer: Quantizer | None) -> Edge:
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The value's node, if that is the standard operator of that type."""
+    node = None if value is None else value.producer()
+    return node if node is not None and (node.domain, node.op_type) == ("", op_type) else None
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()

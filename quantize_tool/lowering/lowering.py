@@ -121,6 +121,7 @@ class _Lowering:
         copy = self.graph.call_function(node.target, args, dict(kwargs))
         # So that an operator that cannot be written is refused with the user's line.
         copy.meta["stack_trace"] = node.meta.get("stack_trace")
+        copy.meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
         return copy
 
     def _bare_weight(self, name: str) -> fx.Node:

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
+from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.reader import layer_nodes
 from quantize_tool.runtime.session import (
     PROVIDERS,
@@ -26,6 +27,8 @@ def can_fold(file: onnx.ModelProto) -> bool:
         for attribute in node.attribute
         if attribute.name == "weight_shape" and not node.op_type.startswith("Embedding")
     )
+    listed = (entry for entry in layer_table(file) if entry["kind"] != "Embedding")
+    weights += sum(math.prod(entry["weight_shape"]) for entry in listed)
     return weights <= MOST_WEIGHTS_TO_FOLD
 
 

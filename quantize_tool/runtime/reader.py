@@ -23,6 +23,7 @@ from quantize_tool.formats.layers import (
 from quantize_tool.formats.levels import INPUT_LEVELS, Pooling, Quantizer, kind_with
 from quantize_tool.formats.packing import check_bytes
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.runtime.layer_table import table_layers
 from quantize_tool.runtime.library import find_library
 from quantize_tool.support.errors import InputError, first_line
 
@@ -34,6 +35,7 @@ _OP_TYPE_FIELDS = {
     "activation": get_args(Activation),
 }
 _ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
+_WEIGHTLESS = ("Quantize_", "MaxPool_", "Attention", "LayerNorm")
 
 
 def check_name(path: str | os.PathLike[str]) -> None:
@@ -71,7 +73,7 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def layer_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """Our nodes that hold weights."""
-    return [n for n in _own_nodes(model) if not n.op_type.startswith(("Quantize_", "MaxPool_"))]
+    return [node for node in _own_nodes(model) if not node.op_type.startswith(_WEIGHTLESS)]
 
 
 def variant_of(node: onnx.NodeProto) -> str:
@@ -99,12 +101,19 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
         ['0', '2', '4']
     """
     model = load_onnx(path)
+    if read_metadata(model).get("target") == "qonnx":
+        raise InputError(
+            f"{path} is a qonnx file, whose weights are not packed. Give a portable one."
+        )
+    if listed := table_layers(model, Path(path)):
+        return listed
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     layers = []
     for node in layer_nodes(model):
         try:
-            layers.append(_read_layer(node, stored, str(Path(path).parent)))
-            _check_arrays(layers[-1])
+            layer = _read_layer(node, stored, str(Path(path).parent))
+            _check_arrays(layer)
+            layers += layer.parts()
         except (LookupError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
             raise InputError(
                 f"Layer {node.name} of {path} is damaged ({first_line(error)}). Export it again."
@@ -128,6 +137,8 @@ def _read_layer(
             fields[role] = numpy_helper.to_array(tensor, folder)
     attributes: dict[str, Any] = {a.name: tuple(a.ints) or a.i for a in node.attribute}
     fields |= {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
+    merges = (name for a in node.attribute if a.name == "merges" for name in a.strings)
+    fields["merges"] = tuple(name.decode() for name in merges)
     if fields.get("input_kind") == "levels":
         fields |= _level_fields(words[4:], attributes, fields)
     return PackedLayer(node.name, has_residual="add" in words, **fields)

@@ -48,6 +48,11 @@ def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
     return {layer.name for layer in able} if is_useful else set()
 
 
+def fuses_attention(layers: Sequence[PackedLayer]) -> bool:
+    """Only beside integer products is attention a large share of the time, and worth version 2."""
+    return any(layer.kind == "Linear" and layer.input_kind != "float" for layer in layers)
+
+
 def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
     """`input_shape` is the layer's input for the example, whose batch size must not matter."""
     if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _sums_fit(layer):

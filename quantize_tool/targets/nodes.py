@@ -16,10 +16,12 @@ from quantize_tool.formats.layers import (
     PackedLayer,
 )
 from quantize_tool.formats.levels import MaxPool, Quantize
+from quantize_tool.formats.transformer import Attention, LayerNorm
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
 from quantize_tool.targets.functions import functions_for
 from quantize_tool.targets.level_functions import level_functions
+from quantize_tool.targets.transformer_functions import transformer_functions
 
 
 class NodeWriter:
@@ -48,11 +50,12 @@ class NodeWriter:
     ) -> ir.Node:
         """A node for the layer, not yet in the graph."""
         op_type = layer.op_type
-        attributes: dict[str, int | str | tuple[int, ...]] = {**layer.attributes()}
+        attributes = layer.attributes()
         if domain == KERNEL_DOMAIN and layer.version > 1:
             # Registering an op_type for every variant would cost each session some 15 MB.
             slots = self._slots.setdefault(layer.signature, {})
-            op_type = f"{layer.signature}{slots.setdefault(layer.op_type, len(slots))}"
+            variant = layer.op_type + "_merged" * bool(layer.merges)  # It has one more attribute.
+            op_type = f"{layer.signature}{slots.setdefault(variant, len(slots))}"
             attributes["variant"] = layer.op_type
 
         def functions() -> list[onnx.FunctionProto]:
@@ -72,6 +75,12 @@ class NodeWriter:
         self.define(KERNEL_DOMAIN, step.op_type, lambda: level_functions(step))
         rule = [self.constant(step.quantizer.array)] if isinstance(step, Quantize) else []
         return ir.node(step.op_type, [x, *rule], step.attributes(), domain=KERNEL_DOMAIN, name=name)
+
+    def transformer_node(
+        self, step: Attention | LayerNorm, inputs: Sequence[ir.Value], name: str | None
+    ) -> ir.Node:
+        self.define(KERNEL_DOMAIN, step.op_type, lambda: transformer_functions(step))
+        return ir.node(step.op_type, inputs, step.attributes(), domain=KERNEL_DOMAIN, name=name)
 
     def inputs(
         self, layer: PackedLayer, x: ir.Value | None, residual: ir.Value | None = None
@@ -112,6 +121,8 @@ def write_steps(
             new = write_layer(writer, step, operands)
         elif isinstance(step, Tap):
             new = ir.node("Identity", operands, name=f"{step.call}{TAP_SUFFIX}")
+        elif isinstance(step, Attention | LayerNorm):
+            new = writer.transformer_node(step, operands, old.name)
         else:
             new = writer.level_node(step, operands[0], old.name)
         ir.convenience.replace_nodes_and_values(target, old, [old], [new], old.outputs, new.outputs)

@@ -5,11 +5,15 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN, STANDARD_DOMAIN, PackedLayer
+from quantize_tool.formats.transformer import Attention
 from quantize_tool.lowering.layer_graph import LayerGraph
+from quantize_tool.lowering.passes.attention_fusion import fuse_attention
 from quantize_tool.lowering.passes.fusion import fuse_endings
 from quantize_tool.lowering.passes.integers import keep_integers
+from quantize_tool.lowering.passes.layer_norms import take_layer_norms
 from quantize_tool.lowering.passes.layouts import put_channels_last
-from quantize_tool.targets.kernel_rule import layers_on_levels, uses_kernel
+from quantize_tool.lowering.passes.projections import merge_projections
+from quantize_tool.targets.kernel_rule import fuses_attention, layers_on_levels, uses_kernel
 from quantize_tool.targets.nodes import NodeWriter, write_steps
 
 
@@ -20,7 +24,13 @@ def write(graph: LayerGraph) -> None:
         is_taken = uses_kernel(layer, graph.example_shapes[layer.name])
         return writer.node(layer, KERNEL_DOMAIN if is_taken else STANDARD_DOMAIN, *operands)
 
-    put_channels_last(graph, layers_on_levels([layer for _, layer in graph.steps(PackedLayer)]))
+    layers = [layer for _, layer in graph.steps(PackedLayer)]
+    put_channels_last(graph, layers_on_levels(layers))
     fuse_endings(graph)
     keep_integers(graph)
+    if fuses_attention(layers):
+        fuse_attention(graph)
+    if any(graph.steps(Attention)):
+        merge_projections(graph)
+        take_layer_norms(graph)
     write_steps(graph, write_layer)

@@ -21,6 +21,7 @@ from quantize_tool.lowering.layer_graph import (
     LayerGraph,
     Step,
     as_levels,
+    constant_of,
     in_layout,
     inputs_of,
 )
@@ -37,11 +38,6 @@ def put_channels_last(graph: LayerGraph, layers: Container[str]) -> None:
     Each moved node is followed by a Transpose back, which goes again if all its readers move too.
     """
     _Mover(graph).run(layers)
-
-
-def _constant(value: ir.Value | None) -> NDArray[Any] | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
 
 
 def _last_axis(axis: int) -> int:
@@ -108,7 +104,7 @@ class _Mover:
         return self.graph.constant(ir.tensor(image.transpose(TO_CHANNELS_LAST).copy()))
 
     def _elementwise(self, node: ir.Node) -> ir.Value | None:
-        constants = {v: _constant(v) for v in inputs_of(node) if v not in self.twins}
+        constants = {v: constant_of(v) for v in inputs_of(node) if v not in self.twins}
         if None in node.inputs or any(c is None or c.ndim > 4 for c in constants.values()):
             return None
         moved = {
@@ -125,7 +121,7 @@ class _Mover:
 
     def _batch_norm(self, node: ir.Node) -> ir.Value | None:
         x, *others = inputs_of(node)
-        arrays = [array.astype(float) for v in others if (array := _constant(v)) is not None]
+        arrays = [array.astype(float) for v in others if (array := constant_of(v)) is not None]
         if len(arrays) != 4:
             return None
         weight, bias, mean, variance = arrays
@@ -157,7 +153,7 @@ class _Mover:
 
     def _mean(self, node: ir.Node) -> ir.Value | None:
         x, *given = inputs_of(node)
-        axes = _constant(given[0]) if given else None
+        axes = constant_of(given[0]) if given else None
         if axes is None or sorted(axes % 4) != [2, 3]:
             return None
         inputs = [self.twins[x], self.graph.constant(ir.tensor(np.array([1, 2], np.int64)))]

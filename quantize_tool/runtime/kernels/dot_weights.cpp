@@ -10,8 +10,6 @@ namespace {
 
 // Weights that take no more than this are unpacked once, at load.
 constexpr Index kMaxUnpackedBytes = 96 << 10;
-// Bits are packed this many at a time. With fewer channels, bytes are as fast.
-constexpr Index kBitChannels = 32;
 
 }  // namespace
 
@@ -20,26 +18,6 @@ bool counts_bits(const LayerSpec& spec) {
   return spec.variant.format->base == 2 && spec.variant.input == Input::kBinary && whole &&
          whole->positive * whole->negative == 1 && spec.group == 1 &&
          spec.channels() >= kBitChannels;
-}
-
-void pack_bits(const uint8_t* levels, Index channels, int bits_per_byte, uint8_t* bits) {
-  const auto pack = [&](const uint8_t* source) {
-    uint64_t nibbles = 0;
-    for (int i = 0; i < 4; ++i) {
-      uint64_t eight;
-      std::memcpy(&eight, source + 8 * i, 8);
-      nibbles |= (eight & 0x0202020202020202) << i;
-    }
-    nibbles >>= 1;
-    const uint32_t word = static_cast<uint32_t>(nibbles | nibbles >> 28);
-    bits_per_byte == 4 ? std::memcpy(bits, &nibbles, 8) : std::memcpy(bits, &word, 4);
-    bits += bits_per_byte == 4 ? 8 : 4;
-  };
-  for (; channels >= kBitChannels; channels -= kBitChannels, levels += kBitChannels) pack(levels);
-  if (channels == 0) return;
-  uint8_t last[kBitChannels] = {};
-  std::memcpy(last, levels, channels);
-  pack(last);
 }
 
 DotWeights::DotWeights(const LayerSpec& spec, const Window& vertical, const Window& horizontal,
@@ -191,7 +169,7 @@ void DotWeights::store_values(int part, const int8_t* codes, int lane, uint8_t* 
     std::vector<uint8_t> levels(taps_ * segment_codes_);
     std::transform(codes, codes + levels.size(), levels.begin(),
                    [](int8_t code) { return code > 0 ? 2 : 0; });
-    pack_bits(levels.data(), levels.size(), kernels_.bits_per_byte, words.data());
+    kernels_.pack_bits(levels.data(), levels.size(), words.data());
   } else if (is_depthwise_) {
     for (Index tap = 0; tap < taps_; ++tap)
       words[tap * kWordBytes + lane % 4] = byte_of(codes[tap]);

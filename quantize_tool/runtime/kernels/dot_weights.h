@@ -25,10 +25,6 @@ struct Lines {
 // Whether the layer's words can be bits: binary weights and inputs, and enough channels.
 bool counts_bits(const LayerSpec& spec);
 
-// Writes `channels` binary levels, as bytes of 0 or 2, as the bits of whole words. Weights and
-// inputs both go through this, so the order of the bits does not matter.
-void pack_bits(const uint8_t* levels, Index channels, int bits_per_byte, uint8_t* bits);
-
 // A window is read in segments, each a run of whole words with weights of 0 past its end: a row of
 // the window where its pixels adjoin, and else one tap.
 //

@@ -12,14 +12,51 @@ Finisher::Finisher(const LayerSpec& spec, const DotWeights& weights, const Kerne
       quantizer_(spec.output),
       scales_{weights.scales(0), weights.scales(1)},
       bias_(padded(spec.bias.data, outputs_)) {
-  if (!spec.rounds_sums()) return;
-  kernel_ = kernels.round_sums;
+  const auto is_finite = [](const std::vector<float>& values) {
+    return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
+  };
+  if (spec.rounds_sums()) fold_into_rounding(spec.step());
+  if (spec.compares_sums() && is_finite(scales_[0]) && is_finite(bias_))
+    fold_into_edges(spec.step(), weights.panels());
+}
+
+void Finisher::fold_into_rounding(float input_step) {
+  kernel_ = kernels_.round_sums;
   const float step = quantizer_.step;
-  for (float& scale : scales_[0]) scale = scale * spec.step() / step;
+  for (float& scale : scales_[0]) scale = scale * input_step / step;
   for (float& bias : bias_) bias = bias / step + quantizer_.zero;
   const int least = quantizer_.level(activation_ == Activation::kNone ? -INFINITY : 0, 0, step);
   quantizer_.most = quantizer_.level(activation_ == Activation::kRelu6 ? 6 : INFINITY, 0, step);
   quantizer_.least = least;
+}
+
+// Each float step from a sum to its output keeps or reverses the order of sums. So bisection finds
+// the integer at which the output passes a threshold, and comparing with that changes no level.
+void Finisher::fold_into_edges(float input_step, const std::vector<Panel>& panels) {
+  kernel_ = kernels_.compare_sums;
+  const float floor = activation_ == Activation::kNone ? -INFINITY : 0;
+  const float ceiling = activation_ == Activation::kRelu6 ? 6 : INFINITY;
+  edges_.resize(panels.back().first_block + panels.back().blocks());
+  auto panel = panels.begin();
+  for (Index output = 0; output < outputs_; ++output) {
+    if (output == panel->first_output + panel->outputs) ++panel;
+    const float scale = scales_[0][output];
+    const int32_t flip = scale < 0 ? -1 : 0;
+    const auto last_under = [&](float threshold) {
+      int64_t under = INT32_MIN, over = int64_t{INT32_MAX} + 1;
+      while (over - under > 1) {
+        const int64_t middle = under + (over - under) / 2;
+        const float y = static_cast<float>(middle ^ flip) * scale * input_step + bias_[output];
+        (std::clamp(y, floor, ceiling) < threshold ? under : over) = middle;
+      }
+      return static_cast<int32_t>(under);
+    };
+    const Index place = output - panel->first_output, lane = place % kBlockOutputs;
+    SumEdges& edges = edges_[panel->first_block + place / kBlockOutputs];
+    edges.flip[lane] = flip;
+    edges.lower[lane] = last_under(quantizer_.lower[output]);
+    edges.upper[lane] = last_under(quantizer_.upper[output]);
+  }
 }
 
 // Calls move(place in the patch, place in a tensor with its channels first, pixels).
@@ -43,6 +80,7 @@ EpilogueJob Finisher::open(const Patch& patch, float step) const {
   job.bias = &bias_[first];
   job.step = step, job.activation = activation_, job.quantizer = quantizer_;
   if (quantizer_.lower) job.quantizer.lower += first, job.quantizer.upper += first;
+  if (!edges_.empty()) job.edges = &edges_[patch.panel.first_block];
   if (channels_first_) {
     job.stride = kPanelOutputs;
     job.y = Scratch::of_this_thread().outputs.reserve<float>(

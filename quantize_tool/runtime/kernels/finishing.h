@@ -25,6 +25,8 @@ class Finisher {
   void close(const Patch& patch, const EpilogueJob& job) const;
 
  private:
+  void fold_into_rounding(float input_step);
+  void fold_into_edges(float input_step, const std::vector<Panel>& panels);
   template <class Move>
   void for_each_image(const Patch& patch, const Move& move) const;
 
@@ -37,6 +39,7 @@ class Finisher {
   void (*kernel_)(const EpilogueJob&);
   StoredQuantizer quantizer_;
   std::vector<float> scales_[kMaxParts], bias_;
+  std::vector<SumEdges> edges_;  // by block, if the sums are compared
 };
 
 }  // namespace qt

@@ -31,6 +31,8 @@ constexpr int kWordBytes = 4, kBlockOutputs = kLineBytes / kWordBytes;
 constexpr int kPanelBlocks = 4, kPanelOutputs = kPanelBlocks * kBlockOutputs;
 constexpr int kSumsRowBytes = kPanelOutputs * kWordBytes;
 constexpr int kMaxTileRows = 6, kMaxPackedRows = 4;
+// Bits are packed this many at a time. With fewer channels, bytes are as fast.
+constexpr int kBitChannels = 32;
 
 // A packed line holds several lines of weights as fields of 2 or 4 bits, the first in the lowest
 // bits of each byte, or of each word for floats. A codebook gives each field's weight.
@@ -100,6 +102,11 @@ struct WordKernels {
   void (*transform_sums)(const void* products, int row, Index tiles, int blocks, void* sums);
 };
 
+// A block's thresholds as integers: with s = sum ^ flip, the level is s > upper ? 2 : s > lower.
+struct SumEdges {
+  int32_t flip[kBlockOutputs], lower[kBlockOutputs], upper[kBlockOutputs];
+};
+
 // Rows of a panel's sums to outputs with their channels last. See simd/epilogue.h.
 struct EpilogueJob {
   int parts;
@@ -115,6 +122,7 @@ struct EpilogueJob {
   uint8_t* levels;
   Index stride;  // from one pixel to the next
   Quantizer quantizer;
+  const SumEdges* edges;  // for compare_sums, in place of the scales, the bias and the quantizer
 };
 
 // The maximum of a window of pixels, for each of `count` windows in a row.
@@ -123,6 +131,18 @@ struct PoolJob {
   Index rows, columns, pitch, pixel_bytes;
   Index count, step;  // `step` is in bytes, from one window to the next
   uint8_t* target;
+};
+
+// Turns rows of scores into exp(scale * score + mask - the row's largest). See simd/normalize.h.
+struct SoftmaxJob {
+  float* scores;  // [panels][count][kPanelOutputs]
+  Index count, keys, panel_stride;
+  float scale;
+  bool guards;    // a row that would sum to NaN becomes 0
+  float* shares;  // receives 1 over each row's sum
+  const float* mask = nullptr;
+  Index mask_row_stride = 0;
+  bool mask_has_keys = false;  // or else one value serves a whole row
 };
 
 // ---- Sum tables: a product for a tile of many rows or pixels. See simd/sum_tables.h. ----
@@ -212,6 +232,9 @@ struct Kernels {
   // Gives -2 times the number of bits that differ.
   Product bit_product;
   int bits_per_byte;  // 8, or 4 with the upper half clear
+  // Binary levels, as bytes of 0 or 2, to bits, padded to kBitChannels. Weights and inputs
+  // both go through this, so the order of the bits does not matter.
+  void (*pack_bits)(const uint8_t* levels, Index channels, uint8_t* bits);
   WordKernels on_floats, on_levels;
 
   // Returns whether any value was rounded from NaN.
@@ -226,8 +249,13 @@ struct Kernels {
   void (*finish_integers)(const EpilogueJob&);
   // levels = round(clamp(sum * scale + bias, least, most)), with the quantizer's two bounds.
   void (*round_sums)(const EpilogueJob&);
+  void (*compare_sums)(const EpilogueJob&);
   void (*pool_floats)(const PoolJob&);
   void (*pool_levels)(const PoolJob&);
+
+  void (*softmax)(const SoftmaxJob&);
+  void (*layer_norm)(const float* x, const float* gain, const float* bias, Index size,
+                     float epsilon, float* y);
 
   TableKernels tables;
 };

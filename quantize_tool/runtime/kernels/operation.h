@@ -30,7 +30,8 @@ struct Call {
   const float* residual;
   float* y;
   uint8_t* levels;
-  Index first_pixel = 0;  // of the output, where the last three hold only a part
+  Index first_pixel = 0;                     // of the output, where the last three hold only a part
+  std::vector<Tensor<float>> operands = {};  // the inputs after x, of a node that is not a layer
 };
 
 class Operation {

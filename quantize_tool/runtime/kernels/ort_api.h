@@ -72,6 +72,7 @@ struct CustomOp {
   ENTRY(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                               \
   ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                           \
   ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                            \
+  ENTRY(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)         \
   ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)       \
   ENTRY(87, KernelInfoGetAttribute_string, Status*, const KernelInfo*, const char*, char*,         \
         size_t*)                                                                                   \

@@ -4,6 +4,7 @@
 
 #include "dispatch.h"
 #include "max_pool.h"
+#include "transformer.h"
 
 namespace qt {
 namespace {
@@ -40,6 +41,12 @@ class NodeReader {
   int64_t integer(const char* name) const {
     int64_t value = 0;
     require_attribute(api_.KernelInfoGetAttribute_int64(info_, name, &value), name);
+    return value;
+  }
+
+  float real(const char* name) const {
+    float value = 0;
+    require_attribute(api_.KernelInfoGetAttribute_float(info_, name, &value), name);
     return value;
   }
 
@@ -213,6 +220,33 @@ NodeType max_pool_type(const char* name, int element) {
           }};
 }
 
+// A node whose inputs and output are all floats.
+NodeType float_type(const std::string& name, size_t inputs, decltype(NodeType::make) make) {
+  return {name, std::vector<int>(inputs, ort::kFloat), {ort::kFloat}, inputs, make, false, true};
+}
+
+NodeType attention_type(bool masked, bool guards) {
+  const auto make = [guards](const NodeReader& node, const Kernels* kernels) {
+    check_version(node, 2);
+    return make_attention({{{node.integers("query_perm"), node.integers("query_heads")},
+                            {node.integers("key_perm"), node.integers("key_heads")},
+                            {node.integers("value_perm"), node.integers("value_heads")}},
+                           node.integers("output_perm"),
+                           node.real("scale"),
+                           guards},
+                          kernels);
+  };
+  const std::string name = masked ? "Attention_masked" : "Attention";
+  return float_type(guards ? name + "_guarded" : name, 3 + masked, make);
+}
+
+NodeType layer_norm_type() {
+  return float_type("LayerNorm", 3, [](const NodeReader& node, const Kernels* kernels) {
+    check_version(node, 2);
+    return make_layer_norm(node.real("epsilon"), kernels);
+  });
+}
+
 class OrtPool final : public Pool {
  public:
   OrtPool(const ort::Functions& api, const ort::Context* context) : api_(api), context_(context) {}
@@ -238,7 +272,10 @@ std::vector<NodeType> all_node_types() {
   std::vector<NodeType> types{quantize_type("Quantize_rounded", Rule::kRounded),
                               quantize_type("Quantize_compared", Rule::kCompared),
                               max_pool_type("MaxPool_float", ort::kFloat),
-                              max_pool_type("MaxPool_levels", ort::kUint8)};
+                              max_pool_type("MaxPool_levels", ort::kUint8), layer_norm_type()};
+  for (const bool masked : {false, true}) {
+    for (const bool guards : {false, true}) types.push_back(attention_type(masked, guards));
+  }
   std::map<std::string, Variant> signatures;
   for (const Variant& variant : all_variants()) {
     if (variant.version() == 1) types.push_back(layer_type(variant, std::nullopt));
@@ -264,7 +301,7 @@ OrtNode::OrtNode(const ort::Functions& api, const ort::KernelInfo* info, const N
 void OrtNode::compute(ort::Context* context) const {
   size_t input_count = 0;
   check(api_, api_.KernelContext_GetInputCount(context, &input_count));
-  const auto input = [&](NodeInput position, const std::string& name) {
+  const auto input = [&](size_t position, const std::string& name) {
     const ort::Value* value = nullptr;
     if (position < input_count) check(api_, api_.KernelContext_GetInput(context, position, &value));
     if (!value) throw std::invalid_argument("the input " + name + " is missing");
@@ -275,6 +312,10 @@ void OrtNode::compute(ort::Context* context) const {
   const auto take = [&](const auto& x) { call.x = x.data, call.shape = x.shape; };
   type_.inputs[kX] == ort::kUint8 ? take(view<uint8_t>(api_, input(kX, "x"), "x"))
                                   : take(view<float>(api_, input(kX, "x"), "x"));
+  for (size_t position = 1; type_.has_operands && position < type_.inputs.size(); ++position) {
+    const std::string name = "number " + std::to_string(position);
+    call.operands.push_back(view<float>(api_, input(position, name), name));
+  }
   const Shape shape = operation_->output_shape(call.shape);
   if (operation_->has_residual()) {
     const Tensor<float> residual = view<float>(api_, input(kResidual, "residual"), "residual");

@@ -35,6 +35,8 @@ struct NodeType {
   std::function<std::unique_ptr<Operation>(const NodeReader&, const Kernels*)> make;
   // y can take the residual's place, which spares the cache a tensor.
   bool may_overwrite_residual = false;
+  // The inputs after x are read at each run, and not at load.
+  bool has_operands = false;
 };
 
 std::vector<NodeType> all_node_types();

@@ -180,8 +180,8 @@ std::optional<WholeScales> LayerSpec::whole_scales() const {
   return std::nullopt;
 }
 
-bool LayerSpec::rounds_sums() const {
-  return variant.gives_levels == Rule::kRounded && !variant.gives_floats && !variant.has_residual &&
+bool LayerSpec::sums_give_levels(Rule rule) const {
+  return variant.gives_levels == rule && !variant.gives_floats && !variant.has_residual &&
          variant.activation <= Activation::kRelu6 && whole_scales();
 }
 

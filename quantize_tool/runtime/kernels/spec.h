@@ -110,7 +110,10 @@ struct LayerSpec {
   // is one of small whole numbers.
   std::optional<WholeScales> whole_scales() const;
   // Whether each integer sum is scaled, shifted and rounded straight to a level.
-  bool rounds_sums() const;
+  bool rounds_sums() const { return sums_give_levels(Rule::kRounded); }
+  // Whether its level follows from comparing it with integers.
+  bool compares_sums() const { return sums_give_levels(Rule::kCompared); }
+  bool sums_give_levels(Rule rule) const;
 };
 
 }  // namespace qt

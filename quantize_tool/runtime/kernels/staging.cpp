@@ -117,11 +117,7 @@ bool Stager::convert(const void* source, Index pixels, uint8_t* target, float* s
       kernels_.quantize(quantizer_, floats, pixels, channels_, compared);
       levels = compared;
     }
-    // Pixels of whole words can be packed as one.
-    const Index bits = kernels_.bits_per_byte, run = pixel_bytes_ * bits == channels_ ? pixels : 1;
-    for (Index pixel = 0; pixel < pixels; pixel += run) {
-      pack_bits(levels + pixel * channels_, run * channels_, bits, target + pixel * pixel_bytes_);
-    }
+    pack_pixels(levels, pixels, target);
     return false;
   }
   if (kind_ == WordKind::kFloat || variant_.takes_levels) {
@@ -135,6 +131,14 @@ bool Stager::convert(const void* source, Index pixels, uint8_t* target, float* s
   // A NaN makes the step NaN. So must an infinity, whose level is infinity over infinity.
   if (std::isinf(*step)) *step = NAN;
   return false;
+}
+
+void Stager::pack_pixels(const uint8_t* levels, Index pixels, uint8_t* target) const {
+  // Pixels of whole words can be packed as one.
+  const Index run = channels_ % kBitChannels ? 1 : pixels;
+  for (Index pixel = 0; pixel < pixels; pixel += run) {
+    kernels_.pack_bits(levels + pixel * channels_, run * channels_, target + pixel * pixel_bytes_);
+  }
 }
 
 }  // namespace qt

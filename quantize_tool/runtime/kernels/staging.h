@@ -41,6 +41,7 @@ class Stager {
   bool stage_rows(const void* x, const Grid& grid, Index image, Range rows, uint8_t* target,
                   float* steps) const;
   bool convert(const void* source, Index pixels, uint8_t* target, float* step) const;
+  void pack_pixels(const uint8_t* levels, Index pixels, uint8_t* target) const;
 
   const Kernels& kernels_;
   const Variant variant_;

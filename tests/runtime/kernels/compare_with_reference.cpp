@@ -6,6 +6,7 @@
 
 #include "max_pool.h"
 #include "random_layers.h"
+#include "transformer.h"
 
 namespace {
 
@@ -305,16 +306,17 @@ void sweep_conv_geometry() {
 }
 
 template <class Make>
-void compare_node(const std::string& name, const Make& make, const RandomInput& x,
-                  bool gives_levels) {
-  const Call call{x.data(), x.shape, nullptr, nullptr, nullptr};
+void compare_node(const std::string& name, const Make& make, const Call& call, bool gives_levels,
+                  float tolerance = 0) {
   const Outputs expected = run(*make(nullptr), call, !gives_levels, gives_levels);
   for (const InstructionSet& set : supported_instruction_sets()) {
     if (!set.kernels) continue;
     check(name + " on " + set.name, run(*make(set.kernels), call, !gives_levels, gives_levels),
-          expected, 0);
+          expected, tolerance);
   }
 }
+
+Call call_on(const RandomInput& x) { return {x.data(), x.shape, nullptr, nullptr, nullptr}; }
 
 void sweep_other_nodes() {
   for (const Index channels : around({2, 4, 8, 16, 32, 64, 300})) {
@@ -327,7 +329,7 @@ void sweep_other_nodes() {
         const auto make = [&](const Kernels* kernels) {
           return make_quantize(quantizer.spec, rule, flag, kernels);
         };
-        compare_node("Quantize", make, RandomInput(c), true);
+        compare_node("Quantize", make, call_on(RandomInput(c)), true);
       }
       c.variant.takes_levels = flag;
       const Index pad = between(0, 1);
@@ -335,9 +337,58 @@ void sweep_other_nodes() {
       const auto make = [&](const Kernels* kernels) {
         return std::make_unique<MaxPool>(pool, kernels);
       };
-      compare_node("MaxPool", make, RandomInput(c), flag);
+      compare_node("MaxPool", make, call_on(RandomInput(c)), flag);
     }
   }
+}
+
+// The first tensor is x, and the others are its operands.
+template <class Make>
+void compare_on_floats(const std::string& name, const Make& make, const std::vector<Shape>& shapes,
+                       float odd_value) {
+  std::vector<std::vector<float>> tensors;
+  for (const Shape& shape : shapes) tensors.push_back(random_floats(element_count(shape), 2));
+  std::vector<float>& odd = std::isinf(odd_value) ? tensors.back() : tensors[between(0, 2)];
+  std::fill_n(odd.begin(), between(1, std::isinf(odd_value) ? odd.size() : 1), odd_value);
+  Call call{tensors[0].data(), shapes[0], nullptr, nullptr, nullptr};
+  for (size_t i = 1; i < shapes.size(); ++i)
+    call.operands.push_back({tensors[i].data(), shapes[i]});
+  compare_node(name, make, call, false, 2e-5f);
+}
+
+void compare_attention(Index queries, Index keys, Index size) {
+  const Index batch = between(1, 2), heads = between(1, 2);
+  const auto random_perm = [] {
+    Shape perm{0, 1, 2, 3};
+    std::shuffle(perm.begin(), perm.end() - 1, generator);
+    return perm;
+  };
+  const auto or_one = [](Index length) { return between(0, 3) ? length : 1; };
+  AttentionSpec spec{{}, random_perm(), 1 / std::sqrt(static_cast<float>(size)), !between(0, 1)};
+  std::vector<Shape> shapes(3, Shape(4));
+  for (int i = 0; i < 3; ++i) {
+    const Index first = between(0, 2), end = first + (i ? or_one(heads) : heads);
+    spec.operands[i] = {random_perm(), {first, end}};
+    const Shape seen{i ? or_one(batch) : batch, end + between(0, 1), i ? keys : queries, size};
+    for (int axis = 0; axis < 4; ++axis) shapes[i][spec.operands[i].perm[axis]] = seen[axis];
+  }
+  const bool masked = between(0, 2);
+  if (masked) shapes.push_back({or_one(heads), or_one(queries), or_one(keys)});
+  const float odd_values[] = {0, NAN, masked ? -INFINITY : 0};
+  const auto make = [&](const Kernels* kernels) { return make_attention(spec, kernels); };
+  compare_on_floats("Attention " + std::to_string(queries) + " " + std::to_string(keys) + " " +
+                        std::to_string(size),
+                    make, shapes, odd_values[between(0, 2)]);
+}
+
+void sweep_transformer_nodes() {
+  for (const Index size : around({2, 4, 6, 8, 16, 24, 32, 64, 128, 256})) {
+    compare_attention(size, 9, 5), compare_attention(7, size, 17), compare_attention(5, 19, size);
+    const auto make = [](const Kernels* kernels) { return make_layer_norm(1e-5f, kernels); };
+    compare_on_floats("LayerNorm " + std::to_string(size), make,
+                      {{2, between(1, 200), size}, {size}, {size}}, between(0, 1) ? NAN : 0);
+  }
+  compare_attention(300, 130, 64);
 }
 
 }  // namespace
@@ -352,6 +403,7 @@ int main(int count, char** arguments) {
   sweep_pooled_layers();
   sweep_conv_geometry();
   sweep_other_nodes();
+  sweep_transformer_nodes();
   std::printf("%d comparisons, %d failed\n", comparisons, failures);
   return failures > 0 || comparisons == 0;
 }

@@ -21,18 +21,24 @@ QT_INLINE Floats gelu(Floats x) {
   return Isa::max(Floats{}, x) - 0.5f * magnitude / p;
 }
 
-// x / (1 + 2^t), with t = -x log2(e) = n + f for a whole n, and 2^f from its Taylor series.
+constexpr float kLog2OfE = 1.44269504f;
+
+// For t from -126 to 127, or NaN. With t = n + f for a whole n, 2^f comes from its Taylor series.
 template <class Isa, class Floats = Vector<float, Isa>>
-QT_INLINE Floats silu(Floats x) {
+QT_INLINE Floats two_to_the(Floats t) {
   constexpr float kCoefficients[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
                                      0.24022651f,   0.69314718f,   1.0f};
-  const Floats t =
-      Isa::min(Isa::max(x * -1.44269504f, splat<Floats>(-99.0f)), splat<Floats>(99.0f));
   const auto n = Isa::round(t);
   const Floats f = t - __builtin_convertvector(n, Floats);
   Floats p = splat<Floats>(1.5403530e-4f);
   QT_UNROLL for (const float c : kCoefficients) p = Isa::fma(p, f, splat<Floats>(c));
-  return x / Isa::fma(p, (Floats)((n + 127) << 23), splat<Floats>(1.0f));
+  return p * (Floats)(((Vector<uint32_t, Isa>)n + 127) << 23);
+}
+
+template <class Isa, class Floats = Vector<float, Isa>>
+QT_INLINE Floats silu(Floats x) {
+  const Floats t = Isa::min(Isa::max(x * -kLog2OfE, splat<Floats>(-99.0f)), splat<Floats>(99.0f));
+  return x / (two_to_the<Isa>(t) + 1.0f);
 }
 
 template <class Isa, class Floats = Vector<float, Isa>>

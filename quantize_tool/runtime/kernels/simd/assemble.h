@@ -3,6 +3,7 @@
 
 #include "epilogue.h"
 #include "moves.h"
+#include "normalize.h"
 #include "products.h"
 #include "quantize.h"
 #include "sum_tables.h"
@@ -33,6 +34,9 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.finish_floats = Epilogue<Isa>::template finish<float>;
   kernels.finish_integers = Epilogue<Isa>::template finish<int32_t>;
   kernels.round_sums = Epilogue<Isa>::round_sums;
+  kernels.compare_sums = Epilogue<Isa>::compare_sums;
+  kernels.softmax = Normalize<Isa>::softmax;
+  kernels.layer_norm = Normalize<Isa>::layer_norm;
   kernels.pool_floats = max_pool<Isa, float>;
   kernels.pool_levels = max_pool<Isa, uint8_t>;
   kernels.tables.sum[static_cast<int>(Lane::kFloat)] = sum_tables<Isa, float>;
@@ -47,6 +51,7 @@ constexpr Kernels common_kernels() {
   using F = TableFinish<Isa>;
   Kernels kernels{};
   kernels.transpose = transpose<Isa>;
+  kernels.pack_bits = pack_nibbles;
   kernels.tables = {
       Isa::kBytes / sizeof(float),
       {},

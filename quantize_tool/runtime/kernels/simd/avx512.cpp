@@ -108,6 +108,17 @@ struct CountBits : MultiplyBase<Avx512, 6, 4> {
   static QT_INLINE Words widen(Words sums) { return -(sums + sums); }
 };
 
+void pack_bits(const uint8_t* levels, Index channels, uint8_t* bits) {
+  const __m512i twos = _mm512_set1_epi8(2);
+  for (; channels >= 64; channels -= 64, levels += 64, bits += 8) {
+    store(bits, _mm512_test_epi8_mask(load<__m512i>(levels), twos));
+  }
+  if (channels == 0) return;
+  const __m512i rest = _mm512_maskz_loadu_epi8((uint64_t{1} << channels) - 1, levels);
+  const uint64_t last = _mm512_test_epi8_mask(rest, twos);
+  channels > kBitChannels ? store(bits, last) : store(bits, static_cast<uint32_t>(last));
+}
+
 constexpr Product kFloatProduct = product_of<Operands::kFloats, MultiplyFloats<Avx512, 6, 4>>();
 constexpr Product kLevelProduct = product_of<Operands::kLevels, MultiplyVnni>();
 constexpr Product kBitProduct = product_of<Operands::kBits, CountBits>();
@@ -123,7 +134,7 @@ const qt::Kernels& qt::avx512_kernels() {
     wide.float_product = kFloatProduct;
     wide.level_products[0] = kLevelProduct;
     if (__builtin_cpu_supports("avx512vpopcntdq")) {
-      wide.bit_product = kBitProduct, wide.bits_per_byte = 8;
+      wide.bit_product = kBitProduct, wide.bits_per_byte = 8, wide.pack_bits = pack_bits;
     }
     return wide;
   }();

@@ -29,6 +29,12 @@ class Epilogue {
     for (; o < job.outputs; o += kWidth) round_columns<1>(job, o);
   }
 
+  static void compare_sums(const EpilogueJob& job) {
+    Index o = 0;
+    for (; o + 4 * kWidth <= job.outputs; o += 4 * kWidth) compare_columns<4>(job, o);
+    for (; o < job.outputs; o += kWidth) compare_columns<1>(job, o);
+  }
+
  private:
   using Floats = Vector<float, Isa>;
   using Ints = Vector<int32_t, Isa>;
@@ -70,6 +76,33 @@ class Epilogue {
         uint8_t part[sizeof bytes];
         store(part, bytes);
         copy_part<kWidth>(target, part, job.outputs - first);
+      }
+    }
+  }
+
+  template <int kVectors>
+  static void compare_columns(const EpilogueJob& shared, Index first) {
+    const EpilogueJob job = shared;
+    Ints flip[kVectors], lower[kVectors], upper[kVectors];
+    QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index output = first + v * kWidth, lane = output % kBlockOutputs;
+      const SumEdges& edges = job.edges[output / kBlockOutputs];
+      flip[v] = load<Ints>(edges.flip + lane);
+      lower[v] = load<Ints>(edges.lower + lane), upper[v] = load<Ints>(edges.upper + lane);
+    }
+    const int32_t* sums = static_cast<const int32_t*>(job.sums[0]) + first;
+    for (Index row = 0; row < job.count; ++row, sums += kPanelOutputs) {
+      if (job.pixels[row] < 0) continue;
+      Ints levels[kVectors];
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Ints sum = load<Ints>(sums + v * kWidth) ^ flip[v];
+        levels[v] = sum > upper[v] ? splat<Ints>(2) : sum > lower[v] ? splat<Ints>(1) : Ints{};
+      }
+      uint8_t* target = job.levels + job.pixels[row] * job.stride + first;
+      if constexpr (kVectors == 4) {
+        store(target, Isa::narrowed(levels[0], levels[1], levels[2], levels[3]));
+      } else {
+        store_bytes<Isa>(target, levels[0], job.outputs - first);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Kernels that only move or pick values: transposing and max pooling.
+// Kernels that only move or pick values: transposing, packing bits and max pooling.
 #pragma once
 
 #include "vectors.h"
@@ -43,6 +43,23 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
       }
     }
   }
+}
+
+// Four bits a byte.
+inline void pack_nibbles(const uint8_t* levels, Index channels, uint8_t* bits) {
+  const auto pack = [&](const uint8_t* source) QT_INLINE_LAMBDA {
+    uint64_t nibbles = 0;
+    QT_UNROLL for (int i = 0; i < 4; ++i) {
+      nibbles |= (load<uint64_t>(source + 8 * i) & 0x0202020202020202) << i;
+    }
+    store(bits, nibbles >> 1);
+    bits += sizeof nibbles;
+  };
+  for (; channels >= kBitChannels; channels -= kBitChannels, levels += kBitChannels) pack(levels);
+  if (channels == 0) return;
+  uint8_t last[kBitChannels] = {};
+  std::memcpy(last, levels, channels);
+  pack(last);
 }
 
 // kCount vectors, or single values. NaN wins.

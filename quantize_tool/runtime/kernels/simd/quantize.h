@@ -34,6 +34,23 @@ class Rounder {
            zero_;
   }
 
+  // Four vectors, for levels that are stored from 0 up.
+  QT_INLINE void operator()(const float* x, uint8_t* bytes) {
+    constexpr int kWidth = sizeof(Floats) / sizeof(float);
+    Ints levels[4], farthest{};  // magnitudes order like their bits, with NaN on top
+    QT_UNROLL for (int v = 0; v < 4; ++v) {
+      const Floats ratio = clamped(load<Floats>(x + v * kWidth) * inverse_);
+      const Ints level = Isa::round(ratio);
+      const Ints distance = (Ints)magnitude_of<Isa>(ratio - __builtin_convertvector(level, Floats));
+      farthest = farthest < distance ? distance : farthest;
+      levels[v] = (Ints)((Vector<uint32_t, Isa>)level + (Vector<uint32_t, Isa>)zero_);
+    }
+    if (__builtin_expect(!Isa::all_below((Floats)farthest, splat<Floats>(0.4999f)), 0)) {
+      QT_UNROLL for (int v = 0; v < 4; ++v) levels[v] = (*this)(load<Floats>(x + v * kWidth));
+    }
+    store(bytes, Isa::narrowed(levels[0], levels[1], levels[2], levels[3]));
+  }
+
   bool met_nan = false;
 
  private:
@@ -135,11 +152,18 @@ class Quantize {
   using Floats = Vector<float, Isa>;
   using Ints = Vector<int32_t, Isa>;
   static constexpr int kWidth = Isa::kBytes / sizeof(float);
+  // A Linear's later rows arrive while this one is rounded, so finding their steps need not wait.
+  static constexpr int kFloatsAhead = 3072;
 
   static bool round_all(const Quantizer& q, const float* x, Index count, void* levels) {
     Rounder<Isa> round(q, splat<Floats>(q.step));
     uint8_t* bytes = static_cast<uint8_t*>(levels);
     Index i = 0;
+    for (; q.zero + q.least >= 0 && i + 4 * kWidth <= count; i += 4 * kWidth) {
+      QT_UNROLL for (int line = 0; line < 4 * kWidth; line += kBlockOutputs)
+          __builtin_prefetch(x + i + line + kFloatsAhead);
+      round(x + i, bytes + i);
+    }
     for (; i + kWidth <= count; i += kWidth) {
       Isa::store_narrowed(bytes + i, round(load<Floats>(x + i)));
     }

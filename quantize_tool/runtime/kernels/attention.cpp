@@ -1,0 +1,277 @@
+// Attention in one pass. A head's keys and values are laid out as the weights of float dot
+// products, and the scores of a few queries at a time never leave the cache.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "buffer.h"
+#include "transformer.h"
+
+namespace qt {
+namespace {
+
+// A task lays out the keys and values anew, which this many queries repay.
+constexpr Index kTaskQueries = 256;
+constexpr Index kPieceQueries = 4 * kMaxTileRows;
+constexpr Index kPieceBytes = kPieceQueries * kSumsRowBytes;
+
+enum Axis { kBatch, kHeads, kTokens, kSize };
+
+// A tensor as [batch, heads, tokens, size]. An axis of one element has the stride 0, and so
+// broadcasts.
+template <class T>
+struct View {
+  T* data;
+  Shape shape, strides;
+
+  View(T* start, const Shape& stored, const Shape& perm) : data(start) {
+    for (const Index axis : perm) {
+      shape.push_back(stored[axis]);
+      const Index stride = element_count(Shape(stored.begin() + axis + 1, stored.end()));
+      strides.push_back(stored[axis] == 1 ? 0 : stride);
+    }
+  }
+
+  T* at(Index batch, Index head, Index token) const {
+    return data + batch * strides[kBatch] + head * strides[kHeads] + token * strides[kTokens];
+  }
+};
+
+using Operand = View<const float>;
+
+void require_perm(const Shape& perm, const std::string& name) {
+  const Shape axes{0, 1, 2, 3};
+  require(std::is_permutation(perm.begin(), perm.end(), axes.begin(), axes.end()) && perm[3] == 3,
+          name + " must order the axes 0, 1 and 2, and end in 3");
+}
+
+// Each axis of `found` must equal that of `expected`, or be 1 if it is among the first `free`.
+void require_broadcast(Shape found, const Shape& expected, int free, const std::string& name) {
+  for (int axis = 0; axis < free; ++axis) {
+    if (found[axis] == 1) found[axis] = expected[axis];
+  }
+  require_shape(found, expected, name);
+}
+
+class Attention final : public Operation {
+ public:
+  Attention(const AttentionSpec& spec, const Kernels* kernels) : spec_(spec), kernels_(kernels) {
+    for (int i = 0; i < 3; ++i) {
+      const auto& [perm, heads] = spec.operands[i];
+      require_perm(perm, std::string(kNames[i]) + "_perm");
+      require(heads.size() == 2 && 0 <= heads[0] && heads[0] < heads[1],
+              std::string(kNames[i]) + "_heads must be a first head and a greater end");
+    }
+    require_perm(spec.output_perm, "output_perm");
+    for (const Index axis : {0, 1, 2, 3}) to_heads_first_[spec.output_perm[axis]] = axis;
+    std::iota(rows_in_order_.begin(), rows_in_order_.end(), 0);
+    ones_.fill(1);
+  }
+
+  Shape output_shape(const Shape& input) const override {
+    const Shape query = operand(0, {nullptr, input}).shape;
+    Shape shape;
+    for (const Index axis : spec_.output_perm) shape.push_back(query[axis]);
+    return shape;
+  }
+
+  void run(const Call& call, const Pool& pool) const override {
+    const Tensors tensors = tensors_of(call);
+    const Shape& shape = tensors.query.shape;
+    const Index keys = tensors.key.shape[kTokens], pieces = ceil_div(shape[kTokens], kTaskQueries);
+    const Index cycles = element_count({element_count(shape), keys}) / 16;
+    scheduler_.for_each(pool, shape[kBatch] * shape[kHeads] * pieces, cycles, [&](Index task) {
+      const Index first = task % pieces * kTaskQueries;
+      const Head head{task / pieces / shape[kHeads],
+                      task / pieces % shape[kHeads],
+                      {first, std::min(shape[kTokens], first + kTaskQueries)}};
+      kernels_&& keys > 0 ? run_head(tensors, head) : run_reference(tensors, head);
+    });
+  }
+
+ private:
+  static constexpr const char* kNames[] = {"query", "key", "value"};
+
+  struct Tensors {
+    Operand query, key, value;
+    std::optional<Operand> mask;
+    View<float> y;
+  };
+
+  struct Head {
+    Index batch, number;
+    Range queries;
+  };
+
+  Operand operand(int which, const Tensor<float>& tensor) const {
+    const auto& [perm, heads] = spec_.operands[which];
+    const std::string name = kNames[which];
+    require(tensor.shape.size() == 4, name + " must have 4 dimensions");
+    Operand view(tensor.data, tensor.shape, perm);
+    require(heads[1] <= view.shape[kHeads], name + " has too few heads");
+    if (view.data && element_count(view.shape)) view.data += heads[0] * view.strides[kHeads];
+    view.shape[kHeads] = heads[1] - heads[0];
+    if (view.shape[kHeads] == 1) view.strides[kHeads] = 0;
+    return view;
+  }
+
+  Tensors tensors_of(const Call& call) const {
+    Tensors tensors{operand(0, {static_cast<const float*>(call.x), call.shape}),
+                    operand(1, call.operands[0]), operand(2, call.operands[1]), std::nullopt,
+                    View<float>(call.y, output_shape(call.shape), to_heads_first_)};
+    Shape expected = tensors.query.shape;
+    expected[kTokens] = tensors.key.shape[kTokens];
+    require_broadcast(tensors.key.shape, expected, 2, "key");
+    require_broadcast(tensors.value.shape, expected, 2, "value");
+    if (call.operands.size() < 3) return tensors;
+    Shape shape = call.operands[2].shape;
+    require(shape.size() <= 4, "mask must have at most 4 dimensions");
+    shape.insert(shape.begin(), 4 - shape.size(), 1);
+    expected[kSize] = std::exchange(expected[kTokens], tensors.query.shape[kTokens]);
+    require_broadcast(shape, expected, 4, "mask");
+    tensors.mask.emplace(call.operands[2].data, shape, Shape{0, 1, 2, 3});
+    return tensors;
+  }
+
+  // Lines [blocks of keys][size].
+  const uint8_t* lay_out_keys(const Operand& key, const Head& head) const {
+    const Index keys = key.shape[kTokens], size = key.shape[kSize];
+    float* lines = Scratch::of_this_thread().lines.reserve<float>(
+        element_count({round_up(keys, kBlockOutputs), size}));
+    for (Index first = 0; first < keys; first += kBlockOutputs) {
+      const Index count = std::min<Index>(kBlockOutputs, keys - first);
+      if (count < kBlockOutputs) std::fill_n(lines + first * size, kBlockOutputs * size, 0);
+      kernels_->transpose(key.at(head.batch, head.number, first), key.strides[kTokens], count, size,
+                          lines + first * size, kBlockOutputs);
+    }
+    return reinterpret_cast<const uint8_t*>(lines);
+  }
+
+  // Lines [blocks of the size][keys].
+  const uint8_t* lay_out_values(const Operand& value, const Head& head) const {
+    const Index keys = value.shape[kTokens], size = value.shape[kSize];
+    float* lines = Scratch::of_this_thread().inputs.reserve<float>(
+        element_count({round_up(size, kBlockOutputs), keys}));
+    for (Index token = 0; token < keys; ++token) {
+      const float* row = value.at(head.batch, head.number, token);
+      float* line = lines + token * kBlockOutputs;
+      Index first = 0;
+      for (; first + kBlockOutputs <= size; first += kBlockOutputs)
+        std::memcpy(line + first * keys, row + first, kLineBytes);
+      if (first == size) continue;
+      line += first * keys;
+      std::fill(std::copy(row + first, row + size, line), line + kBlockOutputs, 0);
+    }
+    return reinterpret_cast<const uint8_t*>(lines);
+  }
+
+  // The job's rows by the panel of `lines` that starts at the output `first`.
+  void multiply(ProductJob job, const uint8_t* lines, Index first, Index outputs) const {
+    job.block_bytes = job.words * kLineBytes, job.initial = zeros_.data();
+    job.lines = lines + first / kBlockOutputs * job.block_bytes;
+    job.blocks = std::min<Index>(kPanelBlocks, ceil_div(outputs - first, kBlockOutputs));
+    kernels_->float_product.expanded(job);
+  }
+
+  void run_head(const Tensors& tensors, const Head& head) const {
+    Scratch& scratch = Scratch::of_this_thread();
+    const Index keys = tensors.key.shape[kTokens], size = tensors.key.shape[kSize];
+    const uint8_t* key_lines = lay_out_keys(tensors.key, head);
+    const uint8_t* value_lines = lay_out_values(tensors.value, head);
+    // The scores are [panels of keys][queries][kPanelOutputs].
+    uint8_t* scores = scratch.totals.reserve<uint8_t>(ceil_div(keys, kPanelOutputs) * kPieceBytes);
+    Index* offsets = scratch.offsets.reserve<Index>(size + keys);
+    for (Index k = 0; k < size; ++k) offsets[k] = k * kWordBytes;
+    for (Index k = 0; k < keys; ++k)
+      offsets[size + k] = k / kPanelOutputs * kPieceBytes + k % kPanelOutputs * kWordBytes;
+
+    const uint8_t* rows[kPieceQueries];
+    float shares[kPieceQueries];
+    ProductJob job{};
+    job.rows = rows;
+    EpilogueJob ending{};
+    ending.parts = 1, ending.scales[0] = ones_.data(), ending.bias = zeros_.data();
+    ending.pixels = rows_in_order_.data(), ending.steps = shares;
+    ending.stride = tensors.y.strides[kTokens];
+    for (Index query = head.queries.begin; query < head.queries.end; query += job.count) {
+      ending.count = job.count = std::min(kPieceQueries, head.queries.end - query);
+      for (Index i = 0; i < job.count; ++i) {
+        rows[i] =
+            reinterpret_cast<const uint8_t*>(tensors.query.at(head.batch, head.number, query + i));
+      }
+      job.offsets = offsets, job.words = size;
+      for (Index first = 0; first < keys; first += kPanelOutputs) {
+        job.sums = scores + first / kPanelOutputs * kPieceBytes;
+        multiply(job, key_lines, first, keys);
+      }
+
+      SoftmaxJob softmax{reinterpret_cast<float*>(scores),
+                         job.count,
+                         keys,
+                         kPieceBytes / kWordBytes,
+                         spec_.scale,
+                         spec_.guards,
+                         shares};
+      if (const std::optional<Operand>& mask = tensors.mask) {
+        softmax.mask = mask->at(head.batch, head.number, query);
+        softmax.mask_row_stride = mask->strides[kTokens];
+        softmax.mask_has_keys = mask->strides[kSize] != 0;
+      }
+      kernels_->softmax(softmax);
+
+      for (Index i = 0; i < job.count; ++i) rows[i] = scores + i * kSumsRowBytes;
+      job.offsets = offsets + size, job.words = keys;
+      ending.sums[0] = job.sums = scratch.sums.reserve<char>(kPieceBytes);
+      for (Index first = 0; first < size; first += kPanelOutputs) {
+        multiply(job, value_lines, first, size);
+        ending.outputs = std::min<Index>(kPanelOutputs, size - first);
+        ending.y = tensors.y.at(head.batch, head.number, query) + first;
+        kernels_->finish_floats(ending);
+      }
+    }
+  }
+
+  void run_reference(const Tensors& tensors, const Head& head) const {
+    const Index keys = tensors.key.shape[kTokens], size = tensors.key.shape[kSize];
+    const auto row = [&](const auto& view, Index token) {
+      return view.at(head.batch, head.number, token);
+    };
+    std::vector<double> weights(keys);
+    for (Index query = head.queries.begin; query < head.queries.end; ++query) {
+      const float* asked = row(tensors.query, query);
+      double peak = -INFINITY, total = 0;
+      for (Index key = 0; key < keys; ++key) {
+        float score =
+            spec_.scale * std::inner_product(asked, asked + size, row(tensors.key, key), 0.0);
+        if (tensors.mask) score += row(*tensors.mask, query)[key * tensors.mask->strides[kSize]];
+        peak = std::fmax(peak, weights[key] = score);
+      }
+      for (double& weight : weights) total += weight = std::exp(weight - peak);
+      for (double& weight : weights)
+        weight = spec_.guards && std::isnan(total) ? 0 : weight / total;
+      for (Index i = 0; i < size; ++i) {
+        double sum = 0;
+        for (Index key = 0; key < keys; ++key) sum += weights[key] * row(tensors.value, key)[i];
+        row(tensors.y, query)[i] = sum;
+      }
+    }
+  }
+
+  const AttentionSpec spec_;
+  const Kernels* const kernels_;
+  Shape to_heads_first_ = Shape(4);
+  std::array<Index, kPieceQueries> rows_in_order_;
+  std::array<float, kPanelOutputs> zeros_{}, ones_;
+  Scheduler scheduler_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> make_attention(const AttentionSpec& spec, const Kernels* kernels) {
+  return std::make_unique<Attention>(spec, kernels);
+}
+
+}  // namespace qt

@@ -1,0 +1,58 @@
+// LayerNorm over the last axis.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "transformer.h"
+
+namespace qt {
+namespace {
+
+constexpr Index kTaskFloats = 8192;
+
+void reference_row(const float* x, const float* gain, const float* bias, Index size, float epsilon,
+                   float* y) {
+  const double mean = std::accumulate(x, x + size, 0.0) / size;
+  double squares = 0;
+  for (Index i = 0; i < size; ++i) squares += (x[i] - mean) * (x[i] - mean);
+  const double deviation = std::sqrt(squares / size + epsilon);
+  for (Index i = 0; i < size; ++i) y[i] = (x[i] - mean) / deviation * gain[i] + bias[i];
+}
+
+class LayerNorm final : public Operation {
+ public:
+  LayerNorm(float epsilon, const Kernels* kernels)
+      : epsilon_(epsilon), kernel_(kernels ? kernels->layer_norm : reference_row) {}
+
+  Shape output_shape(const Shape& input) const override {
+    require(!input.empty(), "x cannot have 0 dimensions");
+    return input;
+  }
+
+  void run(const Call& call, const Pool& pool) const override {
+    const Index size = call.shape.back(), rows = element_count(call.shape) / size;
+    const Tensor<float>&gain = call.operands[0], &bias = call.operands[1];
+    require_shape(gain.shape, {size}, "gain");
+    require_shape(bias.shape, {size}, "bias");
+    const Index per_task = ceil_div(kTaskFloats, size);
+    scheduler_.for_each(pool, ceil_div(rows, per_task), rows * size / 2, [&](Index task) {
+      for (Index row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) {
+        kernel_(static_cast<const float*>(call.x) + row * size, gain.data, bias.data, size,
+                epsilon_, call.y + row * size);
+      }
+    });
+  }
+
+ private:
+  const float epsilon_;
+  const decltype(Kernels::layer_norm) kernel_;
+  Scheduler scheduler_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> make_layer_norm(float epsilon, const Kernels* kernels) {
+  return std::make_unique<LayerNorm>(epsilon, kernels);
+}
+
+}  // namespace qt
