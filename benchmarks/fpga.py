@@ -40,7 +40,7 @@ def executed(path: Path, images: torch.Tensor) -> np.ndarray:
 
 def rows(data: Path, folder: Path, count: int) -> Iterable[list[str]]:
     fitting = read_split(data / "train.npz")[0][:FITTING_ROWS].split(128)
-    images = read_split(data / "test.npz")[0][:count]
+    images, labels = (part[:count] for part in read_split(data / "test.npz"))
     for name in ("mlp", "cnn"):
         network = trained(name, data)
         for scheme in ("xnor", "tnn"):
@@ -49,11 +49,13 @@ def rows(data: Path, folder: Path, count: int) -> Iterable[list[str]]:
             model = qt.quantize(network, list(fitting), **options).model
             with torch.no_grad():
                 expected = torch.cat([model(x) for x in images.split(BATCH)]).argmax(1).numpy()
-            differing = np.flatnonzero(executed(path, images) != expected)
+            found = executed(path, images)
+            differing = np.flatnonzero(found != expected)
             # This raises unless the only differences are values on the edge of a level.
             for row in differing:
                 qt.validate(model, (images[row : row + 1],), path)
-            yield [name.upper(), f"`{scheme}`", f"{count - len(differing):,} of {count:,}"]
+            same = f"{count - len(differing):,} of {count:,}"
+            yield [name.upper(), f"`{scheme}`", same, f"{np.mean(found == labels.numpy()):.1%}"]
 
 
 if __name__ == "__main__":
@@ -65,5 +67,5 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=10_000, help=f"a multiple of {BATCH}")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    header = ["Network", "Scheme", "Same prediction as PyTorch"]
+    header = ["Network", "Scheme", "Same prediction as PyTorch", "Accuracy"]
     print_table(header, rows(arguments.data, arguments.folder, arguments.rows))

@@ -1,57 +1,34 @@
 """Export with validation: the steps that `export`, `validate` and the command share."""
 
 import copy
-import glob
 import os
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import nn
 
-from quantize_tool.api import c_source
+from quantize_tool.api import c_source, onnx_files
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
-from quantize_tool.capture.tracing import FreeAxes
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
-from quantize_tool.lowering.lowering import Lowered, lower
-from quantize_tool.lowering.ranges import (
-    RANGE_ROWS,
-    Ranges,
-    has_integer_convolutions,
-    measure_ranges,
-)
+from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, measure_ranges
 from quantize_tool.runtime.layer_table import layer_table
-from quantize_tool.runtime.reader import load_onnx, stored_files, stored_size
+from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.schemes.layer_config import LayerConfig
-from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
-from quantize_tool.support.files import check_writable, replacing
-from quantize_tool.targets import standard, writing
-from quantize_tool.targets.adjusting import adjusted
-from quantize_tool.validation.checks import BATCH_SIZES, Validation, target_of, validate_file
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.files import check_writable
+from quantize_tool.targets.standard import room_to_grow
+from quantize_tool.targets.writing import TARGETS, check_target
+from quantize_tool.validation.checks import BATCH_SIZES, Validation
 from quantize_tool.validation.compiled import SourceValidation
-from quantize_tool.validation.qonnx import validate_qonnx
-from quantize_tool.validation.standard import validate_standard
-
-#: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
-_PUBLISHED = ("class_names", "preprocessing", "audio")
-#: One file takes two more copies of the weights in memory to write, and external data none.
-_BASELINE_FILE_LIMIT = 100_000_000
-#: For the targets that have no nodes of ours.
-_VALIDATORS = {"standard": validate_standard, "qonnx": validate_qonnx}
-_NO_RANGES = (
-    "The checkpoint holds no ranges of its convolutions' outputs, so onnxruntime will run some of "
-    "them in float. For int8 speed, convert the model again with --target standard."
-)
 
 
 def export(
@@ -88,11 +65,11 @@ def export_quietly(
     model: nn.Module, example_inputs: Any, path: Path, target: str, allowance: int | None = None
 ) -> Validation:
     """For the command, which prints the notes itself. A file over `allowance` bytes is not kept."""
-    writing.check_target(target)
+    needs_ranges = check_target(target).needs_ranges
     check_writable(path)
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
         ranges = None
-        if target == "standard" and not quantized.quantization.output_ranges:
+        if needs_ranges and not quantized.quantization.output_ranges:
             ranges = measure_ranges(quantized, [_feed(quantized, example_inputs, RANGE_ROWS)])
         feed = _feed(quantized, example_inputs)
         validation = export_feed(quantized, feed, path, target, allowance, ranges)
@@ -118,10 +95,9 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
 
 def validate_feed(model: QuantizedModel, feed: Feed, path: Path) -> Validation:
     """The model must be on the CPU and in eval mode."""
-    if path.suffix == ".c":
+    if path.suffix == TARGETS["c"].suffix:
         return c_source.validate_source(model, feed, path)
-    with adjusted(model, target := target_of(path)):
-        return _VALIDATORS.get(target, validate_file)(path, model, feed, lower(model).layers)
+    return onnx_files.validate(model, feed, path)
 
 
 def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
@@ -130,11 +106,11 @@ def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
     Raises InputError, with the layer and the reason, if the target cannot hold the model.
     """
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trial.c" if target == "c" else "trial.onnx")
+        path = Path(folder, f"trial{check_target(target).suffix}")
         validation = export_quietly(model, example_inputs, path, target)
         if isinstance(validation, SourceValidation):
             return validation.flash_bytes
-        return stored_size(path) + standard.room_to_grow(layer_table(load_onnx(path)))
+        return stored_size(path) + room_to_grow(layer_table(load_onnx(path)))
 
 
 def export_feed(
@@ -148,52 +124,8 @@ def export_feed(
     """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
     if target == "c":
         return c_source.export_source(model, feed, path, allowance)
-    ranges = model.quantization.output_ranges if ranges is None else ranges
-    with adjusted(model, target) as notes:
-        if target == "standard" and not ranges and has_integer_convolutions(model):
-            notes.append(_NO_RANGES)
-        validation = _write_onnx(model, feed, path, target, allowance, ranges)
-    return replace(validation, notes=(*notes, *validation.notes))
-
-
-def _write_onnx(
-    model: QuantizedModel,
-    feed: Feed,
-    path: Path,
-    target: str,
-    allowance: int | None,
-    ranges: Ranges,
-) -> Validation:
-    lowered = lower(model)
-    facts = model.quantization.metadata
-    metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
-    stale = _earlier_data(path)
-    fixed: FreeAxes = {name: [] for name in feed}
-    *preferred, fallback = [fixed] if target == "qonnx" else _axis_choices(model)
-
-    def attempt(free: FreeAxes) -> Validation:
-        with replacing(path) as draft:
-            onnx_model = _to_onnx(model, lowered, feed, free, target, metadata, ranges)
-            writing.save(onnx_model, draft, path.name)
-            if allowance is not None and (size := stored_size(draft)) > allowance:
-                raise QuantizeError(
-                    f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
-                    "Ask for a little less."
-                )
-            validation = _VALIDATORS.get(target, validate_file)(draft, model, feed, lowered.layers)
-        for file in set(stale) - set(stored_files(path) if stale else ()):
-            file.unlink(missing_ok=True)
-        return validation
-
-    causes = []
-    for free in preferred:
-        try:
-            return attempt(free)
-        except (InputError, ValidationError) as error:
-            # Some operators, such as adaptive pooling, export only at a fixed size.
-            causes.append(f"The export with free sizes was given up: {error}")
-    validation = attempt(fallback)
-    return replace(validation, notes=(*validation.notes, *causes))
+    ranges = ranges or model.quantization.output_ranges
+    return onnx_files.write_validated(model, feed, path, TARGETS[target], allowance, ranges)
 
 
 def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
@@ -201,57 +133,19 @@ def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
 
     A large one gets external data beside `path`, so give it a folder of its own.
     """
-    _write_unchecked(model, feed, path, "portable")
+    onnx_files.write_unchecked(model, feed, path, TARGETS["portable"])
 
 
-def export_with_free_sizes(model: nn.Module, example_inputs: Any, path: Path) -> None:
-    """The `qonnx` file for batches of any size, to score by. Give it a folder of its own."""
-    with _on_cpu(_as_quantized(model, example_inputs)) as quantized, adjusted(quantized, "qonnx"):
-        _write_unchecked(quantized, _feed(quantized, example_inputs), path, "qonnx")
+def export_with_free_sizes(
+    model: nn.Module, example_inputs: Any, path: Path, target: str = "qonnx"
+) -> None:
+    """An ONNX file to score by, which computes for any batch what the target's does for one row.
 
-
-def _write_unchecked(model: QuantizedModel, feed: Feed, path: Path, target: str) -> None:
-    lowered = lower(model)
-    *preferred, fallback = _axis_choices(model)
-    for free in (*preferred, fallback):
-        try:
-            onnx_model = _to_onnx(model, lowered, feed, free, target, {}, {})
-            return writing.save(onnx_model, path, path.name, _BASELINE_FILE_LIMIT)
-        except InputError:
-            if free is fallback:
-                raise
-
-
-def _to_onnx(
-    model: QuantizedModel,
-    lowered: Lowered,
-    feed: Feed,
-    free: FreeAxes,
-    target: str,
-    metadata: dict[str, Any],
-    ranges: Ranges,
-) -> ir.Model:
-    captured = model.quantization.capture
-    # Two rows where the batch is free, since export fixes an axis of size 1.
-    feed = with_rows(feed, captured.batch_axes, 2 if any(free.values()) else 1)
-    names = captured.evaluation.output_names
-    return writing.to_onnx(lowered, feed, free, names, target, metadata, ranges)
-
-
-def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
-    specs, axes = model.quantization.capture.inputs, model.quantization.capture.batch_axes
-    everything = {spec.name: list(spec.dynamic) for spec in specs}
-    batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
-    return [everything] if everything == batch_only else [everything, batch_only]
-
-
-def _earlier_data(path: Path) -> list[Path]:
-    """External data of ours that the file about to be replaced refers to."""
-    written = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
-    try:
-        return [file for file in stored_files(path) if file in written] if written else []
-    except QuantizeError:
-        return []
+    It is not validated. A large one gets external data beside `path`.
+    """
+    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+        feed = _feed(quantized, example_inputs)
+        onnx_files.write_unchecked(quantized, feed, path, TARGETS[target])
 
 
 def _feed(model: QuantizedModel, example_inputs: Any, most_rows: int = max(BATCH_SIZES)) -> Feed:

@@ -16,5 +16,5 @@ def integer_weights(layer: PackedLayer) -> tuple[Floats, Floats]:
     sign = np.where(factors.sum(1, keepdims=True) < 0, -1, 1)
     above, below = np.split((factors * sign).astype(np.float32), 2, axis=1)
     codes = layer.codes.reshape(len(step), -1)
-    whole = (codes * np.where(codes > 0, above, below)).reshape(layer.weight_shape)
+    whole = np.asarray(codes * np.where(codes > 0, above, below), "f4").reshape(layer.weight_shape)
     return whole.T if layer.kind == "Linear" else whole, (step * sign[:, 0]).astype(np.float32)

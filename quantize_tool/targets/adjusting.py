@@ -4,7 +4,7 @@ The writer and validation then see the same model, so both can stay exact.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,6 +26,8 @@ _MOST_CHANGE = 0.02
 #: With this step the last byte is just within 6, so a runtime can leave the ReLU6 to the rounding.
 _RELU6_SCALE = float(np.nextafter(np.float32(6 / 255), np.float32(0)))
 Replacements = dict[nn.Module, nn.Module]
+#: Enters the quantizers to use in place of the model's own, and says what that changes.
+Adjustment = Callable[[QuantizedModel, Replacements], list[str]]
 
 
 class _FixedWeight(WeightQuantizer):
@@ -44,16 +46,29 @@ class _FixedWeight(WeightQuantizer):
         return self.frozen
 
 
+def for_int8_kernels(model: QuantizedModel, replacements: Replacements) -> list[str]:
+    """Tables, recurrent layers and transposed convolutions multiply in float, and stay exact."""
+    quantization = model.quantization
+    largest = {
+        name: SAFE_LEVEL if quantization.plan[name].activations == INT8 else 127
+        for name in quantization.quantized_sites
+        if (site := quantization.capture.sites[name]).input_layouts
+        if site.kind != "transposed conv"
+    }
+    _within_relu6(model, replacements)
+    return _with_whole_ratios(model, largest, replacements) + _with_seven_bits(model, replacements)
+
+
+def for_single_scales(model: QuantizedModel, replacements: Replacements) -> list[str]:
+    largest = dict.fromkeys(model.quantization.quantized_sites, 127)
+    return _with_whole_ratios(model, largest, replacements)
+
+
 @contextmanager
-def adjusted(model: QuantizedModel, target: str) -> Iterator[list[str]]:
+def adjusted(model: QuantizedModel, adjust: Adjustment | None) -> Iterator[list[str]]:
     """Gives a sentence for each kind of change. The model is as before once the block ends."""
     replacements: Replacements = {}
-    notes: list[str] = []
-    if target in ("standard", "qonnx"):
-        notes += _with_whole_ratios(model, target, replacements)
-    if target == "standard":
-        notes += _with_seven_bits(model, replacements)
-        _within_relu6(model, replacements)
+    notes = adjust(model, replacements) if adjust else []
     holders = model.quantization.weights, model.quantization.inputs
     places = [(holder, *item) for holder in holders for item in holder.items()]
     try:
@@ -70,24 +85,25 @@ def some_names(names: list[str]) -> str:
 
 
 @torch.no_grad()
-def _with_whole_ratios(model: QuantizedModel, target: str, replacements: Replacements) -> list[str]:
+def _with_whole_ratios(
+    model: QuantizedModel, largest: Mapping[str, int], replacements: Replacements
+) -> list[str]:
+    """`largest` gives the greatest integer that each of the weights to adjust may hold."""
     quantization, changes = model.quantization, {}
     for name, weight in latent_weights(model):
-        site, quantizer = quantization.capture.sites[name], quantization.weight_quantizer(name)
-        is_product = site.input_layouts and site.kind != "transposed conv"
-        if target == "standard" and not is_product:
+        if name not in largest:
             continue
+        quantizer = quantization.weight_quantizer(name)
         codes, positive, negative = quantizer.freeze(weight)
         scales = torch.stack([positive, negative]).numpy()
         if np.array_equal(*scales) or not np.isfinite(scales).all():
             continue
-        may_overflow = target == "standard" and quantization.plan[name].activations == INT8
-        largest = (SAFE_LEVEL if may_overflow else 127) // quantizer.format.levels[-1]
-        whole = whole_levels(scales[0], scales[1], largest).scales
+        factor = largest[name] // quantizer.format.levels[-1]
+        whole = whole_levels(scales[0], scales[1], factor).scales
         change = float((np.abs(whole - scales) / np.abs(scales).max(0).clip(1e-30)).max())
         if change > _MOST_CHANGE:
             raise InputError(
-                f"The {target} target cannot hold layer {name}: its {quantizer.encoding} codes "
+                f"This target cannot hold layer {name}: its {quantizer.encoding} codes "
                 "have a scale for each sign, and together they do not fit 8 bits. Give it a "
                 "scheme with one scale, or use the portable target."
             )

@@ -68,7 +68,7 @@ class Operators:
         if layer.kind == "Linear":
             return self("MatMul", x, *operands, name=layer.name)
         sizes = {"strides": layer.strides, "pads": layer.pads, "dilations": layer.dilations}
-        geometry = {key: list(values) for key, values in sizes.items()}
+        geometry: dict[str, Any] = {key: list(values) for key, values in sizes.items()}
         geometry["kernel_shape"] = list(layer.weight_shape[2:])
         return self("Conv", x, *operands, name=layer.name, group=layer.group, **geometry)
 

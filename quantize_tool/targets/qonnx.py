@@ -20,6 +20,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.targets.functions import function
 from quantize_tool.targets.operators import Operand, Operators, channel_shape
 
+_MOST_WEIGHTS = 500_000_000
 #: Our definitions of the two operators, with which any onnxruntime runs the file too.
 _FUNCTIONS = {
     "BipolarQuant": (
@@ -58,6 +59,7 @@ _FUNCTIONS = {
 
 
 def write(graph: LayerGraph) -> None:
+    _check_size(graph)
     op = Operators(graph)
     for node in op.visit():
         if isinstance(layer := graph.step(node), PackedLayer):
@@ -71,6 +73,17 @@ def write(graph: LayerGraph) -> None:
         proto = function(QONNX_DOMAIN, name, inputs, attributes, [body])
         del proto.opset_import[1:]
         model.functions[QONNX_DOMAIN, name, ""] = ir.serde.deserialize_function(proto)
+
+
+def _check_size(graph: LayerGraph) -> None:
+    weights = 0
+    for _, layer in graph.steps(PackedLayer):
+        if (weights := weights + math.prod(layer.weight_shape)) > _MOST_WEIGHTS:
+            raise InputError(
+                f"The qonnx target cannot hold layer {layer.name}: it stores weights as floats, "
+                "and with this layer they pass the 2 GB that the qonnx package can load. Use the "
+                "standard target."
+            )
 
 
 def fix_shapes(model: ir.Model) -> None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +18,47 @@ from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
 from quantize_tool.lowering.ranges import Ranges
 from quantize_tool.support.errors import InputError
-from quantize_tool.targets import ort, portable, qonnx, standard
+from quantize_tool.targets import adjusting, ort, portable, qonnx, standard
+from quantize_tool.targets.adjusting import Adjustment
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.translation import translate
 
-TARGETS = ("portable", "ort", "standard", "qonnx", "c")
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of file."""
+
+    name: str
+    #: Turns the steps of a LayerGraph into nodes, in place. It may return a table of the layers.
+    write: Callable[..., object]
+    #: Changes the model, for the time of the export, to what the target can hold.
+    adjust: Adjustment | None = None
+    #: Whether `write` also takes the ranges of the convolutions' outputs.
+    needs_ranges: bool = False
+    #: For a target that takes one row of fixed size: completes the file's shapes.
+    fix_shapes: Callable[[ir.Model], None] | None = None
+    suffix: str = ".onnx"
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("portable", portable.write),
+        Target("ort", ort.write),
+        Target("standard", standard.write, adjusting.for_int8_kernels, needs_ranges=True),
+        Target("qonnx", qonnx.write, adjusting.for_single_scales, fix_shapes=qonnx.fix_shapes),
+        # targets/c writes the source. This is the ONNX file that computes the same.
+        Target("c", portable.write, suffix=".c"),
+    )
+}
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
 
 
-def check_target(target: str) -> None:
+def check_target(target: str) -> Target:
     if target not in TARGETS:
         raise InputError(f"Unknown target '{target}'. Choose from {', '.join(TARGETS)}.")
+    return TARGETS[target]
 
 
 def to_onnx(
@@ -36,28 +66,24 @@ def to_onnx(
     feed: Feed,
     free: FreeAxes,
     output_names: Sequence[str],
-    target: str = "portable",
-    metadata: Mapping[str, Any] | None = None,
-    ranges: Ranges | None = None,
+    target: Target,
+    metadata: Mapping[str, Any],
+    ranges: Ranges,
 ) -> ir.Model:
     model = translate(lowered, feed, free)
     simplify_softmax_guards(model.graph)
-    # A writer turns the steps of the graph into nodes, in place.
-    graph, table = LayerGraph(model, lowered), None
-    if target == "standard":
-        table = standard.write(graph, ranges or {})
-    else:
-        {"portable": portable, "ort": ort, "qonnx": qonnx}[target].write(graph)
+    graph = LayerGraph(model, lowered)
+    table = target.write(graph, ranges) if target.needs_ranges else target.write(graph)
     _tidy(model, list(feed), output_names)
     if table:
         text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
         model.metadata_props[TABLE_KEY] = text
-    if target == "qonnx" and not any(free.values()):
-        qonnx.fix_shapes(model)
+    if target.fix_shapes and not any(free.values()):
+        target.fix_shapes(model)
     shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
     version = max((node.attributes.get_int("format_version", 1) for node in model.graph), default=1)
-    facts = {"format_version": version, "target": target, "example_shapes": shapes}
-    for key, value in {**facts, **(metadata or {})}.items():
+    facts = {"format_version": version, "target": target.name, "example_shapes": shapes}
+    for key, value in {**facts, **metadata}.items():
         model.metadata_props[f"quantize_tool.{key}"] = json.dumps(value)
     return model
 

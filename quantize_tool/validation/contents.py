@@ -42,6 +42,6 @@ def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:
             if role in ("positive_scale", "negative_scale"):
                 # A standard file drops the weights of a row in which they vanish beside the bias.
                 slack = slack + 128 * least_step(wanted) + 1e-20
-            same = bool((np.abs(found - array) <= slack + 1e-5 * np.abs(array)).all())
+            same = bool((np.abs(np.subtract(found, array)) <= slack + 1e-5 * np.abs(array)).all())
         if not same:
             raise ValidationError(f"Layer {layer.name}: `{role}` differs from the model's.")

@@ -6,7 +6,7 @@ import quantize_tool as qt
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.lowering.ranges import measure_ranges
 from quantize_tool.schemes.weights import Int8
-from quantize_tool.targets.adjusting import adjusted
+from quantize_tool.targets.adjusting import adjusted, for_int8_kernels
 from tests.small_models import images, seeded
 
 
@@ -28,7 +28,7 @@ def model():
 
 def test_the_changes_are_small_and_are_undone(model):
     first, second, _ = lower(model).layers
-    with adjusted(model, "standard"):
+    with adjusted(model, for_int8_kernels):
         halved, whole, _ = lower(model).layers
     assert abs(first.codes).max() == 127 and abs(halved.codes).max() in (63, 64)
     errors = (2 * halved.codes.astype(int) - first.codes).reshape(2, -1)
@@ -60,6 +60,6 @@ class Lopsided(Int8):
 def test_two_scales_that_do_not_fit_a_byte_are_refused(target, tmp_path):
     x, scheme = torch.randn(2, 4), qt.Scheme("lopsided", Lopsided)
     model = qt.convert(nn.Sequential(nn.Linear(4, 4)), (x,), scheme, quantize_all=True)
-    with pytest.raises(qt.InputError, match=f"The {target} target cannot hold layer 0: its int8"):
+    with pytest.raises(qt.InputError, match="This target cannot hold layer 0: its int8"):
         qt.export(model, (x,), tmp_path / "m.onnx", target=target)
     assert not list(tmp_path.iterdir())
