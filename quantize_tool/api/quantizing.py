@@ -122,11 +122,10 @@ def convert_job(
         notes = *outcome.notes, *_run_notes(job, fitted, tuning, target)
         histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
         folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        scored = outputs.main if outcome.is_for_a_runtime else folder / "scored.onnx"
-        if target == "c":
-            export_quietly(fitted.model, job.example, scored, "portable")
-        elif target == "qonnx":
-            export_with_free_sizes(fitted.model, job.example, scored)
+        scored = outputs.main
+        if not outcome.is_for_a_runtime:
+            scored = folder / "scored.onnx"
+            export_with_free_sizes(fitted.model, job.example, scored, target)
         assessor, errors = Assessor.of(job, fitted, tuning, scored, is_reused), fitted.layer_errors
         outcome = replace(outcome, model=fitted.model if return_model else None)
         # A big model's copies and sessions do not all fit in memory at once: each goes when done.
