@@ -136,9 +136,7 @@ def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:
     onnx_files.write_unchecked(model, feed, path, TARGETS["portable"])
 
 
-def export_with_free_sizes(
-    model: nn.Module, example_inputs: Any, path: Path, target: str = "qonnx"
-) -> None:
+def export_with_free_sizes(model: nn.Module, example_inputs: Any, path: Path, target: str) -> None:
     """An ONNX file to score by, which computes for any batch what the target's does for one row.
 
     It is not validated. A large one gets external data beside `path`.

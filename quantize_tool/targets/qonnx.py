@@ -107,8 +107,7 @@ def fix_shapes(model: ir.Model) -> None:
 
 
 def _quant(op: Operators, x: Operand, levels: range, scale: float, name: str) -> ir.Value:
-    """`scale` times the nearest of `levels`, which must be all the values of some bits, or all
-    but one."""
+    """`scale` times the nearest of `levels`: all values of some bits, or all but the lowest."""
     if levels.step == 2:
         return op("BipolarQuant", x, np.float32(scale), name=name, domain=QONNX_DOMAIN)
     bits = math.ceil(math.log2(len(levels)))
@@ -161,20 +160,18 @@ def _input(op: Operators, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, fl
     levels, scale = INPUT_LEVELS[layer.input_kind], float(layer.input_scale)
     name = f"{layer.name}{TAP_SUFFIX}"
     if layer.thresholds is None:
-        moved = range(levels.start - layer.zero_point, levels.stop - layer.zero_point)
-        return _quant(op, x, moved, scale, name), 1, 0
+        # Neither tool takes an unsigned range without its last value, so 8 bits gain a 256th level.
+        whole = range(2 ** len(levels[1:]).bit_length()) if layer.zero_point else levels
+        return _quant(op, x, whole, scale, name), 1, 0
     shape = [1] * (layer.kind != "Linear") + channel_shape(layer)
-    centre = layer.thresholds.mean(0).reshape(shape)
+    centred = op("Add", x, -layer.thresholds.mean(0).reshape(shape))
+    if layer.input_kind == "ternary":
+        centred = op("Mul", centred, np.float32(1 / scale))
+    q = _quant(op, centred, levels, 1, name)
     if layer.zero_point and any(layer.pads):
         # The border must stand for the lowest level, so that level has to be zero itself.
-        x = op("Add", x, np.float32(scale) - centre)
-        return _quant(op, x, range(len(levels)), scale * levels.step, name), 1, 0
-    unit = scale if layer.input_kind == "binary" else 1
-    return (
-        _quant(op, op("Add", x, -centre), levels, scale / unit, name),
-        unit,
-        -layer.zero_point * scale,
-    )
+        return op("Add", q, np.float32(-layer.zero_point)), scale, 0
+    return q, scale, -layer.zero_point * scale
 
 
 def _as_pooling(op: Operators, node: ir.Node) -> ir.Value | None:

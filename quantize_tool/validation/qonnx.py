@@ -104,23 +104,31 @@ class _Levels:
     def __init__(
         self, file: onnx.ModelProto, model: QuantizedModel, layers: Sequence[PackedLayer]
     ) -> None:
-        self.file = copy.deepcopy(file)
-        nodes = {node.name: node for node in file.graph.node if node.domain == QONNX_DOMAIN}
+        self.file, self._output_count = copy.deepcopy(file), len(file.graph.output)
+        nodes = {node.name: node for node in self.file.graph.node if node.domain == QONNX_DOMAIN}
         fixed = {layer.name: layer for layer in layers if f"{layer.name}{TAP_SUFFIX}" in nodes}
         others = [call for call in model.quantization.quantized_inputs if call not in fixed]
         self.exposed = expose_inputs(self.file, others)
-        #: By value: the axis of its channels, and the gain and offset that turn it into bytes.
+        #: By value: the axis of its channels, and the step and offset that turn it into bytes.
         self._as_bytes: dict[str, tuple[int, float, int]] = {}
         for name, layer in fixed.items():
-            node, levels = nodes[f"{name}{TAP_SUFFIX}"], INPUT_LEVELS[layer.input_kind]
-            is_unsigned = any(a.name == "signed" and not a.i for a in node.attribute)
-            gain, offset = (levels.step, 0) if is_unsigned else (1, -levels[0])
-            assert layer.input_scale is not None
-            # By the model's scale and not the node's, so that a wrong one shows.
-            step = 1 if node.op_type == "BipolarQuant" else gain * float(layer.input_scale)
+            node, offset = nodes[f"{name}{TAP_SUFFIX}"], -INPUT_LEVELS[layer.input_kind][0]
+            step = 1.0
+            if layer.thresholds is None and layer.input_scale is not None:
+                # The model's scale and not the node's, so that a wrong one shows.
+                step, offset = float(layer.input_scale), offset + layer.zero_point
+            if layer.input_kind == "int8":
+                # The model has no 256th level.
+                next(a for a in node.attribute if a.name == "narrow").i = 1
             value = self.exposed[name] = node.output[0]
-            self._as_bytes[value] = -1 if layer.kind == "Linear" else 1, gain / step, offset
+            self._as_bytes[value] = -1 if layer.kind == "Linear" else 1, step, offset
             self.file.graph.output.extend(v for v in file.graph.value_info if v.name == value)
+
+    def without_exposure(self) -> onnx.ModelProto:
+        """For the package, which gives every value anyway and takes none that is listed twice."""
+        file = copy.deepcopy(self.file)
+        del file.graph.output[self._output_count :]
+        return file
 
     def reading(self, run: Run) -> Run:
         """`run`, with the results of Quant nodes as the bytes that the replay takes."""
@@ -128,8 +136,8 @@ class _Levels:
         def read(feed: Feed) -> dict[str, Tensor]:
             found = run(feed)
             results = {value.name: found[value.name] for value in self.file.graph.output}
-            for name, (axis, gain, offset) in self._as_bytes.items():
-                results[name] = (found[name] * gain + offset).round().byte().movedim(axis, -1)
+            for name, (axis, step, offset) in self._as_bytes.items():
+                results[name] = (found[name] / step + offset).round().byte().movedim(axis, -1)
             return results
 
         return read
@@ -151,10 +159,9 @@ def _check_with_package(file: onnx.ModelProto, levels: _Levels, sample: Probe) -
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            wrapped = ModelWrapper(copy.deepcopy(file))
-            run = levels.reading(partial(execute, wrapped))
+            run = levels.reading(partial(execute, ModelWrapper(levels.without_exposure())))
             largest = checks.compare(run, "qonnx's executor", sample, levels.exposed)
-            cleaned = cleanup_model(wrapped)
+            cleaned = cleanup_model(wrapped := ModelWrapper(file))
             before, after = execute(wrapped, sample.feed), execute(cleaned, sample.feed)
     except ValidationError:
         raise

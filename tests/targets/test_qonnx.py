@@ -45,7 +45,8 @@ def test_the_file_has_the_form_that_finn_takes(exported):
         if node.op_type == "BipolarQuant":
             assert arrays[node.input[1]] == 1
         if node.op_type == "Quant":
-            assert arrays[node.input[2]] == 0
+            flags = {attribute.name: attribute.i for attribute in node.attribute}
+            assert arrays[node.input[2]] == 0 and flags["signed"] >= flags["narrow"]
     assert "2 layer(s), such as left.0, is not quantized by a Quant" in exported.result.notes[-1]
 
 
@@ -63,7 +64,7 @@ def test_without_the_package_validation_says_so(exported, without_package):
     ("node", "operand", "message"),
     [
         ("outer.0#levels", 0, "its weights differ"),
-        ("inner.0#input", 1, "differs between onnxruntime and PyTorch"),
+        ("down.0#input", 1, "differs between onnxruntime and PyTorch"),
     ],
 )
 def test_a_corrupt_array_is_caught(exported, node, operand, message, tmp_path):
