@@ -26,6 +26,7 @@ _SWITCHES = {name: f"pooling_mode_{name}" for name in POOLINGS} | {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
     "mean": "pooling_mode_mean_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
 }
 _ACTIVATIONS = {
     layer.__name__: layer for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)

@@ -72,6 +72,20 @@ def test_pooling_dense_and_normalisation(model_from, encoder):
     assert loaded.tokenizer("GOOD")["input_ids"] == [2]
 
 
+@pytest.mark.parametrize(
+    ("switch", "pooling"),
+    [
+        ("max_tokens", "max"),
+        ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens"),
+        ("weightedmean_tokens", "weightedmean"),
+        ("lasttoken", "lasttoken"),
+    ],
+)
+def test_each_switch_of_an_older_config(model_from, encoder, switch, pooling):
+    write("1_Pooling/config.json", {f"pooling_mode_{switch}": True})
+    assert model_from("encoder").sentence_head.poolings == (pooling,)
+
+
 def test_the_same_model_in_memory(encoder):
     module = transformers.BertModel.from_pretrained("encoder")
     loaded = loaded_from(module)
