@@ -1,5 +1,7 @@
 """--save-pretrained: a folder that transformers.js, Optimum and sentence-transformers load."""
 
+import copy
+import json
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +14,9 @@ from torch import nn
 
 from quantize_tool import inputs
 from quantize_tool.api import sentence_embedding
-from quantize_tool.api.exporting import export_quietly
+from quantize_tool.api.exporting import export_feed
 from quantize_tool.api.pretrained_files import (
+    PLAIN_TOKENIZER,
     Files,
     as_json,
     config_files,
@@ -46,6 +49,10 @@ from quantize_tool.validation.checks import Validation
 MODEL_FILE = "onnx/model.onnx"
 #: Those whose files onnxruntime runs as they are.
 TARGETS = ("portable", "ort", "standard")
+_FOR_SPEED = (
+    "transformers.js and Optimum do not load the kernel library. To come near int8's speed there, "
+    "convert with both --activations int8 and --target standard."
+)
 _STAGE = "Saving the folder"
 _PROCESSOR_FILE = "preprocessor_config.json"
 
@@ -87,7 +94,7 @@ def save_pretrained(
     loaded.module = private_copy(loaded.module).to("cpu", torch.float32).eval()
     captured, metadata = model.quantization.capture, model.quantization.metadata
     prepared = PretrainedFolder.prepare(Path(folder), loaded, captured, metadata, notes.append)
-    prepared.write(model, target)
+    notes += prepared.write(copy.deepcopy(model).to("cpu", torch.float32).eval(), target)
     for note in notes:
         warnings.warn(as_keywords(note), stacklevel=4)
 
@@ -107,7 +114,7 @@ def check_request(
                 f"it would write at {output}, which the run needs for a file of its own",
                 "Choose another name with -o.",
             )
-    check_folder(folder, {MODEL_FILE: None})
+    check_folder(folder, {"config.json": None, MODEL_FILE: None})
 
 
 @dataclass(frozen=True)
@@ -143,8 +150,11 @@ class PretrainedFolder:
 
     def write(
         self, model: QuantizedModel, target: str, exported: tuple[Path, Validation] | None = None
-    ) -> None:
-        """`exported` is the model's file for this target, if the run has written one."""
+    ) -> tuple[str, ...]:
+        """Write the folder for a model on the CPU and in eval mode. Returns validation's notes.
+
+        `exported` is the model's file for this target, if the run has written one.
+        """
         with tempfile.TemporaryDirectory() as drafts:
             if self.interface or not exported:
                 draft = Path(drafts, Path(MODEL_FILE).name)
@@ -153,21 +163,25 @@ class PretrainedFolder:
                 else:
                     generator = torch.Generator().manual_seed(0)
                     example = model.quantization.capture.random_feed(2, generator)
-                exported = draft, export_quietly(model, example, draft, target)
+                exported = draft, export_feed(model, example, draft, target)
             self._check_shapes(exported[1].input_shapes)
             graph, *weights = stored_files(exported[0])
             onnx_files = {MODEL_FILE: graph} | {f"onnx/{file.name}": file for file in weights}
             contents = {name: file.read_bytes() for name, file in onnx_files.items()}
         write_folder(self.path, self.files | contents)
+        return exported[1].notes
 
     def added_to(
         self, outcome: Outcome, model: QuantizedModel, target: str, listener: Listener
     ) -> Outcome:
         """Write the folder for a run that has exported `model`, and list it among the files."""
         listener.progress(_STAGE, 0)
-        self.write(model, target, (Path(outcome.files["onnx"]), outcome.validation))
+        notes = self.write(model, target, (Path(outcome.files["onnx"]), outcome.validation))
         listener.progress(_STAGE, 1)
-        return replace(outcome, files=outcome.files | {"pretrained": str(self.path)})
+        if target != "standard" or not model.quantization.quantized_inputs:
+            notes += (_FOR_SPEED,)
+        files = outcome.files | {"pretrained": str(self.path)}
+        return replace(outcome, files=files, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
 
     def _check_shapes(self, shapes: Mapping[str, Sequence[int | str]]) -> None:
         check_free_length(shapes)
@@ -192,6 +206,14 @@ def _reader_files(
     files = tokenizer_files(loaded.tokenizer, loaded.module)
     if "tokenizer.json" not in files:
         notify("The model's tokenizer has no tokenizer.json, so transformers.js cannot read it.")
+    elif (
+        "token_type_ids" in loaded.tokenizer.model_input_names
+        and json.loads(files["tokenizer_config.json"])["tokenizer_class"] == PLAIN_TOKENIZER
+    ):
+        notify(
+            "transformers.js marks the two texts of a pair only for tokenizers that it knows by "
+            "name. For this one, call it with return_token_type_ids: true."
+        )
     return files
 
 

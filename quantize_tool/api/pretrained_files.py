@@ -11,6 +11,8 @@ from torch import nn
 
 #: Keys under which transformers records where a model was loaded from.
 _LOCATIONS = ("name_or_path", "_file", "cache_dir", "is_local", "local_files_only")
+#: The class of a tokenizer that its tokenizer.json alone defines.
+PLAIN_TOKENIZER = "PreTrainedTokenizerFast"
 
 Files = dict[str, bytes]
 
@@ -44,7 +46,7 @@ def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
     config["model_max_length"] = token_limit(tokenizer, module)
     # Optimum needs transformers 4, which knows two things only by their earlier names.
     if config.get("tokenizer_class") == "TokenizersBackend":
-        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        config["tokenizer_class"] = PLAIN_TOKENIZER
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     files["tokenizer_config.json"] = as_json(config)

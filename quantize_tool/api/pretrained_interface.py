@@ -95,7 +95,8 @@ class Interface:
         arguments = fill_tensors(converted.signature.arguments, example) | example
         ordered = [name for name in converted.signature.forward.parameters if name in arguments]
         call = Bound({name: arguments[name] for name in ordered} | arguments)
-        return cls(*capture(module, call, trainable=False), example)
+        captured, state = capture(module, call, trainable=False)
+        return cls(captured, state, captured.signature.feed(call))
 
     def given_to(self, model: QuantizedModel) -> QuantizedModel:
         """The same weights and quantizers behind this interface. A new head stays in float."""
@@ -112,6 +113,7 @@ class Interface:
             quantizer = adapted.quantization.weight_quantizer(name)
             quantizer.tracking = before.weight_quantizer(name).tracking
         adapted.quantization.metadata = before.metadata
+        adapted.quantization.output_ranges = before.output_ranges
         return adapted
 
 

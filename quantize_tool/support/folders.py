@@ -42,15 +42,20 @@ def check_folder(folder: Path, files: Mapping[str, bytes | None]) -> None:
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write `files` by their relative names, and remove those that only an earlier call wrote."""
     check_folder(folder, files)
-    checksums = {name: _checksum_of(content) for name, content in files.items()}
-    files = {**files, CHECKSUMS: json.dumps({"sha256": checksums}, indent=2).encode()}
     nearest = _nearest_existing(folder)
     try:
+        written = _written_before(folder)
+        # A file of the user's that already has this content stays theirs.
+        files = {n: x for n, x in files.items() if n in written or not (folder / n).exists()}
+        checksums = {name: _checksum_of(content) for name, content in files.items()}
+        files[CHECKSUMS] = json.dumps({"sha256": checksums}, indent=2).encode()
+        # A list that came with a download may name any path.
+        inside = [n for n in written if (folder / n).resolve().is_relative_to(folder.resolve())]
         with (
             tempfile.TemporaryDirectory(prefix=".quantize-tool-", dir=nearest) as drafts,
             ExitStack() as undo,
         ):
-            names = dict.fromkeys([*_written_before(folder), *files])
+            names = dict.fromkeys([*inside, *files])
             places = {name: Path(drafts, str(number)) for number, name in enumerate(names)}
             # A full disk may show only when flushing, so nothing moves until all is flushed.
             for name, content in files.items():
@@ -86,7 +91,7 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _written_before(folder: Path) -> list[str]:
-    """The listed files that are unchanged. A list that came with a download may name any path."""
+    """The listed files that are unchanged."""
     if not (folder / CHECKSUMS).exists():
         return []
     with suppress(ValueError):
@@ -95,9 +100,7 @@ def _written_before(folder: Path) -> list[str]:
                 return [
                     name
                     for name, checksum in checksums.items()
-                    if (folder / name).resolve().is_relative_to(folder.resolve())
-                    and checksum is not None
-                    and _checksum(folder / name) == checksum
+                    if checksum is not None and _checksum(folder / name) == checksum
                 ]
     raise InputError(
         f"{folder / CHECKSUMS} is damaged, so it is not known which files may be replaced. {_FIX}"

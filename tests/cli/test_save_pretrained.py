@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+
+import quantize_tool as qt
+
+transformers = pytest.importorskip("transformers")
+from tests import hugging_face_models as tiny  # noqa: E402
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def test_a_sentence_encoder_from_convert_and_then_from_its_checkpoint(command, folder):
+    tiny.save_sentence_encoder(folder / "encoder", type_vocab_size=1)
+    Path("texts.txt").write_text("\n".join(tiny.TEXTS))
+    line = "convert encoder --data texts.txt --plain-rounding -o small.onnx"
+    outcome = command(f"{line} --save-pretrained site/model --json").json
+    assert outcome["files"]["pretrained"] == "site/model"
+    assert "sentence_head.layers.0.linear" in [layer["name"] for layer in outcome["layers"]]
+    written = files_of("site")
+    assert not [file for file, content in written.items() if bytes(folder) in content]
+    assert written[Path("site/model/onnx/model.onnx")] == Path("small.onnx").read_bytes()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("site/model")
+    feed = tokenizer("cat " * 50, truncation=True, return_token_type_ids=False, return_tensors="np")
+    names = ["last_hidden_state", "sentence_embedding"]
+    states, embedding = qt.open_session("small.onnx").run(names, dict(feed))
+    assert states.shape == (1, 24, 16) and embedding.shape == (1, 12)
+
+    Path("site/model/config.json").unlink()
+    assert command("export small.safetensors --save-pretrained site/model").status == 0
+    again = files_of("site")
+    assert again.keys() == written.keys()
+    assert again[Path("site/model/config.json")] == written[Path("site/model/config.json")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model.pt --save-pretrained web", "Sequential is not a Hugging Face model"),
+        ("bert --save-pretrained model.pt", "model.pt is no folder"),
+        ("bert --save-pretrained bert", "config.json was not written by quantize-tool"),
+        ("bert --save-pretrained x.onnx -o x.onnx", "Choose another name with -o"),
+        ("gpt --save-pretrained web", "key-value cache"),
+    ],
+)
+def test_refusals_come_before_any_fitting_and_leave_nothing(
+    command, folder, monkeypatch, arguments, message
+):
+    tiny.bert().save_pretrained("bert")
+    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
+    monkeypatch.setattr("quantize_tool.api.quantizing.fit", lambda *_: pytest.fail("It fitted."))
+    before = files_of(folder), set(folder.iterdir())
+    ran = command(f"convert {arguments}")
+    assert ran.status == 2 and message in " ".join(ran.err.split())
+    assert (files_of(folder), set(folder.iterdir())) == before
