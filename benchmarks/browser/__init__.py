@@ -1,0 +1,1 @@
+"""Exported files in headless Chromium. Run `npm install` in tests/deployment first."""
