@@ -77,7 +77,8 @@ class SentenceTransformerFiles:
 
     def describing(self, head: SentenceHead, width: int, length: int | None) -> dict[str, Any]:
         """The files that state `head`, as JSON values or as bytes, with this model's prompts."""
-        steps, files = [("Transformer", ""), ("Pooling", "1_Pooling")], {}
+        steps = [("Transformer", ""), ("Pooling", "1_Pooling")]
+        files: dict[str, Any] = {}
         pooling: dict[str, Any] = {"word_embedding_dimension": width}
         if list(head.poolings) == [name for name in POOLINGS if name in head.poolings]:
             pooling |= {switch: name in head.poolings for name, switch in _SWITCHES.items()}
