@@ -99,7 +99,9 @@ def _int8_case(cases: Sequence[_Case], path: Path) -> tuple[_Case, str]:
     sources: dict[bool, _Case] = {}
     for case in cases:
         model = load_onnx(case.path)
-        is_quantized = any("Quantize" in node.op_type for node in model.graph.node)
+        is_quantized = read_metadata(model).get("target") in ("standard", "qonnx") or any(
+            "quantize" in node.op_type.lower() for node in model.graph.node
+        )
         if not layer_nodes(model) and not is_quantized:
             sources.setdefault(True, case)
         elif read_metadata(model).get("target") == "portable" and can_fold(model):
