@@ -86,8 +86,3 @@ class Operators:
 
 def integers(values: Sequence[int]) -> NDArray[np.int64]:
     return np.array(values, np.int64)
-
-
-def channel_shape(layer: PackedLayer) -> list[int]:
-    """The shape in which a vector lies along the channels of the layer's input or output."""
-    return [-1, *[1] * (len(layer.weight_shape) - 2)]

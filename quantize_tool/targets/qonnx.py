@@ -11,14 +11,14 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.layers import TAP_SUFFIX, Floats, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.qonnx import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
 from quantize_tool.formats.whole_levels import levels_of
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.support.errors import InputError
 from quantize_tool.targets.functions import function
-from quantize_tool.targets.operators import Operand, Operators, channel_shape
+from quantize_tool.targets.operators import Operand, Operators
 
 _MOST_WEIGHTS = 500_000_000
 #: Our definitions of the two operators, with which any onnxruntime runs the file too.
@@ -147,11 +147,20 @@ def _layer(
     total = op.product(layer, x, weight)
     if steps is not None:
         total = op("Mul", total, steps)
-    shape = [1] * (layer.kind != "Linear") + channel_shape(layer)
-    total = op("Add", op("Mul", total, gain.reshape(shape)), bias.astype("f4").reshape(shape))
+    total = _affine(op, layer, total, gain, bias.astype(np.float32))
     if residual is not None:
         total = op("Add", total, residual)
     return op.activation(layer.activation, total)
+
+
+def _affine(
+    op: Operators, layer: PackedLayer, x: ir.Value, gain: Floats, shift: Floats
+) -> ir.Value:
+    """For each channel. On an image, hls4ml takes that only as a BatchNormalization."""
+    if layer.kind == "Linear":
+        return op("Add", x if (gain == 1).all() else op("Mul", x, gain), shift)
+    statistics = np.zeros_like(gain), np.ones_like(gain)
+    return op("BatchNormalization", x, gain, shift, *statistics, epsilon=0.0)
 
 
 def _input(op: Operators, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, float, float]:
@@ -163,11 +172,9 @@ def _input(op: Operators, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, fl
         # Neither tool takes an unsigned range without its last value, so 8 bits gain a 256th level.
         whole = range(2 ** len(levels[1:]).bit_length()) if layer.zero_point else levels
         return _quant(op, x, whole, scale, name), 1, 0
-    shape = [1] * (layer.kind != "Linear") + channel_shape(layer)
-    centred = op("Add", x, -layer.thresholds.mean(0).reshape(shape))
-    if layer.input_kind == "ternary":
-        centred = op("Mul", centred, np.float32(1 / scale))
-    q = _quant(op, centred, levels, 1, name)
+    centre = layer.thresholds.mean(0)
+    gain = np.full_like(centre, 1 / scale if layer.input_kind == "ternary" else 1)
+    q = _quant(op, _affine(op, layer, x, gain, -centre * gain), levels, 1, name)
     if layer.zero_point and any(layer.pads):
         # The border must stand for the lowest level, so that level has to be zero itself.
         return op("Add", q, np.float32(-layer.zero_point)), scale, 0

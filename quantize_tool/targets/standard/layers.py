@@ -10,7 +10,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.lowering.ranges import Ranges
-from quantize_tool.targets.operators import Operators, channel_shape, integers
+from quantize_tool.targets.operators import Operators, integers
 from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid
 from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
 
@@ -117,7 +117,7 @@ class _Writer:
         chosen = first
         for row, value in enumerate(others):
             edges = op("Gather", thresholds, np.int64(row))
-            edges = op("Reshape", edges, integers(channel_shape(layer)))
+            edges = op("Reshape", edges, integers([-1, *[1] * (len(layer.weight_shape) - 2)]))
             chosen = op("Where", op("Less", x, edges), chosen, value)
         return chosen
 
