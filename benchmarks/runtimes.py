@@ -54,10 +54,15 @@ def build(folder: Path) -> None:
 
 
 def speed_rows(folder: Path, seconds: float) -> Iterable[list[str]]:
-    files = {path.stem.removeprefix("int8-"): path for path in sorted(folder.glob("int8-*.onnx"))}
-    ours = folder / "standard.onnx"
+    ours, peers = folder / "standard.onnx", sorted(folder.glob("int8-*.onnx"))
     for runtime, run in {"onnxruntime": plain_run, "OpenVINO": openvino_run}.items():
-        form, int8 = fastest({form: partial(run, path) for form, path in files.items()})
+        files = {path.stem.removeprefix("int8-"): path for path in peers}
+        setups = {form: partial(run, path) for form, path in files.items()}
+        if run is plain_run and "dynamic" in files:
+            # On some processors this fusion slows a transformer down.
+            files["dynamic, unfused"], skipped = files["dynamic"], ["SkipLayerNormFusion"]
+            setups["dynamic, unfused"] = partial(run, files["dynamic"], skipped=skipped)
+        form, int8 = fastest(setups)
         calls = [int8(1), run(ours, 1), run(folder / "float.onnx", 1)]
         peer, *others = median_times(calls, seconds, threads=1)
         sizes = f"{ours.stat().st_size / 1e6:.2f} / {files[form].stat().st_size / 1e6:.2f}"
@@ -93,7 +98,8 @@ def agreement_rows(checkpoint: Path, photos: Path) -> Iterable[list[str]]:
             found = np.concatenate([run(x[None].numpy()) for x in images])
             same = int((found.argmax(1) == expected.argmax(1)).sum())
             error = (found - expected).std() / expected.std()
-            yield [title, f"{same} of {len(images)}", f"{error:.1%}"]
+            gaps = expected.max(1) - np.take_along_axis(expected, found.argmax(1)[:, None], 1)[:, 0]
+            yield [title, f"{same} of {len(images)}", f"{error:.1%}", f"{gaps.max():.2f}"]
 
 
 def main() -> None:
@@ -113,7 +119,7 @@ def main() -> None:
         return
     print(f"{processor()}, onnxruntime {onnxruntime.__version__}, OpenVINO {openvino.__version__}.")
     if arguments.step == "agree":
-        header = ["File", "Same prediction as PyTorch", "Difference in the logits"]
+        header = ["File", "Same prediction as PyTorch", "Error in the logits", "Largest gap"]
         print_table(header, agreement_rows(*arguments.paths))
         return
     header = ["Case", "Runtime", "int8, ms", "`standard`", "Float", "MB, ours / int8"]

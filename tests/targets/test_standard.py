@@ -11,8 +11,8 @@ import torch
 from onnx import numpy_helper
 
 import quantize_tool as qt
-from quantize_tool.api.exporting import export_quietly
-from quantize_tool.runtime.layer_table import layer_table, table_layers
+from quantize_tool.api.exporting import export_feed, export_quietly
+from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.validation import standard
 from tests.small_models import edited_copy
 from tests.targets import networks
@@ -71,7 +71,7 @@ def test_the_file_is_close_to_pytorch_and_says_how_it_differs(exported):
 
 
 def test_the_weights_stay_packed_and_read_back(exported):
-    layers = {layer.name: layer for layer in table_layers(exported.file, exported.path)}
+    layers = {layer.name: layer for layer in qt.read_layers(exported.path)}
     formats = {layer.encoding for layer in layers.values()}
     assert formats == {"binary", "ternary", "ternary2", "int4", "int8"}
     assert layers["down.0"].packed.shape == (12, 9) and layers["down.0"].has_residual is True
@@ -84,6 +84,14 @@ def test_other_networks_pass_validation(build, tmp_path):
     found = export(build, tmp_path)
     assert found.result.largest_difference < 2e-4
     assert found.result.input_shapes[next(iter(found.result.input_shapes))][0] == "batch"
+
+
+def test_a_checkpoint_without_ranges_gets_none_from_made_up_inputs(tmp_path):
+    layers = torch.nn.Conv2d(2, 2, 1), torch.nn.SiLU(), torch.nn.Conv2d(2, 2, 1)
+    x, path = torch.randn(5, 2, 3, 3), tmp_path / "m.onnx"
+    model = qt.convert(torch.nn.Sequential(*layers).eval(), (x,), "twn", activations="int8")
+    assert "holds no ranges" in export_feed(model, {"input": x}, path, "standard").notes[-1]
+    assert not any("rounds_output" in entry for entry in layer_table(onnx.load(path)))
 
 
 def change(file, layer, role, edit):
