@@ -51,7 +51,6 @@ constexpr Kernels common_kernels() {
   using F = TableFinish<Isa>;
   Kernels kernels{};
   kernels.transpose = transpose<Isa>;
-  kernels.pack_bits = pack_nibbles;
   kernels.tables = {
       Isa::kBytes / sizeof(float),
       {},

@@ -188,7 +188,7 @@ constexpr Kernels kKernels = [] {
   kernels.level_products[1] = product_of<Operands::kLevels, MultiplyMedium>();
   kernels.level_products[2] = product_of<Operands::kLevels, MultiplyLarge>();
   kernels.bit_product = product_of<Operands::kBits, CountNibbles>();
-  kernels.bits_per_byte = 4;
+  kernels.bits_per_byte = 4, kernels.pack_bits = pack_in_words<4>;
   return kernels;
 }();
 

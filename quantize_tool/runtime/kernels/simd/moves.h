@@ -45,15 +45,17 @@ void transpose(const float* source, Index source_stride, Index rows, Index colum
   }
 }
 
-// Four bits a byte.
-inline void pack_nibbles(const uint8_t* levels, Index channels, uint8_t* bits) {
+template <int kBitsPerByte>
+void pack_in_words(const uint8_t* levels, Index channels, uint8_t* bits) {
   const auto pack = [&](const uint8_t* source) QT_INLINE_LAMBDA {
     uint64_t nibbles = 0;
     QT_UNROLL for (int i = 0; i < 4; ++i) {
       nibbles |= (load<uint64_t>(source + 8 * i) & 0x0202020202020202) << i;
     }
-    store(bits, nibbles >> 1);
-    bits += sizeof nibbles;
+    nibbles >>= 1;
+    const uint32_t word = static_cast<uint32_t>(nibbles | nibbles >> 28);
+    kBitsPerByte == 4 ? store(bits, nibbles) : store(bits, word);
+    bits += kBitChannels / kBitsPerByte;
   };
   for (; channels >= kBitChannels; channels -= kBitChannels, levels += kBitChannels) pack(levels);
   if (channels == 0) return;

@@ -134,7 +134,7 @@ constexpr Kernels kKernels = [] {
   kernels.float_product = product_of<Operands::kFloats, MultiplyFloats<Neon, 6, 1>>();
   kernels.level_products[0] = product_of<Operands::kLevels, MultiplyLevels>();
   kernels.bit_product = product_of<Operands::kBits, CountBits>();
-  kernels.bits_per_byte = 8;
+  kernels.bits_per_byte = 8, kernels.pack_bits = pack_in_words<8>;
   return kernels;
 }();
 
