@@ -8,6 +8,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.api import c_source
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.training.tuning import Tuner
 from tests.c_programs import WARNINGS
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
@@ -101,9 +102,21 @@ def test_names_that_c_cannot_use_are_refused(tmp_path, name):
         c_source.check_path(tmp_path / name)
 
 
-def test_a_missing_operator_is_refused_with_its_layer(tmp_path):
+def test_a_missing_operator_is_refused_with_its_layer_before_fitting(tmp_path, monkeypatch):
+    monkeypatch.delattr(Tuner, "prepare")
     layers = nn.Sequential(nn.Linear(6, 8), nn.Unflatten(1, (1, 2, 2, 2)), nn.MaxPool3d(2))
-    quantized = qt.convert(layers.eval(), (X,), "twn")
-    with pytest.raises(InputError, match=r"cannot hold .*max_pool3d at .*over 3 axes"):
-        qt.export(quantized, (X,), tmp_path / "net.c", target="c")
+    with pytest.raises(InputError, match=r"cannot hold layer 2 \(max_pool3d at .*over 3 axes"):
+        qt.quantize(layers.eval(), X, target="c", output=tmp_path / "net.c")
     assert not list(tmp_path.iterdir())
+
+
+def test_max_size_bounds_the_flash(tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(6, 48), nn.Linear(48, 48, bias=False), nn.Linear(48, 2))
+    output, x = tmp_path / "net.c", torch.randn(64, 6)
+    result = qt.quantize(layers.eval(), x, max_size=2700, epochs=0, target="c", output=output)
+    assert 2000 < result.validation.flash_bytes <= 2700
+    assert (
+        f"NET_CONSTANT_BYTES {result.validation.flash_bytes}"
+        in output.with_suffix(".h").read_text()
+    )
