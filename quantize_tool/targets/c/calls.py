@@ -78,6 +78,6 @@ class Map:
     operands: Sequence[Tensor]
 
     def call(self) -> Call:
-        operands = [*self.operands, self.operands[0], self.operands[0]][:3]
-        arguments = *loops([self.y, *self.operands]), self.y, *operands, self.function
+        a, b, c = [*self.operands, self.operands[0], self.operands[0]][:3]
+        arguments = *loops([self.y, *self.operands]), self.y, a, b, c, self.function
         return Call("qt_map", arguments, [self.y], overwritable=self.operands)
