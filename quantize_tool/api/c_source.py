@@ -29,14 +29,14 @@ def check_path(path: Path, inputs: Iterable[Path] = ()) -> None:
             f"C cannot include a header named after {path.name!r}. Choose a name without quotes, "
             "backslashes, control characters or '??'."
         )
-    inputs, header = list(inputs), header_of(path)
-    for file in (path, header):
+    inputs = list(inputs)
+    for file in (path, header_of(path)):
         check_writable(file, inputs)
-    if header.exists() and header.stat().st_size and not _is_ours(header):
-        raise InputError(
-            f"The header of {path} would replace {header}, which quantize-tool did not write. "
-            "Move that file, or choose another name with -o."
-        )
+        if file.exists() and file.stat().st_size and not _is_ours(file):
+            raise InputError(
+                f"The export would replace {file}, which quantize-tool did not write. Move that "
+                "file, or choose another name with -o."
+            )
 
 
 def _is_ours(path: Path) -> bool:

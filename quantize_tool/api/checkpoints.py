@@ -16,6 +16,7 @@ from quantize_tool.capture.signature import Bound, InputSpec
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
 from quantize_tool.graph.model import QuantizedModel, copy_state
+from quantize_tool.lowering.ranges import Ranges, keep_ranges, kept_ranges
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.wrappers import unwrapped
@@ -37,7 +38,7 @@ class Header:
     operators: frozenset[str]
     #: The layers whose scales and thresholds follow the weights, instead of the stored values.
     tracking: frozenset[str]
-    output_ranges: dict[str, tuple[float, float]]
+    output_ranges: Ranges
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
@@ -84,7 +85,7 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         ],
         "operators": sorted(_operators(quantization.capture)),
         "metadata": quantization.metadata,
-        "output_ranges": quantization.output_ranges,
+        "output_ranges": kept_ranges(model),
     }
     write_tensors(path, model.state_dict(), header)
 
@@ -196,5 +197,5 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     for name in loaded.quantization.quantized_sites:
         loaded.quantization.weight_quantizer(name).tracking = name in header.tracking
     loaded.quantization.metadata = header.metadata
-    loaded.quantization.output_ranges = header.output_ranges
+    keep_ranges(loaded, header.output_ranges)
     return loaded

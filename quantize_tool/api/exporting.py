@@ -18,7 +18,7 @@ from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build, evaluating
 from quantize_tool.graph.model import QuantizedModel, check_feed
-from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, measure_ranges
+from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, kept_ranges, measure_ranges
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.session import release_freed_memory
@@ -69,7 +69,7 @@ def export_quietly(
     check_writable(path)
     with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
         ranges = None
-        if needs_ranges and not quantized.quantization.output_ranges:
+        if needs_ranges and not kept_ranges(quantized):
             ranges = measure_ranges(quantized, [_feed(quantized, example_inputs, RANGE_ROWS)])
         feed = _feed(quantized, example_inputs)
         validation = export_feed(quantized, feed, path, target, allowance, ranges)
@@ -124,7 +124,7 @@ def export_feed(
     """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
     if target == "c":
         return c_source.export_source(model, feed, path, allowance)
-    ranges = ranges or model.quantization.output_ranges
+    ranges = ranges or kept_ranges(model)
     return onnx_files.write_validated(model, feed, path, TARGETS[target], allowance, ranges)
 
 

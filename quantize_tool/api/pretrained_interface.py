@@ -13,6 +13,7 @@ from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.model import QuantizedModel, copy_state
+from quantize_tool.lowering.ranges import keep_ranges, kept_ranges
 from quantize_tool.support.errors import InputError
 
 #: By a model's main input, the others that the clients' pipelines can fill.
@@ -113,7 +114,7 @@ class Interface:
             quantizer = adapted.quantization.weight_quantizer(name)
             quantizer.tracking = before.weight_quantizer(name).tracking
         adapted.quantization.metadata = before.metadata
-        adapted.quantization.output_ranges = before.output_ranges
+        keep_ranges(adapted, kept_ranges(model))
         return adapted
 
 

@@ -239,11 +239,15 @@ def _publish(fitted: Fitted, job: Job, outputs: OutputFiles, listener: Listener)
         validation = export_quietly(
             fitted.model, job.example, outputs.main, outputs.target, fitted.allowance
         )
+        waiting.replace(outputs.checkpoint)
     except QuantizeError as error:
-        raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
-    waiting.replace(outputs.checkpoint)
-    if not any(outputs.state.iterdir()):
-        outputs.state.rmdir()
+        if fitted.model.quantization.calibrated or not isinstance(error, InputError):
+            raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
+        waiting.unlink()  # The target refused a model that was only rounded.
+        raise
+    finally:
+        if not any(outputs.state.iterdir()):
+            outputs.state.rmdir()
     listener.progress("Exporting and validating", 1)
     return validation
 

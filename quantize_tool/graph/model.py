@@ -57,8 +57,9 @@ class Quantization(nn.Module):
         self.capture, self.plan = captured, dict(plan)
         #: JSON-able facts for the checkpoint and the ONNX file, such as class names.
         self.metadata: dict[str, Any] = {}
-        #: By layer, the range of its output on the rows that it was fitted on; see lowering.ranges.
-        self.output_ranges: dict[str, tuple[float, float]] = {}
+        #: Ranges of layers' outputs, and the checksum of the state that gave them. Use them through
+        #: `lowering.ranges`.
+        self.output_ranges: tuple[dict[str, tuple[float, float]], int] = {}, 0
         self.register_buffer("calibrated", torch.tensor(False))
         self.weights, self.inputs = nn.ModuleDict(), nn.ModuleDict()
         self.quantized_inputs: list[str] = []

@@ -1,6 +1,7 @@
 """The range of each integer convolution's output, which other runtimes' int8 kernels round to."""
 
 import copy
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -27,6 +28,24 @@ class _Sum(NamedTuple):
     name: str
     node: fx.Node
     partner: fx.Node | None
+
+
+def keep_ranges(model: QuantizedModel, ranges: Ranges) -> None:
+    model.quantization.output_ranges = ranges, _checksum(model) if ranges else 0
+
+
+def kept_ranges(model: QuantizedModel) -> Ranges:
+    """Empty once the model has changed, as in the user's own training loop."""
+    ranges, checksum = model.quantization.output_ranges
+    return ranges if ranges and checksum == _checksum(model) else {}
+
+
+def _checksum(model: QuantizedModel) -> int:
+    checksum = 0
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            checksum = zlib.crc32(tensor.to("cpu", torch.float32).numpy().tobytes(), checksum)
+    return checksum
 
 
 def has_integer_convolutions(model: QuantizedModel) -> bool:

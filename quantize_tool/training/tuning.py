@@ -19,7 +19,7 @@ from quantize_tool.fitting.widths import Frontier, Options
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
-from quantize_tool.lowering.ranges import RANGE_ROWS, measure_ranges
+from quantize_tool.lowering.ranges import RANGE_ROWS, keep_ranges, measure_ranges
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
@@ -245,7 +245,7 @@ def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
     """While there are rows, since a later export for another target has none."""
     with own_randomness(seed):
         batches = Feeder(model, data, _RANGE_BATCH).draw(RANGE_ROWS, seed)
-        model.quantization.output_ranges = measure_ranges(model, (b.feed for b in batches))
+        keep_ranges(model, measure_ranges(model, (b.feed for b in batches)))
 
 
 def split_off(data: Data, seed: int) -> tuple[Data, Data | None]:

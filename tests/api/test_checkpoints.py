@@ -8,6 +8,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.api.checkpoints import read_header
+from quantize_tool.lowering.ranges import kept_ranges
 from tests.small_models import ConvNet, images, seeded
 
 
@@ -135,11 +136,14 @@ def test_tied_weights_integer_inputs_and_fixed_arguments(tmp_path):
     assert torch.equal(qt.load(tmp_path / "m", Tied())(ids, gain=2.0), model(ids, gain=2.0))
 
 
-def test_the_output_ranges_of_a_fit_are_kept(tmp_path):
+def test_the_output_ranges_of_a_fit_last_until_the_model_changes(tmp_path):
     model, x = seeded(ConvNet), torch.randn(64, *images().shape[1:])
     quantized = qt.convert(model, (x[:4],), "twn", activations="int8")
     qt.finetune(quantized, [x], model, epochs=0)
-    ranges = quantized.quantization.output_ranges
+    ranges = kept_ranges(quantized)
     assert ranges["middle"][0] < 0 < ranges["middle"][1]
     qt.save(quantized, tmp_path / "fitted")
-    assert qt.load(tmp_path / "fitted", ConvNet()).quantization.output_ranges == ranges
+    assert kept_ranges(qt.load(tmp_path / "fitted", ConvNet())) == ranges
+    quantized.middle.weight.data *= 3
+    qt.save(quantized, tmp_path / "trained")
+    assert not kept_ranges(quantized) and not read_header(tmp_path / "trained").output_ranges

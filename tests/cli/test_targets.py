@@ -1,6 +1,8 @@
 import numpy as np
 import onnxruntime
 import pytest
+import torch
+from torch import nn
 
 from tests.trained_models import split
 
@@ -49,10 +51,20 @@ def test_a_c_source_is_written_scored_and_validated_again(command, folder):
         ("--target qonnx --max-size 8x", "stores every weight as a float"),
         ("-o net.c", "add --target c"),
         ("--target c -o net.onnx", "ends in .c"),
+        ("--target c -o main.c", "main.c, which quantize-tool did not write"),
     ],
 )
 def test_flags_that_do_not_suit_the_target_are_refused(command, folder, flags, message):
+    (folder / "main.c").write_text("int main(void) { return 0; }")
     before = set(folder.iterdir())
     ran = command(f"convert model.pt {flags}")
     assert ran.status == 2 and message in " ".join(ran.err.split())
+    assert set(folder.iterdir()) == before
+
+
+def test_a_model_that_the_target_cannot_hold_leaves_no_file(command, folder):
+    torch.save(nn.Sequential(nn.Conv3d(1, 4, 2)), folder / "volume.pt")
+    before = set(folder.iterdir())
+    ran = command("convert volume.pt --input-shape 1,1,3,3,3 --plain-rounding --target c")
+    assert ran.status == 2 and "Conv3d" in ran.err
     assert set(folder.iterdir()) == before
