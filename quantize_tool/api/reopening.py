@@ -54,10 +54,12 @@ def export_job(
 ) -> Outcome:
     check_target(target)
     path = Path(sources.path)
+    # These would take the place of the portable file, which is what the name stands for.
+    label = target if target in ("standard", "qonnx") else ""
     outputs = (
         OutputFiles(output, target)
         if output
-        else OutputFiles.beside(path.parent, path.stem, "", target)
+        else OutputFiles.beside(path.parent, path.stem, label, target)
     )
     checkpoints.read_header(path)
     outputs.check([path], with_checkpoint=False)

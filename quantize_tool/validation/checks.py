@@ -192,9 +192,15 @@ def retried(measure: Callable[[Probe], list[Difference]], between: str, sample: 
     return largest_allowed(differences, f"{between} for {sample.describe()}")
 
 
-def run_as_saved(session: Any, samples: Sequence[Probe]) -> None:
-    """Exposed values block some fusions, so the file must also run without them."""
+def run_as_saved(session: Any, samples: Sequence[Probe]) -> float:
+    """Exposed values block some fusions, so the file must also run without them.
+
+    Returns the outputs' largest difference from PyTorch's, flipped levels and all.
+    """
+    largest = 0.0
     for sample in samples:
         for found in output_differences(sample.outputs, run_session(session, sample.feed)):
             if found.size == torch.inf:
                 raise ValidationError(f"{found.where} is not finite in onnxruntime.")
+            largest = max(largest, found.size)
+    return largest

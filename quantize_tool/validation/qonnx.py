@@ -118,8 +118,10 @@ class _Levels:
                 # The model's scale and not the node's, so that a wrong one shows.
                 step, offset = float(layer.input_scale), offset + layer.zero_point
             if layer.input_kind == "int8":
-                # The model has no 256th level.
-                next(a for a in node.attribute if a.name == "narrow").i = 1
+                flags = {attribute.name: attribute for attribute in node.attribute}
+                if flags["narrow"].i != flags["signed"].i:
+                    raise ValidationError(f"Layer {name}: its input has the wrong levels.")
+                flags["narrow"].i = 1  # The model has no 256th level.
             value = self.exposed[name] = node.output[0]
             self._as_bytes[value] = -1 if layer.kind == "Linear" else 1, step, offset
             self.file.graph.output.extend(v for v in file.graph.value_info if v.name == value)

@@ -59,18 +59,20 @@ def validate_standard(
         for sample in samples:
             between = "between onnxruntime's fused kernels and the plain graph"
             largest = max(largest, checks.retried(stretches.differences, between, sample))
-        notes = [*checks.fixed_sizes(model, shapes), *_notes(file, stretches.clipped)]
+        clipped = stretches.clipped
         del stretches
-        checks.run_as_saved(fused.open(path, path.parent), samples)
+        distance = checks.run_as_saved(fused.open(path, path.parent), samples)
+    notes = [*checks.fixed_sizes(model, shapes), *_notes(file, clipped, distance)]
     return Validation(BATCH_SIZES, largest, checks.TOLERANCE, False, shapes, tuple(notes))
 
 
-def _notes(file: onnx.ModelProto, clipped: Mapping[str, float]) -> list[str]:
+def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float) -> list[str]:
     notes = []
     if rounded := sum("rounds_output" in entry for entry in layer_table(file)):
         notes.append(
             f"The file rounds the output of {rounded} convolution(s) to 8 bits, as other runtimes' "
-            "int8 kernels need, so its results differ a little from the PyTorch model's."
+            "int8 kernels need. On the validation inputs, its results then differ from the PyTorch "
+            f"model's by up to {distance:.1%} of their range."
         )
     if clipped and max(clipped.values()) > _MOST_CLIPPED:
         name = max(clipped, key=clipped.__getitem__)
@@ -198,6 +200,7 @@ class _Stretches:
         scale, zero_point = (float(self._constants[n]) for n in self._quantizers[name].input[1:])
         position = exact / scale + zero_point
         if owner := self._owners[name]:
+            # The low end may cut on purpose, where a ReLU follows.
             share = float((position > 256).float().mean())
             self.clipped[owner] = max(self.clipped.get(owner, 0), share)
         gap = (position.clamp_(0, 255) - levels).abs_().nan_to_num_(255).max()

@@ -20,6 +20,8 @@ def test_a_standard_file_is_scored_itself_and_timed_beside_int8(command):
     found = accuracy_row_by_row(result["files"]["onnx"])
     assert result["quality"]["quantized"] == pytest.approx(found, abs=0.11)
     assert result["int8"] and sorted(result["latency_ms"]) == ["float", "quantized"]
+    again = command("export model.ttq.safetensors --target standard --json").json
+    assert again["files"]["onnx"] == "model.ttq.standard.onnx"
 
 
 def test_a_qonnx_file_is_scored_although_it_takes_one_row(command):

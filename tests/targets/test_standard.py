@@ -1,6 +1,7 @@
 import collections
 import copy
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -68,6 +69,10 @@ def test_the_file_is_close_to_pytorch_and_says_how_it_differs(exported):
     levels, bits, outputs = exported.result.notes
     assert "two scales of 6 layers" in levels and "weights of 2 layers" in bits
     assert "rounds the output of 4 convolution(s)" in outputs
+    stated = float(re.search(r"by up to ([\d.]+)%", outputs)[1]) / 100
+    assert stated == pytest.approx(
+        np.abs(found - expected).max() / np.abs(expected).max(), rel=0.75
+    )
 
 
 def test_the_weights_stay_packed_and_read_back(exported):
