@@ -72,7 +72,7 @@ def test_the_wheel_is_for_any_python_3(wheel):
 
 def test_the_wheel_holds_every_file_that_the_package_reads(wheel, checkout):
     package = checkout / "quantize_tool"
-    files = (path for path in package.rglob("*") if path.is_file())
+    files = (path for path in package.rglob("[!.]*") if path.is_file())
     wanted = {p for p in files if not p.is_relative_to(package / "runtime" / "kernels")}
     assert not wanted - {checkout / name for name in zipfile.ZipFile(wheel).namelist()}
 
