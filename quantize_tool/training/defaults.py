@@ -81,7 +81,8 @@ def choose_schedule(
     )
     # Such inputs change the network far more than its weights do.
     configs = model.quantization.plan.values()
-    is_coarse = any(c.activations != FLOAT and not c.has_integer_inputs for c in configs)
+    coarse = {c.activations for c in configs if c.activations != FLOAT and not c.has_integer_inputs}
+    is_coarse = bool(coarse)
     adds_nothing = is_few and affordable < _FEWEST_USEFUL_STEPS and not (labelled or is_coarse)
     if settings.epochs is not None:
         steps = settings.epochs * per_epoch
@@ -91,7 +92,9 @@ def choose_schedule(
         steps = max(_EPOCHS * per_epoch, int(min(_FEW_ROW_STEPS, affordable)) if is_few else 0)
     transformer = is_transformer(model)
     share_of_magnitude = 0.002 if transformer else 0.01 if is_few else 0.02
-    if is_coarse:
+    # Calibration brings ternary inputs so near that a higher rate only undoes it.
+    starts_near = coarse == {"ternary"} and not (is_few or transformer)
+    if is_coarse and not starts_near:
         share_of_magnitude *= 4
     elif transformer or not is_few:
         # A short run has no time to recover from the codes that a high rate flips.

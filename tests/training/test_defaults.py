@@ -45,3 +45,13 @@ def test_a_large_network_on_few_rows_is_tuned_only_where_labels_can_teach_it(mon
         for rows in (x, (x, torch.arange(10)))
     ]
     assert steps == [0, 2]
+
+
+@pytest.mark.parametrize(("scheme", "share"), [("tnn", 0.02), ("xnor", 0.08)])
+def test_on_many_rows_only_binary_inputs_raise_the_rate(monkeypatch, scheme, share):
+    x, task = torch.randn(10, 1, 28, 28), Classes(output="output", classes=10)
+    model = qt.convert(trained(), (x,), scheme)
+    monkeypatch.setattr(defaults, "FEW_ROWS", 10)
+    feeder = Feeder(model, [x], 10)
+    schedule = defaults.choose_schedule(model, feeder, task, Settings(2000), True, True)
+    assert schedule.weight_rate == pytest.approx(share)
