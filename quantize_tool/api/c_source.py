@@ -15,6 +15,7 @@ from quantize_tool.targets.c.writing import CSource, to_c
 from quantize_tool.targets.c.writing import header_of as header_of
 from quantize_tool.validation import compiled
 from quantize_tool.validation.compiled import SourceValidation
+from quantize_tool.validation.samples import single_rows
 
 #: What C leaves undefined in an #include, trigraphs, and the bytes of a name that is no UTF-8.
 _NOT_INCLUDABLE = re.compile(r"""["'\\\x00-\x1f\x7f\ud800-\udfff]|\?\?""")
@@ -46,7 +47,7 @@ def _is_ours(path: Path) -> bool:
 def generate(model: QuantizedModel, feed: Feed, path: Path) -> CSource:
     """The model must be on the CPU and in eval mode. Nothing is written."""
     names = model.quantization.capture.evaluation.output_names
-    sample = compiled.single_rows(model, feed)[0]
+    sample = single_rows(model, feed, 1)[0]
     return to_c(lower(model), sample, names, path, model.quantization.metadata)
 
 

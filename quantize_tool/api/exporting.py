@@ -1,11 +1,8 @@
 """Export with validation: the steps that `export`, `validate` and the command share."""
 
-import copy
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,7 @@ from quantize_tool.api import c_source, onnx_files
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
-from quantize_tool.graph.conversion import build, evaluating
+from quantize_tool.graph.conversion import build, on_cpu
 from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, kept_ranges, measure_ranges
 from quantize_tool.runtime.layer_table import layer_table
@@ -67,7 +64,7 @@ def export_quietly(
     """For the command, which prints the notes itself. A file over `allowance` bytes is not kept."""
     needs_ranges = check_target(target).needs_ranges
     check_writable(path)
-    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+    with on_cpu(_as_quantized(model, example_inputs)) as quantized:
         ranges = None
         if needs_ranges and not kept_ranges(quantized):
             ranges = measure_ranges(quantized, [_feed(quantized, example_inputs, RANGE_ROWS)])
@@ -89,7 +86,7 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
         >>> qt.validate(qmodel, (x[:8],), "model.onnx").batch_sizes
         (1, 2, 5)
     """
-    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+    with on_cpu(_as_quantized(model, example_inputs)) as quantized:
         return validate_feed(quantized, _feed(quantized, example_inputs), Path(path))
 
 
@@ -141,7 +138,7 @@ def export_with_free_sizes(model: nn.Module, example_inputs: Any, path: Path, ta
 
     It is not validated. A large one gets external data beside `path`.
     """
-    with _on_cpu(_as_quantized(model, example_inputs)) as quantized:
+    with on_cpu(_as_quantized(model, example_inputs)) as quantized:
         feed = _feed(quantized, example_inputs)
         onnx_files.write_unchecked(quantized, feed, path, TARGETS[target])
 
@@ -173,12 +170,3 @@ def _as_quantized(model: nn.Module, example_inputs: Any) -> QuantizedModel:
     if not plan and not any(is_own_layer):
         raise InputError("The model is not quantized. Call quantize_tool.convert on it first.")
     return build(captured, state, plan, captured.signature.feed(example_inputs))
-
-
-@contextmanager
-def _on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
-    floats = (p for p in model.parameters() if p.is_floating_point())
-    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
-        model = copy.deepcopy(model).to("cpu", torch.float32)
-    with evaluating(model):
-        yield model

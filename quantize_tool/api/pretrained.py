@@ -1,6 +1,5 @@
 """--save-pretrained: a folder that transformers.js, Optimum and sentence-transformers load."""
 
-import copy
 import json
 import tempfile
 import warnings
@@ -35,6 +34,7 @@ from quantize_tool.api.pretrained_interface import (
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.copying import private_copy
 from quantize_tool.formats.archives import StrPath
+from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.sentence_transformers import SentenceTransformerFiles
@@ -94,7 +94,8 @@ def save_pretrained(
     loaded.module = private_copy(loaded.module).to("cpu", torch.float32).eval()
     captured, metadata = model.quantization.capture, model.quantization.metadata
     prepared = PretrainedFolder.prepare(Path(folder), loaded, captured, metadata, notes.append)
-    notes += prepared.write(copy.deepcopy(model).to("cpu", torch.float32).eval(), target)
+    with on_cpu(model) as model:
+        notes += prepared.write(model, target)
     for note in notes:
         warnings.warn(as_keywords(note), stacklevel=4)
 

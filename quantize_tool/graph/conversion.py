@@ -1,6 +1,7 @@
 """From a capture and a plan to a quantized model with first scales and ranges."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -70,3 +71,13 @@ def _fit_inputs(model: QuantizedModel, feed: Feed) -> None:
             quantizer = model.quantization.input_quantizer(call)
             rectify = call in model.quantization.eval_graph.rectifying
             quantizer.fit(quantizer.layout.sample(x), rectify)
+
+
+@contextlib.contextmanager
+def on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
+    """The model in eval mode, or a copy if it is not on the CPU and in float32."""
+    floats = (p for p in model.parameters() if p.is_floating_point())
+    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
+        model = copy.deepcopy(model).to("cpu", torch.float32)
+    with evaluating(model):
+        yield model

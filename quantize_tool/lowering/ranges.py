@@ -1,6 +1,5 @@
 """The range of each integer convolution's output, which other runtimes' int8 kernels round to."""
 
-import copy
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.graph.conversion import evaluating
+from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
 from quantize_tool.lowering.freezing import Freezer
@@ -62,12 +61,9 @@ def measure_ranges(model: QuantizedModel, feeds: Iterable[Feed]) -> Ranges:
     """Over `feeds`, which are not read if the model has no convolution with integer inputs."""
     if not has_integer_convolutions(model):
         return {}
-    floats = (p for p in model.parameters() if p.is_floating_point())
-    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
-        model = copy.deepcopy(model).to("cpu", torch.float32)
     captured, rows = model.quantization.capture, 0
     ranges: Ranges = {}
-    with evaluating(model):
+    with on_cpu(model) as model:
         watched = _sums(model)
         for feed in feeds:
             rows += captured.rows_in(feed)

@@ -85,17 +85,16 @@ def target_of(path: Path) -> str:
 
 
 @contextmanager
-def as_invalid_file() -> Iterator[None]:
+def checked_file(path: Path, model: QuantizedModel) -> Iterator[onnx.ModelProto]:
+    """The file, once its structure is checked. What the block cannot read in it is invalid too."""
+    file = reader.load_onnx(path)
     try:
-        yield
+        onnx.checker.check_model(path)
+        if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
+            raise ValidationError("The file does not have as many outputs as the model.")
+        yield file
     except (onnx.checker.ValidationError, InputError) as error:
         raise ValidationError(f"The file is not valid: {first_line(error)}") from error
-
-
-def check_structure(path: Path, file: onnx.ModelProto, model: QuantizedModel) -> None:
-    onnx.checker.check_model(path)
-    if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
-        raise ValidationError("The file does not have as many outputs as the model.")
 
 
 def validate_file(
@@ -105,11 +104,9 @@ def validate_file(
 
     `layers` are the model's own.
     """
-    file = reader.load_onnx(path)
-    target = reader.read_metadata(file)["target"]
-    with as_invalid_file():
-        check_structure(path, file, model)
+    with checked_file(path, model) as file:
         check_contents(reader.read_layers(path), layers)
+    target = reader.read_metadata(file)["target"]
     release_freed_memory()
     shapes = reader.read_input_shapes(file)
     notes = fixed_sizes(model, shapes)

@@ -18,7 +18,7 @@ from quantize_tool.formats.c_interface import Interface
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.validation.checks import TOLERANCE, Validation, compare
-from quantize_tool.validation.samples import Probe
+from quantize_tool.validation.samples import Probe, single_rows
 
 _HARNESS = Path(__file__).with_name("harness.c")
 _ROWS = 3
@@ -113,15 +113,6 @@ def _run(command: Sequence[str | Path], given: bytes, failure: str) -> bytes:
     return done.stdout
 
 
-def single_rows(model: QuantizedModel, feed: Feed) -> list[Feed]:
-    """The first rows of a batch, each as a batch of one."""
-    captured = model.quantization.capture
-    return [
-        feed | {name: feed[name].narrow(axis, row, 1) for name, axis in captured.batch_axes.items()}
-        for row in range(min(_ROWS, captured.rows_in(feed)))
-    ]
-
-
 def validate_source(
     path: Path,
     interface: Interface,
@@ -150,7 +141,7 @@ def validate_source(
             program = CompiledSource(path, interface, [*compiler, "-std=c99", "-O1"], Path(folder))
             largest = max(
                 compare(lambda x: program.run([x])[0], "the C source", Probe(model, row), exposed)
-                for row in single_rows(model, feed)
+                for row in single_rows(model, feed, _ROWS)
             )
     return SourceValidation(
         batch_sizes=(1,) if compiler else (),

@@ -23,7 +23,7 @@ from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.validation import checks
 from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
 from quantize_tool.validation.replay import difference, expose_inputs, run_session
-from quantize_tool.validation.samples import Probe, make_samples
+from quantize_tool.validation.samples import Probe, make_samples, single_rows
 
 Run = Callable[[Feed], Mapping[str, Tensor]]
 _NO_PACKAGE = (
@@ -35,9 +35,7 @@ _NO_PACKAGE = (
 def validate_qonnx(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
-    file = reader.load_onnx(path)
-    with checks.as_invalid_file():
-        checks.check_structure(path, file, model)
+    with checks.checked_file(path, model) as file:
         onnx.load_external_data_for_model(file, str(path.parent))
         _check_weights(file, layers)
     shapes = reader.read_input_shapes(file)
@@ -71,12 +69,8 @@ def _single_rows(
     model: QuantizedModel, feed: Feed, shapes: Mapping[str, Sequence[int | str]]
 ) -> list[Probe]:
     """Several different rows, each as a batch of one."""
-    rows, axes = max(BATCH_SIZES), model.quantization.capture.batch_axes
-    batch = make_samples(model, feed, shapes, [rows])[0].feed
-    singles = [
-        batch | {name: batch[name].narrow(axis, row, 1) for name, axis in axes.items()}
-        for row in range(rows)
-    ]
+    rows = max(BATCH_SIZES)
+    singles = single_rows(model, make_samples(model, feed, shapes, [rows])[0].feed, rows)
     for name, x in singles[0].items():
         if list(x.shape) != shapes[name]:
             raise InputError(

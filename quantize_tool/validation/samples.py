@@ -78,3 +78,12 @@ def _with_rows(x: Tensor, axis: int, rows: int) -> Tensor:
         repeats = (torch.arange(rows) // x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
         return resized * (1 - repeats / (2 * rows)).to(x.dtype)
     return resized
+
+
+def single_rows(model: QuantizedModel, feed: Feed, most: int) -> list[Feed]:
+    """The first rows of a batch, each as a batch of one."""
+    captured = model.quantization.capture
+    return [
+        feed | {name: feed[name].narrow(axis, row, 1) for name, axis in captured.batch_axes.items()}
+        for row in range(min(most, captured.rows_in(feed)))
+    ]

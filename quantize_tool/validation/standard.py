@@ -39,9 +39,7 @@ _GIVEN = "#given"
 def validate_standard(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
-    file = reader.load_onnx(path)
-    with checks.as_invalid_file():
-        checks.check_structure(path, file, model)
+    with checks.checked_file(path, model) as file:
         check_contents(table_layers(file, path), layers)
     if file.functions or any(opset.domain for opset in file.opset_import):
         raise ValidationError("The file has operators beyond ONNX's default ones.")

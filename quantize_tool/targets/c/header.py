@@ -7,7 +7,7 @@ from typing import Any
 from quantize_tool.formats.c_interface import Interface, Port
 from quantize_tool.targets.c.names import comment_text, string_literal
 
-#: The first line of both files. A header is replaced only if it has it.
+#: The first line of both files. Neither is replaced unless it has it.
 BANNER = "/* Written by quantize-tool. Exporting again replaces this file. */"
 
 
