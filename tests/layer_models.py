@@ -53,7 +53,8 @@ def single_layer_model(layer, domain=STANDARD_DOMAIN):
     x_type = ir.DataType.INT64 if layer.kind == "Embedding" else ir.DataType.FLOAT
     x_type = ir.DataType.UINT8 if layer.takes_levels else x_type
     x = ir.val("x", x_type, shape if layer.kind != "Linear" else None)
-    residual = ir.val("residual", ir.DataType.FLOAT) if layer.has_residual else None
+    added = ir.DataType.UINT8 if layer.takes_levels and layer.residual_scale else ir.DataType.FLOAT
+    residual = ir.val("residual", added) if layer.has_residual else None
     inputs = [x, residual] if residual else [x]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)

@@ -21,7 +21,8 @@ from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.wrappers import unwrapped
 
-CHECKPOINT_VERSION = 1
+#: The newest. It rounds shortcuts, and a model that has none to round is written as version 1.
+CHECKPOINT_VERSION = 2
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
 _ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
 _ADVICE = "Give the architecture that was converted, with the same constructor arguments."
@@ -39,6 +40,7 @@ class Header:
     #: The layers whose scales and thresholds follow the weights, instead of the stored values.
     tracking: frozenset[str]
     output_ranges: Ranges
+    rounds_shortcuts: bool
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
@@ -61,7 +63,7 @@ def save(model: QuantizedModel, path: StrPath) -> None:
         return {"tensor": leaf.name} if isinstance(leaf, Slot) else leaf
 
     header = {
-        "checkpoint_version": CHECKPOINT_VERSION,
+        "checkpoint_version": CHECKPOINT_VERSION if quantization.eval_graph.shortcuts else 1,
         "inputs": [asdict(spec) for spec in quantization.capture.inputs],
         "arguments": map_leaves(encode, quantization.capture.signature.arguments),
         "plan": {
@@ -110,8 +112,9 @@ def read_header(path: StrPath) -> Header:
             name: (float(low), float(high))
             for name, (low, high) in header.get("output_ranges", {}).items()
         }
+        rounds = int(header["checkpoint_version"]) > 1
         return Header(
-            tuple(inputs), header["arguments"], plan, metadata, operators, tracking, ranges
+            tuple(inputs), header["arguments"], plan, metadata, operators, tracking, ranges, rounds
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(path, error) from error
@@ -185,7 +188,10 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     # The made-up example must not replace what is known of the real one.
     inputs = zip(captured.inputs, header.inputs, strict=True)
     specs = tuple(replace(found, statistics=saved.statistics) for found, saved in inputs)
-    loaded = QuantizedModel(replace(captured, inputs=specs), copy_state(state), header.plan).eval()
+    captured = replace(captured, inputs=specs)
+    loaded = QuantizedModel(
+        captured, copy_state(state), header.plan, header.rounds_shortcuts
+    ).eval()
     try:
         loaded.load_state_dict(safetensors.torch.load_file(path))
     except RuntimeError as error:

@@ -70,6 +70,9 @@ class PackedLayer:
     zero_point: int = 0
     activation: Activation = "none"
     has_residual: bool = False
+    #: With a scale, the residual is rounded like a convolution's int8 input.
+    residual_scale: float | None = None
+    residual_zero_point: int = 0
     strides: tuple[int, ...] = ()
     pads: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
@@ -91,15 +94,19 @@ class PackedLayer:
     def version(self) -> int:
         if self.merges:
             return TRANSFORMER_VERSION
-        return (
-            LEVELS_VERSION
-            if self.takes_levels or self.input_kind == "int6"
-            else self.format.version
-        )
+        if self.takes_levels or self.input_kind == "int6" or self.residual_scale:
+            return LEVELS_VERSION
+        return self.format.version
 
     @property
     def input_quantizer(self) -> Quantizer:
         return Quantizer(self.input_kind, self.zero_point, self.input_scale, self.thresholds)
+
+    @property
+    def residual_quantizer(self) -> Quantizer | None:
+        if self.residual_scale is None:
+            return None
+        return Quantizer("int8", self.residual_zero_point, np.array(self.residual_scale, "f4"))
 
     def alone(self) -> "PackedLayer":
         """The layer from floats to floats, without what the passes over the graph fused in."""
@@ -133,7 +140,8 @@ class PackedLayer:
             return f"{self.kind}_{self.encoding}"
         source = "levels" if self.takes_levels else self.input_kind
         words: list[str] = [self.kind, self.encoding, source, self.activation]
-        words += ["add"] * self.has_residual + ["pool"] * bool(self.pooling)
+        words += ["addint8" if self.residual_scale else "add"] * self.has_residual
+        words += ["pool"] * bool(self.pooling)
         words += ["float"] * (self.takes_levels and self.gives_floats)
         return "_".join([*words, self.output.rule] if self.output else words)
 
@@ -169,6 +177,9 @@ class PackedLayer:
             found["group"] = self.group
         if self.takes_levels:
             found["input_levels"] = len(INPUT_LEVELS[self.input_kind])
+        if self.residual_scale:
+            found["residual_scale"] = self.residual_scale
+            found["residual_zero_point"] = self.residual_zero_point
         if self.merges:
             found["merges"] = self.merges
         for ending in (self.pooling, self.output):

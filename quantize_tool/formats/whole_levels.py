@@ -15,6 +15,8 @@ LEVEL_STEPS = 32
 LARGEST_BIAS = 2.0**30
 #: The metadata entry in which a `standard` file lists its layers.
 TABLE_KEY = "quantize_tool_layers"
+#: Ends the name of the Add node of a layer whose residual the model itself rounds.
+SHORTCUT_SUFFIX = "#shortcut"
 _EXACT = 1e-6
 
 

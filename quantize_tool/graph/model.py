@@ -52,7 +52,7 @@ class Quantization(nn.Module):
     #: Set once data has shaped the latent weights, so that a second run does not start over.
     calibrated: Tensor
 
-    def __init__(self, captured: Capture, plan: Plan) -> None:
+    def __init__(self, captured: Capture, plan: Plan, rounds_shortcuts: bool) -> None:
         super().__init__()
         self.capture, self.plan = captured, dict(plan)
         #: JSON-able facts for the checkpoint and the ONNX file, such as class names.
@@ -71,20 +71,26 @@ class Quantization(nn.Module):
                 for call, layout in site.input_layouts.items():
                     self.inputs[_key(call)] = presets.input_quantizer(choice.activations, layout)
                     self.quantized_inputs.append(call)
-        self.eval_graph, self.train_graph = self.rewritten(captured)
+        self.eval_graph, self.train_graph = self.rewritten(
+            captured, None, None if rounds_shortcuts else frozenset()
+        )
         #: For calls that bring labels, made when the first one comes.
         self.labelled_routes: list[_Route] = []
 
     def rewritten(
-        self, captured: Capture, may_rectify: frozenset[str] | None = None
+        self,
+        captured: Capture,
+        may_rectify: frozenset[str] | None,
+        may_shortcut: frozenset[str] | None,
     ) -> tuple[Rewritten, Rewritten]:
         """The capture's eval and train graphs, routed through these quantizers."""
         inputs = {call: self.input_quantizer(call) for call in self.quantized_inputs}
         common = self.capture.sites, set(self.quantized_sites), inputs
-        evaluation = rewrite(captured.evaluation.trace, *common, may_rectify)
+        evaluation = rewrite(captured.evaluation.trace, *common, may_rectify, may_shortcut)
         if captured.training is captured.evaluation:
             return evaluation, evaluation
-        return evaluation, rewrite(captured.training.trace, *common, evaluation.rectifying)
+        choices = evaluation.rectifying, evaluation.shortcuts
+        return evaluation, rewrite(captured.training.trace, *common, *choices)
 
     def weight_quantizer(self, site: str) -> WeightQuantizer:
         quantizer = self.weights[_key(site)]
@@ -132,9 +138,15 @@ class QuantizedModel(nn.Module):
     #: Hugging Face's Trainer would otherwise pass a count of labels, which no graph takes.
     accepts_loss_kwargs = False
 
-    def __init__(self, captured: Capture, state: Mapping[str, Tensor], plan: Plan) -> None:
+    def __init__(
+        self,
+        captured: Capture,
+        state: Mapping[str, Tensor],
+        plan: Plan,
+        rounds_shortcuts: bool = True,
+    ) -> None:
         super().__init__()
-        self.quantization = Quantization(captured, plan)
+        self.quantization = Quantization(captured, plan, rounds_shortcuts)
         for name, tensor in state.items():
             *path, leaf = name.split(".")
             owner: nn.Module = self
@@ -175,7 +187,8 @@ def _route_for(model: QuantizedModel, arguments: Mapping[str, Any]) -> _Route:
         if route.takes(arguments):
             return route
     captured, state = capture(converted.skeleton.holding(state_of(model)), Bound(arguments))
-    graphs = quantization.rewritten(captured, quantization.eval_graph.rectifying)
+    like = quantization.eval_graph
+    graphs = quantization.rewritten(captured, like.rectifying, like.shortcuts)
     constants = {name: x for name, x in state.items() if name.startswith("quantization.")}
     quantization.labelled_routes.append(_Route(captured, *graphs, constants))
     return quantization.labelled_routes[-1]

@@ -18,6 +18,7 @@ from quantize_tool.capture.nodes import (
 )
 from quantize_tool.capture.sites import Call, Site, find_calls, is_view
 from quantize_tool.capture.tracing import Trace
+from quantize_tool.graph.shortcuts import round_shortcuts
 from quantize_tool.schemes.activations import InputQuantizer
 
 
@@ -39,13 +40,15 @@ class Rewritten:
     calls: tuple[Call, ...]
     #: The calls whose input quantizer took the place of a ReLU.
     rectifying: frozenset[str]
+    #: The calls whose quantized input is also their block's shortcut.
+    shortcuts: frozenset[str]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         calls = [_with_nodes(call, lambda node: node.name) for call in self.calls]
-        return _unpickled, (self.trace, calls, self.rectifying)
+        return _unpickled, (self.trace, calls, self.rectifying, self.shortcuts)
 
 
 def _with_nodes(call: Call, function: Callable[[Any], Any]) -> Call:
@@ -53,9 +56,9 @@ def _with_nodes(call: Call, function: Callable[[Any], Any]) -> Call:
     return replace(call, node=node, root=root, operand=operand)
 
 
-def _unpickled(trace: Trace, calls: list[Call], rectifying: frozenset[str]) -> Rewritten:
+def _unpickled(trace: Trace, calls: list[Call], *choices: frozenset[str]) -> Rewritten:
     nodes = {node.name: node for node in trace.module.graph.nodes}
-    return Rewritten(trace, tuple(_with_nodes(call, nodes.get) for call in calls), rectifying)
+    return Rewritten(trace, tuple(_with_nodes(call, nodes.get) for call in calls), *choices)
 
 
 def rewrite(
@@ -63,14 +66,16 @@ def rewrite(
     sites: Mapping[str, Site],
     quantized_sites: set[str],
     inputs: Mapping[str, InputQuantizer],
-    may_rectify: frozenset[str] | None = None,
+    may_rectify: frozenset[str] | None,
+    may_shortcut: frozenset[str] | None,
 ) -> Rewritten:
-    """`may_rectify` limits the ReLUs replaced to those that the other mode's graph replaced."""
+    """The last two limit `rectifying` and `shortcuts`, as to those of the other mode's graph."""
     trace = Trace(copy_module(source.module), source.state_names)
     graph = trace.module.graph
     context = next(iter(graph.nodes))
     calls = find_calls(trace, {site.parameter: site.size for site in sites.values()})
     routed: set[fx.Node] = set()
+    quantizers: dict[fx.Node, InputQuantizer] = {}
     for call in calls:
         if call.site in quantized_sites and call.root not in routed:
             readers = call.root.users.keys() - in_place_updates(call.root)
@@ -82,10 +87,12 @@ def rewrite(
             x = arguments(call.node)[call.role.input]
             quantizer = _insert(call.node, quantize_input, context, call.name, x)
             call.node.replace_input_with(x, quantizer)
+            quantizers[quantizer] = inputs[call.name]
+    shortcuts = round_shortcuts(quantizers, may_shortcut)
     eligible = {name for name, quantizer in inputs.items() if quantizer.replaces_relu}
     rectifying = _remove_relus(graph, eligible if may_rectify is None else set(may_rectify))
     trace.module.recompile()
-    return Rewritten(trace, tuple(calls), rectifying)
+    return Rewritten(trace, tuple(calls), rectifying, shortcuts)
 
 
 def _insert(before: fx.Node, function: Any, context: fx.Node, key: str, x: fx.Node) -> fx.Node:

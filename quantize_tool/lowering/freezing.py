@@ -167,10 +167,21 @@ class Freezer:
             activation=after.activation,
             has_residual=after.residual is not None,
             **fields,
+            **self._residual_fields(after.residual),
             **(convolution_geometry(named, shape[2:]) if is_conv else {}),
         )
         self.fused[after.nodes[-1]] = Fused(self._add_layer(layer, x), x, after.residual)
         self.absorbed.update(after.nodes)
+
+    def _residual_fields(self, residual: fx.Node | None) -> dict[str, Any]:
+        """Empty unless the residual is the levels that an earlier packed layer reads."""
+        if residual is None or residual.target is not quantize_input:
+            return {}
+        for layer in self.layers:
+            if layer.name == residual.args[1] and layer.input_scale is not None:
+                scale = float(layer.input_scale)
+                return {"residual_scale": scale, "residual_zero_point": layer.zero_point}
+        return {}
 
     def _input_fields(self, call: Call, x: fx.Node) -> tuple[fx.Node, dict[str, Any]]:
         if x.target is not quantize_input:

@@ -96,6 +96,8 @@ class _Lowering:
             return self._hold(value) if isinstance(value, Tensor | nn.Module) else value
         if node in self.fused:
             index, x, residual = self.fused[node]
+            if residual and self.layers[index].residual_scale:
+                residual = residual.all_input_nodes[-1]  # The layer rounds it itself.
             operands = [self._copy_of(operand) for operand in (x, residual) if operand]
             return self.graph.call_function(
                 markers.layer(index, self.layers[index]), tuple(operands)

@@ -141,7 +141,10 @@ def _read_layer(
     fields["merges"] = tuple(name.decode() for name in merges)
     if fields.get("input_kind") == "levels":
         fields |= _level_fields(words[4:], attributes, fields)
-    return PackedLayer(node.name, has_residual="add" in words, **fields)
+    if "addint8" in words:
+        fields["residual_scale"] = {a.name: a.f for a in node.attribute}["residual_scale"]
+        fields["residual_zero_point"] = attributes["residual_zero_point"]
+    return PackedLayer(node.name, has_residual="add" in words or "addint8" in words, **fields)
 
 
 def _level_fields(

@@ -96,6 +96,19 @@ def function(
     return onnx.parser.parse_function(f"{header} {signature} {{ {statements} }}")
 
 
+_ROUND_RESIDUAL = """added_step = Constant<value_float: float = @residual_scale>()
+    added_point = Constant<value_int: int = @residual_zero_point>()
+    added_origin = Cast<to = 1>(added_point)
+    added_bottom = Constant<value_float = -127.0>()
+    added_top = Constant<value_float = 127.0>()
+    added_least = Sub(added_bottom, added_origin)
+    added_most = Sub(added_top, added_origin)
+    added_ratio = Div(residual, added_step)
+    added_rounded = Round(added_ratio)
+    added_level = Clip(added_rounded, added_least, added_most)
+    added = Mul(added_level, added_step)"""
+
+
 def layer_body(layer: PackedLayer, product: str) -> list[str]:
     """Quantize the input, multiply, add the residual, apply the activation.
 
@@ -107,7 +120,8 @@ def layer_body(layer: PackedLayer, product: str) -> list[str]:
     lines = [_quantize_input(layer), product.format(q=source, biased=biased)]
     if layer.has_residual:
         total = "total" if activated else "y"
-        lines.append(f"{total} = Add({biased}, residual)")
+        added = "added" if layer.residual_scale else "residual"
+        lines += [_ROUND_RESIDUAL * bool(layer.residual_scale), f"{total} = Add({biased}, {added})"]
     return [*lines, ACTIVATIONS[layer.activation].format(x=total, y="y")]
 
 

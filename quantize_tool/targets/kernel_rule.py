@@ -44,7 +44,7 @@ def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
         for layer in layers
         if layer.kind == "Conv2d" and layer.input_kind != "float" and _sums_fit(layer)
     ]
-    is_useful = len(able) > 1 or any(layer.input_kind == "int6" for layer in able)
+    is_useful = len(able) > 1 or any(x.input_kind == "int6" or x.residual_scale for x in able)
     return {layer.name for layer in able} if is_useful else set()
 
 

@@ -11,6 +11,7 @@ import onnx
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, STANDARD_DOMAIN, PackedLayer
 from quantize_tool.formats.levels import (
+    INPUT_LEVELS,
     NAN_BYTE,
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
@@ -84,7 +85,7 @@ def _layer(layer: PackedLayer) -> list[onnx.FunctionProto]:
     ]
     result, outputs = "s", []
     if layer.has_residual:
-        lines.append(f"added = {_FIRST}(residual) total = Add(s, added)")
+        lines += [_residual(layer), "total = Add(s, added)"]
         result = "total"
     if layer.activation != "none":
         lines.append(ACTIVATIONS[layer.activation].format(x=result, y="active"))
@@ -107,6 +108,17 @@ def _layer(layer: PackedLayer) -> list[onnx.FunctionProto]:
     inputs = [*NODE_INPUTS, *["rule"] * bool(layer.output)]
     own = function(KERNEL_DOMAIN, layer.op_type, inputs, layer.attributes(), lines, outputs)
     return [*helpers, own]
+
+
+def _residual(layer: PackedLayer) -> str:
+    """Define `added`, the residual as floats."""
+    if layer.residual_scale is None:
+        return f"added = {_FIRST}(residual)"
+    return f"""bytes = {_FIRST}(residual)
+        bytes_have_nan = {STANDARD_DOMAIN}.HasNanByte(bytes)
+        step = Constant<value_float: float = @residual_scale>()
+        added = {STANDARD_DOMAIN}.Dequantize<input_levels = {len(INPUT_LEVELS["int8"])},
+            zero_point: int = @residual_zero_point>(bytes, step, bytes_have_nan)"""
 
 
 def _origin(count: str, zero_point: str) -> str:

@@ -20,6 +20,8 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.targets.functions import function
 from quantize_tool.targets.operators import Operand, Operators
 
+#: By a value and a scale, the result of its Quant node, which a shortcut reads again.
+_Rounded = dict[tuple[ir.Value, float], ir.Value]
 _MOST_WEIGHTS = 500_000_000
 #: Our definitions of the two operators, with which any onnxruntime runs the file too.
 _FUNCTIONS = {
@@ -61,9 +63,10 @@ _FUNCTIONS = {
 def write(graph: LayerGraph) -> None:
     _check_size(graph)
     op = Operators(graph)
+    rounded: _Rounded = {}
     for node in op.visit():
         if isinstance(layer := graph.step(node), PackedLayer):
-            op.replace(node, _layer(op, layer, *inputs_of(node)))
+            op.replace(node, _layer(op, rounded, layer, *inputs_of(node)))
         elif node.op_type == "ReduceMean" and (pooled := _as_pooling(op, node)):
             op.replace(node, pooled)
     model = graph.model
@@ -127,7 +130,11 @@ def _weight(op: Operators, layer: PackedLayer, whole: NDArray[np.float32]) -> ir
 
 
 def _layer(
-    op: Operators, layer: PackedLayer, x: ir.Value | None = None, residual: ir.Value | None = None
+    op: Operators,
+    rounded: _Rounded,
+    layer: PackedLayer,
+    x: ir.Value | None = None,
+    residual: ir.Value | None = None,
 ) -> ir.Value:
     whole, gain = integer_weights(layer)
     weight = _weight(op, layer, whole)
@@ -138,7 +145,9 @@ def _layer(
     assert layer.bias is not None
     bias, steps = layer.bias.astype(np.float64), None
     if layer.input_scale is not None:
+        key = x, float(layer.input_scale)
         x, unit, offset = _input(op, layer, x)
+        rounded[key] = x
         sums = (whole.T if layer.kind == "Linear" else whole).reshape(len(gain), -1).sum(1)
         bias, gain = bias + offset * gain.astype(np.float64) * sums, gain * np.float32(unit)
     elif layer.input_kind == "int8":
@@ -149,7 +158,8 @@ def _layer(
         total = op("Mul", total, steps)
     total = _affine(op, layer, total, gain, bias.astype(np.float32))
     if residual is not None:
-        total = op("Add", total, residual)
+        added = rounded[residual, layer.residual_scale] if layer.residual_scale else residual
+        total = op("Add", total, added)
     return op.activation(layer.activation, total)
 
 

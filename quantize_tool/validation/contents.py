@@ -12,7 +12,10 @@ from quantize_tool.formats.whole_levels import least_step
 from quantize_tool.support.errors import ValidationError
 
 
-def check_contents(stored: Sequence[PackedLayer], expected: Sequence[PackedLayer]) -> None:
+def check_contents(
+    stored: Sequence[PackedLayer], expected: Sequence[PackedLayer], drops_faint_rows: bool = False
+) -> None:
+    """A standard file drops the weights of a row in which they vanish beside the bias."""
     wanted = {layer.name: layer for layer in expected}
     if missing := wanted.keys() - {layer.name for layer in stored}:
         raise ValidationError(f"The file lacks layer {min(missing)}.")
@@ -20,10 +23,10 @@ def check_contents(stored: Sequence[PackedLayer], expected: Sequence[PackedLayer
         if layer.name not in wanted:
             raise ValidationError(f"The file has a layer {layer.name} that the model lacks.")
         # What passes fuse into a layer is left to the run of the file.
-        _compare(layer.alone(), wanted[layer.name])
+        _compare(layer.alone(), wanted[layer.name], drops_faint_rows)
 
 
-def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:
+def _compare(layer: PackedLayer, wanted: PackedLayer, drops_faint_rows: bool) -> None:
     if (layer.op_type, layer.attributes()) != (wanted.op_type, wanted.attributes()):
         raise ValidationError(
             f"Layer {layer.name} is {layer.op_type} {layer.attributes()} in the file, "
@@ -39,8 +42,7 @@ def _compare(layer: PackedLayer, wanted: PackedLayer) -> None:
         else:
             # exp() may differ in its last bit between processors.
             slack = 1e-7 * np.abs(array).max()
-            if role in ("positive_scale", "negative_scale"):
-                # A standard file drops the weights of a row in which they vanish beside the bias.
+            if drops_faint_rows and role in ("positive_scale", "negative_scale"):
                 slack = slack + 128 * least_step(wanted) + 1e-20
             same = bool((np.abs(np.subtract(found, array)) <= slack + 1e-5 * np.abs(array)).all())
         if not same:

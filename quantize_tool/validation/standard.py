@@ -20,6 +20,7 @@ from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.layer_table import layer_table, table_layers
@@ -40,7 +41,7 @@ def validate_standard(
     path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
 ) -> Validation:
     with checks.checked_file(path, model) as file:
-        check_contents(table_layers(file, path), layers)
+        check_contents(table_layers(file, path), layers, drops_faint_rows=True)
     if file.functions or any(opset.domain for opset in file.opset_import):
         raise ValidationError("The file has operators beyond ONNX's default ones.")
     shapes = reader.read_input_shapes(file)
@@ -103,6 +104,7 @@ def _without_added_roundings(file: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in which only the layers round their input, to the model's own 255 levels."""
     twin = copy.deepcopy(file)
     entries = {entry["name"]: entry for entry in layer_table(twin) if "input" in entry}
+    sums = {f"{name}{SHORTCUT_SUFFIX}": entry for name, entry in entries.items()}
     roundings = _roundings(twin)
     producers = {name: node for node in twin.graph.node for name in node.output}
 
@@ -111,14 +113,15 @@ def _without_added_roundings(file: onnx.ModelProto) -> onnx.ModelProto:
 
     nodes = []
     for node in twin.graph.node:
-        entry = entries.get(node.name)
-        if entry is None:
-            node.input[:] = [unrounded(name) for name in node.input]
-        else:
+        if entry := entries.get(node.name):
             tap = f"{node.name}{TAP_SUFFIX}"
             nodes.append(helper.make_node("Identity", [unrounded(entry["input"])], [tap], tap))
             if entry["input_kind"] == "int8" and "input_scale" in entry["arrays"]:
-                nodes += _clipped_input(twin, node, producers[node.input[0]], "zero_point" in entry)
+                nodes += _clipped_input(twin, node, 0, producers, "zero_point" in entry)
+        else:
+            if entry := sums.get(node.name):
+                nodes += _clipped_input(twin, node, 1, producers, "residual_zero_point" in entry)
+            node.input[:] = [unrounded(name) for name in node.input]
         nodes.append(copy.deepcopy(node))
     del twin.graph.node[:]
     twin.graph.node.extend(nodes)
@@ -126,12 +129,16 @@ def _without_added_roundings(file: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _clipped_input(
-    file: onnx.ModelProto, layer: onnx.NodeProto, source: onnx.NodeProto, is_unsigned: bool
+    file: onnx.ModelProto,
+    node: onnx.NodeProto,
+    place: int,
+    producers: Mapping[str, onnx.NodeProto],
+    is_unsigned: bool,
 ) -> list[onnx.NodeProto]:
-    low, high, levels, value = (f"{layer.name}#{part}" for part in ("low", "high", "levels", "x"))
+    low, high, levels, value = (f"{node.name}#{part}" for part in ("low", "high", "levels", "x"))
     for name, bound in {low: 1 - is_unsigned, high: 255 - is_unsigned}.items():
         file.graph.initializer.append(numpy_helper.from_array(np.array(bound, np.uint8), name))
-    layer.input[0] = value
+    source, node.input[place] = producers[node.input[place]], value
     return [
         helper.make_node("Clip", [source.input[0], low, high], [levels]),
         helper.make_node(source.op_type, [levels, *source.input[1:]], [value]),

@@ -15,6 +15,7 @@ from quantize_tool.formats.levels import (
     MaxPool,
     Pooling,
     Quantize,
+    Quantizer,
 )
 from quantize_tool.lowering.layer_graph import (
     Edge,
@@ -93,11 +94,18 @@ class _Mover:
 
     def _layer(self, node: ir.Node, layer: PackedLayer) -> ir.Value:
         x, *residual = inputs_of(node)
-        source, quantizer = self.twins.get(x, x), layer.input_quantizer
+        operands = [self._levels(node, x, layer.input_quantizer)]
+        for value in residual:
+            if quantizer := layer.residual_quantizer:
+                operands.append(self._levels(node, value, quantizer))
+            else:
+                operands.append(self.twins.get(value) or self._transposed(node, value))
+        return self._add(node, replace(layer, takes_levels=True), operands)
+
+    def _levels(self, before: ir.Node, x: ir.Value, quantizer: Quantizer) -> ir.Value:
+        source = self.twins.get(x, x)
         edge = as_levels(self.graph.edge(source), quantizer)
-        levels = self.graph.add(node, Quantize(quantizer, source is x), [source], edge)
-        added = [self.twins.get(value) or self._transposed(node, value) for value in residual]
-        return self._add(node, replace(layer, takes_levels=True), [*levels, *added])
+        return self.graph.add(before, Quantize(quantizer, source is x), [source], edge)[0]
 
     def _per_channel(self, array: NDArray[Any]) -> ir.Value:
         image = array.reshape((1,) * (4 - array.ndim) + array.shape)

@@ -8,6 +8,8 @@ Finisher::Finisher(const LayerSpec& spec, const DotWeights& weights, const Kerne
       outputs_(spec.outputs()),
       parts_(weights.parts()),
       channels_first_(spec.variant.spatial_axes > 0 && !spec.variant.takes_levels),
+      residual_zero_(spec.residual_zero()),
+      residual_step_(spec.variant.adds_levels ? spec.residual_scale : 0),
       kernel_(weights.kind() == WordKind::kFloat ? kernels.finish_floats : kernels.finish_integers),
       quantizer_(spec.output),
       scales_{weights.scales(0), weights.scales(1)},
@@ -24,7 +26,8 @@ void Finisher::fold_into_rounding(float input_step) {
   kernel_ = kernels_.round_sums;
   const float step = quantizer_.step;
   for (float& scale : scales_[0]) scale = scale * input_step / step;
-  for (float& bias : bias_) bias = bias / step + quantizer_.zero;
+  residual_step_ /= step;
+  for (float& bias : bias_) bias = bias / step + quantizer_.zero - residual_zero_ * residual_step_;
   const int least = quantizer_.level(activation_ == Activation::kNone ? -INFINITY : 0, 0, step);
   quantizer_.most = quantizer_.level(activation_ == Activation::kRelu6 ? 6 : INFINITY, 0, step);
   quantizer_.least = least;
@@ -96,6 +99,8 @@ EpilogueJob Finisher::open(const Patch& patch, float step) const {
   const Index corner = (patch.pixels.begin - call.first_pixel) * outputs_ + first;
   job.stride = outputs_;
   if (call.residual) job.residual = call.residual + corner;
+  if (call.residual_levels) job.residual_levels = call.residual_levels + corner;
+  job.residual_step = residual_step_, job.residual_zero = residual_zero_;
   if (call.y) job.y = call.y + corner;
   if (call.levels) job.levels = call.levels + corner;
   return job;

@@ -36,6 +36,8 @@ class Finisher {
   const int parts_;
   // Such outputs are finished in scratch memory, and then transposed.
   const bool channels_first_;
+  const float residual_zero_;
+  float residual_step_;
   void (*kernel_)(const EpilogueJob&);
   StoredQuantizer quantizer_;
   std::vector<float> scales_[kMaxParts], bias_;

@@ -117,10 +117,12 @@ struct EpilogueJob {
   const float* steps;   // by pixel, or null if `step` serves all
   float step;
   Activation activation;
-  const float* residual;  // each of these three may be null
+  const float* residual;  // each of these four may be null
+  const uint8_t* residual_levels;
   float* y;
   uint8_t* levels;
   Index stride;  // from one pixel to the next
+  float residual_step, residual_zero;
   Quantizer quantizer;
   const SumEdges* edges;  // for compare_sums, in place of the scales, the bias and the quantizer
 };
@@ -247,7 +249,8 @@ struct Kernels {
 
   void (*finish_floats)(const EpilogueJob&);
   void (*finish_integers)(const EpilogueJob&);
-  // levels = round(clamp(sum * scale + bias, least, most)), with the quantizer's two bounds.
+  // levels = round(clamp(sum * scale + bias + residual byte * residual_step, least, most)), with
+  // the quantizer's two bounds.
   void (*round_sums)(const EpilogueJob&);
   void (*compare_sums)(const EpilogueJob&);
   void (*pool_floats)(const PoolJob&);

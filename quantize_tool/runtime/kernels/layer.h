@@ -20,7 +20,10 @@ struct Rows {
 class Layer : public Operation {
  public:
   Shape output_shape(const Shape& input) const final;
-  bool has_residual() const final { return variant_.has_residual; }
+  Residual residual() const final {
+    if (!variant_.has_residual) return Residual::kNone;
+    return variant_.adds_levels ? Residual::kLevels : Residual::kFloats;
+  }
 
   // At least `rows` of one image, on this thread, for a layer from levels to floats with no
   // residual.

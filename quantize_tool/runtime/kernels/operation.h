@@ -23,6 +23,8 @@ struct Window {
   }
 };
 
+enum class Residual { kNone, kFloats, kLevels };
+
 // One run's tensors. Those that the node lacks are null.
 struct Call {
   const void* x;  // floats or levels
@@ -32,6 +34,7 @@ struct Call {
   uint8_t* levels;
   Index first_pixel = 0;                     // of the output, where the last three hold only a part
   std::vector<Tensor<float>> operands = {};  // the inputs after x, of a node that is not a layer
+  const uint8_t* residual_levels = nullptr;  // in place of `residual`
 };
 
 class Operation {
@@ -41,7 +44,7 @@ class Operation {
   // Throws std::invalid_argument if the node cannot take an input of this shape.
   virtual Shape output_shape(const Shape& input) const = 0;
 
-  virtual bool has_residual() const { return false; }
+  virtual Residual residual() const { return Residual::kNone; }
 
   // The shape has passed output_shape, with a result that is not empty. Any number of threads may
   // call this at once.

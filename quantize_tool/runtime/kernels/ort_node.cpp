@@ -152,6 +152,10 @@ LayerSpec read_spec(const NodeReader& node, Variant variant) {
     spec.dilations = node.integers("dilations");
     spec.group = node.integer("group");
   }
+  if (variant.adds_levels) {
+    spec.residual_scale = node.real("residual_scale");
+    spec.residual_zero_point = node.integer("residual_zero_point");
+  }
   if (variant.pools) spec.pooling = read_pooling(node, false);
   if (variant.gives_levels != Rule::kNone) {
     spec.output = read_quantizer(node, variant.gives_levels, kOutputQuantizer);
@@ -184,7 +188,7 @@ NodeType layer_type(const Variant& like, std::optional<int> slot) {
   const bool gives_levels = like.gives_levels != Rule::kNone;
   std::vector<int> inputs(kOutputQuantizer + gives_levels, ort::kFloat), outputs;
   inputs[kPacked] = ort::kUint8;
-  if (like.takes_levels) inputs[kX] = ort::kUint8;
+  if (like.takes_levels) inputs[kX] = ort::kUint8, inputs[kResidual] = ort::kAnyType;
   if (like.gives_floats) outputs.push_back(ort::kFloat);
   if (gives_levels) outputs.push_back(ort::kUint8);
   return {slot ? signature_of(like) + std::to_string(*slot) : like.op_type(),
@@ -317,11 +321,13 @@ void OrtNode::compute(ort::Context* context) const {
     call.operands.push_back(view<float>(api_, input(position, name), name));
   }
   const Shape shape = operation_->output_shape(call.shape);
-  if (operation_->has_residual()) {
-    const Tensor<float> residual = view<float>(api_, input(kResidual, "residual"), "residual");
-    require_shape(residual.shape, shape, "residual");
-    call.residual = residual.data;
-  }
+  const auto residual = [&](auto element) {
+    const auto tensor = view<decltype(element)>(api_, input(kResidual, "residual"), "residual");
+    require_shape(tensor.shape, shape, "residual");
+    return tensor.data;
+  };
+  if (operation_->residual() == Residual::kFloats) call.residual = residual(float{});
+  if (operation_->residual() == Residual::kLevels) call.residual_levels = residual(uint8_t{});
   const bool is_empty = element_count(shape) == 0;
   for (size_t position = 0; position < type_.outputs.size(); ++position) {
     ort::Value* output = nullptr;

@@ -19,6 +19,8 @@ class Reference final : public Layer {
         bias_(padded(spec.bias.data, outputs_)),
         input_(spec, StoredQuantizer::kBytes),
         output_(spec.output),
+        residual_step_(variant_.adds_levels ? spec.residual_scale : 0),
+        residual_zero_(spec.residual_zero()),
         whole_(spec.whole_scales()),
         rounds_sums_(spec.rounds_sums()) {
     for (Index output = 0; output < outputs_; ++output) {
@@ -103,18 +105,21 @@ class Reference final : public Layer {
   }
 
   void write(const Call& call, Index at, Index output, Sums sums, float step) const {
+    const int byte = call.residual_levels ? call.residual_levels[at] : 0;
+    if (byte == kNanByte) sums = {NAN, NAN};
     float y = static_cast<float>(sums.above) * positive_[output] -
               static_cast<float>(sums.below) * negative_[output];
     if (whole_) {
       const float sum = whole_->positive * sums.above - whole_->negative * sums.below;
       const float scale = positive_[output] / whole_->positive;
       if (rounds_sums_) {
-        call.levels[at] = rounded(sum, scale * step, bias_[output]);
+        call.levels[at] = rounded(sum, scale * step, bias_[output], byte);
         return;
       }
       y = sum * scale;
     }
     y = y * step + bias_[output];
+    if (call.residual_levels) y += (byte - residual_zero_) * residual_step_;
     y = activate(call.residual ? y + call.residual[at] : y);
     if (call.y) call.y[at] = y;
     if (call.levels) call.levels[at] = output_.lower ? output_.level(y, output, 1) : rounded(y);
@@ -126,9 +131,11 @@ class Reference final : public Layer {
     return std::nearbyint(std::clamp<float>(level, 0, output_.zero + output_.most));
   }
 
-  uint8_t rounded(float sum, float scale, float bias) const {
+  uint8_t rounded(float sum, float scale, float bias, float residual_byte) const {
     if (std::isnan(sum)) return kNanByte;
-    const float level = std::fma(sum, scale / output_.step, bias / output_.step + output_.zero);
+    const float gain = residual_step_ / output_.step;
+    const float shift = bias / output_.step + output_.zero - residual_zero_ * gain;
+    const float level = std::fma(residual_byte, gain, std::fma(sum, scale / output_.step, shift));
     const float least = output_.level(activate(-INFINITY), 0, output_.step);
     const float most = output_.level(activate(INFINITY), 0, output_.step);
     return static_cast<uint8_t>(std::nearbyint(std::fmax(std::fmin(level, most), least)));
@@ -148,6 +155,7 @@ class Reference final : public Layer {
   std::vector<int8_t> codes_;
   const std::vector<float> positive_, negative_, bias_;
   const StoredQuantizer input_, output_;
+  const float residual_step_, residual_zero_;
   const std::optional<WholeScales> whole_;
   const bool rounds_sums_;
 };

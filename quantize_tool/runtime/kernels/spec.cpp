@@ -93,8 +93,8 @@ std::string Variant::op_type() const {
   return std::string(kinds[spatial_axes]) + format->name + "_" +
          (takes_levels ? "levels" : format_of(input).name) +
          activations[static_cast<int>(activation)] + (has_residual ? "_add" : "") +
-         (pools ? "_pool" : "") + (takes_levels && gives_floats ? "_float" : "") +
-         rules[static_cast<int>(gives_levels)];
+         (adds_levels ? "int8" : "") + (pools ? "_pool" : "") +
+         (takes_levels && gives_floats ? "_float" : "") + rules[static_cast<int>(gives_levels)];
 }
 
 std::vector<Variant> all_variants() {
@@ -106,10 +106,10 @@ std::vector<Variant> all_variants() {
         for (const Rule rule : {Rule::kNone, Rule::kRounded, Rule::kCompared}) {
           for (const bool floats : {true, false}) {
             if (!floats && rule == Rule::kNone) continue;
-            variants.push_back({2, &format, Input::kInt8, activation, add, true, floats, rule});
-            if (add || activation > Activation::kRelu6) continue;
-            variants.push_back(
-                {2, &format, Input::kInt8, activation, add, true, floats, rule, true});
+            Variant variant{2, &format, Input::kInt8, activation, add, true, floats, rule};
+            variants.push_back(variant);
+            (add ? variant.adds_levels : variant.pools) = true;
+            if (add || activation <= Activation::kRelu6) variants.push_back(variant);
           }
         }
         if (activation > Activation::kGelu) continue;
@@ -148,6 +148,8 @@ void LayerSpec::validate() const {
   require_shape(negative_scale.shape, {outputs()}, "negative_scale");
   require_shape(bias.shape, {outputs()}, "bias");
   validate_quantizer(*this);
+  require_scale({&residual_scale, {}}, "residual_scale");
+  require_zero_point(residual_zero_point, format_of(Input::kInt8).lowest, "residual_zero_point");
   if (variant.gives_levels != Rule::kNone) output.validate(variant.gives_levels, outputs());
 }
 
@@ -181,7 +183,8 @@ std::optional<WholeScales> LayerSpec::whole_scales() const {
 }
 
 bool LayerSpec::sums_give_levels(Rule rule) const {
-  return variant.gives_levels == rule && !variant.gives_floats && !variant.has_residual &&
+  const bool folds = !variant.has_residual || (variant.adds_levels && rule == Rule::kRounded);
+  return variant.gives_levels == rule && !variant.gives_floats && folds &&
          variant.activation <= Activation::kRelu6 && whole_scales();
 }
 

@@ -48,6 +48,7 @@ struct Variant {
   bool gives_floats = true;
   Rule gives_levels = Rule::kNone;
   bool pools = false;
+  bool adds_levels = false;  // the residual is int8 levels
 
   std::string op_type() const;
   int version() const { return takes_levels ? 2 : format->version; }
@@ -88,6 +89,8 @@ struct LayerSpec {
   Index zero_point = 0;
   Shape strides, pads, dilations;
   Index group = 1;
+  float residual_scale = 1;
+  Index residual_zero_point = 0;
   LevelSpec output;
   PoolSpec pooling;
 
@@ -99,6 +102,8 @@ struct LayerSpec {
   // Weights per output channel.
   Index depth() const { return element_count(weight_shape) / outputs(); }
   float step() const { return variant.has_input_scale() ? *input_scale.data : 1.0f; }
+  // The byte that stands for 0 in a residual of levels.
+  int residual_zero() const { return residual_zero_point - format_of(Input::kInt8).lowest; }
   // Writes the depth() codes of one output channel.
   void unpack_row(Index output, int8_t* codes) const {
     variant.format->unpack(packed.data + output * packed.shape[1], depth(), codes);
@@ -109,7 +114,7 @@ struct LayerSpec {
   // Exists if the two scales are equal, or if the codes are ternary or binary and the common ratio
   // is one of small whole numbers.
   std::optional<WholeScales> whole_scales() const;
-  // Whether each integer sum is scaled, shifted and rounded straight to a level.
+  // Whether each integer sum, with any residual of levels, is rounded straight to a level.
   bool rounds_sums() const { return sums_give_levels(Rule::kRounded); }
   // Whether its level follows from comparing it with integers.
   bool compares_sums() const { return sums_give_levels(Rule::kCompared); }

@@ -64,6 +64,7 @@ def _overwritable(call: Call, buffer: Buffer) -> list[Buffer]:
         x.buffer
         for x in call.overwritable
         if x.buffer.is_in_arena
+        and x.buffer.element == "float"
         and x.lies_like(y)
         and all(other == x for other in call.operands if other.buffer is x.buffer)
     ]

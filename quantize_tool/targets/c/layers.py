@@ -33,6 +33,9 @@ class Layer:
     scale: float = 1
     column_scales: Tensor | None = None
     residual: Tensor | None = None
+    #: The same as `scale` and `zero`, where the residual is levels.
+    residual_scale: float = 0.0
+    residual_zero: int = 0
     activation: str | None = None
     constants: tuple[float, ...] = ()
     pooling: Pooling | None = None
@@ -100,6 +103,8 @@ class Layer:
             "step": step,
             "has_long_runs": int(has_long_runs),
             "zero": self.zero,
+            "residual_scale": self.residual_scale,
+            "residual_zero": self.residual_zero,
             "activation": self.activation,
             "constants": (*self.constants, 0.0, 0.0)[:2],
             "pooling": self.pooling.struct() if self.pooling else None,

@@ -59,18 +59,23 @@ class Quantize:
 
 def _levels(program: Program, layer: PackedLayer, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The levels of `x`, whose channels are last, and each row's scale if it has its own."""
-    quantizer, y = layer.input_quantizer, new_tensor(x.shape, element="uint8_t")
     if layer.input_scale is None:
         program.observe(layer.name, x)
-        scales = new_tensor((*x.shape[:-1], 1))
+        y, scales = new_tensor(x.shape, element="uint8_t"), new_tensor((*x.shape[:-1], 1))
         arguments = *loops([y, x, scales], -1), y, x, scales
         program.operations.append(Call("qt_quantize_lines", arguments, [y, scales]))
         return y, scales
+    levels = _fixed_levels(program, layer.input_quantizer, x)
+    program.observe(layer.name, levels)
+    return levels, None
+
+
+def _fixed_levels(program: Program, quantizer: Quantizer, x: Tensor) -> Tensor:
     key = x, quantizer.kind, quantizer.zero_point, quantizer.array.tobytes()
-    if program.levels.setdefault(key, y) is y:
-        program.operations.append(Quantize(quantizer, y, x))
-    program.observe(layer.name, program.levels[key])
-    return program.levels[key], None
+    if key not in program.levels:
+        program.levels[key] = new_tensor(x.shape, element="uint8_t")
+        program.operations.append(Quantize(quantizer, program.levels[key], x))
+    return program.levels[key]
 
 
 def _matrix(layer: PackedLayer) -> Matrix:
@@ -110,6 +115,9 @@ def add_layer(program: Program, packed: PackedLayer, *operands: Tensor) -> Tenso
         both = windows(x.shape[2:], taps, packed.strides, packed.pads, packed.dilations)
         layer = Layer(_matrix(packed), packed.bias, as_image(x), *both, packed.group)
         y = layer.y if x.ndim == 4 else layer.y.at(2, 0)
+    if quantizer := packed.residual_quantizer:
+        residuals = [_fixed_levels(program, quantizer, residuals[0].moved(1, -1)).moved(-1, 1)]
+        layer.residual_scale, layer.residual_zero = float(quantizer.array), _zero_byte(quantizer)
     layer.name, layer.residual = packed.name, as_image(residuals[0]) if residuals else None
     layer.activation, layer.constants = _ACTIVATIONS[packed.activation]
     if packed.input_kind != "float":

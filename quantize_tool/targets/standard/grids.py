@@ -56,8 +56,17 @@ def input_grid(layer: PackedLayer) -> Grid | None:
     if layer.thresholds is not None:
         return Grid(float(scale), zero * LEVEL_STEPS)
     if layer.input_kind == "int8":
-        return Grid(float(scale), zero and zero + 1)
+        return _int8_grid(float(scale), layer.zero_point)
     return Grid(float(scale), zero, len(levels) - 1)
+
+
+def residual_grid(layer: PackedLayer) -> Grid | None:
+    scale = layer.residual_scale
+    return None if scale is None else _int8_grid(scale, layer.residual_zero_point)
+
+
+def _int8_grid(scale: float, zero_point: int) -> Grid:
+    return Grid(scale, 0 if zero_point else 128)
 
 
 class Roundings:
@@ -126,6 +135,9 @@ class Roundings:
                 if step.thresholds is None and (grid := input_grid(step)):
                     direct.append(grid)
                     continue
+            elif isinstance(step, PackedLayer) and (grid := residual_grid(step)):
+                direct.append(grid)
+                continue
             elif self._fusable(node):
                 has_residual = True
                 continue

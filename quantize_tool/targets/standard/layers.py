@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
+from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.lowering.ranges import Ranges
 from quantize_tool.targets.operators import Operators, integers
-from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid
+from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid, residual_grid
 from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
 
 #: For a row that was divided by its own step.
@@ -81,7 +82,10 @@ class _Writer:
         total, arrays = self._biased_product(layer, x)
         if layer.name in self._plan.sums:
             total = self._rounded(total, self._plan.sums[layer.name])
-        if residual is not None:
+        if residual is not None and (grid := residual_grid(layer)):
+            name = f"{layer.name}{SHORTCUT_SUFFIX}"
+            total = self._op("Add", total, self._rounded(residual, grid), name=name)
+        elif residual is not None:
             total = self._op("Add", total, residual)
         return self._op.activation(layer.activation, total), arrays
 
@@ -128,5 +132,5 @@ def _fields(layer: PackedLayer) -> dict[str, Any]:
     return {
         field.name: value
         for field, value in values.items()
-        if isinstance(value, str | int | tuple) and value != field.default
+        if isinstance(value, str | int | float | tuple) and value != field.default
     }

@@ -87,6 +87,7 @@ CHECK_FIELD(CustomOp, ReleaseAliasMap)
 
 static_assert(ours::kApiVersion <= ORT_API_VERSION);
 static_assert(ours::kInvalidArgument == ORT_INVALID_ARGUMENT);
+static_assert(ours::kAnyType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 static_assert(ours::kFloat == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
 static_assert(ours::kUint8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
 static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED);

@@ -99,8 +99,11 @@ void compare(Case c) {
   const auto reference = make_layer(layer.spec, nullptr);
   const std::vector<float> added =
       random_floats(element_count(reference->output_shape(x.shape)), 2);
-  const Call call{x.data(), x.shape, variant.has_residual ? added.data() : nullptr, nullptr,
-                  nullptr};
+  std::vector<uint8_t> added_levels(added.size());
+  for (uint8_t& byte : added_levels) byte = between(0, c.data == Data::kWithNan ? kNanByte : 254);
+  Call call{x.data(), x.shape, nullptr, nullptr, nullptr};
+  if (reference->residual() == Residual::kFloats) call.residual = added.data();
+  if (reference->residual() == Residual::kLevels) call.residual_levels = added_levels.data();
   const bool gives_levels = variant.gives_levels != Rule::kNone;
   const Outputs expected = run(*reference, call, variant.gives_floats, gives_levels);
 
@@ -129,6 +132,7 @@ Variant with_random_ending(Variant variant) {
   variant.activation = static_cast<Activation>(between(0, between(0, 1) ? last : 2));
   variant.has_residual = between(0, 2) == 0;
   if (variant.takes_levels) {
+    variant.adds_levels = variant.has_residual && between(0, 1);
     variant.gives_levels = static_cast<Rule>(between(0, 3) % 3 + (between(0, 1) ? 0 : 3));
     if (variant.gives_levels > Rule::kCompared) variant.gives_levels = Rule::kRounded;
     variant.gives_floats = variant.gives_levels == Rule::kNone || between(0, 2) == 0;
@@ -263,10 +267,27 @@ void sweep_winograd() {
                     {3, 160, 17, 25}));
 }
 
+// Every width of the epilogue, with a residual of levels that holds NaN in half of the cases.
+void sweep_shortcuts() {
+  for (const Index outputs : around({4, 8, 16, 32, 48, 64, 96})) {
+    for (const bool gives_floats : {false, true}) {
+      Variant variant{2, &kWeightFormats[1], Input::kInt8, static_cast<Activation>(between(0, 2))};
+      variant.takes_levels = variant.has_residual = variant.adds_levels = true;
+      variant.gives_floats = gives_floats, variant.gives_levels = Rule::kRounded;
+      for (const Data data : {Data::kRandom, Data::kWithNan}) {
+        Case c = same_size(variant, outputs, {2, 5, 6, 7}, data);
+        c.scales = Scales::kWholeRatio;
+        compare(c);
+      }
+    }
+  }
+}
+
 void sweep_pooled_layers() {
   for (Variant variant : products(2)) {
     if (!variant.takes_levels) continue;
-    variant.pools = true, variant.has_residual = false, variant.activation = Activation::kRelu;
+    variant.pools = true, variant.activation = Activation::kRelu;
+    variant.has_residual = variant.adds_levels = false;
     compare(same_size(variant, between(1, 20), {2, 32, between(3, 9), between(3, 9)}));
     // Several bands.
     if (between(0, 4) == 0)
@@ -400,6 +421,7 @@ int main(int count, char** arguments) {
   sweep_extremes();
   sweep_conv_edges();
   sweep_winograd();
+  sweep_shortcuts();
   sweep_pooled_layers();
   sweep_conv_geometry();
   sweep_other_nodes();

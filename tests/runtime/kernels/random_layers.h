@@ -107,6 +107,7 @@ struct RandomLayer {
     spec.bias = {bias.data(), {outputs}};
     spec.input_scale = input.spec.scale, spec.thresholds = input.spec.thresholds;
     spec.output = output.spec;
+    spec.residual_scale = 0.011f, spec.residual_zero_point = -127 * between(0, 1);
     const Index pad = between(0, 1);
     spec.pooling = {false, {3, 2}, {between(1, 3), 2}, {pad, pad, pad, pad}, !pad};
   }

@@ -65,6 +65,8 @@ def random_feed(layer, shape, seed=0):
     if layer.takes_levels:
         levels = np.array(INPUT_LEVELS[layer.input_kind])
         feed["x"] = rng.choice(levels - levels[0], shape).astype(np.uint8)
+        if layer.residual_scale:
+            feed["residual"] = rng.integers(255, size=feed["residual"].shape, dtype=np.uint8)
         feed = {name: x.transpose(TO_CHANNELS_LAST).copy() for name, x in feed.items()}
     return feed
 

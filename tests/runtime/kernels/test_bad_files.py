@@ -16,6 +16,7 @@ ON_LEVELS = random_layer(
     "Conv2d", "int4", (4, 3, 3, 3), "int6", takes_levels=True,
     pooling=Pooling((2, 2), (2, 2), (0,) * 4), output=random_quantizer("ternary", 4),
 )  # fmt: skip
+ADDS_LEVELS = replace(ON_LEVELS, pooling=None, has_residual=True, residual_scale=0.1)
 
 
 def with_attribute(layer, name, value):
@@ -56,6 +57,23 @@ def with_attribute(layer, name, value):
 def test_wrong_attribute(name, value, message):
     with pytest.raises(Exception, match=f"layer layer: .*{message}"):
         load(with_attribute(CONV, name, value))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("residual_scale", None), ("residual_scale", -1.0), ("residual_zero_point", 3)],
+)
+def test_wrong_rounding_of_a_residual(name, value):
+    with pytest.raises(Exception, match=f"layer layer: .*{name}"):
+        load(with_attribute(ADDS_LEVELS, name, value))
+
+
+def test_a_residual_of_the_other_type():
+    model = kernel_model(ADDS_LEVELS)
+    variant = next(a for a in model.graph.node[0].attribute if a.name == "variant")
+    variant.s = variant.s.replace(b"addint8", b"add")
+    with pytest.raises(Exception, match="residual has the wrong type"):
+        run(load(model), random_feed(ADDS_LEVELS, (1, 3, 4, 4)))
 
 
 @pytest.mark.parametrize(

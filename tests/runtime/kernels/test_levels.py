@@ -16,6 +16,8 @@ ENDINGS = [
     *({"activation": name} for name in ["none", "relu", "relu6", "gelu", "silu", "hardswish"]),
     {"activation": "relu", "has_residual": True},
     {"activation": "silu", "has_residual": True},
+    {"activation": "relu", "has_residual": True, "residual_scale": 0.02},
+    {"has_residual": True, "residual_scale": 0.01, "residual_zero_point": -127},
     {"activation": "relu", "pooling": Pooling((3, 3), (2, 2), (1, 1, 1, 1))},
     {"activation": "none", "pooling": Pooling((2, 3), (2, 2), (0, 0, 0, 0), ceil_mode=1)},
 ]
@@ -62,6 +64,8 @@ def test_every_ending_equals_its_function_with_a_nan_too(ending):
         )
         feed = random_feed(layer, SHAPE)
         feed["x"][1, 2, 3, 4] = NAN_BYTE
+        if layer.residual_scale:
+            feed["residual"][0, 6, 9, 18] = feed["residual"][0, 0, 0, 0] = NAN_BYTE
         expected = function_session(layer).run(None, feed)
         assert (expected[-1] == NAN_BYTE).any() == (output.rule == "rounded")
         assert_same(kernel_session(layer).run(None, feed), expected)

@@ -94,6 +94,9 @@ struct Avx2 {
   static QT_INLINE Ints load_widened(const int16_t* source) {
     return (Ints)_mm256_cvtepi16_epi32(load<__m128i>(source));
   }
+  static QT_INLINE Ints load_widened(const uint8_t* source) {
+    return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source)));
+  }
   // Stores the low byte of each lane.
   static QT_INLINE void store_narrowed(void* target, Ints x) {
     const __m256i bytes = (__m256i)look_up((Words)x, splat<Words>(0x0c080400u));

@@ -82,6 +82,9 @@ struct Avx512 {
   static QT_INLINE Shorts load_widened(const int8_t* source) {
     return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(source));
   }
+  static QT_INLINE Ints load_widened(const uint8_t* source) {
+    return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(source));
+  }
 };
 
 using Words = Avx512::Words;

@@ -23,10 +23,7 @@ class Epilogue {
   }
 
   static void round_sums(const EpilogueJob& job) {
-    Index o = 0;
-    for (; o + 4 * kWidth <= job.outputs; o += 4 * kWidth) round_columns<4>(job, o);
-    if (o + 2 * kWidth <= job.outputs) round_columns<2>(job, o), o += 2 * kWidth;
-    for (; o < job.outputs; o += kWidth) round_columns<1>(job, o);
+    job.residual_levels ? round_all<true>(job) : round_all<false>(job);
   }
 
   static void compare_sums(const EpilogueJob& job) {
@@ -51,31 +48,61 @@ class Epilogue {
     QT_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = load<Floats>(source + v * kWidth);
   }
 
-  template <int kVectors>
+  template <bool kAdds>
+  static void round_all(const EpilogueJob& job) {
+    Index o = 0;
+    for (; o + 4 * kWidth <= job.outputs; o += 4 * kWidth) round_columns<4, kAdds>(job, o);
+    if (o + 2 * kWidth <= job.outputs) round_columns<2, kAdds>(job, o), o += 2 * kWidth;
+    for (; o < job.outputs; o += kWidth) round_columns<1, kAdds>(job, o);
+  }
+
+  // `bytes` if a vector's lanes can be read there, and else a copy of the `count` that can.
+  static QT_INLINE const uint8_t* whole(const uint8_t* bytes, Index count, uint8_t* copy) {
+    if (__builtin_expect(count >= kWidth, 1)) return bytes;
+    copy_part<kWidth>(copy, bytes, count);
+    return copy;
+  }
+
+  static QT_INLINE Floats as_floats(const uint8_t* levels) {
+    return __builtin_convertvector(Isa::load_widened(levels), Floats);
+  }
+
+  template <int kVectors, bool kAdds>
   static void round_columns(const EpilogueJob& shared, Index first) {
     const EpilogueJob job = shared;  // a private copy stays in registers across stores
     const Bytes least = splat<Bytes>(static_cast<uint8_t>(job.quantizer.least));
     const Floats most = splat<Floats>(static_cast<float>(job.quantizer.most));
+    const Floats gain = splat<Floats>(job.residual_step);
+    const Index count = kVectors > 1 ? kWidth : job.outputs - first;
+    uint8_t copy[kWidth] = {};
     Floats scales[kVectors], bias[kVectors];
     load_all(job.scales[0] + first, scales), load_all(job.bias + first, bias);
     const int32_t* sums = static_cast<const int32_t*>(job.sums[0]) + first;
     for (Index row = 0; row < job.count; ++row, sums += kPanelOutputs) {
       if (job.pixels[row] < 0) continue;
+      const Index at = job.pixels[row] * job.stride + first;
+      const uint8_t* added = kAdds ? whole(job.residual_levels + at, count, copy) : nullptr;
       Ints levels[kVectors];
       QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats level = Isa::fma(as_floats(sums + v * kWidth), scales[v], bias[v]);
+        Floats level = Isa::fma(as_floats(sums + v * kWidth), scales[v], bias[v]);
+        if constexpr (kAdds) level = Isa::fma(as_floats(added + v * kWidth), gain, level);
         levels[v] = Isa::round(Isa::min(level, most));
       }
       Bytes bytes = (Bytes)Isa::narrowed(levels[0], levels[1 % kVectors], levels[2 % kVectors],
                                          levels[3 % kVectors]);
       bytes = bytes < least ? least : bytes;
-      uint8_t* target = job.levels + job.pixels[row] * job.stride + first;
-      if (kVectors > 1 || job.outputs - first >= kWidth) {
+      if constexpr (kAdds) {
+        Bytes own{};
+        std::memcpy(&own, added, kVectors * kWidth);
+        bytes = own == kNanByte ? own : bytes;
+      }
+      uint8_t* target = job.levels + at;
+      if (count >= kWidth) {
         std::memcpy(target, &bytes, kVectors * kWidth);
       } else {
         uint8_t part[sizeof bytes];
         store(part, bytes);
-        copy_part<kWidth>(target, part, job.outputs - first);
+        copy_part<kWidth>(target, part, count);
       }
     }
   }
@@ -157,6 +184,15 @@ class Epilogue {
       if (job.residual) {
         QT_UNROLL for (int v = 0; v < kVectors; ++v) {
           y[v] += load_up_to<Floats>(job.residual + at + v * kWidth, count);
+        }
+      }
+      if (std::is_integral_v<Sum> && job.residual_levels) {
+        uint8_t copy[kWidth] = {};
+        const uint8_t* added = whole(job.residual_levels + at, count, copy);
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Floats byte = as_floats(added + v * kWidth);
+          y[v] += byte == float{kNanByte} ? splat<Floats>(__builtin_nanf(""))
+                                          : (byte - job.residual_zero) * job.residual_step;
         }
       }
       QT_UNROLL for (Floats& value : y) {

@@ -66,6 +66,9 @@ struct Neon {
   static QT_INLINE Ints widen_high(Shorts x) { return vmovl_high_s16(x); }
   static QT_INLINE Shorts load_widened(const int8_t* source) { return vmovl_s8(vld1_s8(source)); }
   static QT_INLINE Ints load_widened(const int16_t* source) { return vmovl_s16(vld1_s16(source)); }
+  static QT_INLINE Ints load_widened(const uint8_t* source) {
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(source)))));
+  }
   static QT_INLINE void store_narrowed(void* target, Ints x) {
     const int16x4_t shorts = vmovn_s32(x);
     const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));

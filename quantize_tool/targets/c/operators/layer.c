@@ -15,6 +15,9 @@ typedef struct {
   int32_t step, has_long_runs;
   /* The input level that stands for 0. */
   int32_t zero;
+  /* The distance between the residual's levels, or 0 if it is floats, and the level for 0. */
+  float residual_scale;
+  int32_t residual_zero;
   /* The activation takes a value and these two constants. */
   qt_function activation;
   float constants[2];
@@ -25,7 +28,8 @@ typedef struct {
 /* A layer at work on the lanes of one image. */
 typedef struct {
   const qt_layer *layer;
-  const float *scales, *residual;
+  const float *scales;
+  const void *residual;
   qt_block block;
   qt_patch patch;
   int32_t image, channel, lanes;
@@ -52,8 +56,14 @@ static void qt_activate(qt_pass *pass, int32_t row, int32_t column, float *y) {
     float value = pass->scales ? y[lane] * pass->scales[column] : y[lane];
     if (layer->bias) value += layer->bias[channel];
     if (pass->residual) {
-      value += pass->residual[pass->image * steps->image + channel * steps->channel +
-                              row * steps->row + column * steps->column];
+      const int32_t at = pass->image * steps->image + channel * steps->channel + row * steps->row +
+                         column * steps->column;
+      if (layer->residual_scale > 0) {
+        const int32_t level = ((const uint8_t *)pass->residual)[at] - layer->residual_zero;
+        value += (float)level * layer->residual_scale;
+      } else {
+        value += ((const float *)pass->residual)[at];
+      }
     }
     operands[0] = value;
     y[lane] = layer->activation ? layer->activation(operands) : value;
@@ -79,10 +89,10 @@ static void qt_activate_and_pool(qt_pass *pass, int32_t row, int32_t column, flo
   for (int32_t lane = 0; lane < pass->lanes; lane++) y[lane] /= divisor;
 }
 
-/* Give floats, levels or both, with their channels last. x is floats or levels, and `scales` has
- * the scale of each column where levels have their own. What a layer lacks is NULL. */
+/* Give floats, levels or both, with their channels last. x and the residual are floats or levels.
+ * `scales` has the scale of each column where levels have their own. What a layer lacks is NULL. */
 static void qt_apply(const qt_layer *layer, float *floats, uint8_t *levels, const void *x,
-                     const float *scales, const float *residual, void *scratch) {
+                     const float *scales, const void *residual, void *scratch) {
   const qt_pooling *pooling = layer->pooling;
   const int32_t channels = layer->weights.row_count;
   const int32_t height = pooling ? pooling->rows.outputs : layer->rows.outputs;
