@@ -97,3 +97,17 @@ class MaxPool:
 
     def attributes(self) -> Attributes:
         return {"format_version": LEVELS_VERSION} | self.pooling.attributes()
+
+
+@dataclass(frozen=True)
+class ImageMean:
+    """A node from floats `[N, H, W, C]` to their means `[N, 1, 1, C]`."""
+
+    op_type = "ImageMean"
+
+    def attributes(self) -> Attributes:
+        return {"format_version": LEVELS_VERSION}
+
+
+#: The nodes without weights between layers that take levels.
+LevelStep = Quantize | MaxPool | ImageMean

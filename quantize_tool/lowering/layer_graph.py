@@ -11,6 +11,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
+    LevelStep,
     MaxPool,
     Quantize,
     Quantizer,
@@ -30,7 +31,7 @@ class Tap:
     call: str
 
 
-Step = PackedLayer | Quantize | MaxPool | Attention | LayerNorm | Tap
+Step = PackedLayer | LevelStep | Attention | LayerNorm | Tap
 Kind = TypeVar("Kind", PackedLayer, Quantize, MaxPool, Attention, LayerNorm, Tap)
 
 

@@ -35,7 +35,7 @@ _OP_TYPE_FIELDS = {
     "activation": get_args(Activation),
 }
 _ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
-_WEIGHTLESS = ("Quantize_", "MaxPool_", "Attention", "LayerNorm")
+_WEIGHTLESS = ("Quantize_", "MaxPool_", "ImageMean", "Attention", "LayerNorm")
 
 
 def check_name(path: str | os.PathLike[str]) -> None:

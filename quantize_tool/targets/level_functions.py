@@ -15,9 +15,10 @@ from quantize_tool.formats.levels import (
     NAN_BYTE,
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
+    ImageMean,
+    LevelStep,
     MaxPool,
     Pooling,
-    Quantize,
     Quantizer,
 )
 from quantize_tool.targets.functions import ACTIVATIONS, convolution, function
@@ -31,11 +32,14 @@ _WINDOW = """kernel_shape: ints = @pool_shape, strides: ints = @pool_strides,
     pads: ints = @pool_pads, ceil_mode: int = @ceil_mode"""
 
 
-def level_functions(step: PackedLayer | Quantize | MaxPool) -> list[onnx.FunctionProto]:
+def level_functions(step: PackedLayer | LevelStep) -> list[onnx.FunctionProto]:
     """The node's own function, after the helpers that it calls."""
     if isinstance(step, PackedLayer):
         return _layer(step)
-    if isinstance(step, MaxPool):
+    if isinstance(step, ImageMean):
+        helpers, inputs = [], ["x"]
+        body = f"image = {_FIRST}(x) means = GlobalAveragePool(image) y = {_LAST}(means)"
+    elif isinstance(step, MaxPool):
         helpers, inputs = [] if step.on_levels else [_has_nan(), _pool()], ["x"]
         pool = f"{_find_nan('image')} pooled = {_call('Pool', _POOLING)}(image, has_nan)"
         if step.on_levels:

@@ -15,7 +15,7 @@ from quantize_tool.formats.layers import (
     TAP_SUFFIX,
     PackedLayer,
 )
-from quantize_tool.formats.levels import MaxPool, Quantize
+from quantize_tool.formats.levels import LevelStep, Quantize
 from quantize_tool.formats.transformer import Attention, LayerNorm
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
@@ -71,7 +71,7 @@ class NodeWriter:
             op_type, inputs, attributes, domain=domain, name=layer.name, num_outputs=outputs
         )
 
-    def level_node(self, step: Quantize | MaxPool, x: ir.Value, name: str | None) -> ir.Node:
+    def level_node(self, step: LevelStep, x: ir.Value, name: str | None) -> ir.Node:
         self.define(KERNEL_DOMAIN, step.op_type, lambda: level_functions(step))
         rule = [self.constant(step.quantizer.array)] if isinstance(step, Quantize) else []
         return ir.node(step.op_type, [x, *rule], step.attributes(), domain=KERNEL_DOMAIN, name=name)

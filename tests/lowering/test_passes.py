@@ -55,9 +55,9 @@ def test_integers_flow_between_layers(int6):
         "Concat",
         "MaxPool_levels",
         "Conv2d_ternary_levels_none_float",
-        *("ReduceMean", "Quantize_rounded", "Conv2d_ternary_levels_none_float", "Sigmoid", "Mul"),
+        *("ImageMean", "Quantize_rounded", "Conv2d_ternary_levels_none_float", "Sigmoid", "Mul"),
         *("Mul", "Add", "LeakyRelu", "MaxPool_float", "Quantize_rounded"),
-        *("Conv2d_ternary_levels_none_add_float", "ReduceMean", "Linear_int8_int8_none"),
+        *("Conv2d_ternary_levels_none_add_float", "ImageMean", "Flatten", "Linear_int8_int8_none"),
     ]
     assert read_metadata(file)["format_version"] == 2
 

@@ -1,7 +1,7 @@
 """Keep integers between layers: move each quantizer up, into the layer that gives its input.
 
 Quantizing commutes with a maximum and with concatenation, so no rounding is added or changed. A
-value that something else reads too, such as a float residual, is given both as floats and as levels.
+value that something else reads too, such as a residual in float, is given in both forms.
 """
 
 from dataclasses import replace

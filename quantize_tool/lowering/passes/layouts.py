@@ -12,6 +12,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
+    ImageMean,
     MaxPool,
     Pooling,
     Quantize,
@@ -164,8 +165,10 @@ class _Mover:
         axes = constant_of(given[0]) if given else None
         if axes is None or sorted(axes % 4) != [2, 3]:
             return None
-        inputs = [self.twins[x], self.graph.constant(ir.tensor(np.array([1, 2], np.int64)))]
         if node.attributes.get_int("keepdims", 1):
-            return self._add(node, node, inputs)
-        result = node.outputs[0]
-        return self.graph.add(node, node, inputs, Edge(result.dtype, result.shape))[0]
+            return self._add(node, ImageMean(), [self.twins[x]])
+        result = self.graph.edge(node.outputs[0])
+        shape = result.shape and ir.Shape([result.shape[0], 1, 1, result.shape[1]])
+        edge = Edge(result.dtype, shape, "channels_last")
+        means = self.graph.add(node, ImageMean(), [self.twins[x]], edge)
+        return self.graph.add(node, ir.node("Flatten", []), means, result)[0]

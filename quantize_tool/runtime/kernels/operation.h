@@ -59,4 +59,7 @@ std::unique_ptr<Operation> make_layer(const LayerSpec& spec, const Kernels* kern
 std::unique_ptr<Operation> make_quantize(const LevelSpec& spec, Rule rule, bool channels_first,
                                          const Kernels* kernels);
 
+// Floats [N, H, W, C] to their means [N, 1, 1, C].
+std::unique_ptr<Operation> make_image_mean();
+
 }  // namespace qt

@@ -244,6 +244,13 @@ NodeType attention_type(bool masked, bool guards) {
   return float_type(guards ? name + "_guarded" : name, 3 + masked, make);
 }
 
+NodeType image_mean_type() {
+  return float_type("ImageMean", 1, [](const NodeReader& node, const Kernels*) {
+    check_version(node, 2);
+    return make_image_mean();
+  });
+}
+
 NodeType layer_norm_type() {
   return float_type("LayerNorm", 3, [](const NodeReader& node, const Kernels* kernels) {
     check_version(node, 2);
@@ -276,7 +283,9 @@ std::vector<NodeType> all_node_types() {
   std::vector<NodeType> types{quantize_type("Quantize_rounded", Rule::kRounded),
                               quantize_type("Quantize_compared", Rule::kCompared),
                               max_pool_type("MaxPool_float", ort::kFloat),
-                              max_pool_type("MaxPool_levels", ort::kUint8), layer_norm_type()};
+                              max_pool_type("MaxPool_levels", ort::kUint8),
+                              image_mean_type(),
+                              layer_norm_type()};
   for (const bool masked : {false, true}) {
     for (const bool guards : {false, true}) types.push_back(attention_type(masked, guards));
   }

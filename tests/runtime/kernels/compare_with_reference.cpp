@@ -363,6 +363,19 @@ void sweep_other_nodes() {
   }
 }
 
+void sweep_means() {
+  for (const Index channels : around({2, 16, 256})) {
+    const Shape shape{2, between(1, 5), between(1, 5), channels};
+    const Index area = shape[1] * shape[2];
+    const std::vector<float> x = random_floats(element_count(shape), 2);
+    Outputs expected{std::vector<float>(2 * channels), {}};
+    for (size_t i = 0; i < x.size(); ++i)
+      expected.y[i / (area * channels) * channels + i % channels] += x[i] / area;
+    const Call call{x.data(), shape, nullptr, nullptr, nullptr};
+    check("ImageMean", run(*make_image_mean(), call, true, false), expected, 1e-5f);
+  }
+}
+
 // The first tensor is x, and the others are its operands.
 template <class Make>
 void compare_on_floats(const std::string& name, const Make& make, const std::vector<Shape>& shapes,
@@ -425,6 +438,7 @@ int main(int count, char** arguments) {
   sweep_pooled_layers();
   sweep_conv_geometry();
   sweep_other_nodes();
+  sweep_means();
   sweep_transformer_nodes();
   std::printf("%d comparisons, %d failed\n", comparisons, failures);
   return failures > 0 || comparisons == 0;
