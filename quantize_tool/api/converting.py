@@ -54,8 +54,8 @@ def convert(
         model: The trained float model, which is left as it is.
         example_inputs: A tuple of forward's arguments, or a dict of them by name, with any batch
             size. It sets the first activation ranges, so real data serves best.
-        scheme: ttq (the default), twn, bitnet, tnn, binary, xnor, int8 or a Scheme of your own.
-        activations: float, int8, ternary, binary, step or topk:K; by default the scheme's.
+        scheme: ttq (the default), twn, bitnet, tnn, binary, xnor, ternary2, int4, int8 or a Scheme.
+        activations: float, int8, int6, ternary, binary, step or topk:K; by default the scheme's.
         keep: Layers to keep at 8 bits (`"GLOB"`) or in float (`"GLOB=float"`).
         quantize_all: Apply the scheme to the first and last layers too.
         recipe: Choices for single layers.

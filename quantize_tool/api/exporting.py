@@ -119,7 +119,7 @@ def export_feed(
     ranges: Ranges | None = None,
 ) -> Validation:
     """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
-    if target == "c":
+    if TARGETS[target].is_source:
         return c_source.export_source(model, feed, path, allowance)
     ranges = ranges or kept_ranges(model)
     return onnx_files.write_validated(model, feed, path, TARGETS[target], allowance, ranges)

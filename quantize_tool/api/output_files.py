@@ -19,6 +19,7 @@ from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import check_writable, replacing
+from quantize_tool.targets.writing import TARGETS
 from quantize_tool.validation.checks import Validation
 from quantize_tool.validation.compiled import SourceValidation
 
@@ -33,7 +34,7 @@ class OutputFiles:
     target: str = "portable"
 
     def __post_init__(self) -> None:
-        if self.target == "c":
+        if TARGETS[self.target].is_source:
             return
         if self.main.suffix.lower() != ".onnx":
             source = " For a C source, add --target c." * (self.main.suffix == ".c")
@@ -49,13 +50,13 @@ class OutputFiles:
     @classmethod
     def beside(cls, folder: Path, stem: str, label: str, target: str) -> "OutputFiles":
         """The default names."""
-        parts = _NOT_UTF8.sub("_", stem), label, "c" if target == "c" else "onnx"
-        return cls(folder / ".".join(filter(None, parts)), target)
+        name = ".".join(filter(None, (_NOT_UTF8.sub("_", stem), label)))
+        return cls(folder / f"{name}{TARGETS[target].suffix}", target)
 
     @property
     def shipped(self) -> dict[str, Path]:
         """By role."""
-        if self.target == "c":
+        if TARGETS[self.target].is_source:
             return {"source": self.main, "header": c_source.header_of(self.main)}
         return {"onnx": self.main}
 
@@ -100,7 +101,7 @@ class OutputFiles:
 
     def check(self, inputs: Iterable[Path], with_checkpoint: bool = True) -> None:
         inputs = list(inputs)
-        if self.target == "c":
+        if TARGETS[self.target].is_source:
             c_source.check_path(self.main, inputs)
         for path in (self.main, self.report, *([self.checkpoint] if with_checkpoint else [])):
             check_writable(path, inputs)

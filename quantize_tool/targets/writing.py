@@ -37,7 +37,12 @@ class Target:
     needs_ranges: bool = False
     #: For a target that takes one row of fixed size: completes the file's shapes.
     fix_shapes: Callable[[ir.Model], None] | None = None
-    suffix: str = ".onnx"
+    #: Whether the user gets a C source and its header in place of the ONNX file.
+    is_source: bool = False
+
+    @property
+    def suffix(self) -> str:
+        return ".c" if self.is_source else ".onnx"
 
 
 TARGETS = {
@@ -48,7 +53,7 @@ TARGETS = {
         Target("standard", standard.write, adjusting.for_int8_kernels, needs_ranges=True),
         Target("qonnx", qonnx.write, adjusting.for_single_scales, fix_shapes=qonnx.fix_shapes),
         # targets/c writes the source. This is the ONNX file that computes the same.
-        Target("c", portable.write, suffix=".c"),
+        Target("c", portable.write, is_source=True),
     )
 }
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
