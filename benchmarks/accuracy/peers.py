@@ -30,25 +30,35 @@ _WEIGHTS = {
 }
 
 
-def with_brevitas(model: nn.Module, weights: str) -> nn.Module:
-    model = copy.deepcopy(model)
-    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    for number, (name, layer) in enumerate(layers):
-        is_kept = number in (0, len(layers) - 1)
-        options = {
-            "bias": layer.bias is not None,
-            "weight_quant": Int8WeightPerChannelFloat if is_kept else _WEIGHTS[weights],
-        }
+def weighted_layers(model: nn.Module) -> dict[str, nn.Module]:
+    kinds = nn.Conv2d | nn.Linear | nn.Embedding
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+def quantized_twin(layer: nn.Module, weight_quant: type) -> nn.Module:
+    if isinstance(layer, nn.Embedding):
+        twin = quantized.QuantEmbedding(*layer.weight.shape, weight_quant=weight_quant)
+    else:
+        options = {"bias": layer.bias is not None, "weight_quant": weight_quant}
         if isinstance(layer, nn.Linear):
-            swapped = quantized.QuantLinear(layer.in_features, layer.out_features, **options)
+            twin = quantized.QuantLinear(layer.in_features, layer.out_features, **options)
         else:
             shape = layer.in_channels, layer.out_channels, layer.kernel_size
-            swapped = quantized.QuantConv2d(
+            twin = quantized.QuantConv2d(
                 *shape, layer.stride, layer.padding, groups=layer.groups, **options
             )
-        for key, parameter in layer.named_parameters():
-            getattr(swapped, key).data.copy_(parameter.data)
-        model.set_submodule(name, swapped)
+    for key, parameter in layer.named_parameters():
+        getattr(twin, key).data.copy_(parameter.data)
+    return twin
+
+
+def with_brevitas(model: nn.Module, weights: str) -> nn.Module:
+    model = copy.deepcopy(model)
+    layers = weighted_layers(model)
+    for number, (name, layer) in enumerate(layers.items()):
+        is_kept = number in (0, len(layers) - 1)
+        weight_quant = Int8WeightPerChannelFloat if is_kept else _WEIGHTS[weights]
+        model.set_submodule(name, quantized_twin(layer, weight_quant))
     return model
 
 
