@@ -130,6 +130,8 @@ class Products {
   static constexpr int kPerBlock = kLineBytes / Isa::kBytes;
 
   static QT_INLINE Words broadcast(const uint8_t* word) {
+    // Only as a float does the load become a part of the multiply-add.
+    if constexpr (Multiply::kFloats) return (Words)splat<Vector<float, Isa>>(load<float>(word));
     return Multiply::input(splat<Words>(load<uint32_t>(word)));
   }
 
