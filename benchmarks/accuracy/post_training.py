@@ -2,8 +2,8 @@
 
 The models, rows and scoring are those of `pretrained`. Weights get a scale and a zero point for
 each channel, searched for the least squared error, and tables and a convolution network's first and
-last layer keep 8 bits. Each method is tried at 2 bits on a few rows, and the one that stays nearest
-to float on other unlabelled rows is then fitted on all of them. Its file is scored in onnxruntime.
+last layer keep 8 bits. Each method is tried on a few rows, and the one that stays nearest to float
+on other unlabelled rows is then fitted on all of them. Its file is scored in onnxruntime.
 """
 
 import argparse
@@ -35,8 +35,10 @@ from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.teacher import Teacher
 
 Inputs = tuple[Tensor, ...]
+#: With its default damping of 1e-6, MiniLM at 2 bits ends over twice as far from float as by GPTQ.
+_QRONOS = functools.partial(Qronos, alpha=1e-3)
 #: GPFQ is left out: it quantizes a whole layer anew for each column, which takes hours on a CPU.
-METHODS = {"GPTQ": gptq_mode, "Qronos": functools.partial(gpfq_mode, algorithm_impl=Qronos)}
+METHODS = {"GPTQ": gptq_mode, "Qronos": functools.partial(gpfq_mode, algorithm_impl=_QRONOS)}
 #: By model, the rows of a batch. Every pass quantizes the weights, so batches are large.
 BATCH_ROWS = {"resnet18": 32, "minilm": 125}
 _TRIAL_BATCHES = 4
@@ -155,16 +157,16 @@ def run_case(case: str, data: Path, results: Path) -> None:
 
     def trial(method: str) -> float:
         def measure() -> Result:
-            flat = fitted(job, 2, method, batches[:_TRIAL_BATCHES])
+            flat = fitted(job, bits, method, batches[:_TRIAL_BATCHES])
             return {"distance": distance(job, flat, batches[-_TRIAL_BATCHES:])}
 
-        return remembered(results, f"brevitas-{network}.{method}", measure)["distance"]
+        return remembered(results, f"brevitas-{case}.{method}.trial", measure)["distance"]
 
     best = min(METHODS, key=trial)
     path = results / f"brevitas-{case}.onnx"
     result = remembered(
         results,
-        f"brevitas-{case}",
+        f"brevitas-{case}.{best}",
         lambda: written_and_scored(job, fitted(job, bits, best, batches), batches[0], path),
     )
     figures = (f"{name} {q:.2f} against {f:.2f}" for name, (q, f) in result["measures"].items())
