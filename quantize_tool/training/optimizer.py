@@ -56,7 +56,7 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
         step = torch.add(*quantizer.scales()).expand(len(rows), 1) / 2
         bound = rows.abs().amax(1, keepdim=True).maximum(step * (levels[-1] + levels.step / 2))
         shape = [size if axis == site.channel_axis else 1 for axis, size in enumerate(site.shape)]
-        unit = step / _STEP_PER_MAGNITUDE
+        unit = step * levels.step / _STEP_PER_MAGNITUDE
         found[f"unit/{site.parameter}"] = unit.reshape(shape)
         found[f"bound/{site.parameter}"] = bound.reshape(shape)
     return found

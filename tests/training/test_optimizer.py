@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.training.optimizer import parameter_units
 
 
 def mlp():
@@ -47,3 +48,13 @@ def test_latent_weights_stay_bounded_and_pruned_ones_zero():
     after = quantized.state_dict()["2.weight"]
     assert not after[:, ::2].any() and not quantized.state_dict()["4.weight"][:, ::3].any()
     assert not torch.equal(before, after) and after.abs().max() < 1.6 * before.abs().max()
+
+
+@pytest.mark.parametrize("scheme", ["twn", "binary"])
+def test_a_weight_moves_in_units_of_the_distance_between_its_levels(scheme):
+    x = torch.randn(8, 16)
+    quantized = qt.convert(mlp(), (x,), scheme)
+    unit = parameter_units(quantized, {"input": x})["unit/2.weight"]
+    scale = torch.add(*quantized.quantization.weight_quantizer("2").scales()) / 2
+    distance = 2 * scale if scheme == "binary" else scale
+    torch.testing.assert_close(unit, distance.expand_as(unit) / 1.25)
