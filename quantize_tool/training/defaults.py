@@ -52,7 +52,7 @@ class Schedule:
     #: False trains the eval graph: no dropout, and BatchNorm on its calibrated statistics.
     train_mode: bool
     dtype: torch.dtype
-    #: Whether labelled images are mirrored at random; `evidence.mirrors_keep_labels` tells.
+    #: Whether labelled images are mirrored at random; `evidence.mirrors_help` tells.
     mirrors: bool = False
 
 

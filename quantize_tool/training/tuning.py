@@ -229,9 +229,7 @@ class Tuner:
             return self.task.label_loss(self.teacher(batch).outputs, batch)
 
         teacher_loss = evidence.mean_loss(taught, batches)
-        if self.task.has_class_logits and evidence.mirrors_keep_labels(
-            taught, teacher_loss, batches
-        ):
+        if self.task.has_class_logits and evidence.mirrors_help(taught, teacher_loss, batches):
             schedule = replace(schedule, mirrors=True)
         # A transformer's teacher also guards what pretraining taught, which no label shows.
         if not objective.teacher_weight or objective.features:

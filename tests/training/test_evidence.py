@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.training.evidence import mean_loss, mirrors_keep_labels
+from quantize_tool.training.evidence import mean_loss, mirrors_help
 
 
 def test_the_teacher_is_kept_while_it_is_right_and_dropped_where_labels_know_more():
@@ -25,16 +25,21 @@ def test_the_teacher_is_kept_while_it_is_right_and_dropped_where_labels_know_mor
     assert shares[0] > 0.8 and shares[1] == 0
 
 
-def test_mirrors_are_used_only_where_the_float_model_is_blind_to_them():
-    images = torch.randn(64, 1, 8, 8)
+def test_mirrors_are_used_only_where_the_float_model_and_the_data_have_no_side():
+    torch.manual_seed(0)
+    noise = torch.randn(64, 1, 8, 8)
 
-    def keeps(read):
+    def helps(read, images=noise):
         batches = [FeedBatch({"x": images}, (read(images) > 0).long())]
 
         def loss(batch):
             logits = 5 * read(batch.feed["x"])
             return nn.functional.binary_cross_entropy_with_logits(logits, batch.labels.float())
 
-        return mirrors_keep_labels(loss, mean_loss(loss, batches), batches)
+        return mirrors_help(loss, mean_loss(loss, batches), batches)
 
-    assert keeps(lambda x: x[:, 0, 0].sum(1)) and not keeps(lambda x: x[:, 0, :, 0].sum(1))
+    def top_row(x):
+        return x[:, 0, 0].sum(1)
+
+    assert helps(top_row) and not helps(lambda x: x[:, 0, :, 0].sum(1))
+    assert not helps(top_row, noise + torch.linspace(-0.5, 0.5, 8))
