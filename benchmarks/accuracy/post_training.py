@@ -35,10 +35,8 @@ from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.teacher import Teacher
 
 Inputs = tuple[Tensor, ...]
-#: With its default damping of 1e-6, MiniLM at 2 bits ends over twice as far from float as by GPTQ.
-_QRONOS = functools.partial(Qronos, alpha=1e-3)
 #: GPFQ is left out: it quantizes a whole layer anew for each column, which takes hours on a CPU.
-METHODS = {"GPTQ": gptq_mode, "Qronos": functools.partial(gpfq_mode, algorithm_impl=_QRONOS)}
+METHODS = {"GPTQ": gptq_mode, "Qronos": functools.partial(gpfq_mode, algorithm_impl=Qronos)}
 #: By model, the rows of a batch. Every pass quantizes the weights, so batches are large.
 BATCH_ROWS = {"resnet18": 32, "minilm": 125}
 _TRIAL_BATCHES = 4
@@ -110,10 +108,12 @@ def fitted(job: Job, bits: int, method: str, batches: Sequence[FeedBatch]) -> Fl
     # Brevitas gives a table one scale in all, and its file takes a byte a weight anyway.
     for name in layers.keys() - names:
         flat.set_submodule(name, peers.quantized_twin(layers[name], Int8WeightPerTensorFloat))
-    with bias_correction_mode(flat.eval()):
-        for batch in batches:
-            flat(*flat.inputs(batch))
-    return flat
+    # Qronos makes up for the error of earlier layers, and bias correction would undo that.
+    if method == "GPTQ":
+        with bias_correction_mode(flat.eval()):
+            for batch in batches:
+                flat(*flat.inputs(batch))
+    return flat.eval()
 
 
 @torch.no_grad()
