@@ -17,6 +17,8 @@ _MIN_LINEAR_INPUTS = 16
 
 #: The estimates are rough, so a near tie goes to onnxruntime.
 _LEAST_GAIN = 1.08
+#: AVX-512 speeds up onnxruntime's 1x1 convolutions more than it does sum tables.
+_LEAST_POINTWISE_GAIN = 1.25
 
 _LANES = 16
 _MIN_FOLD_DEPTH = 24
@@ -67,7 +69,8 @@ def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
         outputs, inputs = layer.weight_shape
         return outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
     image = input_shape[2:]
-    return _LEAST_GAIN * _kernel_cycles(layer, image) < _function_cycles(layer, image)
+    least_gain = _LEAST_GAIN if max(layer.weight_shape[2:]) > 1 else _LEAST_POINTWISE_GAIN
+    return least_gain * _kernel_cycles(layer, image) < _function_cycles(layer, image)
 
 
 def _sums_fit(layer: PackedLayer) -> bool:

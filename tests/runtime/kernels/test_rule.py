@@ -16,6 +16,8 @@ from tests.layer_models import random_layer
         ((256, 64, 3, 3), 14, {"group": 4}, True),
         ((16, 16, 3, 3), 32, {}, False),
         ((24, 96, 1, 1), 56, {}, False),
+        ((640, 160, 1, 1), 4, {}, False),
+        ((960, 160, 1, 1), 4, {}, False),
         ((96, 1, 3, 3), 56, {"group": 96}, False),
         ((256, 256, 3, 3), 2, {}, False),
         ((256, 64, 1, 1), 1, {}, False),
