@@ -17,8 +17,8 @@ _MIN_LINEAR_INPUTS = 16
 
 #: The estimates are rough, so a near tie goes to onnxruntime.
 _LEAST_GAIN = 1.08
-#: AVX-512 speeds up onnxruntime's 1x1 convolutions more than it does sum tables.
-_LEAST_POINTWISE_GAIN = 1.25
+#: With AVX-512, a 1x1 layer that gains less by this estimate loses to onnxruntime's own.
+_LEAST_POINTWISE_GAIN = 1.35
 
 _LANES = 16
 _MIN_FOLD_DEPTH = 24
@@ -34,6 +34,8 @@ _MOVE_ELEMENT = 1.3
 
 # Cycles in the function.
 _MULTIPLY_ADD = 1 / 16
+#: For each output. Next to our node, onnxruntime adds a residual and activates in further passes.
+_LONE_ADD = 3
 
 
 def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
@@ -55,8 +57,13 @@ def fuses_attention(layers: Sequence[PackedLayer]) -> bool:
     return any(layer.kind == "Linear" and layer.input_kind != "float" for layer in layers)
 
 
-def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
-    """`input_shape` is the layer's input for the example, whose batch size must not matter."""
+def uses_kernel(
+    layer: PackedLayer, input_shape: tuple[int, ...], follows_kernel: bool = False
+) -> bool:
+    """`input_shape` is the layer's input for the example, whose batch size must not matter.
+
+    `follows_kernel` says that the library computes its input or its residual.
+    """
     if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _sums_fit(layer):
         return False
     if layer.takes_levels or layer.input_kind == "int8":
@@ -69,8 +76,12 @@ def uses_kernel(layer: PackedLayer, input_shape: tuple[int, ...]) -> bool:
         outputs, inputs = layer.weight_shape
         return outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
     image = input_shape[2:]
-    least_gain = _LEAST_GAIN if max(layer.weight_shape[2:]) > 1 else _LEAST_POINTWISE_GAIN
-    return least_gain * _kernel_cycles(layer, image) < _function_cycles(layer, image)
+    cycles = _function_cycles(layer, image)
+    if follows_kernel and layer.has_residual:
+        cycles += _LONE_ADD * layer.weight_shape[0] * math.prod(_output_size(layer, image))
+    is_lone_pointwise = max(layer.weight_shape[2:]) == 1 and not follows_kernel
+    least_gain = _LEAST_POINTWISE_GAIN if is_lone_pointwise else _LEAST_GAIN
+    return least_gain * _kernel_cycles(layer, image) < cycles
 
 
 def _sums_fit(layer: PackedLayer) -> bool:

@@ -21,7 +21,9 @@ def write(graph: LayerGraph) -> None:
     def write_layer(
         writer: NodeWriter, layer: PackedLayer, operands: Sequence[ir.Value]
     ) -> ir.Node:
-        is_taken = uses_kernel(layer, graph.example_shapes[layer.name])
+        makers = (value.producer() for value in operands)
+        follows_kernel = any(node and node.domain == KERNEL_DOMAIN for node in makers)
+        is_taken = uses_kernel(layer, graph.example_shapes[layer.name], follows_kernel)
         return writer.node(layer, KERNEL_DOMAIN if is_taken else STANDARD_DOMAIN, *operands)
 
     layers = [layer for _, layer in graph.steps(PackedLayer)]

@@ -9,17 +9,29 @@ namespace {
 
 // With fewer outputs in a group, building a table costs more than its lookups save.
 constexpr Index kMinTableOutputs = 16;
+// Beyond this, a 1 x 1 layer has enough outputs and depth to pay for its tables.
+constexpr Index kMaxPointwiseWeights = Index{1} << 18;
+
+bool is_wide(const Kernels& kernels) { return kernels.lanes == kBlockOutputs; }
+
+// Sum tables cannot fold such a window, so they build a table for every tap.
+bool has_strided_window(const LayerSpec& spec) {
+  return spec.variant.spatial_axes == 2 && spec.group == 1 && spec.weight_shape[2] > 1 &&
+         spec.strides[0] > 1;
+}
 
 // From the times that tests/runtime/kernels/time_kernels.cpp gives for both.
 bool tables_are_faster(const LayerSpec& spec, const Kernels& kernels) {
   if (spec.outputs() / spec.group < kMinTableOutputs) return false;
-  const bool is_wide = kernels.lanes == kBlockOutputs, is_ternary = spec.variant.format->base == 3;
+  const bool is_ternary = spec.variant.format->base == 3;
   const bool has_dot_instruction = kernels.level_products[0].cost == 1;
   switch (spec.variant.input) {
-    case Input::kFloat: return !(is_wide && is_ternary && suits_winograd(spec));
+    case Input::kFloat:
+      return !(is_wide(kernels) && is_ternary &&
+               (suits_winograd(spec) || has_strided_window(spec)));
     case Input::kInt8:
-      return !(has_dot_instruction && (is_wide || is_ternary) && spec.whole_scales());
-    default: return !(is_wide && kernels.bits_per_byte == 8 && counts_bits(spec));
+      return !(has_dot_instruction && (is_wide(kernels) || is_ternary) && spec.whole_scales());
+    default: return !(is_wide(kernels) && kernels.bits_per_byte == 8 && counts_bits(spec));
   }
 }
 
@@ -43,6 +55,10 @@ std::unique_ptr<Operation> make_layer(const LayerSpec& spec, const Kernels* kern
   spec.validate();
   if (spec.variant.pools) return make_pooled_layer(spec, kernels);
   if (!kernels) return make_reference(spec);
+  if (is_wide(*kernels) && suits_pointwise(spec) &&
+      spec.outputs() * spec.depth() <= kMaxPointwiseWeights) {
+    return make_pointwise(spec, *kernels);
+  }
   const bool tables = tables_can_run(spec) && tables_are_faster(spec, *kernels);
   return (tables ? make_table_layer : make_dot_layer)(spec, *kernels);
 }

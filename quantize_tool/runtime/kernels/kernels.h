@@ -249,6 +249,9 @@ struct Kernels {
 
   void (*finish_floats)(const EpilogueJob&);
   void (*finish_integers)(const EpilogueJob&);
+  // As TableKernels::finish_conv on floats, for pieces of up to `lanes`.
+  void (*finish_pixels)(const FinishJob&, Index sums_stride, const Piece* pieces, Index count,
+                        float step);
   // levels = round(clamp(sum * scale + bias + residual byte * residual_step, least, most)), with
   // the quantizer's two bounds.
   void (*round_sums)(const EpilogueJob&);

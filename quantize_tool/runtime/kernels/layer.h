@@ -51,6 +51,9 @@ std::unique_ptr<Layer> make_reference(const LayerSpec& spec);
 std::unique_ptr<Layer> make_dot_layer(const LayerSpec& spec, const Kernels& kernels);
 // Whether the dot products could use Winograd, if their weights and levels are small enough.
 bool suits_winograd(const LayerSpec& spec);
+// A 1 x 1 convolution of floats with no stride, padding or groups, and weights of at most 4 bits.
+bool suits_pointwise(const LayerSpec& spec);
+std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
 // Sum tables take ternary or binary weights, and floats with their channels first.
 bool tables_can_run(const LayerSpec& spec);

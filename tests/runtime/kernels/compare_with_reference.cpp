@@ -121,6 +121,8 @@ void compare(Case c) {
       continue;
     }
     check_layer(" dots", *make_dot_layer(layer.spec, *set.kernels));
+    if (suits_pointwise(layer.spec))
+      check_layer(" pointwise", *make_pointwise(layer.spec, *set.kernels));
     if (tables_can_run(layer.spec))
       check_layer(" tables", *make_table_layer(layer.spec, *set.kernels));
   }
@@ -249,6 +251,20 @@ void sweep_conv_edges() {
       compare({variant, {channels, channels, 1, 1}, input, {stride, stride}, {0, 0, 0, 0}, {1, 1}});
     }
   }
+}
+
+void sweep_pointwise() {
+  const auto compare_floats = [](Index outputs, const Shape& input) {
+    for (const Variant& variant : products(2)) {
+      if (variant.input != Input::kFloat || between(0, 1)) continue;
+      compare({variant, {outputs, input[1], 1, 1}, input, {1, 1}, {0, 0, 0, 0}, {1, 1}});
+    }
+  };
+  for (const Index width : around({2, 8, 16, 64, 80})) {
+    compare_floats(between(1, 13), {between(1, 3), 5, 1, width});
+  }
+  for (const Index channels : around({16, 128, 256})) compare_floats(7, {2, channels, 3, 3});
+  compare_floats(35, {3, 1030, 9, 11});  // Several chunks, which end within an image.
 }
 
 void sweep_winograd() {
@@ -433,6 +449,7 @@ int main(int count, char** arguments) {
   sweep_linear_edges();
   sweep_extremes();
   sweep_conv_edges();
+  sweep_pointwise();
   sweep_winograd();
   sweep_shortcuts();
   sweep_pooled_layers();

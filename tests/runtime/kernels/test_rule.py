@@ -12,12 +12,12 @@ from tests.layer_models import random_layer
         ((64, 64, 3, 3), 56, {}, True),
         ((512, 512, 3, 3), 7, {}, True),
         ((128, 64, 3, 3), 56, {"strides": (2, 2)}, True),
-        ((256, 1024, 1, 1), 14, {}, True),
+        ((512, 1024, 1, 1), 14, {}, True),
         ((256, 64, 3, 3), 14, {"group": 4}, True),
         ((16, 16, 3, 3), 32, {}, False),
         ((24, 96, 1, 1), 56, {}, False),
         ((640, 160, 1, 1), 4, {}, False),
-        ((960, 160, 1, 1), 4, {}, False),
+        ((320, 320, 1, 1), 14, {}, False),
         ((96, 1, 3, 3), 56, {"group": 96}, False),
         ((256, 256, 3, 3), 2, {}, False),
         ((256, 64, 1, 1), 1, {}, False),
@@ -29,6 +29,22 @@ def test_convolution(weight_shape, size, fields, with_float, batch):
         pads = (weight_shape[2] // 2,) * 4
         layer = random_layer("Conv2d", "ternary", weight_shape, input_kind, pads=pads, **fields)
         assert uses_kernel(layer, (batch, weight_shape[1] * layer.group, size, size)) == expected
+
+
+@pytest.mark.parametrize(
+    ("weight_shape", "size", "has_residual", "expected"),
+    [
+        ((256, 1024, 1, 1), 14, False, True),
+        ((256, 64, 1, 1), 56, True, True),
+        ((256, 64, 1, 1), 56, False, False),
+        ((24, 144, 1, 1), 56, True, False),
+    ],
+)
+def test_a_convolution_after_one_of_ours(weight_shape, size, has_residual, expected):
+    layer = random_layer("Conv2d", "ternary", weight_shape, has_residual=has_residual)
+    shape = (1, weight_shape[1], size, size)
+    assert not uses_kernel(layer, shape)
+    assert uses_kernel(layer, shape, follows_kernel=True) == expected
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.has_nan = Quantize<Isa>::has_nan;
   kernels.finish_floats = Epilogue<Isa>::template finish<float>;
   kernels.finish_integers = Epilogue<Isa>::template finish<int32_t>;
+  kernels.finish_pixels = TableFinish<Isa>::template conv<float>;
   kernels.round_sums = Epilogue<Isa>::round_sums;
   kernels.compare_sums = Epilogue<Isa>::compare_sums;
   kernels.softmax = Normalize<Isa>::softmax;
