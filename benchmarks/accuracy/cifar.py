@@ -17,7 +17,7 @@ from benchmarks.accuracy.fashion import SEEDS, labelled, report, report_peer
 from benchmarks.accuracy.runs import convert
 
 VALIDATION_ROWS = 1000
-PEER_RATES = (1e-3, 3e-3, 1e-2)
+PEER_RATES = (3e-4, 1e-3, 3e-3)
 NORMALISE = transforms.Compose(
     [transforms.ToTensor(), transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
 )
