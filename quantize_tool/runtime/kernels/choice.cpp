@@ -10,7 +10,7 @@ namespace {
 // With fewer outputs in a group, building a table costs more than its lookups save.
 constexpr Index kMinTableOutputs = 16;
 // Beyond this, a 1 x 1 layer has enough outputs and depth to pay for its tables.
-constexpr Index kMaxPointwiseWeights = Index{1} << 18;
+constexpr Index kMaxPointwiseWeights = Index{1} << 17;
 
 bool is_wide(const Kernels& kernels) { return kernels.lanes == kBlockOutputs; }
 
