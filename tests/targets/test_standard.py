@@ -122,7 +122,7 @@ def test_a_corrupt_array_is_caught_twice(exported, role, edit, tmp_path, monkeyp
     )
     with pytest.raises(qt.ValidationError, match=r"Layer outer\.0: `\w+` differs"):
         qt.validate(exported.model, (exported.x,), path)
-    monkeypatch.setattr(standard, "check_contents", lambda stored, expected: None)
+    monkeypatch.setattr(standard, "check_contents", lambda stored, expected, **options: None)
     with pytest.raises(qt.ValidationError, match="differs between onnxruntime and PyTorch"):
         qt.validate(exported.model, (exported.x,), path)
 
