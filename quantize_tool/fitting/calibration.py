@@ -21,6 +21,7 @@ from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measu
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
 from quantize_tool.fitting.norms import Moments
+from quantize_tool.fitting.pace import Pace
 from quantize_tool.fitting.residuals import find_residual
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
@@ -109,7 +110,7 @@ class Calibration:
     #: From `error_weights`. Without them, errors at all positions count alike.
     weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
     listener: Listener = field(default_factory=Listener)
-    #: A fit that falls behind goes on with fewer rows, and stops fitting codes at this time.
+    #: A fit that falls behind does less for each layer, and stops fitting codes at this time.
     deadline: float = math.inf
     thorough: bool = True
 
@@ -125,7 +126,7 @@ class Calibration:
             if sampler_for(call, self._sites[call.site]) and -1 not in example_shape(call.node)
         }
         work = sum(self._sites[n].size ** 2 / self._sites[n].channels for n in self._fitted_sites())
-        self.thorough = self.thorough and work <= _MOST_TO_ANNEAL
+        self._anneals = self.thorough = self.thorough and work <= _MOST_TO_ANNEAL
         self._starved: list[str] = []
 
     @torch.no_grad()
@@ -141,9 +142,11 @@ class Calibration:
             if not done:
                 self._fit_others()
             stops = self._stops()
+            self._pace = Pace(len(stops) - done, self.deadline)
             for number, node in list(enumerate(stops))[done:]:
-                self._keep_pace(number / len(stops))
+                self._keep_pace(len(stops) - number)
                 self._stop_at(node)
+                self._pace.count_stop(self._walks.count)
                 after_stop(number + 1)
                 self.listener.progress(_STAGE, (number + 1) / (len(stops) + 1))
         self._report()
@@ -168,17 +171,21 @@ class Calibration:
     def _time_at(self, share: float) -> float:
         return self._started + share * (self.deadline - self._started)
 
-    def _keep_pace(self, done: float) -> None:
-        if time.monotonic() > self._time_at(done + 0.15):
-            self.thorough, self._walks.count = False, max(1, self._walks.count * 2 // 3)
+    def _keep_pace(self, stops_left: int) -> None:
+        """Annealing goes first, as it costs most and gains least."""
+        if self._anneals and self._pace.is_behind:
+            self._anneals, self._pace = False, Pace(stops_left, self.deadline)
+        self._walks.count = self._pace.affordable(self._walks.count)
 
     def _report(self) -> None:
         walks = self._walks
-        if time.monotonic() > self.deadline or walks.count < len(walks.rows):
-            self.listener.note(
-                f"The time limit cut calibration short: the last layers were fitted on "
-                f"{walks.rows_walked} of {sum(walks.rows)} rows, or plainly rounded."
-            )
+        cut = "The time limit cut calibration short: the last layers were"
+        if time.monotonic() > self.deadline:
+            self.listener.note(f"{cut} fitted on few rows, or plainly rounded.")
+        elif walks.count < len(walks.rows):
+            self.listener.note(f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows.")
+        elif self.thorough and not self._anneals:
+            self.listener.note(f"{cut} fitted without annealing.")
         if walks.are_too_alike:
             self.listener.note(
                 "The rows are too few or too alike for a good fit. Give a few hundred varied ones."
@@ -237,7 +244,7 @@ class Calibration:
                 rows = fit_alone(quantizer, rows)
             else:
                 whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs
-                aims = Aims(self.thorough, not site.is_last, whole_ratio, outputs)
+                aims = Aims(self._anneals, not site.is_last, whole_ratio, outputs)
                 rows = fit_weights(quantizer, rows, *problem, aims)
                 if statistics and statistics.is_underdetermined and not quantizer.tracking:
                     self._starved.append(site.name)
@@ -278,9 +285,10 @@ class Calibration:
                 )
             most = max(self._walks.rows[number], round(per_row * self._walks.rows[number]))
             statistics.add(sampler(x, most, generator, wanted, self._walks.masks[number]))
-        fitted = self._fit_codes(
-            site, statistics, sampler.weights.channels() if sampler.weights else None
-        )
+        with self._pace.solving():
+            fitted = self._fit_codes(
+                site, statistics, sampler.weights.channels() if sampler.weights else None
+            )
         if shift is not None:
             self._walks.student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
 

@@ -1,12 +1,14 @@
 import copy
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.fitting import calibration, lockstep, replay
+from quantize_tool.fitting import calibration, lockstep, pace, replay
 from tests.trained_models import loader, same_state, split, trained
 
 
@@ -185,3 +187,16 @@ def test_rows_that_the_time_limit_leaves_unread_get_a_note():
     with pytest.warns(UserWarning) as notes:
         qt.finetune(quantized, batches, model, epochs=0, time_limit=1e-9)
     assert any("used 100 rows, as the time limit" in str(note.message) for note in notes)
+
+
+def test_time_spent_on_a_table_does_not_cost_the_layers_their_rows(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
+    batches = list(torch.randn(900, 8).split(100))
+    unhurried, spent = calibrated(model, batches), []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(spent))
+    for module in (calibration, pace):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(calibration.Calibration, "_fit_others", lambda self: spent.append(6000))
+    quantized = qt.convert(model, batches[0], "twn")
+    qt.finetune(quantized, batches, model, epochs=0, time_limit=10000)
+    assert same_state(quantized.state_dict(), unhurried.state_dict())
