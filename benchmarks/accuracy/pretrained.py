@@ -11,10 +11,10 @@ from benchmarks.accuracy.runs import convert, print_row
 
 RESNET = "timm:resnet18.a1_in1k"
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES = 3000
+SENTENCES, MANY_SENTENCES = 3000, 10000
 
 
-def unlabelled_sentences(data: Path, results: Path) -> Path:
+def unlabelled_sentences(data: Path, results: Path, count: int) -> Path:
     """Training sentences, spread over the file's genres, without those that are also scored."""
 
     def sentences(name: str) -> list[str]:
@@ -23,8 +23,8 @@ def unlabelled_sentences(data: Path, results: Path) -> Path:
 
     scored = set(sentences("dev.csv"))
     others = [text for text in sentences("train.csv") if text not in scored]
-    path = results / "sentences.txt"
-    lines = (others[number * len(others) // SENTENCES] for number in range(SENTENCES))
+    path = results / f"sentences-{count}.txt"
+    lines = (others[number * len(others) // count] for number in range(count))
     path.write_text("\n".join(lines), encoding="utf-8")
     return path
 
@@ -42,7 +42,10 @@ def wikitext_halves(data: Path, results: Path) -> tuple[Path, Path]:
 def cases(data: Path, results: Path) -> dict[str, list[object]]:
     scored = ["--eval-data", data / "photos/labelled"]
     photos = ["--data", data / "photos/unlabelled", *scored]
-    pairs = ["--data", unlabelled_sentences(data, results), "--eval-data", data / "stsb/dev.csv"]
+    pairs, many = (
+        ["--data", unlabelled_sentences(data, results, count), "--eval-data", data / "stsb/dev.csv"]
+        for count in (SENTENCES, MANY_SENTENCES)
+    )
     fit, score = wikitext_halves(data, results)
     text = ["--data", fit, "--eval-data", score, "--time-limit", "30m"]
     return {
@@ -53,6 +56,7 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
         "resnet18-ttq-no-data": [RESNET, "--scheme", "ttq", *scored],
         "resnet18-16x-no-data": [RESNET, "--max-size", "16x", *scored],
         "minilm-ttq": [MINILM, "--scheme", "ttq", *pairs],
+        "minilm-ttq-many": [MINILM, "--scheme", "ttq", *many],
         "minilm-8MB": [MINILM, "--max-size", "8MB", *pairs],
         "dinov2-10x": ["hf:facebook/dinov2-small", "--max-size", "10x", *photos],
         "distilgpt2-8x": ["hf:distilbert/distilgpt2", "--max-size", "8x", *text],
