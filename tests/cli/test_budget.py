@@ -14,7 +14,8 @@ LINE = "convert model.pt --data train.npz --epochs 0 --batch-size 500 --json"
 
 
 def test_layers_are_raised_until_the_drop_is_met(command):
-    result = command(f"{LINE} --max-drop 1.0 --val-data test.npz").json
+    # With 8-bit first and last layers, binary weights alone meet the drop on some processors.
+    result = command(f"{LINE} --max-drop 1.0 --quantize-all --val-data test.npz").json
     assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.0
     assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
 

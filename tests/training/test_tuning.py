@@ -119,6 +119,8 @@ def test_regression_with_a_metric_and_a_teacher_of_another_shape():
 def test_a_time_limit_shortens_the_schedule(monkeypatch):
     model, ticks = trained(), iter(range(10**6))
     quantized = converted(model)
+    # Each look at this clock takes a second, so calibration comes before it.
+    qt.finetune(quantized, list(loader()), model, epochs=0)
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks))
     history = qt.finetune(quantized, list(loader()), model, epochs=50, time_limit=60)
     assert 10 < len(history.losses) < 60
