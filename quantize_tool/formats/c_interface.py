@@ -1,8 +1,10 @@
 """How a generated C source is called, and what it shows to validation."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -42,3 +44,9 @@ class Interface:
     outputs: Sequence[Port]
     #: In the order in which a run makes them.
     observations: Sequence[Observation] = ()
+
+
+def header_of(source: Path) -> Path:
+    """The header that a written source includes."""
+    included = re.search(rb'^#include "(.+)"', source.read_bytes(), re.MULTILINE)
+    return source.parent / (included[1].decode() if included else f"{source.stem}.h")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import Interface
+from quantize_tool.formats.c_interface import Interface, header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.validation.checks import TOLERANCE, Validation, compare
@@ -66,7 +66,7 @@ class CompiledSource:
             for side, ports in sides.items()
         ]
         macros += ["-DQT_OBSERVE=observe"] * bool(interface.observations)
-        files = "-include", path.with_suffix(".h").absolute(), path.absolute(), _HARNESS
+        files = "-include", header_of(path).absolute(), path.absolute(), _HARNESS
         _run([*command, *macros, *files, "-o", self._program, "-lm"], b"", "does not compile")
 
     def run(self, feeds: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:

@@ -7,8 +7,8 @@ from typing import Any
 from quantize_tool.formats.c_interface import Interface, Port
 from quantize_tool.targets.c.names import comment_text, string_literal
 
-#: The first line of both files. Neither is replaced unless it has it.
-BANNER = "/* Written by quantize-tool. Exporting again replaces this file. */"
+#: The first line of both files.
+BANNER = "/* Written by quantize-tool. Exporting again replaces this file, unless you edit it. */"
 
 
 def signature(interface: Interface) -> str:

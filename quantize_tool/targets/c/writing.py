@@ -46,8 +46,9 @@ def to_c(
     output_names: Sequence[str],
     path: Path,
     metadata: Mapping[str, Any],
+    header_name: str | None = None,
 ) -> CSource:
-    """For inputs of exactly the shapes in `feed`. `path` gives the names."""
+    """For inputs of exactly the shapes in `feed`. `path` names the function and the header."""
     model = translate(lowered, feed, {name: [] for name in feed})
     simplify_softmax_guards(model.graph)
     onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
@@ -57,7 +58,8 @@ def to_c(
         graph, list(map(tensor_of, inputs)), partial(describe, graph, lowered.module)
     )
     outputs = _ports("output", output_names, [y.shape for y in results], model.graph.outputs)
-    return print_program(program, inputs, dict(zip(outputs, results, strict=True)), path, metadata)
+    ports = dict(zip(outputs, results, strict=True))
+    return print_program(program, inputs, ports, path, metadata, header_name)
 
 
 def print_program(
@@ -66,6 +68,7 @@ def print_program(
     outputs: Mapping[Port, Tensor],
     path: Path,
     metadata: Mapping[str, Any],
+    header_name: str | None = None,
 ) -> CSource:
     """`outputs` gives the tensor that goes to each port."""
     for port, result in outputs.items():
@@ -73,7 +76,7 @@ def print_program(
     calls = optimize(program.operations)
     arena, prefix = plan_arena(calls), prefix_for(path.stem)
     interface = Interface(f"{prefix}_run", inputs, list(outputs), program.observations)
-    source, flash = print_source(calls, arena, interface, header_of(path).name)
+    source, flash = print_source(calls, arena, interface, header_name or header_of(path).name)
     header = print_header(interface, prefix, flash, 4 * arena.words, metadata)
     return CSource(source, header, interface, flash, 4 * arena.words)
 
