@@ -35,7 +35,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     before = set(sys.modules)
     yield
     for name in set(sys.modules) - before:
-        if str(tmp_path) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+        fields = getattr(sys.modules[name], "__dict__", {})
+        if str(tmp_path) in str(fields.get("__file__") or fields.get("__path__")):
             del sys.modules[name]
 
 
