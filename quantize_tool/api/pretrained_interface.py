@@ -83,7 +83,7 @@ class Interface:
         cls, loaded: inputs.LoadedModel, converted: Capture, metadata: Mapping[str, Any]
     ) -> "Interface | None":
         """None if the converted model already takes and gives what the clients expect."""
-        module = sentence_embedding.with_saved_head(loaded.module, metadata)
+        module = sentence_embedding.as_saved(loaded.module, metadata, converted.saved_names)
         new_head = (
             None if hasattr(module, sentence_embedding.METADATA_KEY) else loaded.sentence_head
         )

@@ -1,33 +1,71 @@
-"""Give a text encoder the output `sentence_embedding`, after its own outputs."""
+"""Give a model the output of sentence-transformers' `encode` or `predict`, after its own."""
 
-import copy
 import inspect
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from quantize_tool.capture.structure import take_tensors
-from quantize_tool.inputs.models.sentence_head import POOLINGS, Dense, Normalize, SentenceHead
+from quantize_tool.inputs import LoadedModel
+from quantize_tool.inputs.models import poolers
+from quantize_tool.inputs.models.sentence_head import (
+    ACTIVATIONS,
+    POOLINGS,
+    Dense,
+    LayerNorm,
+    Normalize,
+    SentenceHead,
+)
 from quantize_tool.support.batches import PADDING_MASK
 from quantize_tool.support.errors import InputError
 
-OUTPUT = "sentence_embedding"
-#: The key under which a checkpoint's metadata describes the head.
-METADATA_KEY = "sentence_head"
-_PLAIN_LAYERS = {
-    layer.__name__: layer
-    for layer in (Normalize, nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
-}
+OUTPUT, SCORES = "sentence_embedding", "scores"
+#: The keys under which a checkpoint's metadata describes the head, or names the activation.
+METADATA_KEY, _ACTIVATION_KEY = "sentence_head", "score_activation"
+
+
+def with_own_output(
+    loaded: LoadedModel, task: str | None, takes_tokens: bool
+) -> tuple[LoadedModel, dict[str, Any]]:
+    """The model to convert for --task, and the metadata by which `as_saved` builds it again."""
+    if name := loaded.score_activation:
+        return replace(loaded, module=_with_scores(loaded.module, name)), {_ACTIVATION_KEY: name}
+    if not takes_tokens or (task or (loaded.sentence_head and "embedding")) != "embedding":
+        return loaded, {}
+    head = loaded.sentence_head or SentenceHead()
+    loaded = replace(loaded, module=with_head(loaded.module, head), sentence_head=head)
+    return loaded, {METADATA_KEY: describe(head)}
+
+
+def as_saved(model: nn.Module, metadata: Mapping[str, Any], tensors: Collection[str]) -> nn.Module:
+    """The architecture with the outputs of a converted model that has this metadata and tensors."""
+    if not any(name.startswith(poolers.PREFIX) for name in tensors):
+        model = poolers.without_pooler(model)
+    if (name := str(metadata.get(_ACTIVATION_KEY))) in ACTIVATIONS:
+        model = _with_scores(model, name)
+    return with_saved_head(model, metadata)
+
+
+def _with_scores(model: nn.Module, activation: str) -> nn.Module:
+    extended = poolers.sharing_layers(model)
+    extended.register_forward_hook(partial(_add_scores, ACTIVATIONS[activation]()))
+    return extended
+
+
+def _add_scores(activation: nn.Module, model: nn.Module, args: Any, outputs: Any) -> Any:
+    named = outputs if isinstance(outputs, MutableMapping) else take_tensors(outputs, "output")[1]
+    logits = named["logits"] if "logits" in named else next(iter(named.values()))
+    named[SCORES] = activation(logits).squeeze(1)
+    return named
 
 
 def with_head(model: nn.Module, head: SentenceHead) -> nn.Module:
     """A model that shares the given one's layers, and keeps their names."""
-    extended = copy.copy(model)
-    for name, value in vars(model).items():
-        if name.startswith("_") and isinstance(value, dict):
-            vars(extended)[name] = copy.copy(value)
+    extended = poolers.sharing_layers(model)
     extended.add_module(METADATA_KEY, head.eval())
     extended.register_forward_hook(_add_embedding, with_kwargs=True)
     return extended
@@ -50,12 +88,15 @@ def describe(head: SentenceHead) -> dict[str, Any]:
     """The head's architecture as JSON. Its weights are saved with the model's."""
 
     def layer(module: nn.Module) -> Any:
+        if isinstance(module, LayerNorm):
+            return module.norm.normalized_shape[0]
         if not isinstance(module, Dense):
             return type(module).__name__
         linear, has_bias = module.linear, module.linear.bias is not None
         return [linear.in_features, linear.out_features, has_bias, layer(module.activation)]
 
-    return {"poolings": list(head.poolings), "layers": list(map(layer, head.layers))}
+    described = {"poolings": list(head.poolings), "layers": list(map(layer, head.layers))}
+    return described | {key: size for key in ("skipped", "width") if (size := getattr(head, key))}
 
 
 def with_saved_head(model: nn.Module, metadata: Mapping[str, Any]) -> nn.Module:
@@ -66,15 +107,17 @@ def with_saved_head(model: nn.Module, metadata: Mapping[str, Any]) -> nn.Module:
 
     def layer(described: Any) -> nn.Module:
         if isinstance(described, str):
-            plain: nn.Module = _PLAIN_LAYERS[described]()
-            return plain
+            return Normalize() if described == Normalize.__name__ else ACTIVATIONS[described]()
+        if isinstance(described, int):
+            return LayerNorm(described)
         inputs, outputs, has_bias, activation = described
         return Dense(nn.Linear(inputs, outputs, has_bias), layer(activation))
 
     try:
         if not set(saved["poolings"]) <= POOLINGS.keys():
             raise KeyError(saved["poolings"])
-        head = SentenceHead(saved["poolings"], list(map(layer, saved["layers"])))
+        sizes = {key: int(saved[key]) for key in ("skipped", "width") if key in saved}
+        head = SentenceHead(saved["poolings"], list(map(layer, saved["layers"])), **sizes)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError("The checkpoint's sentence head is damaged. Convert again.") from error
     return with_head(model, head)

@@ -20,9 +20,9 @@ from quantize_tool.inputs.user_code import import_object
         },
         {"repo/zoo/net.py": "from zoo.block import width", "repo/zoo/block.py": "width = 7"},
         {
-            "mixed/net.py": "from .block import half\nimport plain_rest\nwidth = half + plain_rest.n",
+            "mixed/net.py": "from .block import half\nimport other\nwidth = half + other.n",
             "mixed/block.py": "half = 3",
-            "mixed/plain_rest.py": "n = 4",
+            "mixed/other.py": "n = 4",
         },
         {"net-1.0/net.py": "from .block import width", "net-1.0/block.py": "width = 7"},
         {"json/net.py": "from . import width", "json/__init__.py": "width = 7"},

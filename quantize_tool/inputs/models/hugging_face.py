@@ -12,8 +12,17 @@ from quantize_tool.inputs.file_kinds import file_kind
 from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
 from quantize_tool.inputs.messages import TRUST_FIX, Notify, elide, explained
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
-from quantize_tool.inputs.models.sentence_head import SentenceHead
-from quantize_tool.inputs.models.sentence_transformers import SentenceTransformerFiles
+from quantize_tool.inputs.models.poolers import PREFIX, has_optional_pooler, without_pooler
+from quantize_tool.inputs.models.sentence_files import find_file, read_settings
+from quantize_tool.inputs.models.sentence_settings import (
+    ENCODER,
+    SentenceSettings,
+)
+from quantize_tool.inputs.models.sentence_transformers import (
+    Unsupported,
+    check_supported,
+    following,
+)
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
 
@@ -37,13 +46,20 @@ def load_hugging_face(
                 file_kind(file)  # Explains a Git LFS pointer better than transformers does.
     fix = "Check that it holds the config and all the weights." if files else DOWNLOAD_FIX
     with _quiet(transformers), explained(f"Cannot load {name}", fix):
+        settings, refusal = read_settings(name, notify), None
+        files += settings.files if settings else ()
+        try:
+            if settings:
+                check_supported(settings)
+        except Unsupported as error:
+            if not find_file(name, "", "config.json"):
+                raise
+            settings, refusal = None, error
         config = _read_config(transformers, name, arguments, trust)
-        sentence_files = SentenceTransformerFiles(name, notify)
-        if (head := sentence_files.head()) is not None:
-            # Its config may still name the head that the encoder was pretrained with.
-            config.architectures = [
-                each for each in config.architectures or [] if "For" not in each
-            ]
+        if settings and settings.kind == ENCODER:
+            # The config may still name the head, or the decoder, that it was pretrained with.
+            is_t5 = "T5" in (family := type(config).__name__.removesuffix("Config"))
+            config.architectures = [f"{family}EncoderModel"] if is_t5 else []
         model_class, options = _model_class(transformers, config, trust)
         if pretrained:
             if getattr(config, "dtype", None) not in (None, torch.float32):
@@ -56,46 +72,45 @@ def load_hugging_face(
                 ignore_mismatched_sizes=True,  # Refused below, with the names.
                 **options,
             )
-            _check_complete(name, report, notify)
+            module = _completed(module, name, report, notify)
         else:
             build = getattr(model_class, "from_config", model_class)
             module = build(config, **options)
-        loaded = _described(module, name, head, sentence_files, trust, notify)
-        return replace(loaded, files=tuple(dict.fromkeys((*files, *sentence_files.read))))
+        loaded = replace(_described(module, name, trust, notify), files=tuple(dict.fromkeys(files)))
+        try:
+            return replace(following(loaded, settings, notify), refusal=refusal)
+        except Unsupported as error:
+            return replace(loaded, refusal=error)
 
 
-def describe_hugging_face(module: Any, notify: Notify, processor: Any = None) -> LoadedModel:
+def describe_hugging_face(
+    module: Any, notify: Notify, processor: Any = None, settings: SentenceSettings | None = None
+) -> LoadedModel:
     """A model in memory, with the files of wherever it was loaded from. Its config is changed."""
     name = module.config.name_or_path
     module.config.use_cache = False
     with _quiet(import_library("transformers")), explained(f"Cannot read {name}", DOWNLOAD_FIX):
-        sentence_files = SentenceTransformerFiles(name, notify)
-        head = None
-        if name and "For" not in type(module).__name__:
-            with suppress(OSError):  # The folder that it came from may be gone.
-                head = sentence_files.head()
-        return _described(module, name, head, sentence_files, False, notify, processor)
+        if settings is None and (settings := _own_settings(module, name, notify)):
+            check_supported(settings)
+        return following(_described(module, name, False, notify, processor), settings, notify)
+
+
+def _own_settings(module: Any, name: str, notify: Notify) -> SentenceSettings | None:
+    """None if the folder's model has since been given another head."""
+    with suppress(OSError):  # The folder may be gone.
+        if settings := read_settings(name, notify) if name else None:
+            is_bare = module.base_model is module and not module.can_generate()
+            return settings if is_bare == (settings.kind == ENCODER) else None
+    return None
 
 
 def _described(
-    module: Any,
-    name: str,
-    head: SentenceHead | None,
-    sentence_files: SentenceTransformerFiles,
-    trust: bool,
-    notify: Notify,
-    processor: Any = None,
+    module: Any, name: str, trust: bool, notify: Notify, processor: Any = None
 ) -> LoadedModel:
     loaded = LoadedModel(
-        module,
-        class_names=_class_names(module.config),
-        task_hint="embedding" if head else _task_hint(module),
-        sentence_head=head and head.eval(),
+        module, class_names=_class_names(module.config), task_hint=_task_hint(module)
     )
-    loaded = describe_inputs(loaded, name, processor, trust=trust, notify=notify)
-    if head and loaded.tokenizer is not None:
-        sentence_files.configure(loaded.tokenizer)
-    return loaded
+    return describe_inputs(loaded, name, processor, trust=trust, notify=notify)
 
 
 def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], trust: bool) -> Any:
@@ -141,15 +156,22 @@ def _model_class(transformers: Any, config: Any, trust: bool) -> tuple[Any, dict
     return getattr(transformers, next(auto_classes, "AutoModel")), {"trust_remote_code": trust}
 
 
-def _check_complete(name: str, report: Mapping[str, Any], notify: Notify) -> None:
+def _completed(module: Any, name: str, report: Mapping[str, Any], notify: Notify) -> Any:
+    """The module with no weight left random."""
+    missing = list(report["missing_keys"])
+    if has_optional_pooler(module) and any(key.startswith(PREFIX) for key in missing):
+        notify(f"Left out pooler_output, as {name} has no weights for it.")
+        module = without_pooler(module)
+        missing = [key for key in missing if not key.startswith(PREFIX)]
     misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    if missing := sorted([*report["missing_keys"], *misshapen]):
+    if missing := sorted([*missing, *misshapen]):
         raise InputError(
             f"{name} has no weights that fit {elide(missing)}, which would stay random. Check "
             "'architectures' in its config.json, and any --model-arg."
         )
     if unused := sorted(report["unexpected_keys"]):
         notify(f"Left out {len(unused)} tensor(s) that the model does not use: {elide(unused)}.")
+    return module
 
 
 def _task_hint(module: Any) -> str | None:

@@ -14,6 +14,12 @@ from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.models.checkpoint_keys import find_weights
 from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
+from quantize_tool.inputs.models.objects import refuse_torchscript
+from quantize_tool.inputs.models.poolers import (
+    PREFIX,
+    has_optional_pooler,
+    without_pooler,
+)
 from quantize_tool.inputs.models.programs import load_program
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, names_library_model
 from quantize_tool.inputs.models.state_dicts import load_weights
@@ -34,6 +40,13 @@ _GENERAL_FIX = "Pass a file written by torch.save, torch.export.save or safetens
 
 
 def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
+    loaded = _usable(source, trust, notify)
+    if loaded.refusal:
+        raise loaded.refusal
+    return loaded
+
+
+def _usable(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
     loaded = _read(source, trust, notify)
     if not loaded.is_program:
         with explained(f"{source.path} is not a usable model", "Save it again."):
@@ -43,13 +56,13 @@ def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedMod
 
 
 def build_architecture(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
-    """The model that `load_model` gives, but with any weights, so its file may be gone."""
+    """The model for a checkpoint: with any weights, so its file may be gone, and any pooler."""
     if source.definition is None:
-        return load_model(source, trust=trust, notify=notify)
+        return _usable(source, trust, notify)
     if not source.arguments and not names_library_model(source.definition):
         # For a whole saved module, only the file knows the constructor's arguments.
         with suppress(InputError):
-            return load_model(source, trust=trust, notify=notify)
+            return _usable(source, trust, notify)
     built = _build(source.definition, source, None, trust, notify)
     return replace(built, module=_prepared(built.module, source.definition, notify))
 
@@ -68,7 +81,7 @@ def _read(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
     path = Path(source.path).expanduser()
     if path.is_dir():
         _refuse_definition(source)
-        if not (path / "config.json").is_file():
+        if not any((path / name).is_file() for name in ("config.json", "modules.json")):
             raise InputError(
                 f"{path} is a folder with no config.json, so not a Hugging Face model. Pass the "
                 "model file itself."
@@ -110,6 +123,9 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
             "torchvision:NAME, hf:NAME)."
         )
     loaded = _build(source.definition, source, code, trust, notify)
+    if has_optional_pooler(loaded.module) and not any(PREFIX in key for key in weights):
+        notify(f"Left out pooler_output, as {path} has no weights for it.")
+        loaded.module = without_pooler(loaded.module)
     load_weights(loaded.module.float(), weights, path, notify)
     return loaded
 
@@ -141,6 +157,7 @@ def _prepared(module: nn.Module, name: str, notify: Notify) -> nn.Module:
     if inner is not module:
         notify(f"Removed the {type(module).__name__} wrapper.")
         module = inner
+    refuse_torchscript(module)
     other_types = set()
     for key, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not nn.parameter.is_lazy(tensor):

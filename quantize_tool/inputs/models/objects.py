@@ -1,16 +1,17 @@
 """A model that a caller of the library has in memory, read as the same one in a file would be."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.hugging_face import describe_hugging_face
-from quantize_tool.inputs.models.sentence_transformers import head_of
+from quantize_tool.inputs.models.sentence_settings import settings_of
+from quantize_tool.inputs.models.sentence_transformers import check_supported
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvision_task
+from quantize_tool.support.errors import InputError
 from quantize_tool.support.wrappers import unwrapped
 
 
@@ -22,13 +23,16 @@ def loaded_from(
     `processor` is a Hugging Face model's tokenizer or the like, if not the one saved with it.
     """
     model: Any = unwrapped(module)
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
-    if ("sentence_transformers", "SentenceTransformer") in bases:
-        loaded = describe_hugging_face(_sharing_tensors(model[0].auto_model), notify)
-        head, tokenizer = head_of(model), processor or model.tokenizer
-        return replace(loaded, tokenizer=tokenizer, sentence_head=head, task_hint="embedding")
-    if ("transformers", "PreTrainedModel") in bases:
-        return describe_hugging_face(_sharing_tensors(model), notify, copy.deepcopy(processor))
+    refuse_torchscript(model)
+    libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    settings = None
+    if "sentence_transformers" in libraries and hasattr(model, "prompts"):
+        check_supported(settings := settings_of(model))
+        model, processor = model[0].auto_model, processor or model.tokenizer
+    if settings or ("transformers" in libraries and hasattr(model, "base_model_prefix")):
+        private = _sharing_tensors(model)
+        loaded = describe_hugging_face(private, notify, copy.deepcopy(processor), settings)
+        return loaded
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
         built_for = {
             "in_chans": next(
@@ -38,6 +42,16 @@ def loaded_from(
         }
         return describe_timm(model, built_for, knows_classes=True)
     return LoadedModel(model, task_hint=torchvision_task(model))
+
+
+def refuse_torchscript(model: nn.Module) -> None:
+    for name, part in model.named_modules():
+        if isinstance(part, jit.ScriptModule) and list(part.parameters()):
+            raise InputError(
+                f"{f'The layer {name}' if name else 'The model'} is TorchScript, whose layers "
+                "cannot be replaced. Build it from its Python class, without torch.jit.script or "
+                "trace, and give that the weights with load_state_dict(scripted.state_dict())."
+            )
 
 
 def _sharing_tensors(module: nn.Module) -> nn.Module:

@@ -16,30 +16,45 @@ def _token_at(tokens: Tensor, mask: Tensor, position: Tensor | int) -> Tensor:
     return (tokens * mask * (mask.cumsum(1) == position)).sum(1)
 
 
-#: By sentence-transformers' names. Each takes (rows, tokens, width) and a mask (rows, tokens, 1).
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda tokens, mask: _token_at(tokens, mask, 1),
-    "max": lambda tokens, mask: tokens.masked_fill(mask == 0, -1e9).amax(1),
-    "mean": _weighted_mean,
-    "mean_sqrt_len_tokens": lambda tokens, mask: _weighted_mean(tokens, mask) * mask.sum(1).sqrt(),
-    "weightedmean": lambda tokens, mask: _weighted_mean(tokens, mask * mask.cumsum(1)),
-    "lasttoken": lambda tokens, mask: _token_at(tokens, mask, mask.sum(1, keepdim=True)),
+#: By sentence-transformers' names. Each takes (rows, tokens, width), a mask (rows, tokens, 1), and
+#: the number of tokens of a prompt that the mask leaves out.
+POOLINGS: dict[str, Callable[[Tensor, Tensor, int], Tensor]] = {
+    "cls": lambda x, mask, _: _token_at(x, mask, 1),
+    "max": lambda x, mask, _: x.masked_fill(mask == 0, -1e9).amax(1),
+    "mean": lambda x, mask, _: _weighted_mean(x, mask),
+    "mean_sqrt_len_tokens": lambda x, mask, _: _weighted_mean(x, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda x, mask, skipped: _weighted_mean(x, mask * (mask.cumsum(1) + skipped)),
+    "lasttoken": lambda x, mask, _: _token_at(x, mask, mask.sum(1, keepdim=True)),
+}
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    layer.__name__: layer for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
 }
 
 
 class SentenceHead(nn.Module):
-    """Token embeddings and their attention mask in, one vector for each sentence out."""
+    """Token embeddings and their attention mask in, one vector for each sentence out.
 
-    def __init__(self, poolings: Sequence[str] = ("mean",), layers: Sequence[nn.Module] = ()):
+    The first `skipped` tokens are not pooled, and only the first `width` values are kept.
+    """
+
+    def __init__(
+        self,
+        poolings: Sequence[str] = ("mean",),
+        layers: Sequence[nn.Module] = (),
+        skipped: int = 0,
+        width: int | None = None,
+    ) -> None:
         super().__init__()
-        self.poolings = tuple(poolings)
+        self.poolings, self.skipped, self.width = tuple(poolings), skipped, width
         self.layers = nn.Sequential(*layers)
 
     def forward(self, token_embeddings: Tensor, attention_mask: Tensor) -> Tensor:
         mask = attention_mask.unsqueeze(-1).to(token_embeddings.dtype)
-        pooled = [POOLINGS[name](token_embeddings, mask) for name in self.poolings]
+        if self.skipped:
+            mask = mask * (mask.cumsum(1) > self.skipped)
+        pooled = [POOLINGS[name](token_embeddings, mask, self.skipped) for name in self.poolings]
         embedding: Tensor = self.layers(torch.cat(pooled, -1))
-        return embedding
+        return embedding if self.width is None else embedding[:, : self.width]
 
 
 class Dense(nn.Module):
@@ -50,6 +65,16 @@ class Dense(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         activated: Tensor = self.activation(self.linear(x))
         return activated
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalised: Tensor = self.norm(x)
+        return normalised
 
 
 class Normalize(nn.Module):

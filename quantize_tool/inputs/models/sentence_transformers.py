@@ -1,218 +1,217 @@
-"""The files that sentence-transformers saves beside a model, read as data only.
+"""Make a model give what sentence-transformers' `encode` or `predict` gives.
 
-modules.json names classes to import. Here a name only selects one of our own layers.
+Each setting is followed, known to leave the result alone, or refused by name.
 """
 
-import copy
-import json
-import re
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-import safetensors.torch
 from torch import nn
 
-from quantize_tool.inputs.file_kinds import file_kind
 from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.messages import Notify
-from quantize_tool.inputs.models.sentence_head import POOLINGS, Dense, Normalize, SentenceHead
-from quantize_tool.inputs.tensor_files import read_tensor_file
+from quantize_tool.inputs.models.sentence_files import read_settings
+from quantize_tool.inputs.models.sentence_head import (
+    ACTIVATIONS,
+    POOLINGS,
+    Dense,
+    LayerNorm,
+    Normalize,
+    SentenceHead,
+)
+from quantize_tool.inputs.models.sentence_settings import (
+    CROSS_ENCODER,
+    ENCODER,
+    SentenceSettings,
+    Step,
+)
+from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
 
-_LIBRARY = "sentence_transformers"
-#: Older configs have one switch for each pooling.
-_SWITCHES = {name: f"pooling_mode_{name}" for name in POOLINGS} | {
-    "cls": "pooling_mode_cls_token",
-    "max": "pooling_mode_max_tokens",
-    "mean": "pooling_mode_mean_tokens",
-    "weightedmean": "pooling_mode_weightedmean_tokens",
+#: By the kind of model: the transformer's task, the output that is read, and its name afterwards.
+_TASKS = {
+    ENCODER: ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    CROSS_ENCODER: ("sequence-classification", "logits", "scores"),
 }
-_ACTIVATIONS = {
-    layer.__name__: layer for layer in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
+_TOKENIZER_FIELDS = ("model_max_length", "padding_side", "truncation_side")
+_LOADER_OPTIONS = ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_fast")
+#: The transformer's groups of options, under their old and new names, and the keys that we accept.
+_GROUPS = {
+    **dict.fromkeys(("tokenizer_args", "processor_kwargs"), (*_LOADER_OPTIONS, *_TOKENIZER_FIELDS)),
+    **dict.fromkeys(("model_args", "model_kwargs"), (*_LOADER_OPTIONS, "add_pooling_layer")),
+    **dict.fromkeys(("config_args", "config_kwargs"), _LOADER_OPTIONS),
 }
+_TRANSFORMER_KEYS = (
+    *("max_seq_length", "do_lower_case", "processing_kwargs", "unpad_inputs", "backend", *_GROUPS),
+    *("query_length", "document_length"),  # Only `encode_query` and `encode_document` read them.
+)
+_ON_THE_EMBEDDING = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 
 
-class _Unsupported(Exception):
-    """A step that we have no layer for."""
+class Unsupported(InputError):
+    def __init__(self, setting: str, value: object) -> None:
+        super().__init__(
+            f"The sentence-transformers setting {ascii(setting)[1:-1]} = {value!a} is not "
+            "supported, and without it the file would not give what the model gives. Convert an "
+            "nn.Module of your own that takes input_ids and attention_mask and returns the result; "
+            "or, for the transformer alone, a copy of the folder without modules.json."
+        )
+
+
+def check_supported(settings: SentenceSettings) -> None:
+    if settings.kind not in _TASKS:
+        raise Unsupported("model_type", settings.kind)
+    first, *rest = settings.steps
+    if first.kind != "Transformer":
+        raise Unsupported("modules[0]", first.kind)
+    _check_transformer(first.config, *_TASKS[settings.kind])
+    for at, step in enumerate(rest, 1):
+        if settings.kind == CROSS_ENCODER or (step.kind == "Pooling") != (at == 1):
+            raise Unsupported(f"modules[{at}]", step.kind)
+        if at > 1:
+            _layer(step, at)
+        elif not set(step.poolings) <= POOLINGS.keys():
+            raise Unsupported("pooling_mode", step.poolings)
+    _activation("activation_fn", settings.config.get("activation_fn") or "torch.nn.Identity")
+
+
+def _check_transformer(config: Mapping[str, Any], task: str, output: str, name: str) -> None:
+    text = {"text": {"method": "forward", "method_output_name": output}}
+    fixed = {"transformer_task": task, "modality_config": text, "module_output_name": name}
+    _check_keys("", config, _TRANSFORMER_KEYS, fixed)
+    for group, known in _GROUPS.items():
+        _check_keys(f"{group}.", config.get(group) or {}, known, {})
+    call = _call_options(config)
+    if call.get("truncation") == "longest_first":
+        del call["truncation"]
+    known = ("max_length", "padding", "pad_to_multiple_of", "return_tensors")
+    _check_keys("processing_kwargs.", call, known, {"truncation": True, "add_special_tokens": True})
+
+
+def _check_keys(
+    prefix: str, config: Mapping[str, Any], known: Collection[str], fixed: Mapping[str, Any]
+) -> None:
+    """`known` keys may have any value, and `fixed` ones only that."""
+    for key, value in config.items():
+        if key not in known and value is not None and value != fixed.get(key):
+            raise Unsupported(prefix + key, value)
+
+
+def _call_options(transformer: Mapping[str, Any]) -> dict[str, Any]:
+    """What the library passes to each call of the tokenizer."""
+    groups = transformer.get("processing_kwargs") or {}
+    return {**groups.get("text", {}), **groups.get("common", {})}
+
+
+def _layer(step: Step, at: int) -> nn.Module:
+    config, layer = step.config, nn.Module()
+    known = ("in_features", "out_features", "bias", "activation_function", "dimension", "dropout")
+    match step.kind:
+        case "Dense":
+            name = config.get("activation_function", "torch.nn.Tanh")
+            sizes = config["in_features"], config["out_features"], config.get("bias", True)
+            layer = Dense(nn.Linear(*sizes), _activation("activation_function", name))
+        case "LayerNorm":
+            layer = LayerNorm(config["dimension"])
+        case "Normalize" | "Dropout":
+            layer = Normalize() if step.kind == "Normalize" else nn.Identity()
+        case _:
+            raise Unsupported(f"modules[{at}]", step.kind)
+    _check_keys(f"{step.kind}.", config, known, {**_ON_THE_EMBEDDING, "use_residual": False})
+    layer.load_state_dict(step.weights)
+    return layer
+
+
+def _activation(setting: str, name: str) -> nn.Module:
+    build = ACTIVATIONS.get(name.rpartition(".")[2])
+    if build is None or not name.startswith("torch.nn."):
+        raise Unsupported(setting, name)
+    return build()
+
+
+def following(
+    loaded: LoadedModel, settings: SentenceSettings | None, notify: Notify
+) -> LoadedModel:
+    """After `check_supported`. The model's tokenizer and config are changed."""
+    config: Any = loaded.module.config
+    if settings is None or settings.kind == CROSS_ENCODER:
+        loaded = replace(loaded, score_activation=_score_activation(loaded.module, settings))
+    if settings is None:
+        return loaded
+    if loaded.tokenizer is not None:
+        _configure(loaded.tokenizer, settings.steps[0].config, config)
+    prompts = settings.config.get("prompts") or {}
+    if prompt := prompts.get(settings.config.get("default_prompt_name")) or "":
+        notify(
+            f"The model's prompt {prompt!a} is put before each text that lacks it. Do the same "
+            "when you tokenize texts for the file."
+        )
+    loaded = replace(loaded, sentence_settings=settings, prompt=prompt)
+    if settings.kind == CROSS_ENCODER or len(settings.steps) == 1:
+        return loaded
+    _, pooling, *rest = settings.steps
+    skipped = 0
+    if not pooling.config.get("include_prompt", True):
+        skipped = _prompt_length(loaded.tokenizer, prompt) if prompt else 0
+        if others := [name for name, text in prompts.items() if text and text != prompt]:
+            notify(
+                f"The model pools without its prompt, and the file is made for the default one. "
+                f"With the prompt {others[0]!a}, pool last_hidden_state yourself."
+            )
+    layers = [_layer(step, at) for at, step in enumerate(rest, 2)]
+    head = SentenceHead(pooling.poolings, layers, skipped, settings.config.get("truncate_dim"))
+    return replace(loaded, sentence_head=head.eval(), task_hint="embedding")
+
+
+def _score_activation(module: Any, settings: SentenceSettings | None) -> str | None:
+    """A cross-encoder's. It is put into the config, where every release of the library looks."""
+    if not type(module).__name__.endswith("ForSequenceClassification"):
+        return None
+    config = module.config
+    in_config = getattr(config, "sentence_transformers", None) or {}
+    name = (
+        (settings and settings.config.get("activation_fn"))
+        or in_config.get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or (settings and config.num_labels == 1 and "torch.nn.Sigmoid")
+    )
+    if not name:
+        return None
+    config.sentence_transformers = in_config | {"activation_fn": name}
+    activation = _activation("activation_fn", name)
+    return None if isinstance(activation, nn.Identity) else type(activation).__name__
+
+
+def _configure(tokenizer: Any, transformer: Mapping[str, Any], config: Any) -> None:
+    positions = getattr(config, "max_position_embeddings", -1)
+    limit = min(tokenizer.model_max_length, positions if positions > 0 else float("inf"))
+    fields = {"model_max_length": transformer.get("max_seq_length") or limit}
+    fields |= transformer.get("tokenizer_args") or transformer.get("processor_kwargs") or {}
+    if length := _call_options(transformer).get("max_length"):
+        fields["model_max_length"] = length
+    for name in fields.keys() & _TOKENIZER_FIELDS:
+        # The second is what a saved tokenizer is built from.
+        setattr(tokenizer, name, fields[name])
+        tokenizer.init_kwargs[name] = fields[name]
+    if transformer.get("do_lower_case"):
+        normalizers, core = import_library("tokenizers").normalizers, tokenizer.backend_tokenizer
+        others = [core.normalizer] if core.normalizer else []
+        core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
+
+
+def _prompt_length(tokenizer: Any, prompt: str) -> int:
+    """With the tokens that open a text, and without the one that ends it."""
+    if tokenizer is None:
+        raise InputError("include_prompt = False needs the model's tokenizer. Save it beside it.")
+    ids = tokenizer(prompt, truncation=True)["input_ids"]
+    return len(ids) - int(ids[-1] in tokenizer.all_special_ids)
 
 
 class SentenceTransformerFiles:
-    """`name` is a folder or a repository on the hub."""
-
     def __init__(self, name: str, notify: Notify) -> None:
         self._name, self._notify = name, notify
-        self.read: list[Path] = []
-
-    def head(self) -> SentenceHead | None:
-        """None for a model that is no sentence encoder."""
-        steps = (self._json("", "modules.json") or [])[1:]
-        if not steps:
-            return None
-        try:
-            if _kind(steps[0]) != "Pooling":
-                raise _Unsupported(steps[0]["type"])
-            return SentenceHead(self._poolings(steps[0]), [self._layer(each) for each in steps[1:]])
-        except _Unsupported as step:
-            self._notify(
-                f"{self._name} uses {str(step)!a} after its transformer, which is not supported, "
-                "so its own pooling is left out."
-            )
-            return None
-
-    def configure(self, tokenizer: Any) -> None:
-        """Give the tokenizer the length and the case that the encoder was trained with."""
-        settings = self._json("", "sentence_bert_config.json") or {}
-        tokenizer.model_max_length = settings.get("max_seq_length") or tokenizer.model_max_length
-        if settings.get("do_lower_case"):
-            normalizers, core = (
-                import_library("tokenizers").normalizers,
-                tokenizer.backend_tokenizer,
-            )
-            others = [core.normalizer] if core.normalizer else []
-            core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-        prompts = self._json("", "config_sentence_transformers.json") or {}
-        if prompt := prompts.get("prompts", {}).get(prompts.get("default_prompt_name")):
-            self._notify(f"{self._name} expects {prompt!a} before each text. Put it in your data.")
 
     def describing(self, head: SentenceHead, width: int, length: int | None) -> dict[str, Any]:
-        """The files that state `head`, as JSON values or as bytes, with this model's prompts."""
-        steps = [("Transformer", ""), ("Pooling", "1_Pooling")]
-        files: dict[str, Any] = {}
-        pooling: dict[str, Any] = {"word_embedding_dimension": width}
-        if list(head.poolings) == [name for name in POOLINGS if name in head.poolings]:
-            pooling |= {switch: name in head.poolings for name, switch in _SWITCHES.items()}
-        else:  # The switches, which every release reads, cannot give an order.
-            pooling["pooling_mode"] = list(head.poolings)
-        for layer in head.layers:
-            if isinstance(layer, Dense | Normalize):
-                kind = type(layer).__name__
-                steps.append((kind, f"{len(steps)}_{kind}"))
-            if isinstance(layer, Dense):
-                files |= _dense_files(layer, steps[-1][1])
-        encoder = self._if_present("", "sentence_bert_config.json")
-        if self._if_present("1_Pooling", "config.json").get("include_prompt") is False:
-            pooling["include_prompt"] = False
-        if prompts := self._if_present("", "config_sentence_transformers.json"):
-            files["config_sentence_transformers.json"] = prompts
-        return files | {
-            "modules.json": [
-                {"idx": at, "name": str(at), "path": path, "type": f"{_LIBRARY}.models.{kind}"}
-                for at, (kind, path) in enumerate(steps)
-            ],
-            "1_Pooling/config.json": pooling,
-            "sentence_bert_config.json": {
-                "max_seq_length": length,
-                "do_lower_case": bool(encoder.get("do_lower_case")),
-            },
-        }
-
-    def _if_present(self, folder: str, name: str) -> dict[str, Any]:
-        """A model in memory may have no folder, or one that is gone."""
-        with suppress(OSError):
-            return (self._name and self._json(folder, name)) or {}
-        return {}
-
-    def _poolings(self, step: dict[str, Any]) -> list[str]:
-        names = _pooling_names(self._config(step))
-        if unknown := [name for name in names if name not in POOLINGS]:
-            raise _Unsupported(unknown[0])
-        return names
-
-    def _layer(self, step: dict[str, Any]) -> nn.Module:
-        if _kind(step) == "Normalize":
-            return Normalize()
-        if _kind(step) == "Dropout":
-            return nn.Identity()
-        if _kind(step) != "Dense":
-            raise _Unsupported(step["type"])
-        config = self._config(step)
-        activation = config.get("activation_function", "torch.nn.Tanh")
-        build = _ACTIVATIONS.get(activation.rpartition(".")[2])
-        if build is None or not activation.startswith("torch.nn."):
-            raise _Unsupported(activation)
-        if config.get("use_residual"):
-            raise _Unsupported("use_residual")
-        linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
-        dense = Dense(linear, build())
-        file = self._file(step["path"], "model.safetensors")
-        file = file or self._file(step["path"], "pytorch_model.bin")
-        if file is None:
-            raise self._incomplete(step, "weights")
-        saved = read_tensor_file(file, file_kind(file), trust=False, notify=self._notify)
-        dense.load_state_dict(saved.value)
-        return dense
-
-    def _config(self, step: dict[str, Any]) -> dict[str, Any]:
-        config: dict[str, Any] | None = self._json(step["path"], "config.json")
-        if config is None:
-            raise self._incomplete(step, "config.json")
-        return config
-
-    def _incomplete(self, step: dict[str, Any], what: str) -> InputError:
-        return InputError(
-            f"{self._name} has no {what} in {step['path']}, which its modules.json lists. Copy "
-            "the model's whole folder, with its subfolders."
-        )
-
-    def _json(self, folder: str, name: str) -> Any:
-        file = self._file(folder, name)
-        return file and json.loads(file.read_bytes())
-
-    def _file(self, folder: str, name: str) -> Path | None:
-        if not re.fullmatch(r"[\w-]*", folder):
-            raise InputError(
-                f"modules.json of {self._name} points to {folder!a}, which is not one of its own "
-                "subfolders. Save the model again."
-            )
-        found = import_library("transformers").utils.cached_file(
-            self._name,
-            name,
-            subfolder=folder,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        self.read += [Path(found)] if found else []
-        return Path(found) if found else None
-
-
-def _dense_files(dense: Dense, folder: str) -> dict[str, Any]:
-    linear, activation = dense.linear, type(dense.activation)
-    config = {
-        "in_features": linear.in_features,
-        "out_features": linear.out_features,
-        "bias": linear.bias is not None,
-        "activation_function": f"{activation.__module__}.{activation.__name__}",
-    }
-    weights = safetensors.torch.save(dense.state_dict())
-    return {f"{folder}/config.json": config, f"{folder}/model.safetensors": weights}
-
-
-def _kind(step: dict[str, Any]) -> str | None:
-    """The class's own name, which stays when the library moves it between its modules."""
-    library, *path = str(step["type"]).split(".")
-    return path[-1] if library == _LIBRARY and path else None
-
-
-def head_of(encoder: Any) -> SentenceHead:
-    """Of a SentenceTransformer in memory, whose layers may have changed since it was loaded."""
-    _, *steps = encoder
-    kinds = [type(step).__name__ for step in steps]
-    is_known = kinds[:1] == ["Pooling"] and set(kinds[1:]) <= {"Dense", "Normalize", "Dropout"}
-    if not is_known or any(getattr(step, "use_residual", False) for step in steps):
-        raise InputError(
-            f"The encoder's steps after its transformer ({', '.join(kinds)}) are not supported. "
-            "Wrap it in a module that takes input_ids and attention_mask and returns the embedding."
-        )
-    layers = [
-        Dense(step.linear, step.activation_function) if kind == "Dense" else Normalize()
-        for kind, step in zip(kinds[1:], steps[1:], strict=True)
-        if kind != "Dropout"
-    ]
-    return copy.deepcopy(SentenceHead(_pooling_names(steps[0].get_config_dict()), layers)).eval()
-
-
-def _pooling_names(config: dict[str, Any]) -> list[str]:
-    switched_on = [name for name, switch in _SWITCHES.items() if config.get(switch)]
-    chosen = config.get("pooling_mode") or switched_on or "mean"
-    return [chosen] if isinstance(chosen, str) else list(chosen)
+        settings = self._name and read_settings(self._name, self._notify)
+        return (settings or SentenceSettings()).as_files(width, length)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quantize_tool.inputs.models.sentence_head import SentenceHead
+from quantize_tool.inputs.models.sentence_settings import SentenceSettings
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
@@ -71,6 +72,13 @@ class LoadedModel:
     task_hint: str | None = None
     #: What sentence-transformers applies to the token embeddings that `module` gives.
     sentence_head: SentenceHead | None = None
+    #: The name of what a cross-encoder's `predict` applies to the logits, if anything.
+    score_activation: str | None = None
+    #: What sentence-transformers puts before each text, or before the first of a pair.
+    prompt: str = ""
+    sentence_settings: SentenceSettings | None = None
+    #: Why the model cannot be converted, though it may still be a checkpoint's architecture.
+    refusal: InputError | None = None
     #: True for a .pt2 file, whose `module` is `program.module()`.
     is_program: bool = False
 

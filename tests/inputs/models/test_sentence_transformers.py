@@ -93,13 +93,14 @@ def test_the_same_model_in_memory(encoder):
     assert module.config.use_cache and not loaded.module.config.use_cache
 
 
-def test_what_modules_json_names_is_never_imported(model_from, encoder, notices):
+def test_what_modules_json_names_is_never_imported(model_from, encoder):
     encoder.save_pretrained("encoder")
     for file in ("custom.py", "encoder/custom.py"):
         Path(file).write_text("open('ran', 'w')")
     list_steps(("custom.Pooling", "1_Pooling"))
-    assert model_from("encoder", trust=True).sentence_head is None
-    assert "'custom.Pooling'" in " ".join(notices) and not Path("ran").exists()
+    with pytest.raises(InputError, match=r"custom\.Pooling"):
+        model_from("encoder", trust=True)
+    assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize(("path", "message"), [("../x", "own subfolders"), ("gone", "no config")])
