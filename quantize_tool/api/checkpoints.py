@@ -1,6 +1,7 @@
 """Checkpoints: a safetensors file with a JSON plan in its header. See docs/formats.md."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from quantize_tool.api.sentence_embedding import with_saved_head
+from quantize_tool.api.source_paths import located_source, relative_source
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.copying import lazy_names, private_copy
 from quantize_tool.capture.nodes import arguments, op_name
@@ -18,6 +20,7 @@ from quantize_tool.formats.archives import StrPath, read_json_header, write_tens
 from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.lowering.ranges import Ranges, keep_ranges, kept_ranges
 from quantize_tool.schemes.layer_config import LayerConfig
+from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.wrappers import unwrapped
 
@@ -48,14 +51,25 @@ def save(model: QuantizedModel, path: StrPath) -> None:
 
     Args:
         model: The converted model.
-        path: The .safetensors file to write. An earlier one is replaced only on success.
+        path: The .safetensors file to write. An earlier checkpoint is replaced on success, and
+            any other file is refused.
 
     Example:
         >>> qt.save(qmodel, "model.safetensors")
     """
     if not isinstance(model, QuantizedModel):
         raise InputError("Only a converted model can be saved. Call quantize_tool.convert first.")
-    quantization = model.quantization
+    if (path := Path(path)).is_file() and path.stat().st_size:
+        fix = "It is not replaced: move it away, or choose another name."
+        read_json_header(path, "checkpoint", CHECKPOINT_VERSION, fix)
+    write(model, path, path.parent)
+
+
+def write(model: QuantizedModel, path: Path, folder: Path, owner: str | None = None) -> None:
+    """Write a checkpoint that is to stand in `folder`. With an `owner` it is sealed."""
+    quantization, metadata = model.quantization, dict(model.quantization.metadata)
+    if "source" in metadata:
+        metadata["source"] = relative_source(metadata["source"], folder)
 
     def encode(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, Slot | int | float | str | None):
@@ -86,10 +100,12 @@ def save(model: QuantizedModel, path: StrPath) -> None:
             if quantization.weight_quantizer(name).tracking
         ],
         "operators": sorted(_operators(quantization.capture)),
-        "metadata": quantization.metadata,
+        "metadata": metadata,
         "output_ranges": kept_ranges(model),
     }
-    write_tensors(path, model.state_dict(), header)
+    write_tensors(path, model.state_dict(), header | ({"seal": seals.BLANK} if owner else {}))
+    if owner:
+        seals.seal(path, owner)
 
 
 def read_header(path: StrPath) -> Header:
@@ -108,6 +124,8 @@ def read_header(path: StrPath) -> Header:
         }
         operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
         metadata = dict(header["metadata"])
+        if "source" in metadata:
+            metadata["source"] = located_source(metadata["source"], Path(path).parent)
         ranges = {
             name: (float(low), float(high))
             for name, (low, high) in header.get("output_ranges", {}).items()

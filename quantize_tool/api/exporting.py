@@ -1,8 +1,8 @@
 """Export with validation: the steps that `export`, `validate` and the command share."""
 
 import os
-import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from quantize_tool.api import c_source, onnx_files
+from quantize_tool.api.drafts import drafting
+from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
@@ -21,7 +23,8 @@ from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.files import check_writable
+from quantize_tool.support.files import scratch_folder
+from quantize_tool.support.plain_text import escaped
 from quantize_tool.targets.standard import room_to_grow
 from quantize_tool.targets.writing import TARGETS, check_target
 from quantize_tool.validation.checks import BATCH_SIZES, Validation
@@ -40,7 +43,7 @@ def export(
     Args:
         model: The quantized model.
         example_inputs: Inputs as `forward` takes them: a tensor, a tuple or a dict.
-        path: The file to write.
+        path: The file to write. An earlier one is replaced only if it is an unchanged export.
         target: "portable"; "ort" for Linear layers as onnxruntime's own MatMulNBits; "standard"
             for the int8 kernels of any ONNX runtime; or "qonnx" for FINN and hls4ml, with a
             batch of one. Unless `finetune` has measured them, "standard" takes the ranges of the
@@ -54,22 +57,34 @@ def export(
     """
     validation = export_quietly(model, example_inputs, Path(path), target)
     for note in validation.notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(escaped(note), stacklevel=2)
     return validation
 
 
-def export_quietly(
-    model: nn.Module, example_inputs: Any, path: Path, target: str, allowance: int | None = None
+def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
+    """`export` without its warnings."""
+    check_target(target)
+    with drafting(OutputFiles(path, target)) as drafts:
+        validation = write_draft(model, example_inputs, drafts.main, target, None, drafts.companion)
+        return replace(validation, notes=(*validation.notes, *drafts.publish()))
+
+
+def write_draft(
+    model: nn.Module,
+    example_inputs: Any,
+    path: Path,
+    target: str,
+    allowance: int | None = None,
+    companion: str | None = None,
 ) -> Validation:
-    """For the command, which prints the notes itself. A file over `allowance` bytes is not kept."""
+    """Write and validate a file in a private folder. More than `allowance` bytes are an error."""
     needs_ranges = check_target(target).needs_ranges
-    check_writable(path)
     with on_cpu(_as_quantized(model, example_inputs)) as quantized:
         ranges = None
         if needs_ranges and not kept_ranges(quantized):
             ranges = measure_ranges(quantized, [_feed(quantized, example_inputs, RANGE_ROWS)])
         feed = _feed(quantized, example_inputs)
-        validation = export_feed(quantized, feed, path, target, allowance, ranges)
+        validation = export_feed(quantized, feed, path, target, allowance, ranges, companion)
     release_freed_memory()
     return validation
 
@@ -102,9 +117,9 @@ def trial_size(model: QuantizedModel, example_inputs: Any, target: str) -> int:
 
     Raises InputError, with the layer and the reason, if the target cannot hold the model.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"trial{check_target(target).suffix}")
-        validation = export_quietly(model, example_inputs, path, target)
+    with scratch_folder() as folder:
+        path = folder / f"trial{check_target(target).suffix}"
+        validation = write_draft(model, example_inputs, path, target)
         if isinstance(validation, SourceValidation):
             return validation.flash_bytes
         return stored_size(path) + room_to_grow(layer_table(load_onnx(path)))
@@ -117,12 +132,15 @@ def export_feed(
     target: str,
     allowance: int | None = None,
     ranges: Ranges | None = None,
+    companion: str | None = None,
 ) -> Validation:
     """The model must be on the CPU and in eval mode. `ranges` stand in for its own."""
     if TARGETS[target].is_source:
-        return c_source.export_source(model, feed, path, allowance)
+        return c_source.export_source(model, feed, path, allowance, companion)
     ranges = ranges or kept_ranges(model)
-    return onnx_files.write_validated(model, feed, path, TARGETS[target], allowance, ranges)
+    return onnx_files.write_validated(
+        model, feed, path, TARGETS[target], allowance, ranges, companion
+    )
 
 
 def export_float(model: QuantizedModel, feed: Feed, path: Path) -> None:

@@ -3,11 +3,12 @@
 The model must be on the CPU, in float32 and in eval mode.
 """
 
-import glob
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from quantize_tool.capture.batch_axis import with_rows
@@ -17,8 +18,8 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.lowering.lowering import Lowered, lower
 from quantize_tool.lowering.ranges import Ranges, has_integer_convolutions
 from quantize_tool.runtime.reader import stored_files, stored_size
+from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
-from quantize_tool.support.files import replacing
 from quantize_tool.targets import writing
 from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.targets.writing import TARGETS, Target
@@ -50,27 +51,24 @@ def write_validated(
     target: Target,
     allowance: int | None,
     ranges: Ranges,
+    data_name: str | None,
 ) -> Validation:
-    """A file that fails, or takes more than `allowance` bytes, is not kept."""
+    """Write into a private folder. A file of more than `allowance` bytes is an error."""
     facts = model.quantization.metadata
     metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
-    stale = _earlier_data(path)
     fixed: FreeAxes = {name: [] for name in feed}
     *preferred, fallback = [fixed] if target.fix_shapes else _axis_choices(model)
 
     def attempt(lowered: Lowered, free: FreeAxes) -> Validation:
-        with replacing(path) as draft:
-            onnx_model = _to_onnx(model, lowered, feed, free, target, metadata, ranges)
-            writing.save(onnx_model, draft, path.name)
-            if allowance is not None and (size := stored_size(draft)) > allowance:
-                raise QuantizeError(
-                    f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
-                    "Ask for a little less."
-                )
-            validation = _VALIDATORS[target.name](draft, model, feed, lowered.layers)
-        for file in set(stale) - set(stored_files(path) if stale else ()):
-            file.unlink(missing_ok=True)
-        return validation
+        onnx_model = _to_onnx(model, lowered, feed, free, target, metadata, ranges)
+        writing.save(onnx_model, path, data_name or path.name)
+        _seal(path)
+        if allowance is not None and (size := stored_size(path)) > allowance:
+            raise QuantizeError(
+                f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
+                "Ask for a little less."
+            )
+        return _VALIDATORS[target.name](path, model, feed, lowered.layers)
 
     with adjusted(model, target.adjust) as notes:
         if target.needs_ranges and not ranges and has_integer_convolutions(model):
@@ -132,10 +130,11 @@ def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
     return [everything] if everything == batch_only else [everything, batch_only]
 
 
-def _earlier_data(path: Path) -> list[Path]:
-    """External data of ours that the file about to be replaced refers to."""
-    written = set(path.parent.glob(f"{glob.escape(path.name)}.*.data"))
-    try:
-        return [file for file in stored_files(path) if file in written] if written else []
-    except QuantizeError:
-        return []
+def _seal(path: Path) -> None:
+    """Protobuf joins a field that follows a message to it, so the seal comes last in the file."""
+    entry = onnx.StringStringEntryProto(key="quantize_tool.seal", value=json.dumps(seals.BLANK))
+    ending = onnx.ModelProto(metadata_props=[entry]).SerializeToString()
+    for file in stored_files(path):
+        with file.open("ab") as stream:
+            stream.write(ending if file == path else seals.BLANK.encode())
+        seals.seal(file)

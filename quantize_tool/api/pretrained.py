@@ -1,7 +1,6 @@
 """--save-pretrained: a folder that transformers.js, Optimum and sentence-transformers load."""
 
 import json
-import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from torch import nn
 
 from quantize_tool import inputs
 from quantize_tool.api import sentence_embedding
+from quantize_tool.api.drafts import Drafts
 from quantize_tool.api.exporting import export_feed
 from quantize_tool.api.pretrained_files import (
     PLAIN_TOKENIZER,
@@ -41,8 +41,10 @@ from quantize_tool.inputs.models.sentence_transformers import SentenceTransforme
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.folders import check_folder, write_folder
+from quantize_tool.support.files import scratch_folder
+from quantize_tool.support.folders import check_folder, free_folder, write_folder
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.spelling import as_keywords, in_keywords
 from quantize_tool.validation.checks import Validation
 
@@ -94,10 +96,12 @@ def save_pretrained(
     loaded.module = private_copy(loaded.module).to("cpu", torch.float32).eval()
     captured, metadata = model.quantization.capture, model.quantization.metadata
     prepared = PretrainedFolder.prepare(Path(folder), loaded, captured, metadata, notes.append)
+    check_folder(Path(folder), {**prepared.files, MODEL_FILE: None})
     with on_cpu(model) as model:
-        notes += prepared.write(model, target)
-    for note in notes:
-        warnings.warn(as_keywords(note), stacklevel=4)
+        files, validation = prepared.contents(model, target)
+    write_folder(Path(folder), files)
+    for note in (*notes, *validation.notes):
+        warnings.warn(escaped(as_keywords(note)), stacklevel=4)
 
 
 def check_request(
@@ -115,7 +119,7 @@ def check_request(
                 f"it would write at {output}, which the run needs for a file of its own",
                 "Choose another name with -o.",
             )
-    check_folder(folder, {"config.json": None, MODEL_FILE: None})
+    free_folder(folder, {"config.json": None, MODEL_FILE: None})
 
 
 @dataclass(frozen=True)
@@ -144,21 +148,20 @@ class PretrainedFolder:
         files = config_files(loaded.module, metadata) | _reader_files(loaded, images, notify)
         if sentence_embedding.OUTPUT in captured.evaluation.output_names:
             files |= _sentence_files(loaded, metadata, notify)
-        check_folder(path, {**files, MODEL_FILE: None})
         prepared = cls(path, files, interface, images)
         prepared._check_shapes(shapes_of(captured))
         return prepared
 
-    def write(
+    def contents(
         self, model: QuantizedModel, target: str, exported: tuple[Path, Validation] | None = None
-    ) -> tuple[str, ...]:
-        """Write the folder for a model on the CPU and in eval mode. Returns validation's notes.
+    ) -> tuple[Files, Validation]:
+        """All the folder's files, for a model on the CPU and in eval mode.
 
         `exported` is the model's file for this target, if the run has written one.
         """
-        with tempfile.TemporaryDirectory() as drafts:
+        with scratch_folder() as scratch:
             if self.interface or not exported:
-                draft = Path(drafts, Path(MODEL_FILE).name)
+                draft = scratch / Path(MODEL_FILE).name
                 if self.interface:
                     model, example = self.interface.given_to(model), self.interface.example
                 else:
@@ -169,20 +172,20 @@ class PretrainedFolder:
             graph, *weights = stored_files(exported[0])
             onnx_files = {MODEL_FILE: graph} | {f"onnx/{file.name}": file for file in weights}
             contents = {name: file.read_bytes() for name, file in onnx_files.items()}
-        write_folder(self.path, self.files | contents)
-        return exported[1].notes
+        return self.files | contents, exported[1]
 
     def added_to(
-        self, outcome: Outcome, model: QuantizedModel, target: str, listener: Listener
+        self, drafts: Drafts, outcome: Outcome, model: QuantizedModel, listener: Listener
     ) -> Outcome:
-        """Write the folder for a run that has exported `model`, and list it among the files."""
+        """Add the folder to the drafts of a run that has exported `model`."""
         listener.progress(_STAGE, 0)
-        notes = self.write(model, target, (Path(outcome.files["onnx"]), outcome.validation))
+        files, validation = self.contents(model, outcome.target, (drafts.main, outcome.validation))
+        drafts.add_pretrained(self.path, files)
         listener.progress(_STAGE, 1)
-        if target != "standard" or not model.quantization.quantized_inputs:
+        notes = validation.notes
+        if outcome.target != "standard" or not model.quantization.quantized_inputs:
             notes += (_FOR_SPEED,)
-        files = outcome.files | {"pretrained": str(self.path)}
-        return replace(outcome, files=files, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
+        return replace(outcome, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
 
     def _check_shapes(self, shapes: Mapping[str, Sequence[int | str]]) -> None:
         check_free_length(shapes)

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
+
+from quantize_tool.support.files import scratch_folder
 
 #: Keys under which transformers records where a model was loaded from.
 _LOCATIONS = ("name_or_path", "_file", "cache_dir", "is_local", "local_files_only")
@@ -79,9 +79,9 @@ def token_limit(tokenizer: Any, module: Any) -> int:
 
 
 def _saved(part: Any) -> Files:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         part.save_pretrained(folder)
-        found = (file for file in sorted(Path(folder).rglob("*")) if file.is_file())
+        found = (file for file in sorted(folder.rglob("*")) if file.is_file())
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 
 

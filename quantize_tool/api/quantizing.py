@@ -2,21 +2,21 @@
 
 import contextlib
 import gc
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints, measuring, pretrained
+from quantize_tool.api import measuring, pretrained
 from quantize_tool.api.advice import Run
 from quantize_tool.api.assessing import Assessor
 from quantize_tool.api.converting import combine_choices
+from quantize_tool.api.drafts import Drafts, drafting
 from quantize_tool.api.error_shares import as_shares, errors_alone
-from quantize_tool.api.exporting import export_float, export_quietly, export_with_free_sizes
+from quantize_tool.api.exporting import export_float, export_with_free_sizes, write_draft
 from quantize_tool.api.fitting import Fitted, TuningOptions, fit
 from quantize_tool.api.loading import Job, Sources, open_job
-from quantize_tool.api.output_files import OutputFiles, export_outcome, write_report
+from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.api.preflight import check_job
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
@@ -28,6 +28,7 @@ from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import FLOAT, Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.files import explaining_full_disk, scratch_folder
 from quantize_tool.support.listener import Listener, Notebook
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.qonnx_plan import with_fixed_ranges
@@ -35,7 +36,6 @@ from quantize_tool.targets.writing import check_target
 from quantize_tool.training import distributed
 from quantize_tool.training.budget import BudgetMissed
 from quantize_tool.training.store import Store
-from quantize_tool.validation.checks import Validation
 
 _NOT_ACCURACY = "No real data was used: the figures come from {} and are not accuracy."
 
@@ -88,16 +88,16 @@ def convert_job(
     is_open_search = bool(given & {"max_drop", "max_size"}) and not given & {"scheme", "recipe"}
     if is_open_search:
         choices = replace(choices, scheme="binary" if tuning.max_size is None else "twn")
-    with contextlib.ExitStack() as held:
+    with explaining_full_disk(), contextlib.ExitStack() as held:
         with distributed.process_group(tuning.device):
             if output is not None:
-                outputs = held.enter_context(_claimed(OutputFiles(output, target), []))
+                outputs = held.enter_context(_claimed(OutputFiles.named(output, target), []))
             loaded, recipe = load_with_recipe(sources, choices, notebook)
             label = "mixed" if is_open_search else recipe.scheme.partition(":")[0]
             if output is None:
                 default = OutputFiles.beside(loaded.folder, loaded.stem, label, target)
                 outputs = held.enter_context(_claimed(default, loaded.files))
-            outputs.check(loaded.files)
+            outputs.check([*loaded.files, *filter(None, [choices.recipe_file])])
             if save_pretrained:
                 pretrained.check_request(save_pretrained, loaded, target, outputs.paths)
                 if loaded.sentence_head and sources.task is None:
@@ -115,14 +115,18 @@ def convert_job(
             fitted = fit(job, plan, tuning, target, store, notebook)
             if distributed.rank():
                 return None
-        outcome = _write(fitted, job, outputs, label, notebook)
-        outcome = _with_recipe(outcome, fitted, recipe, choices.recipe_file, outputs, notebook)
+        drafts = held.enter_context(drafting(outputs))
+        fitted.model.quantization.metadata = job.metadata
+        drafts.add_checkpoint(fitted.model)
+        held.enter_context(_keeping_checkpoint(drafts, fitted.model.quantization.calibrated))
+        drafts.add_text("recipe", recipe_of(fitted.model.quantization.plan, recipe).as_toml())
+        outcome = _write(fitted, job, drafts, label, notebook)
         if saved:
-            outcome = saved.added_to(outcome, fitted.model, target, notebook)
+            outcome = saved.added_to(drafts, outcome, fitted.model, notebook)
         notes = *outcome.notes, *_run_notes(job, fitted, tuning, target)
         histograms, plan = distributions(fitted.model), fitted.model.quantization.plan
-        folder = Path(held.enter_context(tempfile.TemporaryDirectory()))
-        scored = outputs.main
+        folder = held.enter_context(scratch_folder())
+        scored = drafts.main
         if not outcome.is_for_a_runtime:
             scored = folder / "scored.onnx"
             export_with_free_sizes(fitted.model, job.example, scored, target)
@@ -147,14 +151,13 @@ def convert_job(
             del job, assessor
             gc.collect()
             peers = {"float": float_path} | ({"int8": int8_path} if int8 else {})
-            latency = measuring.time_files(outputs.main, peers, feed)
+            latency = measuring.time_files(drafts.main, peers, feed)
             int8 = int8 and replace(int8, latency_ms=latency.pop("int8"))
             outcome = replace(outcome, int8=int8, latency_ms=latency)
         notes = *notebook.notes, *map(notebook.spell, notes)
         outcome = replace(outcome, notes=notes, notes_shown=len(notebook.notes))
         notebook.progress("Measuring", 1)
-        write_report(outcome, histograms, changed)
-        return outcome
+        return drafts.publish_with_report(outcome, histograms, changed)
 
 
 def _given_options(sources: Sources, choices: Choices, tuning: TuningOptions) -> frozenset[str]:
@@ -197,59 +200,32 @@ def _resumable(outputs: OutputFiles, tuning: TuningOptions, listener: Listener) 
             if isinstance(error, KeyboardInterrupt) and outputs.state.exists():
                 listener.note("The same command with --resume goes on from here.")
         raise
-    if is_owner:
-        store.remove()
+    store.remove(keep_work=not is_owner)
 
 
-def _write(
-    fitted: Fitted, job: Job, outputs: OutputFiles, label: str, listener: Listener
-) -> Outcome:
-    fitted.model.quantization.metadata = job.metadata
-    outcome = export_outcome(fitted.model, _publish(fitted, job, outputs, listener), outputs, label)
-    return replace(
-        outcome,
-        files=outcome.files | {"checkpoint": str(outputs.checkpoint)},
-        losses=tuple(fitted.history.losses),
-        size_curve=fitted.size_curve,
-    )
-
-
-def _with_recipe(
-    outcome: Outcome,
-    fitted: Fitted,
-    recipe: Recipe,
-    given: Path | None,
-    outputs: OutputFiles,
-    listener: Listener,
-) -> Outcome:
-    if given and outputs.recipe.exists() and given.samefile(outputs.recipe):
-        listener.note(f"{outputs.recipe} is an input, so it was left as it is.")
-        return outcome
-    recipe_of(fitted.model.quantization.plan, recipe).save(outputs.recipe)
-    return replace(outcome, files=outcome.files | {"recipe": str(outputs.recipe)})
-
-
-def _publish(fitted: Fitted, job: Job, outputs: OutputFiles, listener: Listener) -> Validation:
-    """The checkpoint is safe before the export starts, and replaces an earlier one only after."""
-    listener.progress("Exporting and validating", 0)
-    outputs.state.mkdir(exist_ok=True)
-    waiting = outputs.state / outputs.checkpoint.name
-    checkpoints.save(fitted.model, waiting)
+@contextlib.contextmanager
+def _keeping_checkpoint(drafts: Drafts, is_fitted: bool) -> Iterator[None]:
+    """A failure after the fit does not cost the fit."""
     try:
-        validation = export_quietly(
-            fitted.model, job.example, outputs.main, outputs.target, fitted.allowance
-        )
-        waiting.replace(outputs.checkpoint)
+        with explaining_full_disk(drafts.outputs.main.parent):
+            yield
     except QuantizeError as error:
-        if fitted.model.quantization.calibrated or not isinstance(error, InputError):
-            raise type(error)(f"{error} The quantized model is kept as {waiting}.") from error
-        waiting.unlink()  # The target refused a model that was only rounded.
+        if is_fitted or not isinstance(error, InputError):
+            with contextlib.suppress(OSError):
+                kept = drafts.keep_checkpoint()
+                raise type(error)(f"{error} The quantized model is kept as {kept}.") from error
         raise
-    finally:
-        if not any(outputs.state.iterdir()):
-            outputs.state.rmdir()
+
+
+def _write(fitted: Fitted, job: Job, drafts: Drafts, label: str, listener: Listener) -> Outcome:
+    listener.progress("Exporting and validating", 0)
+    target = drafts.outputs.target
+    validation = write_draft(
+        fitted.model, job.example, drafts.main, target, fitted.allowance, drafts.companion
+    )
     listener.progress("Exporting and validating", 1)
-    return validation
+    outcome = drafts.outcome(fitted.model, validation, label)
+    return replace(outcome, losses=tuple(fitted.history.losses), size_curve=fitted.size_curve)
 
 
 def _run_notes(job: Job, fitted: Fitted, tuning: TuningOptions, target: str) -> list[str]:

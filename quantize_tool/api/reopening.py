@@ -7,9 +7,10 @@ import torch
 
 from quantize_tool import inputs
 from quantize_tool.api import checkpoints, pretrained
+from quantize_tool.api.drafts import drafting
 from quantize_tool.api.exporting import export_feed, validate_feed
 from quantize_tool.api.loading import Sources, open_job
-from quantize_tool.api.output_files import OutputFiles, export_outcome, write_report
+from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.api.quantizing import Choices, load_with_recipe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build
@@ -56,13 +57,15 @@ def export_job(
     path = Path(sources.path)
     # These would take the place of the portable file, which is what the name stands for.
     label = target if target in ("standard", "qonnx") else ""
+    # A checkpoint that had to take another name has its main file's suffix in it.
+    stem = path.stem.removesuffix(".onnx").removesuffix(".c")
     outputs = (
-        OutputFiles(output, target)
+        OutputFiles.named(output, target)
         if output
-        else OutputFiles.beside(path.parent, path.stem, label, target)
+        else OutputFiles.beside(path.parent, stem, label, target)
     )
     checkpoints.read_header(path)
-    outputs.check([path], with_checkpoint=False)
+    outputs.check([path])
     with outputs.locked():
         return _export(sources, outputs, target, listener, save_pretrained)
 
@@ -83,11 +86,12 @@ def _export(
         save_pretrained, loaded, captured, metadata, listener.note
     )
     del loaded
-    outcome = export_outcome(model, export_feed(model, feed, outputs.main, target), outputs)
-    if saved:
-        outcome = saved.added_to(outcome, model, target, listener)
-    write_report(outcome, distributions(model))
-    return outcome
+    with drafting(outputs) as drafts:
+        validation = export_feed(model, feed, drafts.main, target, companion=drafts.companion)
+        outcome = drafts.outcome(model, validation)
+        if saved:
+            outcome = saved.added_to(drafts, outcome, model, listener)
+        return drafts.publish_with_report(outcome, distributions(model))
 
 
 def validate_job(
@@ -95,7 +99,9 @@ def validate_job(
 ) -> Validation:
     if path.suffix != ".c":
         load_onnx(path)
-    saved = saved or path.with_suffix(".safetensors")
+    saved = saved or next(
+        iter(OutputFiles(path).earlier("checkpoint")), path.with_suffix(".safetensors")
+    )
     if not saved.exists():
         raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")
     sources = replace(sources, model=str(saved))

@@ -1,8 +1,6 @@
 """Find the best plan whose whole file fits a size, by writing trial files."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -15,6 +13,7 @@ from quantize_tool.graph.plan import Plan
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.support.size_limit import SizeLimit
@@ -105,8 +104,8 @@ class Sizer:
     def _float_bytes(self) -> int:
         job, size = self._job, 0
         if distributed.rank() == 0:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "float.onnx")
+            with scratch_folder() as folder:
+                path = folder / "float.onnx"
                 export_float(job.reference, job.captured.signature.feed(job.example), path)
                 size = stored_size(path)
         return int(distributed.from_first(size))

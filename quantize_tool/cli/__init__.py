@@ -15,6 +15,8 @@ from quantize_tool.cli.checkpoints import export, validate
 from quantize_tool.cli.convert import convert
 from quantize_tool.cli.inspect import inspect
 from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.plain_text import escaped
+from quantize_tool.support.signals import stop_signals
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -55,13 +57,14 @@ def _prepare_streams() -> None:
 
 def main() -> None:
     """Exit status: 0 done, 1 the run or a check failed, 2 bad input, 130 interrupted."""
-    # As an exception, SIGTERM lets drafts be cleared away like Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in stop_signals():
+        # As an exception, each lets drafts be cleared away like Ctrl-C does.
+        signal.signal(number, signal.default_int_handler)
     _prepare_streams()
     try:
         app(prog_name="quantize-tool")
     except (QuantizeError, OSError, MemoryError) as error:
         if os.environ.get("QUANTIZE_TOOL_TRACEBACK"):
             raise
-        print(f"Error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"Error: {escaped(str(error)) or 'out of memory'}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
+from quantize_tool.report.tables import line
 from quantize_tool.support.sizes import parse_sizes
 
 if TYPE_CHECKING:
@@ -52,14 +52,14 @@ def bench(
         console.print(_profile([result for result in results if result.file == file]))
     console.print(_overview([*results, peer] if peer else results, threads))
     if int8 and peer is None:
-        console.print(f"There is no row for onnxruntime's int8. {found.int8}")
+        console.print(line(f"There is no row for onnxruntime's int8. {found.int8}"))
     if not has_library:
         console.print(MISSING)
 
 
 def _table(title: str, label: str, *numbers: str) -> Table:
     columns = (Column(heading, justify="right", no_wrap=True) for heading in numbers)
-    return Table(Column(label, overflow="fold"), *columns, title=Text(title), title_justify="left")
+    return Table(Column(label, overflow="fold"), *columns, title=line(title), title_justify="left")
 
 
 def _megabytes(size: int | None) -> str:
@@ -71,7 +71,7 @@ def _overview(results: Sequence["Measurement"], threads: int) -> Table:
     table = _table(f"{threads} thread(s); speed is relative to the first row", "File", *headings)
     for result in results:
         table.add_row(
-            Text(result.file),
+            line(result.file),
             "yes" if result.kernels else "no",
             f"{result.latency_seconds * 1e3:.3f}",
             f"{results[0].latency_seconds / result.latency_seconds:.2f}x",
@@ -87,5 +87,5 @@ def _profile(results: Sequence["Measurement"]) -> Table:
     table = _table(f"{results[0].file} on {inputs}", "Layer, or (operator)", *headings)
     for name in dict.fromkeys(name for result in results for name in result.layer_seconds):
         times = (result.layer_seconds.get(name) for result in results)
-        table.add_row(Text(name), *("" if t is None else f"{t * 1e3:.3f}" for t in times))
+        table.add_row(line(name), *("" if t is None else f"{t * 1e3:.3f}" for t in times))
     return table

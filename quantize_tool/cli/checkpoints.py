@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from quantize_tool.cli import options
 from quantize_tool.cli.printing import print_json, print_view
+from quantize_tool.support.plain_text import escaped
 
 
 def export(
@@ -37,9 +38,7 @@ def export(
 
 def validate(
     file: Annotated[Path, Argument(help="An exported .onnx or .c file.")],
-    checkpoint: Annotated[
-        Path | None, Option(help="By default the .safetensors file beside it.")
-    ] = None,
+    checkpoint: Annotated[Path | None, Option(help="By default the checkpoint beside it.")] = None,
     definition: options.Definition = None,
     model_arguments: options.ModelArguments = None,
     trust: options.Trust = False,
@@ -59,5 +58,5 @@ def validate(
         print_json(asdict(validation))
     else:
         for note in validation.notes:
-            print(f"Note: {note}")
-        print(f"Validation {validation_text(validation)}.")
+            print(f"Note: {escaped(note)}")
+        print(f"Validation {escaped(validation_text(validation))}.")

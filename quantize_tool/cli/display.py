@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from quantize_tool.report.display import Display
 from quantize_tool.support.errors import explaining_memory
+from quantize_tool.support.files import explaining_full_disk
 
 
 class CommandDisplay(Display):
@@ -33,5 +34,10 @@ class CommandDisplay(Display):
 def working(display: CommandDisplay | None = None) -> Iterator[CommandDisplay]:
     """Whatever a user's model prints meanwhile goes to standard error too."""
     display = display or CommandDisplay()
-    with contextlib.redirect_stdout(sys.stderr), display.shown(), explaining_memory():
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        display.shown(),
+        explaining_memory(),
+        explaining_full_disk(),
+    ):
         yield display

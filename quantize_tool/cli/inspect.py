@@ -8,6 +8,7 @@ from typer import Argument
 
 from quantize_tool.cli import options
 from quantize_tool.cli.printing import print_json, print_view
+from quantize_tool.support.plain_text import escaped
 
 
 def inspect(
@@ -66,4 +67,6 @@ def _inspect_file(path: Path, as_json: bool) -> None:
         for layer in found["layers"]
     ]
     print_view(table(("Layer", "Node", "Shape", "Zeros", "Bytes"), rows))
-    print("{file_bytes:,} bytes, format {format_version}, target {target}.".format(**found))
+    print(
+        escaped("{file_bytes:,} bytes, format {format_version}, target {target}.".format(**found))
+    )

@@ -134,9 +134,9 @@ class Calibration:
         """`after_stop` hears how many stops are done, so that a later run can go on from there."""
         self.listener.progress(_STAGE, 0)
         self._started = time.monotonic()
-        with tempfile.TemporaryDirectory(prefix="quantize-tool-") as folder:
-            names = {node.name for node in self._layers}
-            self._walks = Lockstep(self.model, self.reference, names, Path(folder))
+        names = {node.name for node in self._layers}
+        self._walks = Lockstep(self.model, self.reference, names, Path(tempfile.gettempdir()))
+        try:
             if note := self._walks.load(self.batches(), self._time_at(0.1)):
                 self.listener.note(note)
             if not done:
@@ -149,7 +149,9 @@ class Calibration:
                 self._pace.count_stop(self._walks.count)
                 after_stop(number + 1)
                 self.listener.progress(_STAGE, (number + 1) / (len(stops) + 1))
-        self._report()
+            self._report()
+        finally:
+            del self._walks  # Frees the disk.
         self.listener.progress(_STAGE, 1)
 
     def _fitted_sites(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Run a model on many batches, a stretch of its graph at a time."""
 
+import os
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,17 +16,29 @@ from quantize_tool.graph.model import QuantizedModel, graph_of
 from quantize_tool.graph.rewrite import quantize_weight
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
-from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.errors import first_line
+from quantize_tool.support.files import WriteError
 
 #: Paused batches beyond this many bytes wait on disk, so that memory does not grow with the rows.
 MEMORY_BYTES = 1 << 28
+#: Batches share files of this size, since a process may hold only so many open.
+_SPILL_FILE_BYTES = 1 << 28
+
+
+class _SpillFile:
+    """A file without a name, which is gone once nothing refers to it, or the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.stream = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self.stream.close)
 
 
 class _Shelf:
     """Each paused batch's values, by node name."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self._folder = folder
+        self._spilled: dict[int, tuple[_SpillFile, int]] = {}
         self._held: dict[int, tuple[int, dict[str, Any]]] = {}
 
     def put(self, number: int, values: dict[str, Any]) -> None:
@@ -33,19 +47,24 @@ class _Shelf:
             self._held[number] = size, values
             return
         try:
+            file = next((file for file, _ in reversed(self._spilled.values())), None)
+            if file is None or file.stream.seek(0, os.SEEK_END) >= _SPILL_FILE_BYTES:
+                file = _SpillFile(self._folder)
+            self._spilled[number] = file, file.stream.tell()
             # The older format computes no checksums. Either keeps views of one tensor as views.
-            torch.save(values, self._folder / str(number), _use_new_zipfile_serialization=False)
+            torch.save(values, file.stream, _use_new_zipfile_serialization=False)
         except (OSError, RuntimeError) as error:
-            raise QuantizeError(
-                f"The fit ran out of room in {self._folder.parents[1]}. Set TMPDIR to a folder "
-                "with more, or give fewer rows."
+            raise WriteError(
+                f"The fit ran out of room in {self._folder} ({first_line(error)}). Set TMPDIR to a "
+                "folder with more, or give fewer rows."
             ) from error
 
     def take(self, number: int) -> dict[str, Any]:
         if number in self._held:
             return self._held.pop(number)[1]
-        values: dict[str, Any] = torch.load(self._folder / str(number), weights_only=True)
-        (self._folder / str(number)).unlink()
+        file, start = self._spilled.pop(number)
+        file.stream.seek(start)
+        values: dict[str, Any] = torch.load(file.stream, weights_only=True)
         return values
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -28,7 +29,7 @@ def write_tensors(path: StrPath, tensors: dict[str, torch.Tensor], header: dict[
         try:
             safetensors.torch.save_file(stored, draft, {_HEADER_KEY: text})
         except safetensors.SafetensorError as error:
-            raise write_failure(path, str(error)) from error
+            raise write_failure(Path(path).parent, error) from error
 
 
 def read_json_header(path: StrPath, kind: str, newest: int, fix: str) -> dict[str, Any]:

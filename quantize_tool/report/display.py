@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.plain_text import escaped
 
 #: Where there is no terminal to redraw, a line is logged this often.
 _LOG_SECONDS = 30
@@ -21,7 +22,7 @@ class Display(Listener):
         # Under torchrun every process has the same things to say.
         self._console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
         self.bar = Progress(
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
             TextColumn("{task.fields[detail]}"),
@@ -44,7 +45,9 @@ class Display(Listener):
             self._say(message)
 
     def _say(self, line: str) -> None:
-        self._console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console.print(
+            escaped(line), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
 
     def progress(self, stage: str, done: float, loss: float | None = None, rows: int = 0) -> None:
         now = time.monotonic()
@@ -62,7 +65,9 @@ class Display(Listener):
             left = elapsed * (1 - done) / (done - self._first_done)
             parts.append(f"{timedelta(seconds=round(left))} left")
         detail = ", ".join(parts)
-        self.bar.update(self._task, description=stage, total=1, completed=done, detail=detail)
+        self.bar.update(
+            self._task, description=escaped(stage), total=1, completed=done, detail=detail
+        )
         is_due = now - self._logged >= _LOG_SECONDS or (done == 1 and loss is not None)
         if self.bar.disable and is_due:
             self._logged = now

@@ -90,13 +90,13 @@ class Outcome:
     Example:
         >>> result = qt.quantize(model, x, "int8", plain_rounding=True, output="small.onnx")
         >>> result.quality.measure, result.model(x).shape, sorted(result.files)
-        ('agreement', torch.Size([512, 4]), ['checkpoint', 'onnx', 'recipe', 'report'])
+        ('agreement', torch.Size([512, 4]), ['checkpoint', 'onnx', 'recipe', 'report', 'rows'])
     """
 
     scheme: str
     summary: Summary = field(repr=False)
     validation: Validation = field(repr=False)
-    #: By role: onnx, or source and header; checkpoint, recipe, report, pretrained.
+    #: By role: onnx, or source and header; checkpoint, recipe, report, rows, pretrained.
     files: dict[str, str]
     #: The ONNX file's size, or that of a C source's constants.
     quantized_bytes: int

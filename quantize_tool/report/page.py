@@ -1,7 +1,9 @@
-"""The HTML report: one file with no scripts and no outside resources."""
+"""The HTML report, and the page of the user's rows. Neither has scripts or outside resources."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -9,24 +11,28 @@ from quantize_tool.report import charts, wording
 from quantize_tool.report.distributions import REACH, Distribution
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.samples import ChangedRow
+from quantize_tool.support.plain_text import without_folders
 
 
-def render(
-    outcome: Outcome, distributions: Mapping[str, Distribution], samples: Sequence[ChangedRow] = ()
-) -> str:
+def render(outcome: Outcome, distributions: Mapping[str, Distribution]) -> str:
+    """The report, which is fit to pass on: it holds no rows and no absolute path."""
+    rows_page = os.fsencode(Path(outcome.files.get("rows", "")).name).decode(errors="replace")
+    values = {"distributions": distributions, "reach": REACH, "charts": charts, "wording": wording}
+    return _filled("page", outcome, values | {"rows_page": rows_page})
+
+
+def render_rows(outcome: Outcome, samples: Sequence[ChangedRow]) -> str:
+    return _filled("rows", outcome, {"samples": samples})
+
+
+def _filled(page: str, outcome: Outcome, values: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: without_folders(value) if type(value) is str else value,
     )
-    return environment.get_template("page.html.jinja").render(
-        outcome=outcome,
-        name=Path(outcome.files.get("onnx") or outcome.files["source"]).name,
-        distributions=distributions,
-        samples=samples,
-        reach=REACH,
-        charts=charts,
-        wording=wording,
-    )
+    name = Path(outcome.files.get("onnx") or outcome.files["source"]).name
+    return environment.get_template(f"{page}.html.jinja").render(values, outcome=outcome, name=name)

@@ -1,10 +1,12 @@
-"""A plain table. Names from a model are shown as text, never read as markup."""
+"""A plain table. Names from a model are shown as text, never read as markup or escape codes."""
 
 from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
+
+from quantize_tool.support.plain_text import escaped
 
 _NUMERIC = {"Weights", "Zeros", "Bytes", "Float", "Quantized"}
 
@@ -17,5 +19,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
             column, justify="right" if is_numeric else "left", overflow="fold", no_wrap=is_numeric
         )
     for row in rows:
-        built.add_row(*map(Text, row))
+        built.add_row(*map(line, row))
     return built
+
+
+def line(text: str) -> Text:
+    return Text(escaped(text))

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from quantize_tool.report.layers import Summary
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.report.tables import table
+from quantize_tool.report.tables import line, table
 from quantize_tool.report.wording import (
     LAYER_COLUMNS,
     comparison_rows,
@@ -15,6 +15,7 @@ from quantize_tool.report.wording import (
     size_text,
     validation_text,
 )
+from quantize_tool.support.plain_text import escaped
 
 _TONES = {
     "close": "bold green",
@@ -39,7 +40,7 @@ def plan_view(summary: Summary) -> RenderableType:
     if summary.unreached:
         lines.append(f"No gradient reaches: {', '.join(summary.unreached)}.")
     layers = table(LAYER_COLUMNS, map(layer_cells, summary.layers))
-    return Group(layers, *map(Text, [*lines, *summary.notes]))
+    return Group(layers, *map(line, [*lines, *summary.notes]))
 
 
 def outcome_view(outcome: Outcome) -> RenderableType:
@@ -47,12 +48,14 @@ def outcome_view(outcome: Outcome) -> RenderableType:
     lines.append(f"Validation {validation_text(outcome.validation)}.")
     lines += [f"Wrote {path}" for path in outcome.files.values()]
     # On one line whatever the width, so that its command can be copied.
-    verdict = Text(outcome.verdict_text, _TONES[outcome.verdict], no_wrap=True, overflow="ignore")
+    verdict = Text(
+        escaped(outcome.verdict_text), _TONES[outcome.verdict], no_wrap=True, overflow="ignore"
+    )
     return Group(
         *([verdict] if outcome.verdict_text else []),
         table(LAYER_COLUMNS, map(layer_cells, outcome.summary.layers)),
         table(("", "Float", "Quantized", ""), comparison_rows(outcome)),
-        *map(Text, lines),
+        *map(line, lines),
     )
 
 

@@ -75,13 +75,16 @@ class Recipe:
         return replace(self, layers=layers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(path) as draft:
+            draft.write_text(self.as_toml(), encoding="utf-8")
+
+    def as_toml(self) -> str:
         table: dict[str, Any] = {"version": RECIPE_VERSION, "scheme": self.scheme}
         if self.activations is not None:
             table["activations"] = self.activations
         table["quantize_all"] = self.quantize_all
         table["layers"] = {pattern: dict(choice) for pattern, choice in self.layers.items()}
-        with replacing(path) as draft:
-            draft.write_text(tomli_w.dumps(table), encoding="utf-8")
+        return tomli_w.dumps(table)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recipe":

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from quantize_tool.support.plain_text import escaped
+
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|bad_alloc|bad allocation|not enough memory|(can.?t|cannot|failed to) allocate",
     re.IGNORECASE,
@@ -13,6 +15,10 @@ _OUT_OF_MEMORY = re.compile(
 
 class QuantizeError(Exception):
     """A run or a check failed. The command exits with status 1."""
+
+    def __str__(self) -> str:
+        # A message quotes names from the user's files, and ends up in a terminal.
+        return escaped(super().__str__())
 
 
 class InputError(QuantizeError, ValueError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.spelling import as_keywords
 
 
@@ -40,7 +41,7 @@ class Notebook(Listener):
         self.notes: list[str] = []
 
     def note(self, message: str) -> None:
-        if (message := self.spell(message)) not in self.notes:
+        if (message := escaped(self.spell(message))) not in self.notes:
             self.notes.append(message)
             self._listener.note(message)
 

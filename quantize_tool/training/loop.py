@@ -19,6 +19,7 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import seed_for
+from quantize_tool.support.signals import stop_signals
 from quantize_tool.training import distributed
 from quantize_tool.training.defaults import Schedule
 from quantize_tool.training.feeding import Feeder
@@ -269,7 +270,7 @@ def _interruptions(catch: bool) -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         event.set()
 
-    previous = {number: signal.signal(number, flag) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, flag) for number in stop_signals()}
     try:
         yield event
     finally:

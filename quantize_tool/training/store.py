@@ -2,7 +2,7 @@
 
 import itertools
 import json
-import shutil
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,22 @@ from torch import Tensor
 
 from quantize_tool.formats.archives import read_json_header, write_tensors
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.files import explaining_full_disk, remove_abandoned
 from quantize_tool.support.listener import Listener
 from quantize_tool.training import distributed
 
 STATE_VERSION = 1
 _IDENTITY = "settings"
+#: An empty file that tells a state folder from one of the user's with the same name.
+_MARK = ".quantize-tool"
 Entry = tuple[dict[str, Tensor], dict[str, Any]]
+
+
+def can_hold_state(folder: Path) -> bool:
+    """Whether this name is free, or that of a state folder."""
+    if folder.is_symlink() or not folder.is_dir():
+        return not os.path.lexists(folder)
+    return (folder / _MARK).exists() or not any(folder.iterdir())
 
 
 class Store:
@@ -42,16 +52,22 @@ class Store:
             listener.note("There is no saved state to resume, so the run starts afresh.")
         if has_work and self.folder is not None and distributed.rank() == 0:
             names = (self.folder.with_name(f"{self.folder.name}.{n}") for n in itertools.count(1))
-            aside = self.folder.rename(next(name for name in names if not name.exists()))
+            aside = self.folder.rename(next(name for name in names if not os.path.lexists(name)))
             listener.note(f"Starting afresh without --resume; the unfinished run is now {aside}.")
         self.save(_IDENTITY, {}, identity)
 
     def _entries(self) -> list[Path]:
         return sorted(self.folder.glob("*.state")) if self.folder else []
 
+    def create(self) -> None:
+        assert self.folder is not None
+        with explaining_full_disk(self.folder.parent):
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / _MARK).touch()
+
     def save(self, name: str, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         if self.folder is not None and distributed.rank() == 0:
-            self.folder.mkdir(exist_ok=True)
+            self.create()
             header = {"state_version": STATE_VERSION, "facts": facts}
             write_tensors(self.folder / f"{name}.state", tensors, header)
 
@@ -74,9 +90,9 @@ class Store:
             return
         for entry in self._entries():
             entry.unlink()
-        for draft in self.folder.glob(".quantize-tool-*"):
-            shutil.rmtree(draft)
-        if self.folder.is_dir() and not any(self.folder.iterdir()):
+        remove_abandoned(self.folder)
+        if list(self.folder.glob("*")) == [self.folder / _MARK]:
+            (self.folder / _MARK).unlink()
             self.folder.rmdir()
 
 

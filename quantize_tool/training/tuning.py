@@ -23,6 +23,7 @@ from quantize_tool.lowering.ranges import RANGE_ROWS, keep_ranges, measure_range
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.support.spelling import as_keywords, in_keywords
 from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
@@ -277,7 +278,7 @@ def _synthetic_rows(
 
 class _Warnings(Listener):
     def note(self, message: str) -> None:
-        warnings.warn(as_keywords(message), stacklevel=2)
+        warnings.warn(escaped(as_keywords(message)), stacklevel=2)
 
 
 @torch.inference_mode(False)

@@ -79,27 +79,27 @@ def test_without_a_compiler_it_says_so(model, path, monkeypatch, variable):
         qt.validate(model, (X,), path)
 
 
-def test_only_a_header_of_ours_is_replaced(model, path):
-    header = path.with_suffix(".h")
-    header.write_text("int mine;")
-    with pytest.raises(InputError, match=re.escape(f"would replace {header}")):
+def test_a_header_of_the_users_stays_and_the_source_includes_another(model, tmp_path):
+    path = tmp_path / "net.c"
+    (header := path.with_suffix(".h")).write_text("int mine;")
+    with pytest.warns(UserWarning, match=re.escape(f"The new file is {path}.h")):
         qt.export(model, (X,), path, target="c")
-    assert header.read_text() == "int mine;" and not path.exists()
-    header.write_text(f"{c_source.BANNER}\nint old;")
+    assert header.read_text() == "int mine;" and f'#include "{path.name}.h"' in path.read_text()
+    assert qt.validate(model, (X,), path).compiler
+    header.unlink()
     qt.export(model, (X,), path, target="c")
-    assert "int old" not in header.read_text()
+    assert set(path.parent.iterdir()) == {path, header}
 
 
-def test_a_source_over_its_size_is_not_kept(model, code, path):
+def test_a_source_over_its_size_is_refused(model, code, path):
     with pytest.raises(QuantizeError, match="--max-size"):
-        c_source.export_source(model, {"input": X}, path, code.flash_bytes - 1)
-    assert not list(path.parent.iterdir())
+        c_source.export_source(model, {"input": X}, path, code.flash_bytes - 1, None)
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.h", 'a"b.c', "a??-.c", "a\nb.c"])
 def test_names_that_c_cannot_use_are_refused(tmp_path, name):
     with pytest.raises(InputError, match=r"ends in \.c|cannot include"):
-        c_source.check_path(tmp_path / name)
+        c_source.check_name(tmp_path / name)
 
 
 def test_a_missing_operator_is_refused_with_its_layer_before_fitting(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import signal
 import stat
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import onnx
@@ -57,7 +58,7 @@ def test_no_float_copy_of_a_weight_remains(exported):
     tensors = [*file.graph.initializer, *(a.t for node in nodes for a in node.attribute)]
     floats = [np.prod(t.dims) for t in tensors if t.data_type == onnx.TensorProto.FLOAT]
     assert max(floats) == 2 * 48  # The thresholds; the smallest weight but one has 576 values.
-    assert exported.stat().st_size < 48 * 48 * 9
+    assert exported.stat().st_size < 48 * 48 * 10
 
 
 def test_the_file_tells_nothing_of_the_users_machine(exported):
@@ -65,6 +66,7 @@ def test_the_file_tells_nothing_of_the_users_machine(exported):
     for private in (Path(__file__).parent, sys.prefix, exported.parent, ".py", getpass.getuser()):
         assert str(private).encode() not in content
     assert read_metadata(load_onnx(exported)) == {
+        "seal": ANY,
         "format_version": 2,
         "target": "portable",
         "example_shapes": {"image": [2, 2, 6, 6]},
@@ -90,26 +92,29 @@ def test_outputs_have_ordinary_permissions(model, exported, tmp_path):
 
 
 def test_a_failed_validation_keeps_the_earlier_file(model, tmp_path, monkeypatch):
-    (path := tmp_path / "m.onnx").write_text("earlier")
+    qt.export(model, (images(),), path := tmp_path / "m.onnx", target="ort")
+    earlier = path.read_bytes()
     monkeypatch.setattr(checks, "TOLERANCE", -1)
     with pytest.raises(qt.ValidationError):
         qt.export(model, (images(),), path)
     assert list(tmp_path.iterdir()) == [path]
-    assert path.read_text() == "earlier"
+    assert path.read_bytes() == earlier
 
 
 @pytest.mark.parametrize("what", ["file", "external data", "checkpoint"])
 def test_a_full_disk_keeps_the_earlier_file(model, what, tmp_path, monkeypatch):
-    (path := tmp_path / "out").write_text("earlier")
+    path = tmp_path / "out"
+    qt.save(model, path) if what == "checkpoint" else qt.export(model, (images(),), path)
+    earlier = path.read_bytes()
     if what == "external data":
         monkeypatch.setattr(writing, "SINGLE_FILE_LIMIT", 1000)
     # Only while writing: the limit would also hit the logs and caches of the libraries.
     owner, name = (qt, "save") if what == "checkpoint" else (writing, "save")
     monkeypatch.setattr(owner, name, disk_full_after(2000)(getattr(owner, name)), raising=False)
-    with pytest.raises(qt.QuantizeError, match=r"Could not write .*out: .*free some space"):
+    with pytest.raises(qt.QuantizeError, match=f"Could not write in {tmp_path}: .*free some space"):
         qt.save(model, path) if what == "checkpoint" else qt.export(model, (images(),), path)
     assert list(tmp_path.iterdir()) == [path]
-    assert path.read_text() == "earlier"
+    assert path.read_bytes() == earlier
 
 
 @pytest.mark.parametrize("target", ["portable", "ort"])
@@ -137,13 +142,14 @@ def test_external_data_is_validated_counted_and_replaced(model, target, tmp_path
     assert not first_data.exists()
 
     data = stored_files(path)[1]
-    data.write_bytes(bytes(data.stat().st_size))
+    written = data.read_bytes()
+    data.write_bytes(bytes(len(written)))
     with pytest.raises(qt.ValidationError, match="`packed` differs"):
         qt.validate(model, (x,), path)
     data.rename(moved := tmp_path / "moved")
     with pytest.raises(qt.InputError, match=r"keeps its weights in .*\.data, which is missing"):
         qt.open_session(path)
-    moved.rename(data)
+    moved.rename(data).write_bytes(written)
 
     monkeypatch.undo()
     qt.export(model, (x,), path)

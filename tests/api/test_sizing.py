@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.api.exporting import export_quietly
+from quantize_tool.api.exporting import write_draft
 
 
 def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
@@ -15,7 +15,5 @@ def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
     path = tmp_path / "sized.onnx"
     result = qt.quantize(model, torch.randn(128, 96), max_size=30_000, epochs=0, output=path)
     assert 28_500 <= path.stat().st_size <= 30_000
-    written = path.read_bytes()
     with pytest.raises(qt.QuantizeError, match="allows 1,000"):
-        export_quietly(result.model, (torch.randn(2, 96),), path, "portable", 1000)
-    assert path.read_bytes() == written
+        write_draft(result.model, (torch.randn(2, 96),), path, "portable", 1000)

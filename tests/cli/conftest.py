@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from quantize_tool.cli import main
+from quantize_tool.support.signals import stop_signals
 from tests.trained_models import write_files
 
 
@@ -34,11 +35,12 @@ def command(folder, monkeypatch, capsys):
     """Run the command in this process, which spares each test the import of torch."""
 
     def run(line):
-        handler = signal.getsignal(signal.SIGTERM)
+        handlers = {number: signal.getsignal(number) for number in stop_signals()}
         monkeypatch.setattr(sys, "argv", ["quantize-tool", *line.split()])
         with pytest.raises(SystemExit) as stop:
             main()
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         return Ran(stop.value.code or 0, *capsys.readouterr())
 
     return run

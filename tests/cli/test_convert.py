@@ -87,14 +87,13 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
     def fail(*args, **kwargs):
         raise ValidationError("Mismatch.")
 
-    for suffix in ("onnx", "safetensors"):
-        Path(f"model.ttq.{suffix}").write_text("earlier")
-    monkeypatch.setattr(quantizing, "export_quietly", fail)
-    ran = command("convert model.pt --plain-rounding")
+    earlier = command("convert model.pt --plain-rounding --json").json["files"].values()
+    contents = {name: Path(name).read_bytes() for name in earlier}
+    with monkeypatch.context() as failing:
+        failing.setattr(quantizing, "write_draft", fail)
+        ran = command("convert model.pt --plain-rounding --quantize-all")
     assert ran.status == 1 and "model.ttq.state/model.ttq.safetensors" in ran.err
-    assert {Path(f"model.ttq.{suffix}").read_text() for suffix in ("onnx", "safetensors")} == {
-        "earlier"
-    }
+    assert {name: Path(name).read_bytes() for name in earlier} == contents
     assert command("export model.ttq.state/model.ttq.safetensors -o saved.onnx").status == 0
 
 

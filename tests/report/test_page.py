@@ -9,7 +9,7 @@ import quantize_tool as qt
 from quantize_tool.report.distributions import Distribution, distributions
 from quantize_tool.report.layers import LayerSummary, Summary
 from quantize_tool.report.outcome import Outcome, Quality
-from quantize_tool.report.page import render
+from quantize_tool.report.page import render, render_rows
 from quantize_tool.report.samples import ChangedRows
 from quantize_tool.support.batches import FeedBatch
 from tests.task_samples import scored, task_for
@@ -57,11 +57,13 @@ def test_changed_rows_and_both_plots_are_shown_and_their_text_stays_text():
         error_shares={"stem": 0.375},
         size_curve=((1000, 0.5), (4000, 0.01)),
     )
-    page = Page(render(outcome, {"stem": Distribution((1, 2), (), 0.1)}, changed.rows))
+    page = Page(render(outcome, {"stem": Distribution((1, 2), (), 0.1)}))
     assert not {"img"} & set(page.tags) and page.tags.count("svg") == 3
     assert page.text.index(outcome.verdict_text) < page.text.index("Scheme mixed")
-    for expected in ("<b>ox (96%)", "37.5%", "this file, 2.0 kB", "KL divergence"):
+    for expected in ("37.5%", "this file, 2.0 kB", "KL divergence"):
         assert expected in page.text
+    rows = Page(render_rows(outcome, changed.rows)).text
+    assert "<b>ox (96%)" in rows and "of your own rows" in rows and "<b>ox" not in page.text
 
 
 def test_names_are_text_and_the_page_stands_alone(tmp_path):
