@@ -16,6 +16,7 @@ from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
+from quantize_tool.inputs.datasets.source import FITTED_TOKENS
 from quantize_tool.support.batches import Data, Rows, SubsetRows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
@@ -89,7 +90,7 @@ def fit(
     if tuning.plain_rounding:
         data = job.rows("--data")
         record_output_ranges(model, [job.example_batch] if data is None else data, 0)
-        return Fitted(model, History(), _first_rows(data), "training rows")
+        return Fitted(model, History(), _first_rows(job.whole_rows("--data")), "training rows")
     store.open(_identity(job, plan, tuning, target), tuning.resume, listener)
     started, sizer = time.monotonic(), None
     listener.progress("Trying the export", 0)
@@ -116,6 +117,9 @@ def fit(
     if tuning.max_drop is not None and tuner.held_out is None:
         tuner.data, tuner.held_out = split_off(tuner.data, settings.seed)
     rows = _first_rows(tuner.data) if tuner.held_out is None else tuner.held_out
+    if validation is None and data is not (whole := job.whole_rows("--data")) and whole:
+        # The same seed holds out the same rows.
+        rows = _first_rows(whole) if tuner.held_out is None else split_off(whole, settings.seed)[1]
     rows_name = "training rows" if tuner.held_out is None else "held-out training rows"
     if validation is not None or data is None:
         rows_name = "synthetic inputs" if validation is None else "--val-data rows"
@@ -195,7 +199,8 @@ def _identity(job: Job, plan: Plan, tuning: TuningOptions, target: str) -> dict[
         "--model-arg": sorted(sources.model_arguments),
         "--label-column": sources.label_column,
         "--text-column": sources.text_column,
-        "--max-length": sources.max_length,
+        "--max-length": sources.max_length or FITTED_TOKENS,
+        "--classes": job.metadata["class_names"],
         "--epochs": settings.epochs,
         "--lr": settings.learning_rate,
         "--batch-size": settings.batch_size,

@@ -10,12 +10,14 @@ from torch import nn
 
 from quantize_tool import inputs
 from quantize_tool.api import sentence_embedding
+from quantize_tool.api.norm_evidence import FirstNorm
+from quantize_tool.api.pixel_check import RAW, PixelCheck, Scaling
 from quantize_tool.api.shapes import (
     example_from_flags,
     infer_example,
     parse_shape,
 )
-from quantize_tool.api.task_choice import settle_task
+from quantize_tool.api.task_choice import settle_task, spread_sample
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.copying import private_copy
 from quantize_tool.capture.layout import as_model_takes
@@ -53,7 +55,7 @@ class Sources:
     resize: Sequence[int] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
-    max_length: int = 128
+    max_length: int | None = None
     label_column: str | None = None
     text_column: str | None = None
     batch_size: int | None = None
@@ -62,6 +64,9 @@ class Sources:
     example_inputs: Any = None
     #: Whether the user's own loss or metric reads the labels.
     has_own_labels: bool = False
+    #: Names, or a file of them.
+    classes: Any = None
+    channel_order: str | None = None
 
     @property
     def path(self) -> str:
@@ -127,26 +132,103 @@ class Job:
 
     @property
     def files(self) -> list[Path]:
-        return [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
+        files = [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
+        return [*files, *filter(None, [inputs.class_file(self.sources.classes)])]
 
     def feeder(self, data: Data) -> Feeder:
         reference = self.reference
         return Feeder(reference, data, self.sources.batch_size or default_batch_size(reference))
 
     def rows(self, role: DataRole) -> Data | None:
-        return self.data[role].data if role in self.data else None
+        """Of long texts, --data gives only the start, which keeps fitting affordable."""
+        is_cut = role == "--data" and role in self.data
+        return self.data[role].data if is_cut else self.whole_rows(role)
+
+    def whole_rows(self, role: DataRole) -> Data | None:
+        return inputs.for_scoring(self.data[role]) if role in self.data else None
 
 
 def open_job(
     sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool = True
 ) -> Job:
+    """With the pixels scaled as the evidence shows, where nothing states how."""
+    job = _open(sources, loaded, listener, trainable)
+    with own_randomness(0):
+        scaling = _better_scaling(job, listener)
+    if scaling is None:
+        return job
+    del job
+    order = "bgr" if scaling.bgr else sources.channel_order
+    sources = replace(sources, mean=scaling.mean, std=scaling.std, channel_order=order)
+    return _open(sources, loaded, listener, trainable)
+
+
+def _better_scaling(job: Job, listener: Listener) -> Scaling | None:
+    """The one to read the pixels with instead. Stops if theirs is wrong and none is certain."""
+    sources, task, specs = job.sources, job.scoring_task, job.captured.inputs
+    if task is None or len(specs) != 1 or not job.captured.is_batch_first:
+        return None
+    reference, config = job.reference, job.loaded.preprocessing
+    is_stated = sources.mean is not None or sources.std is not None or config is not None
+    norm = FirstNorm.of(reference, job.loaded.module)
+    checked: set[tuple[Scaling, bool]] = set()
+    for role, found in job.data.items():
+        if (read := found.preprocessing) is not None:
+            applied, channels = Scaling(read.mean, read.std, read.bgr), read.channels or 1
+        elif is_stated or norm is None or not (stored := _stored_pixels(job, found.data)):
+            continue
+        else:
+            applied, channels = stored
+        has_labels = job.feeder(found.data).first.labels is not None
+        if checked & {(applied, True), (applied, has_labels)}:
+            continue
+        knows_order = read is None or config is not None or sources.channel_order is not None
+        check = PixelCheck(
+            reference, task, norm, found.data, applied, channels, is_stated, knows_order
+        )
+        finding, is_first = check.finding(by_norm_alone=read is None), not checked
+        checked.add((applied, has_labels))
+        if finding is None:
+            continue
+        name, best = sources.data_name(role), finding.certain
+        doubt = f"{name}: the pixels are not as the model was trained on them: {finding.evidence}."
+        keeps_scale = best and (best.mean, best.std) == (applied.mean, applied.std)
+        # Later rows are for choosing and scoring, and must not decide what is fitted.
+        if best and read and is_first and (keeps_scale or not is_stated):
+            listener.note(f"{doubt} They are read again, as with {best.flags}.")
+            return best
+        fits = " or ".join(scaling.flags for scaling in finding.better[:3])
+        if not finding.is_strong and (is_stated or not is_first):
+            listener.note(f"{name} is unlike the training data, or wrongly scaled: {fits} fits.")
+            continue
+        raise InputError(
+            f"{doubt} Give the preprocessing of training. What fits these rows is {fits}."
+            + " Floats from a Dataset are used as they are, so do it there." * (read is None)
+            + f" To keep them as they are, give {applied.flags}." * (not is_stated)
+        )
+    return None
+
+
+def _stored_pixels(job: Job, data: Data) -> tuple[Scaling, int] | None:
+    """The scaling and the channels of floats that were taken as ready, if they look like pixels."""
+    (x,) = spread_sample(job.reference, data, "The data").feed.values()
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or not x.is_floating_point() or x.min() < 0:
+        return None
+    is_raw = 1 < x.max() <= 255 and not (x % 1).any()
+    return (RAW if is_raw else Scaling(), x.shape[1]) if is_raw or x.max() <= 1 else None
+
+
+def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool) -> Job:
     preprocessing = inputs.merge_preprocessing(
-        loaded.preprocessing, sources.resize, sources.mean, sources.std
+        loaded.preprocessing, sources.resize, sources.mean, sources.std, sources.channel_order
     )
     if sources.input_shapes and preprocessing and preprocessing.size and not sources.resize:
         *_, height, width = (0, *parse_shape(sources.input_shapes[0])[0])
         preprocessing = replace(preprocessing, size=(height, width))
     options = replace(_data_options(sources, loaded), preprocessing=preprocessing)
+    if sources.classes is not None:
+        names = inputs.read_classes(sources.classes, options.outputs, listener.note)
+        options = replace(options, class_names=names, are_classes_given=True)
     data: dict[DataRole, inputs.LoadedData] = {}
     for role, spec in sources.data.items():
         if spec is not None:

@@ -1,17 +1,27 @@
 """What is checked and said about a job's data before any fitting."""
 
-from quantize_tool.api import measuring
+import torch
+
+from quantize_tool.api.class_order import describe_moves, misplaced_classes
 from quantize_tool.api.loading import DataRole, Job
+from quantize_tool.api.norm_evidence import GROSS_MISFIT, FirstNorm
 from quantize_tool.api.overlap import shares_rows
 from quantize_tool.api.task_choice import spread_sample
 from quantize_tool.api.user_functions import try_functions
+from quantize_tool.graph.running import Runner
+from quantize_tool.report.verdict import is_near_chance
 from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.classes import Classes
+from quantize_tool.tasks.scoring import score
+from quantize_tool.tasks.task import Task
 from quantize_tool.training.settings import Settings
 
 #: Enough to tell a float model that works from one that guesses.
 _ROWS_AGAINST_CHANCE = 64
+_FEWEST_ROWS = 8
 
 
 def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
@@ -29,10 +39,11 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
     with own_randomness(0):
         if settings.metric or settings.loss:
             try_functions(reference, settings, sample(scored), sample("--data"))
-        if task is not None and task.chance() is not None and not settings.metric:
-            for role, found in job.data.items():
-                batches = list(job.feeder(found.data).draw(_ROWS_AGAINST_CHANCE, 0))
-                measuring.warn_if_near_chance(reference, task, batches, role, listener)
+        if task is not None:
+            _check_class_count(job, task)
+            for role in job.data:
+                _check_class_order(job, task, role, listener)
+                _check_inputs(job, task, role, settings, listener)
     if scored is None:
         return False
     sharing = [
@@ -47,3 +58,64 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
             "too good. Keep separate rows for the score."
         )
     return bool(sharing)
+
+
+def _check_class_count(job: Job, task: Task) -> None:
+    if job.sources.classes is None:
+        return
+    names, classes = job.metadata["class_names"], getattr(task, "classes", None)
+    if classes not in (None, len(names)):
+        raise InputError(
+            f"--classes has {len(names)} names, but the model has {classes} classes. Name each "
+            "one, in the order of the outputs."
+        )
+
+
+def _check_class_order(job: Job, task: Task, role: DataRole, listener: Listener) -> None:
+    names, is_given = job.data[role].class_names, job.sources.classes is not None
+    if not names or not isinstance(task, Classes) or task.has_positions:
+        return
+    if names == job.loaded.class_names and not is_given:
+        return
+    if moves := misplaced_classes(task, job.feeder(job.data[role].data)):
+        seen, flag = describe_moves(moves, names, task.classes)
+        doubt = f"{job.sources.data_name(role)}: the float model gives {seen}."
+        if not is_given:
+            raise InputError(
+                f"{doubt} The classes are in another order than the model's. Give its order, "
+                f"which seems to be {flag}"
+            )
+        listener.note(f"{doubt} The order given is kept, but a better fit is {flag}")
+
+
+@torch.no_grad()
+def _check_inputs(
+    job: Job, task: Task, role: DataRole, settings: Settings, listener: Listener
+) -> None:
+    """Inputs of any kind, by the float model's score on them and by its BatchNorm."""
+    reference, chance = job.reference, task.chance()
+    norm = FirstNorm.of(reference, job.loaded.module)
+    if chance is None and norm is None:
+        return
+    batches = list(job.feeder(job.data[role].data).draw(_ROWS_AGAINST_CHANCE, 0))
+    is_labelled = task.reads_labels and batches[0].labels is not None and not settings.metric
+    if chance is not None and is_labelled:
+        outputs = {id(batch): Runner(reference)(batch.feed).outputs for batch in batches}
+        found = score(task, batches, lambda b: outputs[id(b)], lambda b: outputs[id(b)]).headline
+        if not found.against_float:
+            if not is_near_chance(found, chance):
+                return
+            listener.note(
+                f"The float model's {found.measure.name} on {role} is {found.float_model:.1f}, "
+                f"near chance ({chance:.1f}). The preprocessing or the order of the classes is "
+                "probably wrong; see --resize, --mean, --std and --classes."
+            )
+    is_varied = any(x.min() < x.max() for x in batches[0].feed.values() if x.numel())
+    if not (norm and norm.has_counted and is_varied and sum(map(len, batches)) >= _FEWEST_ROWS):
+        return
+    if norm.misfit(batch.feed for batch in batches) > GROSS_MISFIT:
+        raise InputError(
+            f"{job.sources.data_name(role)} is on another scale than the rows that the model "
+            "was trained on: BatchNorm's statistics are far from it. Scale the values as in "
+            "training; for pixels, --mean and --std do that."
+        )

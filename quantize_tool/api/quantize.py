@@ -55,7 +55,9 @@ def quantize(
     resize: arguments.Numbers | None = None,
     mean: arguments.Numbers | None = None,
     std: arguments.Numbers | None = None,
-    max_length: int = 128,
+    channel_order: str | None = None,
+    classes: StrPath | Sequence[str] | None = None,
+    max_length: int | None = None,
     label_column: str | int | Sequence[str | int] | None = None,
     text_column: str | int | Sequence[str | int] | None = None,
     epochs: int | None = None,
@@ -111,7 +113,11 @@ def quantize(
         resize: The height and width of images.
         mean: Subtracted from pixels in 0..1.
         std: Pixels are then divided by it.
-        max_length: The most tokens of a text.
+        channel_order: rgb or bgr, the order in which the model takes colours.
+        classes: The names of the classes in the order of the model's outputs, or a file of them.
+            By default they come from the model's config, or else are in alphabetical order.
+        max_length: The most tokens of a text. By default fitting reads the first 128, and
+            scoring all that the model takes.
         label_column: A table's labels: names, numbers from 1, or "none".
         text_column: A table's text, or the two texts of a pair.
         epochs: 0 takes no gradient steps. By default it follows from the number of rows.
@@ -177,6 +183,8 @@ def quantize(
             weights_key,
             example_inputs,
             has_own_labels=metric is not None or loss is not None,
+            classes=classes,
+            channel_order=channel_order,
         )
         kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
         settings = Settings(

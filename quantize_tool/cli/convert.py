@@ -40,7 +40,19 @@ def convert(
     std: Annotated[
         str | None, Option(metavar="R,G,B", help="Pixels are then divided by it.")
     ] = None,
-    max_length: Annotated[int, Option(min=2, help="The most tokens of a text.")] = 128,
+    channel_order: Annotated[
+        str | None, Option(metavar="RGB|BGR", help="The order in which the model takes colours.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        Option(metavar="cat,dog|FILE", help="The classes, in the order of the model's outputs."),
+    ] = None,
+    max_length: Annotated[
+        int | None,
+        Option(
+            min=2, help="The most tokens of a text. By default 128 to fit on, and all to score on."
+        ),
+    ] = None,
     label_column: Annotated[
         str | None, Option(help="A table's labels: names or numbers with commas between, or none.")
     ] = None,

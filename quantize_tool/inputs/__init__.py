@@ -1,6 +1,7 @@
 """Model files and data files, turned into modules and batches."""
 
-from quantize_tool.inputs.datasets.labels import map_labels
+from quantize_tool.inputs.class_list import class_file, read_classes
+from quantize_tool.inputs.datasets.labels import for_scoring, map_labels
 from quantize_tool.inputs.datasets.loading import load_data
 from quantize_tool.inputs.datasets.objects import data_from
 from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData, Split
@@ -22,7 +23,9 @@ __all__ = [
     "SentenceHead",
     "Split",
     "build_architecture",
+    "class_file",
     "data_from",
+    "for_scoring",
     "load_data",
     "load_model",
     "loaded_from",
@@ -30,5 +33,6 @@ __all__ = [
     "merge_preprocessing",
     "options_for",
     "parse_model_arguments",
+    "read_classes",
     "vetted_source",
 ]

@@ -1,7 +1,8 @@
 """What a loaded model tells the readers of its data."""
 
 import inspect
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,7 +28,8 @@ def options_for(
         integer_input: bool | None = not dtype.is_floating_point
     else:
         integer_input = None if any(isinstance(each, nn.Embedding) for each in layers) else False
-
+    config = getattr(module, "config", None)
+    padding = (getattr(each, "pad_token_id", None) for each in (loaded.tokenizer, config))
     return DataOptions(
         input_names=tuple(parameter.name for parameter in named) or ("x",),
         required_inputs=max(1, sum(parameter.default is parameter.empty for parameter in named)),
@@ -37,9 +39,11 @@ def options_for(
         features=(first.in_features or None) if isinstance(first, nn.Linear) else None,
         outputs=last.out_features if isinstance(last, nn.Linear) else None,
         integer_input=integer_input,
-        accepts=partial(_accepts, module),
+        accepts=cache(partial(_accepts, module)),
         preprocessing=loaded.preprocessing,
         tokenizer=loaded.tokenizer,
+        token_limit=token_limit(loaded.tokenizer, module),
+        pad_token=next((token for token in padding if isinstance(token, int) and token >= 0), 0),
         decoder_inputs=loaded.decoder_inputs,
         feature_extractor=loaded.feature_extractor,
         class_names=loaded.class_names,
@@ -47,10 +51,24 @@ def options_for(
     )
 
 
+def token_limit(tokenizer: Any, module: nn.Module) -> int | None:
+    """The most tokens that a model takes. A home-made tokenizer often states no limit."""
+    limits = [
+        getattr(tokenizer, "model_max_length", None),
+        getattr(getattr(module, "config", None), "max_position_embeddings", None),
+    ]
+    for name, table in module.named_modules():
+        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding):
+            # RoBERTa's positions start after its padding token.
+            unused = 0 if table.padding_idx is None else table.padding_idx + 1
+            limits.append(table.num_embeddings - unused)
+    return min((int(limit) for limit in limits if limit and limit > 0), default=None)
+
+
 @torch.no_grad()
-def _accepts(module: nn.Module, batch: torch.Tensor) -> bool:
+def _accepts(module: nn.Module, shape: tuple[int, ...]) -> bool:
     """In eval mode, so that the trial leaves no trace in a caller's own module."""
-    modes = {each: each.training for each in module.modules()}
+    batch, modes = torch.zeros(shape), {each: each.training for each in module.modules()}
     try:
         for each in modes:
             each.training = False

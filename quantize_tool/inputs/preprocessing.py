@@ -114,7 +114,8 @@ class ImagePreprocessing:
         steps = [f"resized to {self.size[0]}x{self.size[1]}"] if self.size else []
         steps += ["turned to BGR"] * self.bgr + ["scaled to 0..1"]
         if self.normalises:
-            steps.append(f"normalised with mean {list(self.mean)} and std {list(self.std)}")
+            mean, std = ([float(f"{v:.6g}") for v in values] for values in (self.mean, self.std))
+            steps.append(f"normalised with mean {mean} and std {std}")
         else:
             steps.append("not normalised (--mean and --std do that)")
         return ", ".join(steps)
@@ -125,9 +126,10 @@ def merge_preprocessing(
     size: Sequence[int] | None,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
+    channel_order: str | None = None,
 ) -> ImagePreprocessing | None:
-    """Lay the flags --resize, --mean and --std over what the model's config says."""
-    if size is None and mean is None and std is None:
+    """Lay --resize, --mean, --std and --channel-order over what the model's config says."""
+    if size is None and mean is None and std is None and channel_order is None:
         return from_model
     merged = from_model or ImagePreprocessing()
     if size is not None:
@@ -143,4 +145,8 @@ def merge_preprocessing(
         if not std or not all(0 < value < math.inf for value in std):
             raise InputError("--std takes positive numbers, such as 0.229,0.224,0.225.")
         merged = replace(merged, std=tuple(map(float, std)))
+    if channel_order is not None:
+        if channel_order.lower() not in ("rgb", "bgr"):
+            raise InputError(f"--channel-order takes rgb or bgr, not {channel_order}.")
+        merged = replace(merged, bgr=channel_order.lower() == "bgr")
     return merged

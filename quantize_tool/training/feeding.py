@@ -29,6 +29,7 @@ from quantize_tool.support.batches import (
     as_batch,
     in_order,
 )
+from quantize_tool.support.collating import can_be_batched
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.seeding import own_randomness, seed_everything, seed_for
 from quantize_tool.training import distributed
@@ -36,6 +37,8 @@ from quantize_tool.training.sharding import start_epoch, whole_and_shard
 
 #: Batches whose rows are sorted by length among themselves.
 _POOL = 16
+#: A batch of longer texts is split, so that it takes no more memory than one of this length.
+_USUAL_TOKENS = 128
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -100,7 +103,19 @@ class Feeder:
         ]
 
     def __iter__(self) -> Iterator[FeedBatch]:
-        for batch in in_order(self.data, self.batch_size, len(self._specs)):
+        if not isinstance(self.data, Rows):
+            yield from map(self.sample, in_order(self.data, self.batch_size, len(self._specs)))
+            return
+        for start in range(0, len(self.data), self.batch_size):
+            yield from self._in_parts(self.data, range(len(self.data))[start:][: self.batch_size])
+
+    def _in_parts(self, data: Rows, rows: range) -> Iterator[FeedBatch]:
+        batch = data.take(rows)
+        tokens = batch.kwargs["input_ids"].numel() if "input_ids" in batch.kwargs else 0
+        if len(rows) > 1 and tokens > self.batch_size * _USUAL_TOKENS:
+            yield from self._in_parts(data, rows[: len(rows) // 2])
+            yield from self._in_parts(data, rows[len(rows) // 2 :])
+        else:
             yield self.sample(batch)
 
     @cached_property
@@ -220,7 +235,10 @@ class LoaderRows(Rows):
         if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
             return False
         is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)
-        return is_plain and len(data.sampler) == len(data.dataset)  # type: ignore[arg-type]
+        if not is_plain or len(data.sampler) != len(data.dataset):  # type: ignore[arg-type]
+            return False
+        keys = range(len(data.dataset))  # type: ignore[arg-type]
+        return can_be_batched(data.dataset, keys, data.collate_fn)
 
     def __len__(self) -> int:
         return len(self._loader.dataset)  # type: ignore[arg-type]

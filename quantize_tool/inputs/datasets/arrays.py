@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.datasets.class_names import index_labels
+from quantize_tool.inputs.datasets.class_names import numbered
 from quantize_tool.inputs.datasets.labels import with_labels
-from quantize_tool.inputs.datasets.layout import arrange_axes
+from quantize_tool.inputs.datasets.layout import arrange_axes, unflattened
 from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, suited_to, white_level
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify, elide, explained
@@ -79,7 +79,7 @@ def rows_from_arrays(
 
 
 def _single_input(values: Tensor, options: DataOptions, source: str, notify: Notify) -> LoadedData:
-    values, change = arrange_axes(values, options)
+    values, change = arrange_axes(unflattened(values, options), options)
     if change:
         notify(f"{source}: {change}.")
     if white := white_level(values, options):
@@ -109,8 +109,10 @@ def _labels(
             values = np.asarray(values)
         if values.dtype.kind in "US":
             names = values.astype(str).reshape(-1).tolist()
-            return index_labels(names, options.class_names, source, notify)
+            return numbered(names, options, source, notify)
     labels = _checked(values, f"the labels in {source}", notify)
+    if options.has_numerals_for_classes and labels.numel() == len(labels):
+        return numbered([f"{n:.12g}" for n in labels.flatten().tolist()], options, source, notify)
     return (labels if labels.is_floating_point() else labels.long()), None
 
 

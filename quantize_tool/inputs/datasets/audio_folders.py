@@ -127,7 +127,7 @@ def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int
     for samples in dict.fromkeys(filter(None, (length, rate, options.features))):
         for axes in dict.fromkeys([*several, (), (1,), (stored,)]):
             # With this many rows, they cannot pass for the channels of one unbatched row.
-            if options.accepts(torch.zeros(max(stored, 2) + 1, *axes, samples)):
+            if options.accepts((max(stored, 2) + 1, *axes, samples)):
                 return (*axes, samples)
     raise InputError(
         f"The model does not run on waveforms of {length} or {rate} samples. Give their shape, as "

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.libraries import imagenet_names
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
@@ -16,16 +17,26 @@ _WORDNET_ID = r"n\d{8}"
 _IMAGENET_CLASSES = 1000
 
 
+def numbered(
+    labels: Sequence[str], options: DataOptions, source: str, notify: Notify
+) -> tuple[Tensor, list[str]]:
+    """`index_labels` for the model that the options describe."""
+    names, is_strict = options.class_names, options.are_classes_given
+    return index_labels(labels, names, source, notify, options.outputs, is_strict)
+
+
 def index_labels(
     labels: Sequence[str],
     model_names: list[str] | None,
     source: str,
     notify: Notify,
     outputs: int | None = None,
+    is_strict: bool = False,
 ) -> tuple[Tensor, list[str]]:
     """Each label's index, and the class names in index order.
 
-    `outputs` is the model's number of classes, where that is known.
+    `outputs` is the model's number of classes, where that is known. With `is_strict`, labels that
+    match none of its names are refused, and not numbered alphabetically.
     """
     found = sorted(set(labels))
     indices = _match(found, model_names or [], source)
@@ -36,11 +47,12 @@ def index_labels(
             notify(f"{source}: matched the WordNet IDs to ImageNet's {len(with_ids)} classes.")
     if model_names and len(indices) == len(found):
         names = model_names
-    elif model_names and indices:
+    elif model_names and (indices or is_strict):
         raise InputError(
             f"{source} has classes that the model does not: "
-            f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove them; "
-            f"the model's are {elide(model_names, 6)}."
+            f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove them, "
+            "or list all in the model's order with --classes. "
+            f"The model's are {elide(model_names, 6)}."
         )
     else:
         names, indices = found, {name: index for index, name in enumerate(found)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.class_names import index_labels
+from quantize_tool.inputs.datasets.class_names import numbered
 from quantize_tool.inputs.datasets.source import (
     SPLIT_NAMES,
     DataOptions,
@@ -83,8 +83,7 @@ def _in_classes(
         notify(f"{folder}: the files are not sorted into classes, so they have no labels.")
         return Samples(folder, paths)
     classes = [path.relative_to(folder).parts[0] for path in paths]
-    labelled = index_labels(classes, options.class_names, str(folder), notify, options.outputs)
-    return Samples(folder, paths, *labelled)
+    return Samples(folder, paths, *numbered(classes, options, str(folder), notify))
 
 
 def _paired(

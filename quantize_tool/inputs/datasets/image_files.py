@@ -37,7 +37,9 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     with (
         explained(f"Cannot read the image {path}", "Remove or replace it."),
         warnings.catch_warnings(action="ignore"),
-        Image.open(path, formats=_FORMATS) as image,
+        # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that is sideways.
+        path.open("rb") as file,
+        Image.open(file, formats=_FORMATS) as image,
     ):
         limits.check_image(str(path), image.height, image.width)
         yield image
@@ -77,6 +79,7 @@ def read_header(path: Path) -> Header:
         white = _white_of(image, path)
         loses_bits = white == 255 and any(";16" in str(tile[3]) for tile in image.tile[:1])
         is_sideways = image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
+        is_sideways &= image.format != "TIFF"  # Pillow gives its size upright already.
         size = (image.width, image.height) if is_sideways else (image.height, image.width)
         return Header(path, size, image.mode, white, loses_bits and image.format != "BMP")
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantize_tool.inputs.datasets.source import LoadedData
 from quantize_tool.support.batches import Batch, Data, Rows, as_batch
 
 #: Rows checked before training when the labels cannot be had without the inputs.
@@ -48,6 +49,14 @@ class PairedRows(Rows):
 
 def with_labels(inputs: Rows, labels: Tensor | None) -> Rows:
     return inputs if labels is None else LabelledRows(inputs, labels)
+
+
+def for_scoring(loaded: LoadedData) -> Data:
+    """The rows with their labels, and with texts at their whole length."""
+    if loaded.whole_texts is None:
+        return loaded.data
+    labels = loaded.data.labels if isinstance(loaded.data, LabelledRows) else None
+    return with_labels(loaded.whole_texts, labels)
 
 
 def map_labels(data: Data, convert: _Conversion) -> Data:

@@ -33,11 +33,35 @@ def arrange_axes(rows: Tensor, options: DataOptions) -> tuple[Tensor, str | None
         return rows, None
     is_grey_image = len(shape) == 3 and shape[-1] == 1 and shape[0] > MAX_IMAGE_CHANNELS
     if shape[-1] == channels or is_grey_image:
+        if not wanted and _runs_only_as_stored(shape, options):
+            return rows, None
         return rows.movedim(-1, 1), "moved the channels from the last axis to the first"
     takes_images = (wanted and len(wanted) == 3) or (wanted is None and channels == 1)
     if len(shape) == 2 and takes_images:
         return rows.unsqueeze(1), "added a channel axis"
     return rows, None
+
+
+def unflattened(rows: Tensor, options: DataOptions) -> Tensor:
+    """Flat rows as channels-last images, if that makes neighbouring pixels clearly more alike."""
+    wanted = options.sample_shape or ()
+    if len(wanted) != 3 or min(wanted) == 1 or rows.shape[1:] != (math.prod(wanted),):
+        return rows
+
+    def roughness(images: Tensor) -> float:
+        return sum(float(images.diff(dim=axis).abs().mean()) for axis in (2, 3))
+
+    sample, last = rows[:: len(rows) // 64 + 1].float(), (-1, *wanted[1:], wanted[0])
+    first_is, last_is = map(
+        roughness, (sample.reshape(-1, *wanted), sample.reshape(last).movedim(3, 1))
+    )
+    return rows.reshape(last) if last_is < 0.8 * first_is else rows
+
+
+def _runs_only_as_stored(shape: tuple[int, ...], options: DataOptions) -> bool:
+    """As a model does that moves the channels itself."""
+    accepts = options.accepts
+    return bool(accepts and accepts((2, *shape)) and not accepts((2, shape[-1], *shape[:-1])))
 
 
 def _only_regrouped(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from quantize_tool.inputs.datasets.folders import Samples
@@ -77,11 +77,12 @@ def _meanings(values: set[int], preprocessing: ImagePreprocessing) -> dict[int, 
 
 def _stored_mask(path: Path) -> NDArray[np.int32]:
     with opened(path) as stored:
-        if stored.format == "JPEG" or stored.mode == "F":
+        if _is_lossy(stored, path) or stored.mode == "F":
             raise InputError(
-                f"The mask {path} is a JPEG or float image, whose values are not exact. Save the "
-                "class indices as PNG, or for target images add --task regression."
+                f"The mask {path} is a JPEG, lossy or float image, whose values are not exact. "
+                "Save the class indices as PNG, or for target images add --task regression."
             )
+        stretch = _stretch(stored)
         image = ImageOps.exif_transpose(stored)
         pixels = np.array(image if len(image.getbands()) == 1 else image.convert("RGB"))
     if pixels.ndim == 3 and (pixels != pixels[..., :1]).any():
@@ -89,4 +90,25 @@ def _stored_mask(path: Path) -> NDArray[np.int32]:
             f"The mask {path} is in colour, and nothing says which class each colour is. Save the "
             "class indices as a grey or palette PNG, or for target images add --task regression."
         )
-    return (pixels[..., 0] if pixels.ndim == 3 else pixels).astype(np.int32)
+    return np.rint((pixels[..., 0] if pixels.ndim == 3 else pixels) / stretch).astype(np.int32)
+
+
+def _is_lossy(image: ImageFile.ImageFile, path: Path) -> bool:
+    if image.format != "WEBP":
+        return image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
+    # Pillow does not say which of WebP's two codecs a file uses. The lossless one's chunk does.
+    content, start = path.read_bytes(), 12
+    while (name := content[start : start + 4]) not in (b"VP8 ", b"VP8L", b""):
+        size = int.from_bytes(content[start + 4 : start + 8], "little")
+        start += 8 + size + size % 2
+    return name != b"VP8L"
+
+
+def _stretch(image: ImageFile.ImageFile) -> float:
+    """The factor by which Pillow spreads a file's few grey levels over the full range."""
+    match image.tile[0][3] if image.tile else None:
+        case (str(), int(highest)) if image.format == "PPM":
+            return (65535 if image.mode == "I" else 255) / highest
+        case str(packing) | (str(packing), *_):
+            return {"L;2": 85, "L;4": 17}.get(packing[:3], 1)
+    return 1

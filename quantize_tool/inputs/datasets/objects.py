@@ -50,7 +50,7 @@ def _texts(texts: list[str], options: DataOptions, notify: Notify, name: str) ->
         raise InputError(f"Every text in {name} is blank. Check it.")
     if len(kept) < len(texts):
         notify(f"{name}: skipped {len(texts) - len(kept)} blank text(s).")
-    return LoadedData(rows_of_texts(kept, options), fingerprint=fingerprint(kept))
+    return replace(rows_of_texts(kept, options, name, notify), fingerprint=fingerprint(kept))
 
 
 def _digest(rows: Rows) -> str:

@@ -35,6 +35,11 @@ def suited_to(labels: Tensor | None, options: DataOptions) -> DataOptions:
 
 class PixelRows(Rows):
     def __init__(self, pixels: Tensor, white: int, options: DataOptions) -> None:
+        # A model may take the channels last, and they are normalised one by one all the same.
+        self._is_last = (
+            pixels.dim() == 4 and pixels.shape[3] <= MAX_IMAGE_CHANNELS < pixels.shape[1]
+        )
+        pixels = pixels.movedim(3, 1) if self._is_last else pixels
         self._pixels, self._white = pixels, white
         given = replace(options.preprocessing or ImagePreprocessing(), library=None)
         is_image = pixels.dim() == 4 and pixels.shape[1] <= MAX_IMAGE_CHANNELS
@@ -59,9 +64,8 @@ class PixelRows(Rows):
         if self.repeats_grey:
             images = images.expand(-1, 3, -1, -1)
         images = self.preprocessing.normalise(images)
-        return Batch(
-            (standard_layout(self.preprocessing.centred(images) if is_resized else images),)
-        )
+        images = self.preprocessing.centred(images) if is_resized else images
+        return Batch((standard_layout(images.movedim(1, 3) if self._is_last else images),))
 
 
 def standard_layout(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
-from quantize_tool.support.batches import Data
+from quantize_tool.support.batches import Data, Rows
 
 Split = Literal["train", "val", "test"]
 _TRAIN, _VAL, _TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
@@ -22,6 +22,8 @@ _PREFERENCES: dict[Split, tuple[str, ...]] = {
     "test": (*_TEST, "eval", *_VAL, *_TRAIN),
 }
 SPLIT_NAMES = _PREFERENCES["train"]
+#: Unless --max-length says otherwise, fitting reads this much of a text, and scoring all of it.
+FITTED_TOKENS = 128
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
 
@@ -50,7 +52,12 @@ class DataOptions:
     tokenizer: Any | None = None
     #: The model's classes, to which named labels are matched.
     class_names: list[str] | None = None
-    max_length: int = 128
+    #: True if they come from --classes, so that every label must be among them.
+    are_classes_given: bool = False
+    max_length: int | None = None
+    #: The most tokens that the model takes, and the one that it pads with.
+    token_limit: int | None = None
+    pad_token: int = 0
     #: Names, or numbers counted from 1, with commas between; or "none".
     label_column: str | None = None
     text_column: str | None = None
@@ -64,11 +71,17 @@ class DataOptions:
     task: str | None = None
     decoder_inputs: Callable[[Tensor], Tensor] | None = None
     feature_extractor: Any | None = None
-    #: Whether the model runs on a batch of its one input.
-    accepts: Callable[[Tensor], bool] | None = None
+    #: Whether the model runs on a batch of this shape as its one input.
+    accepts: Callable[[tuple[int, ...]], bool] | None = None
     #: Those of the data read before, which this must agree with.
     audio: AudioFormat | None = None
     column_names: tuple[str, ...] | None = None
+
+    @property
+    def has_numerals_for_classes(self) -> bool:
+        """Then a label such as 5 is a name, as with --classes 1,2,3,4,5, and not an index."""
+        names = self.class_names or ()
+        return self.are_classes_given and all(name.lstrip("-").isdecimal() for name in names)
 
     def after(self, earlier: "LoadedData") -> "DataOptions":
         """The options for a run's next source, so that it is read as the first one was."""
@@ -97,6 +110,8 @@ class LoadedData:
     column_names: tuple[str, ...] | None = None
     #: The task that the form of the labels shows, by its name in --task.
     task_hint: str | None = None
+    #: The inputs for scoring, where `data` holds only the start of each text.
+    whole_texts: Rows | None = None
 
 
 def preferred_split(available: Iterable[str], options: DataOptions) -> str:

@@ -2,11 +2,16 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.utils import data as torch_data
 
+from quantize_tool.inputs.datasets.class_names import numbered
+from quantize_tool.inputs.datasets.labels import map_labels
 from quantize_tool.inputs.datasets.source import (
     DataOptions,
     LoadedData,
@@ -17,6 +22,7 @@ from quantize_tool.inputs.datasets.user_batches import BatchCleaner
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.inputs.user_code import import_object
 from quantize_tool.support.batches import Batch, Data, Rows
+from quantize_tool.support.collating import can_be_batched
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.seeding import own_randomness
 
@@ -48,13 +54,37 @@ def rows_from_object(
     # Reading twice shows whether the rows are random in a way that seeding does not fix.
     samples = {_sample_digest(data, spec) for _ in range(2)}
     length = len(data) if isinstance(data, Rows) else None
-    classes = getattr(getattr(value, "dataset", value), "classes", None)
+    data, class_names = _in_model_order(data, value, options, spec)
     return LoadedData(
         data,
-        [str(name) for name in classes] if isinstance(classes, list) else None,
+        class_names,
         fingerprint=fingerprint([length, *(samples if len(samples) == 1 else ())]),
         preprocessing=clean.preprocessing,
     )
+
+
+def _in_model_order(
+    data: Data, value: Any, options: DataOptions, spec: str
+) -> tuple[Data, list[str] | None]:
+    """A dataset such as ImageFolder numbers its `classes` itself. Returns their names too."""
+    while isinstance(value, torch_data.DataLoader | torch_data.Subset):
+        value = value.dataset
+    classes = getattr(value, "classes", None)
+    if not isinstance(classes, list) or getattr(value, "target_transform", None):
+        return data, None
+    names = [str(name) for name in classes]
+    with suppress(*() if options.are_classes_given else (InputError,)):
+        indices, ordered = numbered(names, options, spec, lambda _: None)
+        if ordered == options.class_names != names:
+            return map_labels(data, partial(_renumbered, indices)), ordered
+    return data, names
+
+
+def _renumbered(indices: Tensor, labels: Tensor, _: Sequence[int]) -> Tensor:
+    if labels.is_floating_point() or labels.numel() != len(labels):
+        return labels
+    inside = labels.clamp(0, len(indices) - 1)
+    return indices[inside].where(inside == labels, labels)
 
 
 def _as_data(
@@ -65,15 +95,33 @@ def _as_data(
     if isinstance(value, torch_data.DataLoader):
         if isinstance(value.dataset, torch_data.IterableDataset) or value.batch_sampler is None:
             return _Stream(value, clean, spec)
+        keys = _sampled_keys(value)
+        if not can_be_batched(value.dataset, keys, value.collate_fn):
+            notify(f"{spec}: the rows differ in size, so the loader's own batches are used.")
+            return _Stream(value, clean, spec)
         notify(f"{spec}: using the loader's rows and collate_fn, not its batch size or order.")
-        return _DatasetRows(value.dataset, _sampled_keys(value), value.collate_fn, clean, spec)
+        return _DatasetRows(value.dataset, keys, value.collate_fn, clean, spec)
     is_indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not is_indexed or isinstance(value, tuple | dict | str):
         raise InputError(
             f"{spec} gives an object of type {type(value).__name__}. Name a Dataset that has a "
             "length, an IterableDataset, a DataLoader, or a function that returns one."
         )
-    return _DatasetRows(value, range(len(value)), torch_data.default_collate, clean, spec)
+    rows = _DatasetRows(value, range(len(value)), torch_data.default_collate, clean, spec)
+    if can_be_batched(value, rows.keys, rows.collate):
+        return rows
+    if not _runs_on_each(rows, options):
+        raise InputError(f"The model does not take every size of row in {spec}. {_READ_FIX}")
+    notify(f"{spec}: the rows differ in size, so they are read one at a time.")
+    return _Stream(torch_data.DataLoader(value, shuffle=options.split == "train"), clean, spec)
+
+
+def _runs_on_each(rows: Rows, options: DataOptions) -> bool:
+    """As far as can be tried, which is for a model of one floating-point input."""
+    with own_randomness(0):
+        alone = [rows.take([row]).args for row in range(0, len(rows), len(rows) // 8 + 1)]
+    shapes = {tuple(args[0].shape) for args in alone if args and args[0].is_floating_point()}
+    return options.accepts is not None and all(map(options.accepts, shapes))
 
 
 def _sampled_keys(loader: Any) -> Sequence[Any]:

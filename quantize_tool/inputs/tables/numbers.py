@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,21 @@ def read_numbers(table: Table, groups: Sequence[Sequence[Column]]) -> list[NDArr
     return _read(table, groups, _decimal_mark(table, [each for group in groups for each in group]))
 
 
+def read_lists(table: Table, column: Column) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """A column of lists of any lengths: their items end to end, and each list's length."""
+    inner, items, lengths = replace(column, sample=column.sample.flatten()), [], []
+    for block in table.blocks():
+        cells = block.cells[column.index]
+        counts = np.array(pc.list_value_length(cells).fill_null(0), np.int64)
+        if not counts.all():
+            raise table.no_value(block, int(counts.argmin()), column)
+        spread = Block([cells.flatten()] * len(block.cells), block.lines.repeat(counts))
+        items.append(_numbers(table, spread, inner, ".", in_list=True))
+        lengths.append(counts)
+    values = np.concatenate(items)
+    return values.astype(np.float32) if values.dtype == np.float64 else values, np.hstack(lengths)
+
+
 def _read(table: Table, groups: Sequence[Sequence[Column]], mark: str | None) -> list[NDArray[Any]]:
     arrays: dict[int, NDArray[Any]] = {}
     for block in table.blocks():
@@ -48,7 +64,9 @@ def _read(table: Table, groups: Sequence[Sequence[Column]], mark: str | None) ->
     return list(arrays.values())
 
 
-def _numbers(table: Table, block: Block, column: Column, mark: str | None) -> NDArray[Any]:
+def _numbers(
+    table: Table, block: Block, column: Column, mark: str | None, in_list: bool = False
+) -> NDArray[Any]:
     cells = block.cells[column.index]
     if cells.null_count:
         raise table.no_value(block, pc.index(cells.is_null(), True).as_py(), column)
@@ -73,7 +91,7 @@ def _numbers(table: Table, block: Block, column: Column, mark: str | None) -> ND
     values = np.array(cells.cast(pa.float64(), safe=False)).reshape(shape)
     if not (usable := np.abs(values) <= _LARGEST).all():
         raise table.no_value(block, int(usable.reshape(len(values), -1).all(1).argmin()), column)
-    are_indices = column.holds_lists and pa.types.is_integer(cells.type)
+    are_indices = (in_list or column.holds_lists) and pa.types.is_integer(cells.type)
     return values.astype(np.int64 if are_indices else np.float32)
 
 

@@ -8,6 +8,7 @@ from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables import roles
 from quantize_tool.inputs.tables.numbers import read_numbers
+from quantize_tool.inputs.tables.sequences import lengths_differ, sequence_data
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.support.errors import InputError
 
@@ -33,18 +34,20 @@ def numeric_data(table: Table, options: DataOptions) -> LoadedData:
         labels = [] if is_input or options.label_column == "none" else labels
         if unused := [each for each in table.columns if each not in (*arguments.values(), *labels)]:
             table.notify(f"{table.path}: left out {elide(unused)}, which the model does not take.")
+        if lengths_differ(table, list(arguments.values())):
+            return sequence_data(table, arguments, labels, options)
     else:
         features, labels = _features_and_labels(table, labels, options)
         groups, options = {"x": features}, replace(options, input_names=("x",))
         keys = tuple(column.key for column in features if column.key)
         column_names = keys if len(set(keys)) == len(features) else None
-    if labels and not roles.are_class_names(labels):
+    if labels and not roles.are_class_names(labels, options):
         groups["labels"] = labels
     arrays = dict(zip(groups, read_numbers(table, list(groups.values())), strict=True))
     class_names = None
-    if roles.are_class_names(labels):
+    if roles.are_class_names(labels, options):
         indices, class_names = roles.read_class_names(table, labels[0], options)
-        arrays["labels"] = indices.numpy()
+        arrays["labels"], options = indices.numpy(), replace(options, are_classes_given=False)
     elif len(labels) == 1 and not labels[0].holds_lists:
         arrays["labels"] = arrays["labels"][:, 0]
     loaded = rows_from_arrays(arrays, options, str(table.path), table.notify)

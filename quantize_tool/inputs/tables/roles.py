@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.class_names import index_labels, unify_spellings
+from quantize_tool.inputs.datasets.class_names import numbered, unify_spellings
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.support.batches import LABEL_KEYS
@@ -18,6 +18,8 @@ TEXT_PAIRS = (
     *(("sentence1", "sentence2"), ("question1", "question2"), ("sentence_a", "sentence_b")),
     *(("text1", "text2"), ("premise", "hypothesis"), ("question", "sentence")),
 )
+#: Beside one of these, another column of text is the second of a pair.
+QUERY_NAMES = ("query", "question", "anchor")
 SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score")
 #: pandas writes its index under an empty name, and to Parquet under the last of these.
 ROW_NUMBER_NAMES = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
@@ -28,7 +30,8 @@ def known_names(options: DataOptions) -> set[str]:
     flags = (flag for flag in (options.label_column, options.text_column) if flag)
     asked = {name.strip().casefold() for flag in flags for name in (flag, *flag.split(","))}
     pairs = (name for pair in TEXT_PAIRS for name in pair)
-    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, *(n for n in asked if not n.isdigit())} - {"none"}
+    flagged = (name for name in asked if not name.isdigit())
+    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", *flagged} - {"none"}
 
 
 def named_labels(table: Table, options: DataOptions) -> list[Column]:
@@ -55,8 +58,10 @@ def is_unlabelled(table: Table, labels: Sequence[Column], options: DataOptions) 
     return (has_blank_label and not labels) or options.label_column == "none"
 
 
-def are_class_names(labels: Sequence[Column]) -> bool:
-    return len(labels) == 1 and labels[0].holds_words
+def are_class_names(labels: Sequence[Column], options: DataOptions) -> bool:
+    if len(labels) != 1:
+        return False
+    return labels[0].holds_words or (labels[0].holds_numbers and options.has_numerals_for_classes)
 
 
 def read_class_names(
@@ -70,5 +75,5 @@ def read_class_names(
     )
     source = str(table.path)
     unified = unify_spellings(spellings.to_pylist(), source, table.notify)
-    indices, names = index_labels(unified, options.class_names, source, table.notify)
+    indices, names = numbered(unified, options, source, table.notify)
     return indices[torch.tensor(pc.index_in(cells, spellings).to_numpy())], names

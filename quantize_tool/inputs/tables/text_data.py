@@ -1,6 +1,8 @@
 """A table as the input of a model with a tokenizer: single texts or pairs, and their labels."""
 
+import re
 from dataclasses import replace
+from statistics import median
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,32 +15,69 @@ from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables import roles
 from quantize_tool.inputs.tables.numbers import read_numbers
 from quantize_tool.inputs.tables.table import Column, Table
-from quantize_tool.inputs.tables.text_rows import TextRows, Texts
+from quantize_tool.inputs.tables.text_rows import Texts, tokenized
+from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
+
+_ID_NAME = re.compile(r"(q|p|u|query|question|passage|doc|document|corpus|pair|user|row)[-_ ]?id")
+_MOST_WORDS_OF_A_CLASS, _MOST_CLASSES = 5, 10_000
 
 
 def text_data(table: Table, options: DataOptions) -> LoadedData:
     named = roles.named_labels(table, options)
-    columns = _text_columns(table, named, options)
-    labels = _label_columns(table, columns, named, options)
+    classes = [each for each in table.columns if _holds_classes(table, each, named, options)]
+    if not options.label_column:  # A translation's `target` is text.
+        named = [each for each in named if each in classes or not each.holds_words]
+    columns = _text_columns(table, named, classes, options)
+    labels = _label_columns(table, columns, named, classes, options)
     texts = table.texts(columns)
     _note_typography(table, texts)
     are_apart = len(texts) == 2 and options.task == "embedding"
-    rows = TextRows([Texts(*texts)] if are_apart else list(map(Texts, texts)), options)
     pairing = ", embedded one by one" if are_apart else ", read as a pair" * (len(texts) == 2)
     table.notify(
-        f"{table.path}: the text is {elide(columns)}{pairing}, cut to at most {rows.max_length} "
-        + (f"tokens, and the label is {elide(labels)}." if labels else "tokens, with no label.")
+        f"{table.path}: the text is {elide(columns)}{pairing}, "
+        + (f"and the label is {elide(labels)}." if labels else "with no label.")
     )
-    loaded = LoadedData(rows, task_hint="embedding" if are_apart else None)
+    if unused := [c for c in table.columns if c.holds_words and c not in (*columns, *labels)]:
+        table.notify(
+            f"{table.path}: left out {elide(unused)}. --text-column takes two columns as a pair, "
+            "and --label-column takes one as the label."
+        )
+    inputs = [Texts(*texts)] if are_apart else list(map(Texts, texts))
+    loaded = tokenized(inputs, options, str(table.path), table.notify)
+    loaded, rows = replace(loaded, task_hint="embedding" if are_apart else None), loaded.data
+    assert isinstance(rows, Rows)
     if not labels:
         return loaded
-    if roles.are_class_names(labels) and not are_apart:
+    if roles.are_class_names(labels, options) and not are_apart:
         indices, names = roles.read_class_names(table, labels[0], options)
-        return LoadedData(with_labels(rows, indices), names)
+        return replace(loaded, data=with_labels(rows, indices), class_names=names)
     values = torch.from_numpy(read_numbers(table, [labels])[0])
     values = values if len(labels) > 1 or labels[0].holds_lists else values[:, 0]
     return replace(loaded, data=with_labels(rows, _pair_labels(values) if are_apart else values))
+
+
+def _holds_classes(table: Table, column: Column, named: list[Column], options: DataOptions) -> bool:
+    """Whether a column's words can be the model's classes. A query repeats too, and is none."""
+    if not column.holds_words or column.key in roles.QUERY_NAMES:
+        return False
+    cells = [cell.casefold() for cell in column.sample.to_pylist()]
+    words = median(len(cell.split()) for cell in cells)
+    if set(cells) & {name.casefold() for name in options.class_names or ()}:
+        return words <= _MOST_WORDS_OF_A_CLASS or column.distinct <= len(options.class_names or ())
+    if column in named:
+        return words <= 2 or not _holds_sentences(column)
+    if words > _MOST_WORDS_OF_A_CLASS:
+        return False
+    # Not the sample alone: a table is often sorted.
+    found: set[str] = set()
+    rows = 0
+    for block in table.blocks():
+        found.update(pc.utf8_lower(block.cells[column.index]).drop_null().unique().to_pylist())
+        rows += len(block.lines)
+        if len(found) > max(options.outputs or _MOST_CLASSES, 2):
+            return False
+    return len(found) <= rows / 2 or (rows <= 20 and words == 1)
 
 
 def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:
@@ -60,7 +99,9 @@ def _pair_labels(scores: Tensor) -> Tensor:
     return torch.stack([torch.arange(len(scores)), scores], 1).repeat_interleave(2, 0)
 
 
-def _text_columns(table: Table, labels: list[Column], options: DataOptions) -> list[Column]:
+def _text_columns(
+    table: Table, labels: list[Column], classes: list[Column], options: DataOptions
+) -> list[Column]:
     if options.text_column:
         chosen = table.chosen("--text-column", options.text_column)
         if len(chosen) > 2:
@@ -70,9 +111,14 @@ def _text_columns(table: Table, labels: list[Column], options: DataOptions) -> l
         found = [column for name in pair if (column := table.named([name]))]
         if len(found) == 2:
             return found
-    if named := table.named(roles.TEXT_NAMES):
-        return [named]
     words = [column for column in table.columns if column not in labels and column.holds_words]
+    texts = [column for column in words if column not in classes and not _is_id(column)]
+    named, query = table.named(roles.TEXT_NAMES), table.named(roles.QUERY_NAMES)
+    passages = [column for column in texts if column is not query and _holds_phrases(column)]
+    if query in texts and passages and options.task != "language-model":
+        return [query, named if named in passages else max(passages, key=_characters)]
+    if named:
+        return [named]
     if not words:
         raise InputError(
             f"{table.path} has no column of text for the model's tokenizer. Add --text-column, or "
@@ -80,20 +126,41 @@ def _text_columns(table: Table, labels: list[Column], options: DataOptions) -> l
         )
     sentences = list(filter(_holds_sentences, words))
     is_bare = words[0].name is None and options.label_column is None
+    # A reranker gives one score, and its first text repeats.
+    compares = options.outputs == 1 or "entailment" in str(options.class_names).casefold()
+    if len(passages) == 2 and (compares or is_bare) and options.task != "language-model":
+        return passages
     if len(sentences) == 2 and (options.task == "embedding" or is_bare):
         return sentences
-    return [max(words, key=lambda column: sum(map(len, column.sample.to_pylist())))]
+    return [max(texts or words, key=_characters)]
+
+
+def _characters(column: Column) -> int:
+    return sum(map(len, column.sample.to_pylist()))
+
+
+def _is_id(column: Column) -> bool:
+    return column.key in roles.ROW_NUMBER_NAMES or bool(_ID_NAME.fullmatch(column.key or ""))
 
 
 def _holds_sentences(column: Column) -> bool:
-    """Rather than class names or IDs. Chinese and Japanese have no spaces."""
+    """Rather than class names or IDs."""
+    return _holds_phrases(column) and column.distinct > len(column.sample) / 2
+
+
+def _holds_phrases(column: Column) -> bool:
+    """Chinese and Japanese have no spaces."""
     cells = column.sample.to_pylist()
     phrases = sum(" " in cell or (len(cell) > 5 and not cell.isascii()) for cell in cells)
-    return phrases > len(cells) / 2 and column.distinct > len(cells) / 2
+    return phrases > len(cells) / 2
 
 
 def _label_columns(
-    table: Table, texts: list[Column], named: list[Column], options: DataOptions
+    table: Table,
+    texts: list[Column],
+    named: list[Column],
+    classes: list[Column],
+    options: DataOptions,
 ) -> list[Column]:
     if roles.is_unlabelled(table, named, options):
         return []
@@ -102,13 +169,13 @@ def _label_columns(
     is_pair, is_embedding = len(texts) == 2, options.task == "embedding"
     if options.task == "language-model" or (is_embedding and not is_pair):
         return []
-    others = [c for c in table.columns if c not in texts and c.key not in roles.ROW_NUMBER_NAMES]
+    others = [c for c in table.columns if c not in texts and not _is_id(c)]
     scores = [column for column in others if is_pair and column.key in roles.SCORE_NAMES]
     candidates = (scores or named if is_embedding else named or scores) or others
     candidates = [
         column
         for column in candidates
-        if column.holds_numbers or (not is_embedding and (column.holds_words or column in named))
+        if column.holds_numbers or (not is_embedding and (column in classes or column in named))
     ]
     if len(candidates) > 1:
         raise InputError(

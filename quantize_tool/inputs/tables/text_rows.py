@@ -6,8 +6,12 @@ from typing import overload
 
 import pyarrow as pa
 
-from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.inputs.datasets.source import FITTED_TOKENS, DataOptions, LoadedData
+from quantize_tool.inputs.messages import Notify
 from quantize_tool.support.batches import Batch, Rows
+
+#: A tokenizer without a limit states one that its own code cannot take.
+_NO_LIMIT = 2**31 - 1
 
 
 class Texts(Sequence[str]):
@@ -36,11 +40,10 @@ class Texts(Sequence[str]):
 class TextRows(Rows):
     """`columns` is one column of texts, or two for a model that compares a pair."""
 
-    def __init__(self, columns: Sequence[Sequence[str]], options: DataOptions) -> None:
-        self._columns = columns
+    def __init__(self, columns: Sequence[Texts], options: DataOptions, max_length: int) -> None:
+        self._columns, self._max_length = columns, max_length
         assert options.tokenizer is not None
         self._tokenizer = options.tokenizer
-        self.max_length: int = min(options.max_length, self._tokenizer.model_max_length)
         self._names = ["input_ids", "attention_mask"]
         # For a single text the segment IDs are all zero, which is their default.
         if len(columns) > 1 and "token_type_ids" in options.input_names:
@@ -55,7 +58,7 @@ class TextRows(Rows):
             *([column[index] for index in indices] for column in self._columns),
             padding="longest",
             truncation=True,
-            max_length=self.max_length,
+            max_length=self._max_length,
             return_attention_mask=True,
             return_tensors="pt",
         )
@@ -65,5 +68,22 @@ class TextRows(Rows):
         return Batch((), inputs)
 
 
-def rows_of_texts(texts: list[str], options: DataOptions) -> TextRows:
-    return TextRows([Texts(pa.chunked_array([texts], pa.large_string()))], options)
+def tokenized(
+    columns: Sequence[Texts], options: DataOptions, source: str, notify: Notify
+) -> LoadedData:
+    assert options.tokenizer is not None
+    limit = min(options.token_limit or options.tokenizer.model_max_length, _NO_LIMIT)
+    scored = min(options.max_length or limit, limit)
+    fitted = min(options.max_length or FITTED_TOKENS, limit)
+    cause = "the model's limit" if scored == limit else "--max-length"
+    cuts = [f"are cut to at most {scored} tokens ({cause})"] * (scored < _NO_LIMIT)
+    if fitted < scored and options.split == "train":
+        cuts.append(f"are fitted on by their first {fitted} tokens (--max-length sets that)")
+    if cuts:
+        notify(f"{source}: texts {', and '.join(cuts)}.")
+    whole = TextRows(columns, options, scored)
+    return LoadedData(TextRows(columns, options, fitted), whole_texts=whole)
+
+
+def rows_of_texts(texts: list[str], options: DataOptions, name: str, notify: Notify) -> LoadedData:
+    return tokenized([Texts(pa.chunked_array([texts], pa.large_string()))], options, name, notify)
