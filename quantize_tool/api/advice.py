@@ -35,7 +35,7 @@ def changes_to_try(judgement: Judgement, run: Run) -> dict[str, object]:
     fitting |= {} if "data" in run.given else {"data": _ROWS}
     if fitting:
         return fitting
-    limits = judgement.reading.measure.limits
+    limits = None if judgement.is_of_part else judgement.reading.measure.limits
     close = limits(judgement.reading.float_model)[0] if limits else 0
     if run.max_drop is not None and 0 < close < run.max_drop:
         return {"max_drop": float(f"{close:.2g}")}

@@ -19,6 +19,7 @@ from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.scoring import Score
+from quantize_tool.tasks.task import Task
 from quantize_tool.training.feeding import Feeder
 
 #: onnxruntime's calibration holds every activation of a batch, so its batches are small.
@@ -53,9 +54,8 @@ class Assessor:
             job, tuning, path, fitted.rows, fitted.rows_name, kind if job.data else "synthetic"
         )
 
-    def _score(self, path: Path, changed: ChangedRows | None = None) -> Score:
-        job, task, metric = self.job, self.job.scoring_task, self.tuning.settings.metric
-        assert task is not None
+    def _score(self, task: Task, path: Path, changed: ChangedRows | None = None) -> Score:
+        job, metric = self.job, self.tuning.settings.metric
         # Made-up text is no label for itself.
         task = task if job.data else replace(task, reads_labels=False)
         with own_randomness(0):
@@ -80,7 +80,12 @@ class Assessor:
             return replace(outcome, verdict_text=text), []
         axes, class_names = dict(job.captured.batch_axes), job.metadata["class_names"]
         changed = ChangedRows(task, axes, class_names, job.loaded.tokenizer)
-        score = self._score(self.path, changed if job.data else None)
+        # What is rare among made-up rows says nothing.
+        task = replace(task, scores_parts=bool(job.data), class_names=class_names or ())
+        score = self._score(task, self.path, changed if job.data else None)
+        for other in task.others:
+            if other.why_idle:
+                listener.note(f"The output {other.output} is not scored, as {other.why_idle}.")
         judgement = judge(score, self.kind, None if self.tuning.settings.metric else task.chance())
         changes = changes_to_try(judgement, run)
         text = sentence(judgement, score, name, listener.call_with(changes) if changes else "")
@@ -106,8 +111,13 @@ class Assessor:
             measuring.check_runs(path, job.example_batch.kwargs)
             quality, score = outcome.quality, None
             # Ranges from made-up inputs would be unfair to it.
-            if quality and job.data and (data is not None or form == "dynamic"):
-                found = self._score(path)
+            if (
+                quality
+                and job.scoring_task
+                and job.data
+                and (data is not None or form == "dynamic")
+            ):
+                found = self._score(job.scoring_task, path)
                 same = (
                     reading
                     for reading in found.readings

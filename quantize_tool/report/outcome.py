@@ -12,6 +12,9 @@ from quantize_tool.tasks.measures import Reading
 from quantize_tool.tasks.scoring import Score
 from quantize_tool.validation.checks import Validation
 
+#: Of the classes, objects and groups of rows that look lost, this many are listed.
+_MOST_PARTS = 5
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -60,13 +63,14 @@ class Quality(Figure):
     def from_score(cls, score: Score, task: str, main_output: str, data: str) -> "Quality":
         own = [r for r in score.readings if r.against_float and r.output == main_output]
         own.sort(key=lambda reading: not reading.measure.name.startswith("agreement"))
+        parts = [part.reading for part in score.parts.suspects if part.reading.is_graded]
         return cls(
             **asdict(Figure.of(score.headline)),
             task=task,
             agreement=next(iter(own), score.worst_output or score.headline).quantized,
             rows=score.rows,
             data=data,
-            measures=tuple(map(Figure.of, score.readings)),
+            measures=tuple(map(Figure.of, (*score.readings, *parts[:_MOST_PARTS]))),
             worst_output=(score.worst_output or score.headline).output,
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantize_tool.tasks.measures import Reading
+from quantize_tool.tasks.parts import SHOWN
 from quantize_tool.tasks.scoring import Score
 
 Verdict = Literal["close", "degraded", "broken", "unmeasured"]
@@ -26,6 +27,8 @@ class Judgement:
     reading: Reading | None = None
     #: Why the figures do not settle it, or why they flatter.
     caveat: str = ""
+    #: True if the whole is close, and a class, a size of object or a group of rows is not.
+    is_of_part: bool = False
 
 
 def is_near_chance(reading: Reading, chance: float | None) -> bool:
@@ -38,14 +41,22 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
         return Judgement("unmeasured", None, "The model has no floating-point output to score.")
     headline, caveat = score.headline, ""
     graded = [reading for reading in score.readings if reading.is_graded]
+    suspects = [part for part in score.parts.suspects if part.reading.is_graded]
     if not headline.against_float and is_near_chance(headline, chance):
         caveat = "The float model is near chance on the labels, so they are left aside."
         graded = [r for r in score.readings if r.against_float and r.measure.limits]
         headline = score.worst_output or headline
+        suspects = [part for part in score.parts.suspects if part.reading.against_float]
     # Of many readings one is bad by luck, so all but the headline get the benefit of the doubt.
     levels = [(_level(headline, headline.drop), headline)]
     levels += [(_level(r, r.drop - r.standard_error), r) for r in graded]
     verdict, decisive = max(levels, key=lambda pair: _ORDER.index(pair[0]))
+    # Once the whole is not close, it says more than its worst part does.
+    shown = [part for part in suspects if part.luck <= SHOWN and verdict == "close"]
+    if shown:
+        worst = max(shown, key=lambda part: _severity(part.reading))
+        verdict, decisive = _level(worst.reading, worst.reading.drop), worst.reading
+        caveat = f"{worst.basis} {caveat}".strip()
     if rows == "random" or (rows == "synthetic" and verdict != "broken"):
         return Judgement("unmeasured", headline, "Made-up inputs cannot show how good it is.")
     if score.found_nothing:
@@ -53,10 +64,16 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
     if rows == "fitted":
         caveat = f"{caveat} These rows also shaped the model, which flatters it.".strip()
     if verdict != "close":
-        return Judgement(verdict, decisive, caveat)
+        return Judgement(verdict, decisive, caveat, bool(shown))
     if not _is_certain(headline, score.rows, rows):
         return Judgement("unmeasured", headline, f"{caveat} They are too few to tell.".strip())
-    return Judgement("close", headline, caveat)
+    if suspects:
+        caveat = f"{suspects[0].basis} They are too few to tell whether that is luck. {caveat}"
+        return Judgement("unmeasured", suspects[0].reading, caveat.strip())
+    if score.parts.has_one_class:
+        caveat = f"{caveat} The rows hold one class only, and too few of the others to tell."
+        return Judgement("unmeasured", headline, caveat.strip())
+    return Judgement("close", headline, f"{caveat} {score.parts.too_few}".strip())
 
 
 def _level(reading: Reading, drop: float) -> Verdict:
@@ -64,6 +81,10 @@ def _level(reading: Reading, drop: float) -> Verdict:
         return "close"
     close, broken = reading.measure.limits(reading.float_model)
     return "close" if drop <= close else "degraded" if drop <= broken else "broken"
+
+
+def _severity(reading: Reading) -> tuple[int, float]:
+    return _ORDER.index(_level(reading, reading.drop)), reading.drop
 
 
 def _is_certain(reading: Reading, count: int, rows: RowKind) -> bool:

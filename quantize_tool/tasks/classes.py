@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.support.errors import InputError
-from quantize_tool.tasks.clues import Clues, without_ones
+from quantize_tool.tasks.clues import Clues, padding_mask, without_ones
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers, misfit, refuse_labels
 from quantize_tool.tasks.losses import LOWEST_LOGIT, cross_entropies, divergences, masked_mean
@@ -19,13 +19,18 @@ from quantize_tool.tasks.measures import (
     Statistics,
     mean_of,
     percent,
+    points,
     row_means,
     row_sums,
 )
+from quantize_tool.tasks.rare import CLASSES, Hits, class_overlaps, sign_hits
 from quantize_tool.tasks.task import Outputs, Shown, Task
 
 #: Classes are skewed when the largest has twice the rows of the smallest, and this many more.
 _SKEW_ROWS = 20
+#: A class that takes this share of the tokens is the one for "no tag".
+_UNTAGGED_SHARE = 0.6
+_FEWEST_TAGGED_ROWS = 10
 
 
 def _if_skewed(statistics: Tensor) -> Tensor | None:
@@ -40,6 +45,12 @@ def _mean_recall(statistics: Tensor) -> float:
     return 100 * float((labels.bincount(statistics[:, 1]) / labels.bincount()).nanmean())
 
 
+def _if_tagged(statistics: Tensor) -> Tensor | None:
+    return statistics if statistics[:, 1].count_nonzero() >= _FEWEST_TAGGED_ROWS else None
+
+
+TAG_F1 = Measure("F1 on the tags", percent, is_coarse=True, prepare=_if_tagged)
+TAGS = Measure("agreement on the tags", percent, points(10, 40), is_coarse=True, prepare=_if_tagged)
 ACCURACY = Measure("accuracy", percent, is_coarse=True)
 BALANCED_ACCURACY = Measure("balanced accuracy", _mean_recall, is_coarse=True, prepare=_if_skewed)
 DIVERGENCE = Measure("KL divergence", mean_of, None, "", lower_is_better=True, perfect=0)
@@ -57,6 +68,10 @@ class Classes(Task):
     #: Whether a row has one class, or one for each position.
     has_positions: bool = False
     gives_probabilities: bool = False
+    #: A tagger's class for the tokens that it does not mark.
+    untagged: int | None = None
+    #: True if some rows have no positive logit, as where each class is a yes or a no of its own.
+    may_be_labels: bool = False
 
     @classmethod
     def likelihood(cls, clues: Clues) -> float:
@@ -93,6 +108,10 @@ class Classes(Task):
             class_axis=axis,
             has_positions=len(shape) > 1 or (clues.follows_tokens and clues.values.ndim > 2),
             gives_probabilities=clues.gives_probabilities,
+            untagged=_untagged(clues) if axis == -1 else None,
+            may_be_labels=clues.values.ndim == 2
+            and clues.looks_like_logits
+            and bool((clues.values.amax(1) < -1).any()),
         )
 
     def logits(self, values: Tensor, batch: FeedBatch | None = None) -> Tensor:
@@ -163,15 +182,33 @@ class Classes(Task):
         logits, targets = self._aligned(values, targets, batch)
         right, counted = logits.argmax(-1) == targets, targets != IGNORED_LABEL
         decisions = torch.stack([targets[counted], right[counted]], 1).cpu().double()
-        return {ACCURACY: row_sums(right, counted), BALANCED_ACCURACY: decisions}
+        statistics = {ACCURACY: row_sums(right, counted), BALANCED_ACCURACY: decisions}
+        if self.untagged is not None:
+            given, wanted = (counted & (x != self.untagged) for x in (logits.argmax(-1), targets))
+            statistics[TAG_F1] = row_sums(right, given) + row_sums(right, wanted)
+        return statistics
 
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         found, wanted = self.logits(values, batch), self.logits(expected, batch)
         real = self._real(found, batch)
-        return {
-            AGREEMENT: row_sums(found.argmax(-1) == wanted.argmax(-1), real),
-            DIVERGENCE: row_sums(divergences(found, wanted), real),
-        }
+        choices = found.argmax(-1), wanted.argmax(-1)
+        statistics = {AGREEMENT: row_sums(choices[0] == choices[1], real)}
+        if self.untagged is not None:
+            tagged = (choices[0] != self.untagged) | (choices[1] != self.untagged)
+            tagged = tagged if real is None else tagged & real
+            statistics[TAGS] = row_sums(choices[0] == choices[1], tagged)
+        return statistics | {DIVERGENCE: row_sums(divergences(found, wanted), real)}
+
+    def hits(
+        self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
+    ) -> Hits:
+        if self.predicts_tokens or (self.follows_tokens and not self.has_positions):
+            return {}  # A token or a place in the text is no class that a user could lose.
+        found, wanted = (self.logits(x, batch).argmax(-1) for x in (values, expected))
+        truth = self._aligned(values, wanted if targets is None else targets, batch)[1]
+        overlaps = [class_overlaps(x, truth, self.classes) for x in (found, wanted)]
+        signs = sign_hits(values, expected) if self.may_be_labels and not self.is_certain else {}
+        return {CLASSES: (overlaps[0], overlaps[1])} | signs
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         found, wanted = self.logits(values, batch), self.logits(expected, batch)
@@ -191,6 +228,14 @@ class Classes(Task):
             return f"{name_of(int(number))} ({chance:.0%}){place}"
 
         return choice(found), choice(wanted)
+
+
+def _untagged(clues: Clues) -> int | None:
+    real = padding_mask(clues.batch)
+    if real is None or not clues.follows_tokens or clues.values.ndim != 3 or not real.any():
+        return None
+    counts = clues.values.argmax(-1)[real].bincount()
+    return int(counts.argmax()) if counts.max() >= _UNTAGGED_SHARE * counts.sum() else None
 
 
 def _are_one_hot(clues: Clues) -> bool:

@@ -39,6 +39,7 @@ class Clues:
     run: Callable[[dict[str, Tensor]], Tensor]
     #: A sentence encoder's own step from (token states, mask) to one vector a row.
     pooling: nn.Module | None = None
+    is_untrained: bool = False
 
     @property
     def row_shape(self) -> tuple[int, ...]:

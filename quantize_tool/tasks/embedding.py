@@ -60,7 +60,7 @@ SPEARMAN = Measure("Spearman", _spearman, unit="", is_coarse=True, prepare=_scor
 NEIGHBOURS_KEPT = Measure(
     "neighbours kept", percent, points(20, 50), is_coarse=True, prepare=_kept_neighbours
 )
-COSINE = Measure("cosine", percent, points(10, 30), "")
+COSINE = Measure("cosine", percent, points(10, 30), "", judges_one_row=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from quantize_tool.tasks.clues import Clues
-from quantize_tool.tasks.measures import Measure, percent, points, weighted_r_squared
+from quantize_tool.tasks.measures import (
+    Measure,
+    percent,
+    points,
+    weighted_r_squared,
+    with_common_spread,
+)
 
 _BACKGROUND_SHARE = 0.85
 _FEWEST_POSITIONS = 16
@@ -17,7 +23,9 @@ _SCORE_NAMES = ("logit", "score", "cls", "class", "conf", "heat", "objectness")
 _VALUE_NAMES = ("box", "bbox", "offset", "landmark", "hidden", "embed", "feature")
 
 FOREGROUND_AGREEMENT = Measure("agreement on the foreground", percent, points(10, 40))
-FOREGROUND_R_SQUARED = Measure("R² on the foreground", weighted_r_squared, points(2, 20), "")
+FOREGROUND_R_SQUARED = Measure(
+    "R² on the foreground", weighted_r_squared, points(2, 20), "", for_some_rows=with_common_spread
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,9 @@ class Foreground:
     threshold: float = 0.0
     #: Whether every channel is a class or a score.
     has_only_scores: bool = True
+
+    def class_count(self, values: Tensor) -> int:
+        return len(self.channels) or values.shape[self.axis or 0]
 
     def marks(self, values: Tensor) -> Tensor:
         """At each position the class that is marked, or -1 for the background."""

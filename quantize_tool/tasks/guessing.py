@@ -18,9 +18,11 @@ from quantize_tool.graph.running import Runner
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues
+from quantize_tool.tasks.embedding import Embedding
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import misfit
 from quantize_tool.tasks.task import Layout, Outputs, Task
+from quantize_tool.tasks.untrained import untrained_outputs
 
 #: Outputs that are the main one wherever they stand, the best first.
 _MAIN_NAMES = ("sentence_embedding", "logits", "out")
@@ -35,8 +37,8 @@ _MOVES = (
     "contiguous",
 )
 _PROBLEM_TYPES = {"multi_label_classification": "multilabel", "regression": "regression"}
-#: The weight of an output that a sentence encoder's own pooling does not use.
-_UNUSED = 0.01
+#: The weight of the token states, where a sentence encoder's own pooling makes the main output.
+_BEFORE_POOLING = 0.01
 #: A larger sample tells no more, and a language model's output for it is huge.
 _MOST_ROWS = 64
 _MOST_VALUES = 1 << 25
@@ -103,7 +105,7 @@ def choose_task(
         )
     if sample.labels is None and everything[0][0].name not in _MAIN_NAMES:
         # A detector's scores say what it found, although its boxes may come first.
-        everything.sort(key=lambda found: find_foreground(found[0]) is None)
+        everything.sort(key=lambda found: found[0].is_untrained or not find_foreground(found[0]))
     (clues, layout), *rest = everything
     try:
         main = _main_task(clues, hints)
@@ -112,13 +114,19 @@ def choose_task(
             raise
         blind = replace(clues, labels=None, all_labels=None)
         main = replace(_main_task(blind, hints), reads_labels=False)
-    weight = 1.0 if hints.pooling is None else _UNUSED
     others = tuple(
-        replace(_likeliest(other), layout=place, follows_tokens=other.follows_tokens, weight=weight)
+        replace(
+            _likeliest(other),
+            layout=place,
+            follows_tokens=other.follows_tokens,
+            weight=1.0 if hints.pooling is None else _BEFORE_POOLING,
+            why_idle=_why_idle(other, main),
+        )
         for other, place in rest
     )
-    marking = everything if main.may_mark_positions else rest
-    foregrounds = (find_foreground(other) for other, _ in marking)
+    marking = [clues] * main.may_mark_positions
+    marking += [other for other, _ in rest if not _why_idle(other, main)]
+    foregrounds = map(find_foreground, marking)
     return replace(
         main,
         layout=layout,
@@ -126,6 +134,14 @@ def choose_task(
         others=others,
         foregrounds=tuple(filter(None, foregrounds)),
     )
+
+
+def _why_idle(other: Clues, main: Task) -> str:
+    if other.is_untrained:
+        return "it was never trained"
+    # BERT's pooler ends in a tanh, and serves a classifier. CLIP's is the embedding itself.
+    is_berts = other.name == "pooler_output" and other.last_step == "tanh"
+    return "the embedding does not use it" if is_berts and isinstance(main, Embedding) else ""
 
 
 def _main_task(clues: Clues, hints: Hints) -> Task:
@@ -182,6 +198,7 @@ def _gather(
     results: Any = mode.trace.module.graph.output_node().args[0]
     nodes = dict(zip(mode.output_names, results, strict=True))
     tables = frozenset(s.shape[0] for s in captured.sites.values() if s.kind == "embedding")
+    untrained = untrained_outputs(model, {n: nodes[n] for n in outputs if n in nodes})
 
     def clues_of(name: str, is_main: bool) -> tuple[Clues, Layout]:
         layout = Layout(_batch_axis(two[name], three[name]), next(iter(axes.values())) == 1)
@@ -205,16 +222,18 @@ def _gather(
             tables,
             rerun,
             hints.pooling if is_main else None,
+            name in untrained,
         )
         return clues, layout
 
-    def rank(name: str) -> tuple[bool, int]:
+    def rank(name: str) -> tuple[bool, bool, int]:
         is_batched = _batch_axis(two[name], three[name]) is not None
-        # A text encoder's pooler is often untrained, while a vision model's is what people use.
+        # A text encoder's pooler is seldom used, while a vision model's is what people use.
         has_text = any(not x.is_floating_point() for x in batch.feed.values())
-        return not is_batched, (*_MAIN_NAMES, *([] if has_text else ["pooler_output"]), name).index(
-            name
-        )
+        names = *_MAIN_NAMES, *([] if has_text else ["pooler_output"]), name
+        # A new head may be there to be trained on the labels.
+        is_wanted = name in _MAIN_NAMES or (sample.labels is not None and name != "pooler_output")
+        return not is_batched, name in untrained and not is_wanted, names.index(name)
 
     return [clues_of(name, not n) for n, name in enumerate(sorted(outputs, key=rank))]
 

@@ -3,22 +3,34 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 #: From the float model's value: the largest drop that is close, and the smallest that is broken.
 Limits = Callable[[float], tuple[float, float]]
+#: The rows are dealt into this many groups, and the jackknife leaves out one at a time.
+GROUPS = 32
+
+
+# No lambdas here: under torchrun a score is pickled.
+def _limits(close: float, broken: float, are_shares: bool, value: float) -> tuple[float, float]:
+    return (close * abs(value), broken * abs(value)) if are_shares else (close, broken)
+
+
+def _unchanged(statistics: Tensor) -> Tensor:
+    return statistics
 
 
 def points(close: float, broken: float) -> Limits:
     """Fixed drops, in the measure's own unit."""
-    return lambda _: (close, broken)
+    return partial(_limits, close, broken, False)
 
 
 def shares(close: float, broken: float) -> Limits:
     """Drops as shares of the float model's value."""
-    return lambda value: (close * abs(value), broken * abs(value))
+    return partial(_limits, close, broken, True)
 
 
 def out_of_100(value: float) -> tuple[float, float]:
@@ -56,7 +68,16 @@ class Measure:
     #: True if it counts decisions, so that a few rows cannot tell two good models apart.
     is_coarse: bool = False
     #: Turns the statistics of all rows into those for `value`; None leaves the measure out.
-    prepare: Callable[[Tensor], Tensor | None] = lambda statistics: statistics
+    prepare: Callable[[Tensor], Tensor | None] = _unchanged
+    #: Gives each row the scale of all rows, so that a few can be scored without the others.
+    for_some_rows: Callable[[Tensor], Tensor] = _unchanged
+    #: True if its limits make sense for a single row.
+    judges_one_row: bool = False
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it is a percentage of cases, which R² is not."""
+        return self.unit == "%" and self.for_some_rows is _unchanged
 
 
 @dataclass(frozen=True)
@@ -80,6 +101,25 @@ class Reading:
         if math.isnan(change):
             return math.inf
         return change if self.measure.lower_is_better else 0.0 - change
+
+
+def read(output: str, measure: Measure, sides: list[Tensor]) -> Reading | None:
+    """From the file's statistics and, on labels, the float model's. None if it is not defined."""
+
+    def values(rows: Tensor | slice) -> tuple[float, float]:
+        found = [measure.value(side[rows]) for side in sides]
+        return measure.perfect if len(sides) == 1 else found[1], found[0]
+
+    float_model, quantized = values(slice(None))
+    if math.isnan(float_model):
+        return None
+    groups = min(GROUPS, len(sides[0]))
+    dealt = torch.arange(len(sides[0])) % groups
+    pairs = [values(dealt != group) for group in range(groups)] if groups > 1 else []
+    drops = torch.tensor([a - b for a, b in pairs if math.isfinite(a - b)], dtype=torch.float64)
+    error = math.sqrt((len(drops) - 1) * float(drops.var(correction=0))) if len(drops) else 0.0
+    graded = measure.limits is not None
+    return Reading(output, measure, float_model, quantized, error, len(sides) == 1, graded)
 
 
 #: For each measure, a tensor with one entry on its first axis for each row. The first one leads.
@@ -114,6 +154,12 @@ def r_squared_sums(values: Tensor, targets: Tensor, counted: Tensor | None, colu
     errors, targets = (values - targets).where(counted, 0), targets.where(counted, 0).double()
     parts = counted, errors.double().square(), targets, targets.square()
     return torch.stack([part.sum(1, dtype=torch.float64) for part in parts], 1)
+
+
+def with_common_spread(statistics: Tensor) -> Tensor:
+    """`r_squared_sums` as if each row's targets varied as those of all rows do."""
+    counts, totals = statistics[:, :1], statistics.sum(0)
+    return torch.cat([statistics[:, :2], counts * totals[2:] / totals[0].clamp(min=1)], 1)
 
 
 def _errors_and_spreads(statistics: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import misfit, refuse_labels
 from quantize_tool.tasks.losses import binary_divergences, masked_mean
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
+from quantize_tool.tasks.rare import LABELS, Hits, label_overlaps
 from quantize_tool.tasks.task import Shown, Task
 
 
@@ -37,6 +38,8 @@ class Multilabel(Task):
     name = "multilabel"
 
     gives_probabilities: bool = False
+    #: Counted from the end. None if each position has a single score.
+    label_axis: int | None = -1
 
     @classmethod
     def likelihood(cls, clues: Clues) -> float:
@@ -58,7 +61,8 @@ class Multilabel(Task):
             raise misfit(clues.label_shape, clues.row_shape, "a 0 or a 1 for each output")
         foreground = find_foreground(clues)
         are_chances = bool(foreground and foreground.threshold) or clues.gives_probabilities
-        return cls(output=clues.name, gives_probabilities=are_chances)
+        axis = foreground.axis if foreground else -1
+        return cls(output=clues.name, gives_probabilities=are_chances, label_axis=axis)
 
     def logits(self, values: Tensor) -> Tensor:
         return values.float().logit(1e-6) if self.gives_probabilities else values.float()
@@ -94,6 +98,20 @@ class Multilabel(Task):
         pairs = values.float().where(counted, -torch.inf), targets.where(counted, 0)
         width = values.shape[-1] if values.ndim > 1 else 1
         return {MEAN_AVERAGE_PRECISION: torch.stack(pairs, -1).reshape(-1, width, 2).cpu()}
+
+    def hits(
+        self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
+    ) -> Hits:
+        counted, truth = self._real(values, batch), self.logits(expected) > 0
+        if targets is not None:
+            targets = targets.reshape(values.shape)
+            counted, truth = counted & (targets != IGNORED_LABEL), targets >= 0.5
+        axis = self.label_axis if values.ndim > 1 else None
+        found, wanted, truth = (
+            (x & counted)[..., None] if axis is None else (x & counted).movedim(axis, -1)
+            for x in (self.logits(values) > 0, self.logits(expected) > 0, truth)
+        )
+        return {LABELS: (label_overlaps(found, truth), label_overlaps(wanted, truth))}
 
     def shown(
         self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]

@@ -22,7 +22,9 @@ from quantize_tool.tasks.measures import (
     r_squared_sums,
     row_sums,
     weighted_r_squared,
+    with_common_spread,
 )
+from quantize_tool.tasks.rare import Hits, sign_hits
 from quantize_tool.tasks.task import Shown, Task
 
 #: Stands in for the infinite ratio of two equal signals.
@@ -44,6 +46,11 @@ def _psnr(statistics: Tensor) -> float:
     return 10 * math.log10(peak**2 / error) if 0 < error < math.inf and peak else math.nan
 
 
+def _with_common_peak(statistics: Tensor) -> Tensor:
+    ends = torch.stack([statistics[:, 2].min(), statistics[:, 3].max()])
+    return torch.cat([statistics[:, :2], ends.expand(len(statistics), 2)], 1)
+
+
 def _si_sdr(values: Tensor, targets: Tensor) -> Tensor:
     """The scale-invariant signal-to-distortion ratio of each waveform (Le Roux et al., 2019)."""
     values, targets = values.cpu().double(), targets.cpu().double()
@@ -59,12 +66,18 @@ def _at_least(close: float, broken: float) -> Limits:
     return points(_MOST_DECIBELS - close, _MOST_DECIBELS - broken)
 
 
-R_SQUARED = Measure("R²", r_squared, unit="")
-R_SQUARED_AGREEMENT = Measure("agreement", r_squared, points(2, 20))
-PSNR = Measure("PSNR", _psnr, points(0.5, 3), " dB")
+R_SQUARED = Measure("R²", r_squared, unit="", for_some_rows=with_common_spread)
+R_SQUARED_AGREEMENT = Measure(
+    "agreement", r_squared, points(2, 20), for_some_rows=with_common_spread, judges_one_row=True
+)
+PSNR = Measure("PSNR", _psnr, points(0.5, 3), " dB", for_some_rows=_with_common_peak)
 SI_SDR = Measure("SI-SDR", mean_of, points(0.5, 3), " dB")
-PSNR_AGAINST_FLOAT = Measure(
-    "PSNR against float", _psnr, _at_least(38, 25), " dB", perfect=_MOST_DECIBELS
+PSNR_AGAINST_FLOAT = replace(
+    PSNR,
+    name="PSNR against float",
+    limits=_at_least(38, 25),
+    perfect=_MOST_DECIBELS,
+    judges_one_row=True,
 )
 SI_SDR_AGAINST_FLOAT = Measure(
     "SI-SDR against float", mean_of, _at_least(22, 10), " dB", perfect=_MOST_DECIBELS
@@ -80,6 +93,8 @@ class Regression(Task):
     form: Literal["numbers", "image", "waveform"] = "numbers"
     #: The quantities of a flat output, each with its own mean and variance; else 1.
     columns: int = 1
+    #: True if a row's one value may be the logit of a yes.
+    may_be_logit: bool = False
 
     @classmethod
     def likelihood(cls, clues: Clues) -> float:
@@ -102,7 +117,11 @@ class Regression(Task):
             return cls(output=clues.name, form="waveform")
         is_flat = len(shape) == 1 and shape[0] <= _MOST_COLUMNS and len(clues.values) > 1
         follows_input = shape == clues.first_input.shape[1:2]
-        return cls(output=clues.name, columns=shape[0] if is_flat and not follows_input else 1)
+        return cls(
+            output=clues.name,
+            columns=shape[0] if is_flat and not follows_input else 1,
+            may_be_logit=math.prod(shape) == 1 and clues.looks_like_logits,
+        )
 
     @property
     def may_mark_positions(self) -> bool:
@@ -138,6 +157,11 @@ class Regression(Task):
             signal = PSNR_AGAINST_FLOAT if self.form == "image" else SI_SDR_AGAINST_FLOAT
             statistics[signal] = self._signal(values, expected)
         return statistics
+
+    def hits(
+        self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
+    ) -> Hits:
+        return sign_hits(values, expected) if self.may_be_logit and not self.is_certain else {}
 
     def shown(
         self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -16,16 +16,18 @@ from quantize_tool.tasks.measures import (
     Measure,
     Reading,
     r_squared_sums,
+    read,
     row_sums,
 )
 from quantize_tool.tasks.own_metric import Metric, MetricTally
+from quantize_tool.tasks.part_tally import PartTally
+from quantize_tool.tasks.parts import Parts
+from quantize_tool.tasks.row_groups import RowReading
 from quantize_tool.tasks.task import Outputs, Task
 
 Predict = Callable[[FeedBatch], Outputs]
 
 _EQUAL_VALUES = replace(AGREEMENT, limits=None)
-#: The rows are dealt into this many groups, and the jackknife leaves out one at a time.
-_GROUPS = 32
 #: On fewer rows a count of right answers is too coarse to choose by.
 _ROWS_TO_COUNT = 300
 
@@ -40,6 +42,7 @@ class Score:
     rows: int
     #: True if the rows hold no foreground or no variation, so that agreeing on them says nothing.
     found_nothing: bool = False
+    parts: Parts = field(default_factory=Parts)
 
     @property
     def drop(self) -> float:
@@ -78,10 +81,13 @@ def score(
     rows, loss = 0, 0.0
     can_join = all(part.layout.axis == 0 for part in (task, *task.others))
     own = None if metric is None else MetricTally(metric, can_join)
+    apart = PartTally(task) if task.scores_parts else None
     for batch in batches:
         sides, targets = (student(batch), teacher(batch)), task.targets_of(batch)
         if own:
             own.add(batch, *sides)
+        if apart:
+            apart.add(batch, *sides, targets)
         if targets is not None:
             for side in (0, 1):
                 found = task.against_labels(task.values(sides[side], batch), targets, batch)
@@ -94,20 +100,17 @@ def score(
         if observe is not None:
             observe(batch, *sides)
         del sides  # Two batches of a language model's logits take gigabytes.
-    on_labels = [
-        reading
-        for measure, parts in labelled.items()
-        if (reading := _reading(task.output, measure, *parts))
-    ]
+    by_labels = [_reading(task.output, measure, *parts) for measure, parts in labelled.items()]
+    by_float = [_reading(output, measure, parts) for (output, measure), parts in compared.items()]
+    on_labels = [reading for reading, _ in filter(None, by_labels)]
     if own and (by_metric := own.reading(task.output)):
         on_labels = [by_metric, *(replace(reading, is_graded=False) for reading in on_labels)]
     # Labels know better than the float model whether a change in the main output did harm.
     ungraded = {other.output for other in task.others if other.weight < 1}
     ungraded |= {task.output} if on_labels else set()
     on_float = [
-        replace(reading, is_graded=reading.is_graded and output not in ungraded)
-        for (output, measure), parts in compared.items()
-        if (reading := _reading(output, measure, parts))
+        replace(reading, is_graded=reading.is_graded and reading.output not in ungraded)
+        for reading, _ in filter(None, by_float)
     ]
     headline = next(iter(on_labels), None) or _worst_output([r for r in on_float if r.is_graded])
     is_marked = any(reading.measure is FOREGROUND_AGREEMENT for reading in on_float)
@@ -118,7 +121,12 @@ def score(
     headline = headline or Reading(
         task.output, AGREEMENT, 100, 100 * (1 - min(loss / rows, 1)), 0, True, False
     )
-    return Score(headline, (*on_labels, *on_float), loss / rows, rows, found_nothing)
+    readings = *on_labels, *on_float
+    by_row = [sides for _, sides in filter(None, (*by_labels, *by_float))]
+    # The user's metric comes first, and has no statistics of single rows.
+    with_rows = list(zip(readings[len(readings) - len(by_row) :], by_row, strict=True))
+    parts = apart.parts(with_rows, bool(on_labels)) if apart else Parts()
+    return Score(headline, readings, loss / rows, rows, found_nothing, parts)
 
 
 def _against_float(
@@ -163,26 +171,12 @@ def _worst_output(readings: Iterable[Reading]) -> Reading | None:
 
 def _reading(
     output: str, measure: Measure, student: list[Tensor], teacher: list[Tensor] | None = None
-) -> Reading | None:
+) -> RowReading | None:
     """None if the measure is not defined on these rows."""
     joined = [torch.cat(parts) for parts in (student, teacher) if parts]
     sides = [found for found in map(measure.prepare, joined) if found is not None]
-    if len(sides) < len(joined) or not len(sides[0]):
+    if len(sides) < len(joined) or not len(sides[0]) or not (found := read(output, measure, sides)):
         return None
-
-    def values(rows: Tensor | slice) -> tuple[float, float]:
-        found = [measure.value(side[rows]) for side in sides]
-        return found[1] if teacher else measure.perfect, found[0]
-
-    float_model, quantized = values(slice(None))
-    gave_nan = bool(joined[0].isnan().any()) and not (teacher and joined[1].isnan().any())
-    if math.isnan(float_model) or (math.isnan(quantized) and not gave_nan):
-        return None
-    groups = min(_GROUPS, len(sides[0]))
-    dealt = torch.arange(len(sides[0])) % groups
-    pairs = [values(dealt != group) for group in range(groups)] if groups > 1 else []
-    drops = torch.tensor([a - b for a, b in pairs if math.isfinite(a - b)], dtype=torch.float64)
-    error = math.sqrt((len(drops) - 1) * float(drops.var(correction=0))) if len(drops) else 0.0
-    quantized = math.nan if gave_nan else quantized
-    graded = measure.limits is not None
-    return Reading(output, measure, float_model, quantized, error, not teacher, graded)
+    if joined[0].isnan().any() and not (teacher and joined[1].isnan().any()):
+        return replace(found, quantized=math.nan), sides
+    return None if math.isnan(found.quantized) else (found, sides)

@@ -15,11 +15,15 @@ from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers
 from quantize_tool.tasks.losses import cross_entropies, divergences, masked_mean
 from quantize_tool.tasks.measures import AGREEMENT, Measure, Statistics, by_row, points, row_sums
+from quantize_tool.tasks.objects import OBJECTS, object_hits
+from quantize_tool.tasks.rare import CLASSES, LABELS, Hits, class_overlaps, label_overlaps
 from quantize_tool.tasks.task import Shown, Task
 
 #: What mask files hold at pixels without a class, or at the object where they are black and white.
 _WHITE = 255
 _SMALLEST_SIDE = 4
+#: A speck on which the float model is nowhere surer than this, in logits, is no object.
+_SURE_MARGIN = 0.5
 
 
 def _mean_iou(statistics: Tensor) -> float:
@@ -188,6 +192,21 @@ class Segmentation(Task):
             _PIXELS: row_sums(found == wanted),
         }
 
+    def hits(
+        self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
+    ) -> Hits:
+        size = None if targets is None else targets.shape[-self.dimensions :]
+        best, classes = self.logits(expected, size).topk(2)
+        masks = self.logits(values, size).argmax(-1), classes[..., 0]
+        truth = masks[1] if targets is None else targets
+        marked = best[..., 0] - best[..., 1] > _SURE_MARGIN if targets is None else truth >= 0
+        background = truth.clamp(min=0).flatten().bincount().argmax() * self.channels_compete
+        kind = CLASSES if self.channels_compete else LABELS
+        return {
+            kind: (self._overlaps(masks[0], truth), self._overlaps(masks[1], truth)),
+            OBJECTS: object_hits(masks, truth, marked & (truth != background), self.dimensions),
+        }
+
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         return by_row(self.masks(values) != self.masks(expected)).float().mean(1).cpu()
 
@@ -204,19 +223,10 @@ class Segmentation(Task):
 
     def _overlaps(self, found: Tensor, wanted: Tensor) -> Tensor:
         """Each row's (intersection, union) by class. A mask of its own counts only its object."""
-        found, wanted = found.cpu(), wanted.cpu()
-        counted = wanted != IGNORED_LABEL
-        if not self.channels_compete:
-            parts = (found == 1) & (wanted == 1), ((found == 1) | (wanted == 1)) & counted
-            sums = [part.reshape(len(found), self.channels, -1).sum(2) for part in parts]
-            return torch.stack(sums, 1).double()
-
-        def count(classes: Tensor, where: Tensor) -> Tensor:
-            totals = torch.zeros(len(found), self.channels, dtype=torch.float64)
-            return totals.scatter_add_(1, by_row(classes).clamp(min=0), by_row(where).double())
-
-        both = count(found, found == wanted)
-        return torch.stack([both, count(found, counted) + count(wanted, counted) - both], 1)
+        if self.channels_compete:
+            return class_overlaps(found, wanted, self.channels)
+        objects = (found == 1) & (wanted != IGNORED_LABEL), wanted == 1
+        return label_overlaps(*(x.reshape(len(x), self.channels, -1).mT for x in objects))
 
 
 def _dimensions(clues: Clues) -> int:

@@ -13,6 +13,7 @@ from quantize_tool.tasks.clues import Clues, padding_mask
 from quantize_tool.tasks.foreground import Foreground, at_positions
 from quantize_tool.tasks.losses import relative_error
 from quantize_tool.tasks.measures import Statistics, row_means
+from quantize_tool.tasks.rare import Hits
 
 Outputs = Mapping[str, Tensor]
 #: Text, a mask of shape [height, width], or a floating-point picture with its channels first.
@@ -76,6 +77,11 @@ class Task(ABC):
     follows_tokens: bool = False
     #: The share of this output in the distillation loss. Below 1 it has no say in the verdict.
     weight: float = 1.0
+    #: Why the output is neither scored nor fitted for, if it is not.
+    why_idle: str = ""
+    #: Whether rare things and long rows are scored on their own too, which only a verdict needs.
+    scores_parts: bool = False
+    class_names: Sequence[str] = ()
     others: tuple["Task", ...] = ()
     foregrounds: tuple[Foreground, ...] = ()
 
@@ -113,6 +119,12 @@ class Task(ABC):
     @abstractmethod
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         """The measures that need no labels."""
+
+    def hits(
+        self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
+    ) -> Hits:
+        """Both models' hits on each thing that may be rare: in the targets, or else `expected`."""
+        return {}
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         """For each row, how far it is from the float model's."""
@@ -185,7 +197,7 @@ class Task(ABC):
         """Each output's task, with the student's values and the teacher's."""
         yield self, self.values(student, batch), self.values(teacher, batch)
         for task in self.others:
-            if task.output in student and task.output in teacher:
+            if task.output in student and task.output in teacher and not task.why_idle:
                 values, expected = task.values(student, batch), task.values(teacher, batch)
                 if values.shape == expected.shape:
                     yield task, values, expected

@@ -210,6 +210,47 @@ def test_a_model_that_loses_its_few_objects_is_broken(network, monkeypatch):
     assert result.quality.quantized == pytest.approx(100 * metrics.jaccard_score(before, after))
 
 
+class Tagger(nn.Module):
+    """Marks four words, and reads where a token stands."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(200, 8), nn.Embedding(24, 8)
+        self.head = nn.Linear(8, 3)
+        with torch.no_grad():
+            self.words.weight[:, :3] = 4 * torch.eye(3)[[0] * 170 + [1] * 29 + [2]]
+            self.places.weight.mul_(0.1)
+            self.head.weight.copy_(torch.eye(3, 8))
+
+    def forward(self, input_ids, attention_mask):
+        places = self.places(torch.arange(input_ids.shape[1]))
+        return {"logits": self.head(self.words(input_ids) + places) * attention_mask[..., None]}
+
+
+@pytest.mark.parametrize(
+    ("damage", "verdict", "named"),
+    [
+        (lambda model: None, "close", "Agreement is"),
+        (lambda model: model.head.bias.data[2:].sub_(9), "broken", "class 2 is 0.00%"),
+        (lambda model: model.places.weight.data[12:, 1].add_(9), "broken", "longest rows"),
+    ],
+)
+def test_a_tagger_must_keep_its_rare_tag_and_its_long_rows(damage, verdict, named, monkeypatch):
+    def damaged(*args):
+        damage(quantized := build(*args))
+        return quantized
+
+    mask = (torch.arange(24) < torch.tensor([24] * 8 + [12] * 1992)[:, None]).long()
+    texts = {"input_ids": torch.randint(200, mask.shape) * mask, "attention_mask": mask}
+    build = fitting.build
+    monkeypatch.setattr(fitting, "build", damaged)
+    result = qt.quantize(
+        Tagger().eval(), scheme="int8", keep=["places=float"], plain_rounding=True, eval_data=texts
+    )
+    assert result.quality.quantized > 99
+    assert result.verdict == verdict and named in result.verdict_text
+
+
 ANGLES = """
 from dataclasses import dataclass
 
