@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.api.sentence_embedding import with_saved_head
+from quantize_tool.api.sentence_embedding import as_saved
 from quantize_tool.api.source_paths import located_source, relative_source
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.copying import lazy_names, private_copy
@@ -190,7 +190,9 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     if isinstance(model, QuantizedModel):
         raise InputError("`load` takes the float model as the architecture, not a converted one.")
     if isinstance(model, nn.Module):
-        model = _with_lazy_layers_filled(with_saved_head(unwrapped(model), header.metadata), path)
+        with safetensors.safe_open(path, "pt") as file:
+            model = as_saved(unwrapped(model), header.metadata, file.keys())
+        model = _with_lazy_layers_filled(model, path)
     generator = torch.Generator().manual_seed(0)
     try:
         tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}

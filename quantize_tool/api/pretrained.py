@@ -37,7 +37,7 @@ from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.inputs.messages import Notify
-from quantize_tool.inputs.models.sentence_transformers import SentenceTransformerFiles
+from quantize_tool.inputs.models.sentence_settings import CROSS_ENCODER, SentenceSettings
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support.errors import InputError
@@ -208,6 +208,8 @@ def _reader_files(
         )
         return {}
     files = tokenizer_files(loaded.tokenizer, loaded.module)
+    if loaded.sentence_settings and loaded.sentence_settings.kind == CROSS_ENCODER:
+        files |= _sentence_files(loaded, {}, notify)
     if "tokenizer.json" not in files:
         notify("The model's tokenizer has no tokenizer.json, so transformers.js cannot read it.")
     elif (
@@ -234,9 +236,6 @@ def _sentence_files(
         )
         return {}
     module: Any = loaded.module
-    source = SentenceTransformerFiles(module.config.name_or_path, notify)
     length = loaded.tokenizer and token_limit(loaded.tokenizer, module)
-    found = source.describing(head, module.config.get_text_config().hidden_size, length)
-    return {
-        name: each if isinstance(each, bytes) else as_json(each) for name, each in found.items()
-    }
+    settings = loaded.sentence_settings or SentenceSettings()
+    return settings.as_files(module.config.get_text_config().hidden_size, length)

@@ -18,6 +18,7 @@ from quantize_tool.inputs.models.objects import refuse_torchscript
 from quantize_tool.inputs.models.poolers import (
     PREFIX,
     has_optional_pooler,
+    without_idle_pooler,
     without_pooler,
 )
 from quantize_tool.inputs.models.programs import load_program
@@ -43,7 +44,7 @@ def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedMod
     loaded = _usable(source, trust, notify)
     if loaded.refusal:
         raise loaded.refusal
-    return loaded
+    return without_idle_pooler(loaded, notify)
 
 
 def _usable(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:

@@ -7,6 +7,7 @@ from torch import jit, nn
 
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.hugging_face import describe_hugging_face
+from quantize_tool.inputs.models.poolers import without_idle_pooler
 from quantize_tool.inputs.models.sentence_settings import settings_of
 from quantize_tool.inputs.models.sentence_transformers import check_supported
 from quantize_tool.inputs.models.source import LoadedModel
@@ -32,7 +33,7 @@ def loaded_from(
     if settings or ("transformers" in libraries and hasattr(model, "base_model_prefix")):
         private = _sharing_tensors(model)
         loaded = describe_hugging_face(private, notify, copy.deepcopy(processor), settings)
-        return loaded
+        return without_idle_pooler(loaded, notify)
     if isinstance(getattr(model, "pretrained_cfg", None), dict):
         built_for = {
             "in_chans": next(

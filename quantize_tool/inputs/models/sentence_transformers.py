@@ -11,7 +11,6 @@ from torch import nn
 
 from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.messages import Notify
-from quantize_tool.inputs.models.sentence_files import read_settings
 from quantize_tool.inputs.models.sentence_head import (
     ACTIVATIONS,
     POOLINGS,
@@ -206,12 +205,3 @@ def _prompt_length(tokenizer: Any, prompt: str) -> int:
         raise InputError("include_prompt = False needs the model's tokenizer. Save it beside it.")
     ids = tokenizer(prompt, truncation=True)["input_ids"]
     return len(ids) - int(ids[-1] in tokenizer.all_special_ids)
-
-
-class SentenceTransformerFiles:
-    def __init__(self, name: str, notify: Notify) -> None:
-        self._name, self._notify = name, notify
-
-    def describing(self, head: SentenceHead, width: int, length: int | None) -> dict[str, Any]:
-        settings = self._name and read_settings(self._name, self._notify)
-        return (settings or SentenceSettings()).as_files(width, length)
