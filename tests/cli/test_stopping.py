@@ -1,25 +1,25 @@
 """A property: wherever a command stops, the user's files stay, and the same command then works."""
 
 import itertools
+import multiprocessing
 import os
 import random
 import signal
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+import quantize_tool as qt
 from quantize_tool.cli import main
 from quantize_tool.fitting import replay
 
-pytestmark = [
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="each run is a forked process"),
-    pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning"),
-]
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="each run is a forked process")
 CONVERT = "convert net.pt --data rows.pt --epochs 0 --task classes"
 COMMANDS = {
     "convert": f"{CONVERT} -o out/net.onnx",
@@ -70,8 +70,20 @@ def contents():
     return {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
 
 
+@pytest.fixture(scope="module")
+def fresh_process():
+    """Autograd refuses to run in the fork of a process that has used it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("line", COMMANDS.values(), ids=COMMANDS)
-def test_a_stop_at_any_point_costs_no_file_of_the_users(line, command, folder, monkeypatch):
+def test_a_stop_at_any_point_costs_no_file_of_the_users(line, fresh_process, tmp_path):
+    fresh_process.submit(stop_and_run_again, line, tmp_path).result()
+
+
+def stop_and_run_again(line, folder):
+    os.chdir(folder)
     torch.manual_seed(0)
     for name in USERS_FILES:
         (path := Path("out", name)).parent.mkdir(parents=True, exist_ok=True)
@@ -84,10 +96,10 @@ def test_a_stop_at_any_point_costs_no_file_of_the_users(line, command, folder, m
         sizes = {"hidden_size": 16, "num_hidden_layers": 0, "num_attention_heads": 2}
         config = library.BertConfig(vocab_size=30, **sizes)
         library.BertForSequenceClassification(config).save_pretrained("bert")
-    assert command(f"{CONVERT} -o first.onnx").status == 0  # Also imports what the forks need.
     (temporary := folder / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    monkeypatch.setattr(replay, "MEMORY_BYTES", 0)
+    tempfile.tempdir, replay.MEMORY_BYTES = str(temporary), 0
+    # This also imports what the forks need.
+    qt.quantize("net.pt", plain_rounding=True, output="first.onnx", listener=qt.Listener())
     mine = contents()
 
     status, changes = run(line)
