@@ -1,6 +1,5 @@
 """Latency, memory, load time and a profile of ONNX files, with and without the kernel library."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +23,7 @@ from quantize_tool.runtime.reader import (
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import median_times
 from quantize_tool.support.errors import InputError, QuantizeError, first_line
+from quantize_tool.support.files import scratch_folder
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ def measure(
         raise InputError(f"The batch size must be 1 or more, not {batch}.")
     cases = _cases(paths, batch, input_shape)
     calls = [partial(_checked_session(case, threads).run, None, case.feed) for case in cases]
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         try:
             if not int8:
                 raise QuantizeError("It was not asked for.")
-            peer, title = _int8_case(cases, Path(folder, "int8.onnx"))
+            peer, title = _int8_case(cases, folder / "int8.onnx")
             calls.append(partial(_checked_session(peer, threads).run, None, peer.feed))
         except QuantizeError as error:
             peer, title = None, str(error)
@@ -145,8 +145,8 @@ def _checked_session(case: _Case, threads: int) -> Any:
 
 
 def _measurement(case: _Case, latency: float, threads: int, seconds: float) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(feed_file := Path(folder, "feed.npz"), *case.feed.values())
+    with scratch_folder() as folder:
+        np.savez(feed_file := folder / "feed.npz", *case.feed.values())
         loading = measure_loading(case.path, feed_file, threads, case.kernels)
     return Measurement(
         str(case.path),

@@ -7,7 +7,6 @@ called it. So each layer gets its own copy of its functions, under a name that h
 import json
 import re
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -19,6 +18,7 @@ from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime.bench_inputs import Feed
 from quantize_tool.runtime.reader import layer_nodes, load_onnx
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options
+from quantize_tool.support.files import scratch_folder
 
 _TAG = re.compile(r"QtLayer(\d+)_")
 _LEAST_RUNS, _MOST_RUNS = 3, 50
@@ -31,9 +31,9 @@ def profile(
     model = load_onnx(path)
     layers = [node.name for node in layer_nodes(model)]
     outputs = _tag_layers(model, kernels)
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         options = session_options(threads=threads, kernels=kernels)
-        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
         look_for_data_in(options, path.parent)
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, PROVIDERS)
         deadline = time.perf_counter() + seconds
