@@ -16,7 +16,6 @@ from quantize_tool.fitting import synthesis
 from quantize_tool.training import defaults
 from tests.trained_models import accuracy, split, trained
 
-PUBLISH = quantizing._publish
 OWN_FUNCTIONS = """
 def rows(outputs, labels): return (outputs.argmax(1) == labels).float()
 def hits(outputs, labels): return rows(outputs, labels).mean()
@@ -127,12 +126,9 @@ def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypat
 
     line = "convert model.pt --data test.npz --epochs 1"
     monkeypatch.setattr(measuring, "score_file", interrupt)
-    monkeypatch.setattr(quantizing, "_publish", lambda *args: interrupt())
     assert "--resume" not in command("convert model.pt --plain-rounding").err
-    monkeypatch.setattr(quantizing, "_publish", PUBLISH)
     ran = command(line)
     assert ran.status == 130 and "--resume goes on" in ran.err
-    monkeypatch.setattr(quantizing, "_publish", lambda *args: interrupt())
     assert "Resuming from" in command(f"{line} --resume").err
 
 
