@@ -13,6 +13,7 @@ from quantize_tool.capture.refusals import NEW_STYLE, is_old_style_call
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.schemes.estimators import SURROGATES, check_estimator
 from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.seeding import forked_generators, seed_torch
 
 _TOLERANCE = 1e-2
 _STEP = 1e-3
@@ -78,7 +79,7 @@ def check_gradients(
         assert surrogate is not None
         return _flatten(surrogate(*values))
 
-    with torch.random.fork_rng():
+    with forked_generators():
         return _compare(run, run_surrogate if surrogate else None, checked)
 
 
@@ -103,15 +104,21 @@ def _input_names(function: Any, count: int) -> list[str]:
     return [names[index] if index < len(names) else f"input {index}" for index in range(count)]
 
 
+def _in_double(x: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so their tensors go to the CPU."""
+    x = x.cpu() if x.is_mps else x
+    return x.double() if x.is_floating_point() else x
+
+
 def _call(function: Any, arguments: Mapping[str, Any], tensors: Tensors) -> Any:
     """Run on copies, all in the type of `tensors`, and with the same random numbers each time."""
-    torch.manual_seed(0)
+    seed_torch(0)
     is_double = all(tensor.dtype == torch.float64 for tensor in tensors.values())
 
     def copied(named: Mapping[str, Any]) -> dict[str, Any]:
         found = {name: tensors.get(name, value) for name, value in named.items()}
         return found | {
-            name: x.to(torch.float64 if is_double and x.is_floating_point() else x.dtype, copy=True)
+            name: _in_double(x).clone() if is_double else x.clone()
             for name, x in found.items()
             if isinstance(x, Tensor)
         }
@@ -142,7 +149,7 @@ def _gradients(run: Flat, tensors: Tensors, upstream: Tensor) -> dict[str, Tenso
 @torch.no_grad()
 def _finite_differences(run: Flat, tensors: Tensors, name: str, upstream: Tensor) -> Tensor:
     """NaN for the elements that are not sampled, or that lie at a jump or a kink."""
-    exact = {key: tensor.detach().double() for key, tensor in tensors.items()}
+    exact = {key: _in_double(tensor.detach()) for key, tensor in tensors.items()}
     values, centre = exact[name].flatten(), run(exact)
     step = _STEP * (float(values.square().mean().sqrt()) or 1)
 
@@ -150,7 +157,7 @@ def _finite_differences(run: Flat, tensors: Tensors, name: str, upstream: Tensor
         moved = values.clone()
         moved[index] += distance
         change = run(exact | {name: moved.reshape(exact[name].shape)}) - centre
-        return float((change * upstream).sum()) / distance
+        return float((change * upstream.to(change.device)).sum()) / distance
 
     slopes = torch.full_like(values, torch.nan)
     for index in torch.randperm(len(values))[:_MOST_ELEMENTS].tolist():
@@ -161,6 +168,7 @@ def _finite_differences(run: Flat, tensors: Tensors, name: str, upstream: Tensor
 
 
 def _mismatch(found: Tensor, expected: Tensor) -> str:
+    found, expected = found.cpu(), expected.cpu()
     known = ~expected.isnan()
     gap = torch.where(known, (found - expected).abs().nan_to_num(torch.inf), 0)
     if gap.max() <= _TOLERANCE * expected[known].abs().max():

@@ -12,6 +12,7 @@ from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.signature import CallSignature
 from quantize_tool.capture.tracer_patches import plain_attention
 from quantize_tool.support.batches import Batch
+from quantize_tool.support.seeding import forked_generators
 from quantize_tool.support.wrappers import unwrapped
 
 
@@ -26,7 +27,7 @@ def as_model_takes(model: nn.Module, rows: Batch) -> Batch:
     probe = Probe(copied, CallSignature(copied, rows, other_precisions(model)))
     given = probe.signature.feed(rows)
     device = next((tensor.device for tensor in probe.state.values()), None)
-    with torch.random.fork_rng(), plain_attention():
+    with forked_generators(), plain_attention():
         axes = axes_for_rows({name: x.to(device) for name, x in given.items()}, probe.outputs)
     by_id = {id(x): axes[name] for name, x in probe.signature.tensors(rows).items()}
 

@@ -14,6 +14,7 @@ from torch.export import Dim
 
 from quantize_tool.capture import pickling
 from quantize_tool.capture import tracer_patches as patches
+from quantize_tool.capture.backends import plain_flags
 from quantize_tool.capture.cleanup import CONTEXT, clean
 from quantize_tool.capture.node_settings import run_graph
 from quantize_tool.capture.signature import CallSignature, Feed
@@ -68,7 +69,7 @@ def quiet_export() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()), plain_flags():
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.capture.backends import without_cudnn
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
@@ -104,7 +105,7 @@ def measure_error_weights(
     for batch in batches:
         walk, probes = Walk(reference, runner.prepare(batch.feed)), {}
         # cuDNN has no backward pass for a recurrent layer in eval mode.
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+        with torch.enable_grad(), without_cudnn():
             for node in (node for node in walk if node.name in found):
                 value = walk.result(node)
                 if value.ndim > 1 and value.numel():

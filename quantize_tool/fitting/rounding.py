@@ -183,7 +183,10 @@ def anneal_coupled(problem: Problem, step: Tensor, outputs: Tensor) -> Rounded:
 
     def decomposed(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         norms = matrix.diagonal().sqrt()
-        values, vectors = torch.linalg.eigh(matrix / norms / norms[:, None])
+        unit = matrix / norms / norms[:, None]
+        # PyTorch 2.13 has no such kernel for Apple's GPUs.
+        found = torch.linalg.eigh(unit.cpu() if unit.is_mps else unit)
+        values, vectors = (part.to(matrix.device) for part in found)
         values = values.clamp(min=1e-6)
         return norms, values / values.log().mean().exp(), vectors
 

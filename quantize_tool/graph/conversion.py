@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.frozen import exact_step
 from quantize_tool.capture.signature import Feed
@@ -79,5 +80,5 @@ def on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
     floats = (p for p in model.parameters() if p.is_floating_point())
     if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
         model = copy.deepcopy(model).to("cpu", torch.float32)
-    with evaluating(model):
+    with evaluating(model), exact_float32(torch.device("cpu")):
         yield model

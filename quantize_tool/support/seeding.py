@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -12,6 +12,28 @@ import torch
 def seed_for(*parts: object) -> int:
     """Randomness depends on the position in the run alone, so a resume has none to restore."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+def _gpus_in_use() -> list[int]:
+    """Those that hold tensors. Asking does not start CUDA."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [index for index in range(count) if torch.cuda.memory_reserved(index)]
+
+
+def forked_generators() -> AbstractContextManager[None]:
+    """Hands back, after the block, the state of each generator that `seed_torch` sets."""
+    if torch.backends.mps.is_available():
+        return torch.random.fork_rng(devices=[0], device_type="mps")
+    return torch.random.fork_rng(devices=_gpus_in_use(), device_type="cuda")
+
+
+def seed_torch(seed: int) -> None:
+    """Unlike `torch.manual_seed`, it leaves alone the GPUs that are not in use."""
+    torch.default_generator.manual_seed(seed)
+    for index in _gpus_in_use():
+        torch.cuda.default_generators[index].manual_seed(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
 def seed_everything(seed: int) -> None:
@@ -25,7 +47,7 @@ def seed_everything(seed: int) -> None:
 def own_randomness(seed: int) -> Iterator[None]:
     """Seed the global generators for the block, and hand them back as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng():
+    with forked_generators():
         seed_everything(seed)
         try:
             yield

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from quantize_tool.capture.adapting import runnable_copy
+from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.nodes import writers_of
@@ -14,7 +15,6 @@ from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
-from quantize_tool.capture.tracer_patches import exact_float32
 from quantize_tool.graph.conversion import evaluating
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.graph.running import Result, Runner
