@@ -50,11 +50,18 @@ def _with_one_more_row(feed: Feed, axes: BatchAxes, run: Forward) -> list[tuple[
     return list(zip(run(pair), run(with_rows(pair, axes, TRACED_ROWS + 1)), strict=True))
 
 
+def _takes_one_row(feed: Feed, axes: BatchAxes, run: Forward) -> bool:
+    with contextlib.suppress(Exception):
+        run(with_rows(feed, axes, 1))
+        return True
+    return False
+
+
 def find_batch_axes(feed: Feed, run: Forward) -> tuple[dict[str, int], list[int | None]]:
     """The axes along which a repeated input row gives a repeated output row, and each output's.
 
     Where no output shows that, the first axes with which one grows, as with a bag's offsets.
-    Where none grows, as with a loss, the first axes that the model lets change.
+    Where none grows, as with a loss or a graph's edges, the first axes that may have any size.
     """
     leaders = [name for name, x in feed.items() if x.ndim > 1] or list(feed)
     workable, failure = [], None
@@ -69,7 +76,8 @@ def find_batch_axes(feed: Feed, run: Forward) -> tuple[dict[str, int], list[int 
             if any(_repeats_first_row(*pair) for pair in results):
                 return workable[-1]
     if workable:
-        return min(workable, key=lambda found: 0 not in found[1] or 1 in found[0].values())
+        workable.sort(key=lambda found: 0 not in found[1] or 1 in found[0].values())
+        return next((w for w in workable if _takes_one_row(feed, w[0], run)), workable[0])
     raise InputError(
         f"The model runs only at the example's batch size{place_of(failure)}. Put the batch on the "
         "first or second axis of its inputs, and take its size from x.shape instead of writing it "

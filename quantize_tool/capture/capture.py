@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from quantize_tool.capture import custom_functions, gradients, repair
 from quantize_tool.capture.adapting import OwnQuantizer, adapted_copy
+from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.batch_axis import BatchAxes
+from quantize_tool.capture.conditions import Axis
 from quantize_tool.capture.copying import other_precisions
 from quantize_tool.capture.frozen import settle_frozen, thaw
 from quantize_tool.capture.lasting_state import refuse_lasting_state
@@ -16,12 +18,15 @@ from quantize_tool.capture.left_alone import unquantizable
 from quantize_tool.capture.modes import Mode, ModeTracer
 from quantize_tool.capture.overwriting import protect_saved_values
 from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.programs import is_program, saved_ranges
 from quantize_tool.capture.randomness import allow_recurrent_backward, remove_randomness
 from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
 from quantize_tool.capture.sites import Site, find_sites
+from quantize_tool.capture.size_limits import SizeLimit
 from quantize_tool.capture.skeleton import Skeleton
-from quantize_tool.capture.tracer_patches import SeparateViews, exact_float32, plain_attention
+from quantize_tool.capture.tracer_patches import SeparateViews, plain_attention
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import forked_generators
 from quantize_tool.support.wrappers import unwrapped
 
 __all__ = ["Capture", "Mode", "capture"]
@@ -39,6 +44,10 @@ class Capture:
     #: Weights that no quantizer can take: name -> (count, reason).
     left_alone: dict[str, tuple[int, str]]
     saved_names: frozenset[str]
+    #: For the free axes that do not take every size.
+    size_limits: tuple[SizeLimit, ...]
+    #: Sizes past a threshold in the graph, at which a file must be tried too.
+    telling_sizes: tuple[tuple[tuple[Axis, ...], int], ...]
     unreached: tuple[str, ...]
     notes: tuple[str, ...]
     own_quantizers: dict[str, OwnQuantizer] = field(repr=False)
@@ -72,6 +81,13 @@ class Capture:
                     f"Input {spec.name} has shape {list(shape)}, but the model was converted for "
                     f"[{', '.join(map(str, wanted))}]. Give data of that shape, or convert again."
                 )
+        for limit in self.size_limits:
+            if not limit.allows(feed):
+                shapes = ", ".join(f"{name} {list(feed[name].shape)}" for name in dict(limit.axes))
+                raise InputError(
+                    f"The model depends on its input's size, and as it was converted, {limit}. "
+                    f"It got {shapes}. Give data of such sizes, or remove the branch from forward."
+                )
 
     def random_feed(self, rows: int, generator: torch.Generator | None = None) -> Feed:
         feed = {}
@@ -87,12 +103,13 @@ def capture(
     model: nn.Module, example: Any, trainable: bool = True
 ) -> tuple[Capture, dict[str, Tensor]]:
     """The capture, and the model's tensors by name. Parameters still share the model's memory."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+    if not isinstance(model, nn.Module):
         raise InputError(f"Cannot convert a {type(model).__name__}. Pass a plain torch.nn.Module.")
     model, notes = unwrapped(model), []
     if widened := other_precisions(model):
         names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in widened))
         notes.append(f"The {names} weights are taken as float32, as are the inputs and outputs.")
+    ranges = saved_ranges(model) if is_program(model) else []
     model, own_quantizers = adapted_copy(model, notes)
     frozen = thaw(model)
     # Some models cache a function of their parameters in eval mode, and drop it in train mode.
@@ -101,14 +118,14 @@ def capture(
     device = next((tensor.device for tensor in state.values()), torch.device("cpu"))
     feed = {name: x.detach().to(device) for name, x in probe.signature.feed(example).items()}
     with (
-        torch.random.fork_rng(),
+        forked_generators(),
         plain_attention(),
         exact_float32(device),
         probe.restoring_attributes(),
     ):
         probe.check_example(feed)
         refuse_lasting_state(probe, feed)
-        tracer = ModeTracer(probe, feed, notes)
+        tracer = ModeTracer(probe, feed, notes, dict(zip(feed, ranges, strict=False)))
         evaluation = tracer.evaluation()
         training = tracer.training(evaluation) if trainable else evaluation
         if trainable:
@@ -131,6 +148,8 @@ def capture(
         sites,
         unquantizable(evaluation.trace, state, sites),
         frozenset(model.state_dict()),
+        tuple(tracer.limits),
+        tuple(tracer.telling_sizes),
         tuple(gradients.unreached_parameters(training.trace, state).values()),
         tuple(dict.fromkeys(notes)),
         own_quantizers,

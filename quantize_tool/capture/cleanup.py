@@ -1,12 +1,14 @@
 """Make an exported graph independent of the device and grad mode that it was captured in."""
 
+import operator
+import sys
 from typing import Any
 
 import torch
 from torch import fx
 
 from quantize_tool.capture.node_settings import NO_AUTOCAST
-from quantize_tool.capture.nodes import mutates, op_name, tensor_of
+from quantize_tool.capture.nodes import arguments, mutates, op_name, set_argument, tensor_of
 
 aten = torch.ops.aten
 #: The placeholders that come before a graph's state and inputs.
@@ -43,8 +45,29 @@ def clean(module: fx.GraphModule) -> None:
             node.target = aten.reshape.default
         node.args = tuple(map(unbaked, node.args))
         node.kwargs = {name: unbaked(value) for name, value in node.kwargs.items()}
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        _spell_out_clamp(node)
     graph.eliminate_dead_code()
     module.recompile()
+
+
+def _spell_out_clamp(node: fx.Node) -> None:
+    """The ONNX exporter would settle for good whether `x[:30]` cuts anything off a free axis."""
+    named = arguments(node)
+    source, axis, start, end = node.args[0], named["dim"], named["start"], named["end"]
+    if (x := tensor_of(source)) is None or not isinstance(x.shape[axis], torch.SymInt):
+        return
+    if not x.shape[axis].node.expr.free_symbols:
+        return
+    call = node.graph.call_function
+    with node.graph.inserting_before(node):
+        size = call(aten.sym_size.int, (source, axis))
+        # Export takes every free size to be 2 at least.
+        if isinstance(end, int) and 2 < end < sys.maxsize:
+            set_argument(node, "end", call(torch.sym_min, (size, end)))
+        if isinstance(start, int) and start < -2:
+            rest = call(operator.add, (size, start))
+            set_argument(node, "start", call(torch.sym_max, (rest, 0)))
 
 
 def _is_plain_region(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from quantize_tool.capture.holdings import CONTAINERS, closure_of, globals_of, held_by, is_copyable
 from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.support.torchscript import refuse_torchscript
 
 
 def other_precisions(model: nn.Module) -> frozenset[torch.dtype]:
@@ -25,6 +26,7 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
 
     `tensors` gives replacements, by the id of the tensor that each replaces.
     """
+    refuse_torchscript(model)
     held, widened = held_by(model), other_precisions(model)
     memo: dict[int, Any] = {id(dtype): torch.float32 for dtype in widened} | dict(tensors or {})
     functions = [value for value in held.values() if isinstance(value, FunctionType)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +12,19 @@ import torch
 from quantize_tool.capture import dynamic
 from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.batch_axis import TRACED_ROWS, find_batch_axes, with_rows
+from quantize_tool.capture.conditions import Axis, Condition, Recorder
+from quantize_tool.capture.nodes import example_shape, tensor_of
 from quantize_tool.capture.probing import Probe
 from quantize_tool.capture.randomness import without_regularisers
 from quantize_tool.capture.refusals import explain_failure, place_in
 from quantize_tool.capture.signature import Feed, resize
+from quantize_tool.capture.size_limits import Finding, SizeLimit, find_limit, name_axes
 from quantize_tool.capture.structure import Slot, map_leaves, take_tensors
 from quantize_tool.capture.tracing import FreeAxes, Patch, Trace, export_program, trace_of
 from quantize_tool.support.errors import InputError
+
+Ranges = Mapping[str, Sequence[tuple[int, int | None]]]
+Findings = dict[dynamic.FreeSize, Finding]
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,19 @@ class Mode:
 class ModeTracer:
     """`evaluation` comes first: it settles the free axes that `training` uses."""
 
-    def __init__(self, probe: Probe, feed: Feed, notes: list[str]) -> None:
-        self.probe, self.notes = probe, notes
+    def __init__(self, probe: Probe, feed: Feed, notes: list[str], ranges: Ranges) -> None:
+        """`ranges` are those of an exported program, whose graph no longer shows its branches."""
+        self.probe, self.notes, self._ranges = probe, notes, ranges
         self.batch_axes, self.output_axes = find_batch_axes(feed, probe.outputs)
         self.feed = with_rows(feed, self.batch_axes, TRACED_ROWS)
         self.free: FreeAxes = {}
+        self.limits: list[SizeLimit] = []
+        self.telling_sizes: list[tuple[tuple[Axis, ...], int]] = []
         self._patches: list[Patch] = []
+        self._reversed: set[Any] = set()
+        #: Of the latest trace.
+        self._conditions: list[Condition] = []
+        self._traced_axes: FreeAxes = {}
         probe.outdate_caches(self.feed, self._other_sizes())
 
     def _other_sizes(self) -> Iterator[Feed]:
@@ -58,10 +71,11 @@ class ModeTracer:
             if free_len:
                 self._patches.append(lambda _: patches.symbolic_len())
             trace = self._freest_trace()
-            sizes = dynamic.free_sizes(trace, self.feed, self.batch_axes)
-            problem = self._batch_problem(trace, sizes)
+            findings = self._findings(trace)
+            problem = self._batch_problem(trace, findings)
             if problem is None:
-                self.free = self._faithful_axes(trace, sizes)
+                trace, findings = self._with_branches_kept(trace, findings)
+                self._settle_axes(findings)
                 return self._mode(trace)
         assert problem is not None
         message, rows = problem
@@ -132,17 +146,18 @@ class ModeTracer:
         return any(dynamic.outputs_match(expected, found) for expected in (before, after))
 
     def _trace(self, free: FreeAxes) -> Trace:
-        probe = self.probe
+        probe, recorder = self.probe, Recorder(self._reversed)
         try:
             with probe.restoring_attributes():
                 program = export_program(
-                    probe.model, probe.signature, self.feed, free, self._patches
+                    probe.model, probe.signature, self.feed, free, [*self._patches, recorder]
                 )
         except RuntimeError as error:
             if not patches.writes_into_split(error) or _separate_views in self._patches:
                 raise
             self._patches.append(_separate_views)
             return self._trace(free)
+        self._conditions, self._traced_axes = recorder.conditions(), free
         return trace_of(program, probe.aliases, probe.state)
 
     def _mode(self, trace: Trace) -> Mode:
@@ -152,45 +167,100 @@ class ModeTracer:
             raise InputError("The model returns no tensor. Return its result from forward.")
         return Mode(trace, template, tuple(outputs))
 
-    def _disagreement(self, trace: Trace, size: dynamic.FreeSize) -> int | None:
+    def _examine(self, trace: Trace, size: dynamic.FreeSize) -> Finding:
         captured = partial(self.probe.trace_outputs, trace)
-        return dynamic.first_disagreement(size, self.feed, self.probe.outputs, captured)
+        return find_limit(size, self._conditions, self.feed, self.probe.outputs, captured)
 
-    def _batch_problem(
-        self, trace: Trace, sizes: Sequence[dynamic.FreeSize]
-    ) -> tuple[str, int | None] | None:
-        """A refusal with room for its line, and the batch size at which the graph is wrong."""
+    def _matches_example(self, trace: Trace) -> bool:
         expected = self.probe.outputs(self.feed)
-        if not dynamic.outputs_match(expected, self.probe.trace_outputs(trace, self.feed)):
+        return dynamic.outputs_match(expected, self.probe.trace_outputs(trace, self.feed))
+
+    def _findings(self, trace: Trace) -> Findings:
+        return {
+            size: self._examine(trace, size)
+            for size in dynamic.free_sizes(trace, self.feed, self.batch_axes)
+            if size.is_batch or dynamic.accepts_another(size, self.feed, self.probe.outputs)
+        }
+
+    def _batch_problem(self, trace: Trace, findings: Findings) -> tuple[str, int | None] | None:
+        """A refusal with room for its line, and the batch size at which the graph is wrong."""
+        if not self._matches_example(trace):
             return (
                 "The captured graph does not compute what the model does. Compute with "
                 "torch operators alone, and not through NumPy or Python numbers."
             ), None
-        batch = next((size for size in sizes if size.is_batch), None)
+        batch = next((size for size in findings if size.is_batch), None)
         if batch is None or set(batch.axes) != set(self.batch_axes.items()):
             return (
                 "The model fixes its batch size when captured{where}. Use x.shape[0] or -1 for "
                 "it, and do not loop over the rows in Python."
             ), TRACED_ROWS + 1
-        if (rows := self._disagreement(trace, batch)) is not None:
+        if (rows := findings[batch].wrong_at) is not None:
             return (
                 f"The model computes something else for a batch of {rows} than for one of "
                 f"{batch.example}{{where}}. Remove the branch on the batch size from forward."
             ), rows
         return None
 
-    def _faithful_axes(self, trace: Trace, sizes: Sequence[dynamic.FreeSize]) -> FreeAxes:
-        free: dict[str, list[int]] = {name: [] for name in self.feed}
-        for size in sizes:
-            if not (size.is_batch or dynamic.accepts_another(size, self.feed, self.probe.outputs)):
+    def _with_branches_kept(self, trace: Trace, findings: Findings) -> tuple[Trace, Findings]:
+        """The branch for long inputs often serves short ones too, as a window's mask does."""
+        self._reversed = {
+            cause.formula
+            for size, found in findings.items()
+            if not size.is_batch and found.limit.highest is not None
+            for cause in found.causes
+            if cause.branch is not None
+        }
+        if self._reversed:
+            with contextlib.suppress(Exception):  # That branch does not take the example.
+                other = self._trace(self._traced_axes)
+                if _can_stand_in(other, trace, self.probe.state) and self._matches_example(other):
+                    found = self._findings(other)
+                    if found.keys() == findings.keys() and not any(
+                        each.is_limited for each in found.values()
+                    ):
+                        return other, found
+        self._reversed = set()
+        return trace, findings
+
+    def _settle_axes(self, findings: Findings) -> None:
+        # A condition on several sizes was tried for one at a time, so only the batch may vary.
+        tangled = {
+            axis
+            for size, found in findings.items()
+            for cause in found.causes
+            if not cause.axes <= {*size.axes}
+            if any(cause.axes & {*other.axes} for other in findings.keys() - {size})
+            for axis in cause.axes
+        }
+        free: list[Axis] = []
+        for size, found in findings.items():
+            for name, axis in size.axes if self._ranges and not size.is_batch else ():
+                found.limit = found.limit.within(*self._ranges[name][axis], size.example)
+            line = next((f" (`{cause.branch}`)" for cause in found.causes if cause.branch), "")
+            is_single = found.limit.lowest == found.limit.highest
+            if not size.is_batch and (is_single or tangled & {*size.axes}):
+                axes = name_axes(size.axes)
+                why = "the program was saved so" if self._ranges else "the model branches on it"
+                self.notes.append(f"The size of {axes} is fixed, as {why}{line}.")
                 continue
-            if size.is_batch or self._disagreement(trace, size) is None:
-                for name, axis in size.axes:
-                    free[name].append(axis)
-            else:
-                axes = " and ".join(f"axis {axis} of {name}" for name, axis in size.axes)
-                self.notes.append(f"The size of {axes} is fixed, as the model branches on it.")
-        return {name: sorted(axes) for name, axes in free.items()}
+            free += size.axes
+            self.telling_sizes += [(size.axes, n) for n in found.telling if not size.is_batch]
+            if found.is_limited:
+                self.limits.append(found.limit)
+                self.notes.append(f"As the model depends on the size{line}, {found.limit}.")
+        self.free = {name: sorted(a for owner, a in free if owner == name) for name in self.feed}
+
+
+def _can_stand_in(other: Trace, trace: Trace, state: Mapping[str, torch.Tensor]) -> bool:
+    """Whether it uses each parameter as often, and has nothing that the example leaves empty."""
+
+    def uses(of: Trace) -> dict[str, int]:
+        nodes = zip(of.state_names, of.state_nodes, strict=True)
+        return {n: len(node.users) for n, node in nodes if isinstance(state[n], torch.nn.Parameter)}
+
+    tensors = (node for node in other.module.graph.nodes if tensor_of(node) is not None)
+    return uses(other) == uses(trace) and not any(0 in example_shape(node) for node in tensors)
 
 
 def _separate_views(_: Feed) -> patches.SeparateViews:

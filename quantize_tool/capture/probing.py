@@ -11,16 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from quantize_tool.capture.copying import named_state
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.holdings import Snapshot, containers_of, held_by
-from quantize_tool.capture.refusals import explain_run, explain_substitute
+from quantize_tool.capture.refusals import ControlFlowError, explain_run, explain_substitute
 from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.structure import map_leaves, tensors_in
 from quantize_tool.capture.substitutes import Substitutes
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import seed_torch
 
 
 class _SaveBeforeWriting(TorchDispatchMode):
     """Copies a tensor only when something is about to write to it, as most are never written."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, parameters: list[Tensor], saved: dict[Tensor, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -30,6 +33,8 @@ class _SaveBeforeWriting(TorchDispatchMode):
             self._owners.setdefault(parameter.untyped_storage().data_ptr(), []).append(parameter)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise ControlFlowError(func.name())
         kwargs = kwargs or {}
         if func._schema.is_mutable:
             for target in tensors_in((args[:1], kwargs.get("out"))):
@@ -79,12 +84,12 @@ class Probe:
 
     def call(self, feed: Feed, substitutes: Substitutes | None = None) -> Any:
         """The model's result, with the same random numbers as `call_trace` draws."""
-        torch.manual_seed(0)
+        seed_torch(0)
         fresh = {name: x.clone() for name, x in feed.items()}
         return self.signature.call(self.model, fresh, substitutes)
 
     def call_trace(self, trace: Trace, feed: Feed) -> list[Tensor]:
-        torch.manual_seed(0)
+        seed_torch(0)
         return trace.run(self.state, {name: x.clone() for name, x in feed.items()}, None)
 
     def result(self, feed: Feed, substitutes: Substitutes | None = None) -> Any:
@@ -97,8 +102,11 @@ class Probe:
         return tensors_in(self.result(feed))
 
     def trace_outputs(self, trace: Trace, feed: Feed) -> list[Tensor]:
-        with torch.no_grad(), self.restoring():
-            return [output.clone() for output in self.call_trace(trace, feed)]
+        try:
+            with torch.no_grad(), self.restoring():
+                return [output.clone() for output in self.call_trace(trace, feed)]
+        except ControlFlowError as error:  # On a size, torch.cond shows only in the graph.
+            raise explain_run(error, "") from error
 
     def check_example(self, feed: Feed) -> None:
         """Refuse a model that does not run, or that the substitutes change."""

@@ -1,15 +1,34 @@
 """Make the module of an exported program behave like an ordinary one."""
 
 import operator
+import sys
+from typing import Any
 
 from torch import fx, nn
 
-from quantize_tool.capture.nodes import arguments, op_name, set_argument
+from quantize_tool.capture.nodes import arguments, op_name, set_argument, tensor_of
 from quantize_tool.capture.randomness import SWITCHES
 
 
 def is_program(model: nn.Module) -> bool:
     return isinstance(model, fx.GraphModule) and hasattr(model, "range_constraints")
+
+
+def saved_ranges(program: Any) -> list[list[tuple[int, int | None]]]:
+    """For each axis of each tensor input, the lowest and highest size that it was exported for."""
+
+    def span(size: Any) -> tuple[int, int | None]:
+        if isinstance(size, int):
+            return size, size
+        found = program.range_constraints.get(size.node.expr)
+        if found is None:
+            return 1, None
+        # Export takes 2 for the lowest of any size.
+        lowest = int(found.lower) if found.lower > 2 else 1
+        return lowest, int(found.upper) if found.upper < sys.maxsize - 1 else None
+
+    inputs = map(tensor_of, program.graph.find_nodes(op="placeholder"))
+    return [list(map(span, x.shape)) for x in inputs if x is not None]
 
 
 def free_program(module: fx.GraphModule) -> None:

@@ -1,6 +1,7 @@
 """Why a model cannot be captured, with the line of its code and a way out."""
 
 import inspect
+import os
 import re
 import sysconfig
 import traceback
@@ -19,7 +20,7 @@ NEW_STYLE = (
     "@staticmethod, give each `ctx` in place of `self`, pass the constructor's arguments to "
     "forward, and call it as MyFunction.apply(x)."
 )
-_MACHINERY = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_MACHINERY = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _INSTALLED = tuple(Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib"))
 
 
@@ -27,8 +28,17 @@ class DetectorError(Exception):
     """One of torchvision's detectors was called as a whole."""
 
 
+class ControlFlowError(Exception):
+    """Forward called `torch.cond` or a relative, which the message names."""
+
+
 def is_old_style_call(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and "Legacy autograd function" in str(error)
+
+
+def is_machinery(file: str) -> bool:
+    """Whether the code is torch's or ours, and not the model's."""
+    return file.startswith(_MACHINERY)
 
 
 def _is_under(frame: traceback.FrameSummary, folders: Sequence[Path]) -> bool:
@@ -47,7 +57,7 @@ def place_in(frames: Sequence[traceback.FrameSummary]) -> str:
     frames = [
         frame
         for frame in frames
-        if not _is_under(frame, _MACHINERY) and Path(frame.filename).name != "contextlib.py"
+        if not is_machinery(frame.filename) and Path(frame.filename).name != "contextlib.py"
         if not frame.filename.startswith(("<frozen", "<eval_with_key"))
     ]
     own = [frame for frame in frames if frame.line and not _is_under(frame, _INSTALLED)]
@@ -101,6 +111,12 @@ def explain_run(error: Exception, shapes: str) -> InputError:
             "boxes, which a fixed graph cannot do. Convert `model.backbone`, or a module that "
             "returns `model.head(list(model.backbone(images).values()))` where there is a `head`, "
             "and resize and pick boxes around it."
+        )
+    if isinstance(error, ControlFlowError):
+        return InputError(
+            f"The model uses torch's `{error}` operator{where}, whose functions cannot be "
+            "quantized. Write that step with plain tensor operations: in place of torch.cond, "
+            "compute both sides and choose with torch.where."
         )
     if is_old_style_call(error):
         return InputError(f"The model calls an old-style Function{where}. {NEW_STYLE}")

@@ -108,22 +108,6 @@ def plain_attention() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def exact_float32(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, whose three digits would fail the comparisons with the model."""
-    cudnn, precision = torch.backends.cudnn, torch.get_float32_matmul_precision()
-    with contextlib.ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-            cudnn.allow_tf32 = False
-        if precision != "highest":
-            stack.callback(torch.set_float32_matmul_precision, precision)
-            torch.set_float32_matmul_precision("highest")
-        yield
-
-
-@contextlib.contextmanager
 def symbolic_len() -> Iterator[None]:
     """The built-in `len` insists on an int, which fixes the batch. Torch treats `max` likewise."""
     plain = builtins.len

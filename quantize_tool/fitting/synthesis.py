@@ -105,7 +105,7 @@ def _tile(reference: QuantizedModel, spec: InputSpec) -> tuple[int, int] | None:
     x = torch.zeros(2, spec.shape[1], *tile, dtype=getattr(torch, spec.dtype))
     try:
         Runner(reference)({spec.name: x.to(device_of(reference))})
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return None
     return tile
 

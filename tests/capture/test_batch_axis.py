@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+import quantize_tool as qt
 from quantize_tool.capture.batch_axis import find_batch_axes
-from tests.conversion_checks import Net, check_conversion, free_axes
+from tests.conversion_checks import Net, check_conversion, file_outputs, free_axes
 
 
 def test_sequence_first_model_with_a_batch_of_one(path):
@@ -34,3 +35,16 @@ def test_sequence_first_model_with_a_batch_of_one(path):
 def test_the_axis_of_independent_rows_is_the_batch(function, shapes, expected):
     feed = {name: torch.randn(shape) for name, shape in shapes.items()}
     assert find_batch_axes(feed, lambda feed: [function(**feed)])[0] == expected
+
+
+def test_nodes_and_edges_both_vary(path):
+    def forward(m, nodes, edges):
+        hidden = m.a(nodes)
+        return m.b(hidden.index_add(0, edges[1], hidden[edges[0]]))
+
+    def graph(nodes, edges):
+        return torch.randn(nodes, 3), torch.randint(nodes, (2, edges))
+
+    model, other = Net(forward, a=nn.Linear(3, 8), b=nn.Linear(8, 2)).eval(), graph(17, 9)
+    qt.export(qt.convert(model, example := graph(6, 11), "int8"), example, path)
+    torch.testing.assert_close(file_outputs(path, other)[0], model(*other), atol=0.05, rtol=0)

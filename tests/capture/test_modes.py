@@ -69,13 +69,6 @@ def test_len_keeps_the_batch_free(path):
         converted(torch.randn(1, 1, 7, 7))
 
 
-def test_a_branch_on_a_size_fixes_that_size():
-    model = Net(lambda m, x: m.a(x) * (2 if x.shape[1] > 8 else 1), a=nn.Linear(4, 4))
-    converted = qt.convert(model, (torch.randn(2, 5, 4),))
-    assert converted.quantization.capture.inputs[0].dynamic == (0,)
-    assert "axis 1 of args_0 is fixed" in notes(converted)
-
-
 def test_sizes_too_intricate_to_follow_are_fixed_with_a_note():
     def forward(m, x):
         for _ in range(5):
@@ -139,6 +132,15 @@ class OldStyle(torch.autograd.Function):
         (lambda m, x: (m.a(x), object()), "returns a object"),
         (lambda m, x: m.a(x) + torch.randn_like(x), r"random numbers in eval mode \(randn_like"),
         (remembers, "another result when it is called again"),
+        (lambda m, x: m.a(x) * (2 if x.shape[0] == 8 else 1), "for a batch of 8 "),
+        (
+            lambda m, x: torch.cond(x.sum() > 0, lambda h: -h, lambda h: 2 * h, (m.a(x),)),
+            "torch.where",
+        ),
+        (
+            lambda m, x: torch.cond(x.shape[0] > 4, lambda h: -h, lambda h: 2 * h, (m.a(x),)),
+            "torch.where",
+        ),
         (assigns_data, r"assigns to `.data` at .*test_modes.py"),
         (lambda m, x: OldStyle()(m.a(x)), "@staticmethod"),
     ],
@@ -182,3 +184,16 @@ def test_train_mode_falls_back_with_a_note():
     converted = qt.convert(Net(forward, a=nn.Linear(4, 4)), example := (torch.randn(2, 4),))
     assert "Training uses eval mode" in notes(converted)
     assert torch.equal(flat(converted.train(), example), flat(converted.eval(), example))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_by_name():
+    x = torch.randn(8, 4)
+    scripted = torch.jit.trace(nn.Linear(4, 4), x)
+    for model, who in (
+        (scripted, "model"),
+        (nn.Sequential(nn.Linear(4, 4), scripted), "layer 1"),
+    ):
+        for function in (qt.convert, qt.quantize):
+            with pytest.raises(qt.InputError, match=f"{who} is TorchScript.*load_state_dict"):
+                function(model, x)
