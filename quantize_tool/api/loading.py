@@ -246,14 +246,9 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         metadata["source"] = asdict(_absolute(sources.model_source()))
     with own_randomness(0):
         example = _example(sources, loaded, data, options.required_inputs, listener)
-        head = loaded.sentence_head
-        if (
-            sources.task == "embedding"
-            and not tensors_in(split_example(example))[0].is_floating_point()
-        ):
-            head = head or inputs.SentenceHead()
-            loaded = replace(loaded, module=sentence_embedding.with_head(loaded.module, head))
-            metadata[sentence_embedding.METADATA_KEY] = sentence_embedding.describe(head)
+        takes_tokens = not tensors_in(split_example(example))[0].is_floating_point()
+        loaded, added = sentence_embedding.with_own_output(loaded, sources.task, takes_tokens)
+        head, metadata = loaded.sentence_head, metadata | added
         captured, state = capture(loaded.module, example, trainable)
         job = Job(sources, loaded, captured, state, example, data, metadata)
         named = {sources.data_name(role): found for role, found in data.items()}

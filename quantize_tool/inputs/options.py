@@ -44,6 +44,7 @@ def options_for(
         tokenizer=loaded.tokenizer,
         token_limit=token_limit(loaded.tokenizer, module),
         pad_token=next((token for token in padding if isinstance(token, int) and token >= 0), 0),
+        prompt=loaded.prompt,
         decoder_inputs=loaded.decoder_inputs,
         feature_extractor=loaded.feature_extractor,
         class_names=loaded.class_names,

@@ -69,6 +69,8 @@ class DataOptions:
     batch_size: int = 64
     #: By its name in --task. It settles what the data alone cannot, such as masks or targets.
     task: str | None = None
+    #: Goes before each text, or the first of a pair, that does not start with it.
+    prompt: str = ""
     decoder_inputs: Callable[[Tensor], Tensor] | None = None
     feature_extractor: Any | None = None
     #: Whether the model runs on a batch of this shape as its one input.

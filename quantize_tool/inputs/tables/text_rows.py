@@ -48,14 +48,16 @@ class TextRows(Rows):
         # For a single text the segment IDs are all zero, which is their default.
         if len(columns) > 1 and "token_type_ids" in options.input_names:
             self._names.append("token_type_ids")
-        self._decoder_inputs = options.decoder_inputs
+        self._decoder_inputs, self._prompt = options.decoder_inputs, options.prompt
 
     def __len__(self) -> int:
         return len(self._columns[0])
 
     def take(self, indices: Sequence[int]) -> Batch:
+        first, *second = ([column[index] for index in indices] for column in self._columns)
         encoded = self._tokenizer(
-            *([column[index] for index in indices] for column in self._columns),
+            [self._prompt + text.removeprefix(self._prompt) for text in first],
+            *second,
             padding="longest",
             truncation=True,
             max_length=self._max_length,
