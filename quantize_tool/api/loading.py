@@ -25,7 +25,7 @@ from quantize_tool.capture.signature import split_example
 from quantize_tool.capture.structure import map_leaves, tensors_in
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.model import QuantizedModel, float_view
-from quantize_tool.support.batches import Batch, Data, Rows, in_order
+from quantize_tool.support.batches import Batch, Data, Rows, SubsetRows, in_order
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
@@ -255,6 +255,12 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         hints = Hints(sources.task, loaded.task_hint, head, has_own_labels=sources.has_own_labels)
         if captured.sites:  # Planning refuses a model with nothing to quantize.
             job.task, job.scoring_task = settle_task(job.reference, job.example_batch, named, hints)
+    for found in data.values():
+        if found.whole is not None and found.long_rows:
+            try:
+                list(map(len, Feeder(job.reference, SubsetRows(found.whole, found.long_rows), 1)))
+            except InputError:  # The file will take one length, to which its callers cut too.
+                found.whole = None
     if job.task is not None:
         metadata["task"] = job.task.name
     return job

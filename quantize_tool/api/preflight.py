@@ -10,7 +10,7 @@ from quantize_tool.api.task_choice import spread_sample
 from quantize_tool.api.user_functions import try_functions
 from quantize_tool.graph.running import Runner
 from quantize_tool.report.verdict import is_near_chance
-from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.batches import FeedBatch, SubsetRows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
@@ -21,7 +21,7 @@ from quantize_tool.training.settings import Settings
 
 #: Enough to tell a float model that works from one that guesses.
 _ROWS_AGAINST_CHANCE = 64
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _MOST_TEXTS = 8, 5000
 
 
 def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
@@ -46,6 +46,7 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
                 _check_inputs(job, task, role, settings, listener)
     if scored is None:
         return False
+    _check_whole_texts(job, scored)
     sharing = [
         role
         for role, found in job.data.items()
@@ -58,6 +59,18 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> bool:
             "too good. Keep separate rows for the score."
         )
     return bool(sharing)
+
+
+def _check_whole_texts(job: Job, role: DataRole) -> None:
+    """So that a length that the file will refuse stops the run now, and not after tuning."""
+    if (rows := job.data[role].whole) is None or job.data[role].long_rows:
+        return
+    try:
+        for _ in job.feeder(SubsetRows(rows, range(0, len(rows), len(rows) // _MOST_TEXTS + 1))):
+            pass
+    except InputError as error:
+        name = job.sources.data_name(role)
+        raise InputError(f"{name}: {error} --max-length cuts the texts.") from error
 
 
 def _check_class_count(job: Job, task: Task) -> None:

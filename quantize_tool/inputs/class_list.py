@@ -17,7 +17,10 @@ from quantize_tool.support.errors import InputError
 _FIX = "Give the names with commas between, or a file with one on each line or a JSON list."
 _FILE_NAME = re.compile(r"[^,]*(/[^,]*|\.(txt|csv|tsv|json|names))", re.IGNORECASE)
 _NUMBERED = re.compile(r"""["']?(\d+)["']?(?:\s*[,;:|\t]\s*|\.?\s+)(\S.*)""")
-_HEADER = re.compile(r"(class|label|category|name)(e?s)?([ _]?names?)?", re.IGNORECASE)
+_COLUMN_NAMES = (
+    *("name", "class_name", "class name", "label_name", "display_name", "class", "label"),
+    *("category", "names", "classes", "labels"),
+)
 #: ImageNet's short names have each of these twice.
 _HOMONYMS = {"crane", "maillot"}
 
@@ -45,7 +48,7 @@ def read_classes(given: Any, outputs: int | None, notify: Notify) -> list[str]:
         names = _in_order(given) if isinstance(given, Mapping) else list(given)
         if any(isinstance(name, Iterable) and not isinstance(name, str) for name in names):
             raise TypeError("a name is itself a list")
-    names = [str(name).strip() for name in names]
+    names = [" ".join(str(name).split()) for name in names]
     if len(names) < 2 or not all(names):
         raise InputError(f"{source} needs two or more names, none of them blank. {_FIX}")
     if twice := [name for name, n in Counter(names).items() if n > 1 and name not in _HOMONYMS]:
@@ -56,20 +59,43 @@ def read_classes(given: Any, outputs: int | None, notify: Notify) -> list[str]:
 
 
 def _from_file(path: Path, outputs: int | None, notify: Notify) -> Any:
-    text = "".join(TextFile.open(path, notify).chunks()).strip()
+    file = TextFile.open(path, notify)
+    text = "".join(file.chunks()).strip()
     if path.suffix.lower() == ".json" or text.startswith(("{", '["', "[\n")):
         stored = json.loads(text)
         return stored.get("id2label", stored) if isinstance(stored, dict) else stored
     lines = [bare for line in text.split("\n") if (bare := line.strip().rstrip(",;\t "))]
     if len(lines) == 1:
         return _cells(lines[0], max(",;\t|", key=lines[0].count))
+    if path.suffix.lower() in (".csv", ".tsv") and (named := _from_table(file, lines, notify)):
+        return named
     for rows in (lines, lines[1:]):  # The first may be a header.
         matches = [match for row in rows if (match := _NUMBERED.fullmatch(row))]
         numbered = {int(match[1]): _unquoted(match[2]) for match in matches}
         if rows and any(sorted(numbered) == list(range(at, at + len(rows))) for at in (0, 1)):
             return [numbered[number] for number in sorted(numbered)]
     names = list(map(_unquoted, lines))
-    return names[1:] if names and _HEADER.fullmatch(names[0]) and len(names) != outputs else names
+    has_header = names and names[0].casefold() in _COLUMN_NAMES and len(names) != outputs
+    return names[1:] if has_header else names
+
+
+def _from_table(file: TextFile, lines: list[str], notify: Notify) -> list[str] | None:
+    """The names of a table that also has a column of their numbers."""
+    # Imported here, so that other runs do not pay for loading pyarrow.
+    from quantize_tool.inputs.tables.delimited import find_delimiter, read_delimited
+    from quantize_tool.inputs.tables.numbers import read_numbers
+
+    table = read_delimited(file, find_delimiter(lines) or "\t", _COLUMN_NAMES, notify)
+    words = [column for column in table.columns if column.holds_words]
+    numbers = [column for column in table.columns if column.holds_numbers]
+    if not (words and numbers):
+        return None
+    named = table.named(_COLUMN_NAMES)
+    (names,) = table.texts([named if named in words else words[0]])
+    indices = read_numbers(table, [numbers[:1]])[0][:, 0].astype(int)
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"{numbers[0]} does not number the classes")
+    return _in_order(dict(zip(indices - (indices.min() == 1), names.to_pylist(), strict=True)))
 
 
 def _cells(line: str, delimiter: str = ",") -> list[str]:

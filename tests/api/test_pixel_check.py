@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -72,6 +73,18 @@ def test_a_model_that_divides_its_pixels_gets_them_raw_and_the_file_says_so():
     job, _ = opened(trained("0..255", has_norm=False, divisor=255), x)
     torch.testing.assert_close(fed(job), x.float())
     assert job.metadata["preprocessing"]["std"] == pytest.approx((1 / 255,))
+
+
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_raw_pixels_show_without_batch_norm(is_labelled):
+    x, y = pictures()
+    # As if trained on 0..255: the first layer itself undoes the scale.
+    model = copy.deepcopy(trained("-1..1", has_norm=False))
+    first = model.body[0]
+    first.bias.data -= first.weight.data.sum((1, 2, 3))
+    first.weight.data /= 127.5
+    job, _ = opened(model, (x, y) if is_labelled else x)
+    torch.testing.assert_close(fed(job), x.float())
 
 
 def test_labels_show_the_order_of_the_channels_unless_it_is_stated():

@@ -27,6 +27,13 @@ def test_a_file_of_classes(content):
     assert read_classes("names", 3, print) == NAMES
 
 
+def test_a_table_of_classes():
+    Path("names.csv").write_text(
+        "Our pets\nname;id;seen\ncafé;1;y\nother;2;n\ntabby cat;0;y\n", "utf-8"
+    )
+    assert read_classes("names.csv", 3, print) == NAMES
+
+
 def test_names_in_a_flag_or_a_list():
     assert read_classes("tabby cat, café,other", 3, print) == read_classes(NAMES, 3, print) == NAMES
     assert len(read_classes(",".join(f"kind{n}" for n in range(999)), None, print)) == 999

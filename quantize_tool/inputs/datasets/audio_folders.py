@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +53,29 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
         + "".join(f", {count} {change}" for change, count in changes.items() if count)
         + ". --input-shape sets the length."
     )
-    extractor, audio = options.feature_extractor, AudioFormat(rate, length)
-    waveforms = _Waveforms(samples.paths, shape)
-    rows = waveforms if extractor is None else _Features(waveforms, audio, options)
-    if not targets:
-        return LoadedData(rows, audio=audio)
-    for clip, target in zip(clips, targets, strict=True):
+    for clip, target in zip(clips, targets, strict=False):
         if clip.samples != target.samples:
             raise InputError(
                 f"{target.path} has {target.samples} samples but its input {clip.path} has "
                 f"{clip.samples}. Cut each pair to one length."
             )
-    paired = PairedRows(rows, _Waveforms(samples.answers, shape).stacked)
-    return LoadedData(paired, audio=audio, task_hint="regression")
+    audio = AudioFormat(rate, length)
+
+    def read(most: int) -> Rows:
+        waveforms = _Waveforms(samples.paths, shape, most)
+        rows = _Features(waveforms, audio, options) if options.feature_extractor else waveforms
+        answers = _Waveforms(samples.answers, shape, most)
+        return PairedRows(rows, answers.stacked) if targets else rows
+
+    loaded = LoadedData(read(length), audio=audio, task_hint="regression" if targets else None)
+    long_rows = tuple(row for row, clip in enumerate(clips) if clip.samples > length)
+    if options.sample_shape or not long_rows or length >= _LONGEST_SECONDS * rate:
+        return loaded
+    notify(
+        f"{samples.folder}: if the model takes any length, the {len(long_rows)} longer clip(s) "
+        f"are scored whole, up to {_LONGEST_SECONDS} s."
+    )
+    return replace(loaded, whole=read(_LONGEST_SECONDS * rate), long_rows=long_rows)
 
 
 @contextmanager
@@ -139,6 +149,8 @@ def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int
 class _Waveforms(Rows):
     paths: Sequence[Path]
     shape: tuple[int, ...]
+    #: A clip is cut after this many samples, and padded to the length in `shape`.
+    most: int
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -147,15 +159,16 @@ class _Waveforms(Rows):
         return Batch((self.stacked(indices),))
 
     def stacked(self, indices: Sequence[int]) -> Tensor:
-        clips = map(self.unpadded, indices)
-        padded = [functional.pad(clip, (0, self.shape[-1] - clip.shape[-1])) for clip in clips]
-        return torch.stack(padded).reshape(len(indices), *self.shape)
+        clips = list(map(self.unpadded, indices))
+        length = max(self.shape[-1], *(clip.shape[-1] for clip in clips))
+        padded = [functional.pad(clip, (0, length - clip.shape[-1])) for clip in clips]
+        return torch.stack(padded).reshape(len(indices), *self.shape[:-1], length)
 
     def unpadded(self, index: int) -> Tensor:
         """(channels, samples), in -1..1."""
-        channels, length = (1, *self.shape)[-2:]
+        channels = (1, *self.shape)[-2]
         with _opened(self.paths[index]) as sound:
-            clip = torch.from_numpy(sound.read(length, dtype="float32", always_2d=True))
+            clip = torch.from_numpy(sound.read(self.most, dtype="float32", always_2d=True))
         check_finite(clip, str(self.paths[index]))
         return clip.T if clip.shape[1] == channels else clip.mean(1).expand(channels, -1)
 
@@ -178,7 +191,8 @@ class _Features(Rows):
         extractor: Any = self._options.feature_extractor
         if "input_values" in extractor.model_input_names:  # It normalises each clip, then pads.
             clips = [self._waveforms.unpadded(index)[0].numpy() for index in indices]
-            padding = {"padding": "max_length", "max_length": self._audio.samples}
+            length = max(self._audio.samples, *map(len, clips))
+            padding = {"padding": "max_length", "max_length": length}
         else:
             clips, padding = list(self._waveforms.stacked(indices).numpy()), {}
         found = extractor(

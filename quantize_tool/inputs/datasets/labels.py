@@ -12,6 +12,7 @@ from quantize_tool.support.batches import Batch, Data, Rows, as_batch
 
 #: Rows checked before training when the labels cannot be had without the inputs.
 _SAMPLE_ROWS = 64
+_GROUP_ROWS = 16
 
 #: Takes labels and their row numbers, which messages count from 0.
 _Conversion = Callable[[Tensor, Sequence[int]], Tensor]
@@ -52,11 +53,25 @@ def with_labels(inputs: Rows, labels: Tensor | None) -> Rows:
 
 
 def for_scoring(loaded: LoadedData) -> Data:
-    """The rows with their labels, and with texts at their whole length."""
-    if loaded.whole_texts is None:
+    """The rows with their labels, and at their whole length."""
+    if loaded.whole is None:
         return loaded.data
     labels = loaded.data.labels if isinstance(loaded.data, LabelledRows) else None
-    return with_labels(loaded.whole_texts, labels)
+    rows = with_labels(loaded.whole, labels)
+    if not loaded.long_rows:
+        return rows
+    usual = sorted(set(range(len(rows))) - set(loaded.long_rows))
+    groups = [usual[start : start + _GROUP_ROWS] for start in range(0, len(usual), _GROUP_ROWS)]
+    return _Groups(rows, [*groups, *([row] for row in loaded.long_rows)])
+
+
+@dataclass(frozen=True)
+class _Groups:
+    rows: Rows
+    groups: list[list[int]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.rows.take, self.groups)
 
 
 def map_labels(data: Data, convert: _Conversion) -> Data:

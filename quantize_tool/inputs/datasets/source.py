@@ -112,8 +112,10 @@ class LoadedData:
     column_names: tuple[str, ...] | None = None
     #: The task that the form of the labels shows, by its name in --task.
     task_hint: str | None = None
-    #: The inputs for scoring, where `data` holds only the start of each text.
-    whole_texts: Rows | None = None
+    #: The rows for scoring, where `data` holds only the start of long texts or recordings.
+    whole: Rows | None = None
+    #: Those of them that must be batched alone, since padding would change the others.
+    long_rows: tuple[int, ...] = ()
 
 
 def preferred_split(available: Iterable[str], options: DataOptions) -> str:

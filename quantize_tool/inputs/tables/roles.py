@@ -31,7 +31,7 @@ def known_names(options: DataOptions) -> set[str]:
     asked = {name.strip().casefold() for flag in flags for name in (flag, *flag.split(","))}
     pairs = (name for pair in TEXT_PAIRS for name in pair)
     flagged = (name for name in asked if not name.isdigit())
-    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", *flagged} - {"none"}
+    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", "body", *flagged} - {"none"}
 
 
 def named_labels(table: Table, options: DataOptions) -> list[Column]:

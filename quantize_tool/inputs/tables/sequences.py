@@ -39,6 +39,8 @@ class _Cells:
         else:
             values = read_numbers(table, [[column]])[0][:, 0]
             self.lengths = np.ones(len(values), np.int64)
+        are_indices = (column.name or "").endswith(("_ids", "_mask")) and not (values % 1).any()
+        values = values.astype(np.int64) if are_indices else values
         self._values, self._ends = torch.from_numpy(values), self.lengths.cumsum()
 
     def padded(self, rows: Sequence[int], fill: int) -> Tensor:

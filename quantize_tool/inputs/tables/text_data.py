@@ -77,7 +77,7 @@ def _holds_classes(table: Table, column: Column, named: list[Column], options: D
         rows += len(block.lines)
         if len(found) > max(options.outputs or _MOST_CLASSES, 2):
             return False
-    return len(found) <= rows / 2 or (rows <= 20 and words == 1)
+    return len(found) > 1 and (len(found) <= rows / 2 or (rows <= 20 and words == 1))
 
 
 def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:

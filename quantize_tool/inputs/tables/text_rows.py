@@ -84,7 +84,7 @@ def tokenized(
     if cuts:
         notify(f"{source}: texts {', and '.join(cuts)}.")
     whole = TextRows(columns, options, scored)
-    return LoadedData(TextRows(columns, options, fitted), whole_texts=whole)
+    return LoadedData(TextRows(columns, options, fitted), whole=whole)
 
 
 def rows_of_texts(texts: list[str], options: DataOptions, name: str, notify: Notify) -> LoadedData:
