@@ -60,8 +60,8 @@ def _moves(counts: Tensor) -> dict[int, int]:
     leads = torch.zeros_like(rates).scatter_(0, owners[None], (first - second)[None])
     moves, clear, spread = {}, [], 0
     for label in sizes.nonzero().flatten().tolist():
-        lead, output = (x.item() for x in leads[label].max(0))
-        if lead < 0.25 or (output := int(output)) == label:
+        lead, output = float(leads[label].max()), int(leads[label].argmax())
+        if lead < 0.25 or output == label:
             continue
         moves[label], spread = output, spread + (lead >= 0.5)
         rate, rows = float(first[output] + second[output]) / 2, float(sizes[label])

@@ -235,7 +235,11 @@ class PixelCheck:
         if not layers:
             return False
         change = first_input(2 * x) - first_input(x.clone())
-        return 1 / 400 < float(change.square().mean() / x.square().mean()) ** 0.5 < 1 / 40
+        return (
+            1 / 400
+            < float(change.norm() / x.norm() * math.sqrt(x.numel() / change.numel()))
+            < 1 / 40
+        )
 
     def _sees_only_raw_pixels(self) -> bool:
         """Whether a trained classifier tells the images apart in 0..255, and hardly does now."""

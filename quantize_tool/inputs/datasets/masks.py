@@ -90,7 +90,7 @@ def _stored_mask(path: Path) -> NDArray[np.int32]:
             f"The mask {path} is in colour, and nothing says which class each colour is. Save the "
             "class indices as a grey or palette PNG, or for target images add --task regression."
         )
-    return np.rint((pixels[..., 0] if pixels.ndim == 3 else pixels) / stretch).astype(np.int32)
+    return np.array(np.rint((pixels[..., 0] if pixels.ndim == 3 else pixels) / stretch), np.int32)
 
 
 def _is_lossy(image: ImageFile.ImageFile, path: Path) -> bool:

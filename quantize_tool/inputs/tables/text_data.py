@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from quantize_tool.inputs.datasets.class_names import unify_spellings
 from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import elide
@@ -73,7 +74,8 @@ def _holds_classes(table: Table, column: Column, named: list[Column], options: D
     found: set[str] = set()
     rows = 0
     for block in table.blocks():
-        found.update(pc.utf8_lower(block.cells[column.index]).drop_null().unique().to_pylist())
+        spellings = [*found, *filter(None, block.cells[column.index].unique().to_pylist())]
+        found = set(unify_spellings(spellings, "", lambda _: None))
         rows += len(block.lines)
         if len(found) > max(options.outputs or _MOST_CLASSES, 2):
             return False
