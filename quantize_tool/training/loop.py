@@ -18,7 +18,7 @@ from quantize_tool.graph.running import Runner
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
-from quantize_tool.support.seeding import seed_for
+from quantize_tool.support.seeding import seed_for, seed_torch
 from quantize_tool.support.signals import stop_signals
 from quantize_tool.training import distributed
 from quantize_tool.training.defaults import Schedule
@@ -198,7 +198,7 @@ class Trainer:
         total, rows = 0.0, 0
         for part in range(settings.accumulate):
             sample = next(samples)
-            torch.manual_seed(seed_for(settings.seed, step, part, distributed.rank()))
+            seed_torch(seed_for(settings.seed, step, part, distributed.rank()))
             is_last = part == settings.accumulate - 1
             unsynced = getattr(step_loss, "no_sync", contextlib.nullcontext)
             with contextlib.nullcontext() if is_last else unsynced():
