@@ -5,17 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output: one pointer to floats, in row-major order."""
+    """An input or an output: one pointer to its elements, in row-major order."""
 
     #: As the model calls it, and as the C function does.
     name: str
     parameter: str
     shape: tuple[int, ...]
     holds_floats: bool = True
+    element: Literal["float", "int64_t"] = "float"
 
     @property
     def size(self) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import Interface, header_of
+from quantize_tool.formats.c_interface import Interface, Port, header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.validation.checks import TOLERANCE, Validation, compare
@@ -22,6 +22,7 @@ from quantize_tool.validation.samples import Probe, single_rows
 
 _HARNESS = Path(__file__).with_name("harness.c")
 _ROWS = 3
+_TYPES = {"float": np.dtype(np.float32), "int64_t": np.dtype(np.int64)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class CompiledSource:
         pointers = [f"{side}s[{n}]" for side, ports in sides.items() for n in range(len(ports))]
         macros = [f"-DCALL={interface.function}({','.join(pointers)})"]
         macros += [
-            f"-D{side.upper()}_SIZES={','.join(str(port.size) for port in ports)}"
+            f"-D{side.upper()}_SIZES={','.join(str(_bytes(port)) for port in ports)}"
             for side, ports in sides.items()
         ]
         macros += ["-DQT_OBSERVE=observe"] * bool(interface.observations)
@@ -72,18 +73,20 @@ class CompiledSource:
     def run(self, feeds: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Tensor]]:
         """For each sample, the outputs and then the inputs of the quantizers, by name."""
         ports, observations = self._interface.outputs, self._interface.observations
-        given = (feed[port.name] for feed in feeds for port in self._interface.inputs)
-        written = _run(
-            [self._program], b"".join(x.float().numpy().tobytes() for x in given), "fails"
+        given = b"".join(
+            feed[port.name].numpy().astype(_TYPES[port.element]).tobytes()
+            for feed in feeds
+            for port in self._interface.inputs
         )
-        sizes = [seen.bytes for seen in observations] + [4 * port.size for port in ports]
+        written = _run([self._program], given, "fails")
+        sizes = [seen.bytes for seen in observations] + [_bytes(port) for port in ports]
         if len(written) != len(feeds) * sum(sizes):
             raise ValidationError("The C source does not have the model's quantizers.")
         results = []
         for row in np.frombuffer(written, np.uint8).reshape(len(feeds), -1):
             parts = [part.copy() for part in np.split(row, np.cumsum(sizes)[:-1])]
             arrays = {
-                port.name: part.view(np.float32).reshape(port.shape)
+                port.name: part.view(_TYPES[port.element]).reshape(port.shape)
                 for port, part in zip(ports, parts[len(observations) :], strict=True)
             }
             for seen, part in zip(observations, parts, strict=False):
@@ -96,6 +99,10 @@ class CompiledSource:
                 arrays[_exposed_name(seen.call)] = view.copy()
             results.append({name: torch.from_numpy(array) for name, array in arrays.items()})
         return results
+
+
+def _bytes(port: Port) -> int:
+    return port.size * _TYPES[port.element].itemsize
 
 
 def _exposed_name(call: str) -> str:

@@ -1,6 +1,7 @@
 """Walk a LayerGraph of fixed sizes, and turn each node into operations of a C program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from quantize_tool.targets.c import (
     recurrent,
     reductions,
     views,
+    whole_numbers,
 )
 from quantize_tool.targets.c.operands import Operands, Packed, Value, as_tensor
 from quantize_tool.targets.c.program import Program, Unsupported
@@ -39,7 +41,10 @@ _ADVICE = {"STFT": _FEATURES, "DFT": _FEATURES}
 
 
 def build(
-    graph: LayerGraph, inputs: Sequence[Tensor], describe: Callable[[ir.Node], str]
+    graph: LayerGraph,
+    inputs: Sequence[Tensor],
+    exact: set[ir.Value],
+    describe: Callable[[ir.Node], str],
 ) -> tuple[Program, list[Tensor]]:
     """The program and its outputs. `describe` names a node that has to be refused."""
     program, source = Program(), graph.model.graph
@@ -52,7 +57,7 @@ def build(
             program, node, [values[value] if value else None for value in node.inputs]
         )
         try:
-            results = _results(operands, graph.step(node))
+            results = _results(operands, graph.step(node), exact)
             if any(graph.readers(value) for value in node.outputs[len(results) :]):
                 raise Unsupported("the C operators give only its first result")
         except Unsupported as reason:
@@ -64,10 +69,10 @@ def build(
     return program, [as_tensor(values[value]) for value in source.outputs]
 
 
-def _results(operands: Operands, step: object) -> Sequence[Value]:
+def _results(operands: Operands, step: object, exact: set[ir.Value]) -> Sequence[Value]:
     node, given = operands.node, [value for value in operands.values if value is not None]
     if isinstance(step, PackedLayer):
-        return [add_layer(operands.program, step, *operands.tensors())]
+        return [add_layer(operands.program, step, *_on_floats(operands).tensors())]
     if isinstance(step, Tap):
         operands.program.observe(step.call, x := operands.tensor())
         return [x]
@@ -76,11 +81,20 @@ def _results(operands: Operands, step: object) -> Sequence[Value]:
     is_fixed = not node.op_type.startswith(("Random", "Bernoulli", "If", "Loop", "Scan"))
     if is_fixed and not any(isinstance(value, Tensor | Packed) for value in given):
         return _evaluate(node, operands.values)
+    if node.op_type not in views.TRANSLATIONS:
+        if result := whole_numbers.translate(operands, exact, TRANSLATIONS.get(node.op_type)):
+            return [result]
+        operands = _on_floats(operands)
     if node.op_type not in TRANSLATIONS:
         raise Unsupported(f"there is no C operator for {node.op_type}")
     if node.op_type in _MOVES and not any(isinstance(value, Tensor) for value in given):
         return _moved_weights(operands)
     return _translate(operands)
+
+
+def _on_floats(operands: Operands) -> Operands:
+    values = [whole_numbers.as_floats(operands.program, value) for value in operands.values]
+    return replace(operands, values=values)
 
 
 def _translate(operands: Operands) -> Sequence[Tensor]:

@@ -12,8 +12,8 @@ BANNER = "/* Written by quantize-tool. Exporting again replaces this file, unles
 
 
 def signature(interface: Interface) -> str:
-    inputs = [f"const float *{port.parameter}" for port in interface.inputs]
-    outputs = [f"float *{port.parameter}" for port in interface.outputs]
+    inputs = [f"const {port.element} *{port.parameter}" for port in interface.inputs]
+    outputs = [f"{port.element} *{port.parameter}" for port in interface.outputs]
     return f"void {interface.function}({', '.join(inputs + outputs)})"
 
 
@@ -47,6 +47,8 @@ def print_header(
 
 #ifndef {macro}_H_INCLUDED
 #define {macro}_H_INCLUDED
+
+#include <stdint.h>
 
 {described}
 

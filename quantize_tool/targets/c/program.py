@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from quantize_tool.formats.c_interface import Observation
 from quantize_tool.targets.c.calls import Argument, Call, Map, Operation, loops
@@ -28,19 +28,23 @@ def new_tensor(
     return Tensor.dense(Buffer(math.prod(shape), element), shape, order)
 
 
-def constant(values: ArrayLike) -> Tensor:
+def is_large(array: NDArray[Any]) -> bool:
+    """Whether it has whole numbers that a float would round."""
+    numbers = array[~np.isin(array, _LIMITS)] if array.dtype.kind in "iu" else np.empty(0)
+    return bool(numbers.size) and max(int(numbers.max()), -int(numbers.min())) > _LARGEST_EXACT
+
+
+def constant(values: ArrayLike, element: Element = "float") -> Tensor:
     """Values in flash. What repeats along an axis is stored once."""
     array = np.asarray(values)
-    if array.dtype.kind == "i":
-        numbers = array[~np.isin(array, _LIMITS)]
-        if numbers.size and np.abs(numbers).max() > _LARGEST_EXACT:
-            raise Unsupported("it has whole numbers above 2^24, which a float cannot hold")
+    if element == "float" and is_large(array):
+        raise Unsupported("it has whole numbers above 2^24, which a float cannot hold")
     with np.errstate(over="ignore"):
-        stored = array.astype(np.float32)
+        stored = array.astype(np.float32 if element == "float" else np.int64)
     for axis in range(array.ndim if array.size else 0):
         if (stored == (first := stored.take([0], axis))).all():
             stored = first
-    buffer = Buffer(stored.size, values=stored.ravel())
+    buffer = Buffer(stored.size, element, values=stored.ravel())
     return Tensor.dense(buffer, stored.shape).broadcast(array.shape)
 
 
@@ -62,7 +66,19 @@ class Program:
             self.operations.append(Map(function, y, tensors))
         return y
 
+    def map_whole(self, function: str, y: Tensor, *operands: Tensor) -> Tensor:
+        """A function of whole.c, by its letter. Any of the tensors may hold floats."""
+        tensors = [y, *(x.broadcast(y.shape) for x in [*operands, operands[0], operands[0]][:3])]
+        floats = sum((x.buffer.element == "float") << bit for bit, x in enumerate(tensors))
+        if y.size:
+            arguments = *loops(tensors), *tensors, floats, f"'{function}'"
+            self.operations.append(Call("qt_map_whole", arguments, [y]))
+        return y
+
     def copy(self, x: Tensor, y: Tensor) -> Tensor:
+        """A whole number that y's floats cannot hold makes the outputs NaN."""
+        if "int64_t" in (x.buffer.element, y.buffer.element):
+            return self.map_whole("f" if y.buffer.element == "float" else "c", y, x)
         if y.size:
             self.operations.append(Map("qt_copy", y, [x.broadcast(y.shape)]))
         return y
@@ -70,7 +86,8 @@ class Program:
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if viewed := x.reshaped(shape):
             return viewed
-        return Tensor.dense(self.copy(x, new_tensor(x.shape)).buffer, shape)
+        element: Element = "int64_t" if x.buffer.element == "int64_t" else "float"
+        return Tensor.dense(self.copy(x, new_tensor(x.shape, None, element)).buffer, shape)
 
     def along(
         self, function: str, axis: int, length: int, tensors: Sequence[Tensor], *rest: Argument

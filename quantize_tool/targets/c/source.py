@@ -34,8 +34,9 @@ def print_source(
     printer = _Printer(arena)
     body = [line for call in calls for line in printer.statement(call)]
     if "qt_met_nan" in library.definitions_for(printer.names):
-        printer.names.add("qt_pass_nan_on")
-        passes = (f"qt_pass_nan_on({port.parameter}, {port.size});" for port in interface.outputs)
+        floats = [port for port in interface.outputs if port.element == "float"]
+        printer.names.update(["qt_pass_nan_on"] if floats else [])
+        passes = (f"qt_pass_nan_on({port.parameter}, {port.size});" for port in floats)
         body = ["qt_met_nan = 0;", *body, *passes]
     ports = [*interface.inputs, *interface.outputs]
     body[:0] = [f"(void){p.parameter};" for p in ports if p.parameter not in printer.names]
@@ -117,8 +118,9 @@ class _Printer:
             base = self._array(buffer.values)
         elif buffer.parameter:
             base = self._expression(buffer.parameter)
-        elif buffer.element == "float":
-            base, offset = "arena", offset + self._arena.offsets[buffer]
+        elif buffer.element != "uint8_t":
+            words = offset * buffer.element_bytes // 4
+            base, offset = "arena", words + self._arena.offsets[buffer]
         else:
             base, offset = "(uint8_t *)arena", offset + 4 * self._arena.offsets[buffer]
         return f"{base} + {offset}" if offset else base
@@ -127,6 +129,9 @@ class _Printer:
         numbers = array.ravel().tolist()
         if array.dtype == np.uint8:
             return self._define("uint8_t", "packed", _filled(map(str, numbers)), array.size)
+        if array.dtype == np.int64:
+            literals = ("INT64_MIN" if n == -(2**63) else str(n) for n in numbers)
+            return self._define("int64_t", "wholes", _filled(literals), 8 * array.size)
         return self._define("float", "floats", _filled(map(_float, numbers)), 4 * array.size)
 
     def _structs(self, structs: Structs) -> str:

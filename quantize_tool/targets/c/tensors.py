@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-Element = Literal["float", "uint8_t"]
+Element = Literal["float", "uint8_t", "int64_t"]
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Buffer:
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.element == "float" else 1
+        return {"uint8_t": 1, "float": 4, "int64_t": 8}[self.element]
 
     @property
     def words(self) -> int:

@@ -23,6 +23,7 @@ from quantize_tool.targets.c.places import describe
 from quantize_tool.targets.c.program import Program
 from quantize_tool.targets.c.source import print_source
 from quantize_tool.targets.c.tensors import Buffer, Tensor
+from quantize_tool.targets.c.whole_numbers import exact_values, takes_64_bits
 from quantize_tool.targets.translation import translate
 
 
@@ -53,11 +54,14 @@ def to_c(
     simplify_softmax_guards(model.graph)
     onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
     graph = LayerGraph(model, lowered)
-    inputs = _ports("input", list(feed), [x.shape for x in feed.values()], model.graph.inputs)
+    exact = exact_values(model.graph)
+    wide = [takes_64_bits(graph, x, exact) for x in model.graph.inputs]
+    inputs = _ports("input", list(feed), [x.shape for x in feed.values()], model.graph.inputs, wide)
     program, results = build(
-        graph, list(map(tensor_of, inputs)), partial(describe, graph, lowered.module)
+        graph, list(map(tensor_of, inputs)), exact, partial(describe, graph, lowered.module)
     )
-    outputs = _ports("output", output_names, [y.shape for y in results], model.graph.outputs)
+    wide = [any(wide) and y.buffer.element == "int64_t" for y in results]
+    outputs = _ports("output", output_names, [y.shape for y in results], model.graph.outputs, wide)
     ports = dict(zip(outputs, results, strict=True))
     return print_program(program, inputs, ports, path, metadata, header_name)
 
@@ -82,15 +86,20 @@ def print_program(
 
 
 def _ports(
-    role: str, names: Sequence[str], shapes: Sequence[Sequence[int]], values: Sequence[ir.Value]
+    role: str,
+    names: Sequence[str],
+    shapes: Sequence[Sequence[int]],
+    values: Sequence[ir.Value],
+    wide: Sequence[bool],
 ) -> list[Port]:
+    floats = [not value.dtype or value.dtype.is_floating_point() for value in values]
     return [
-        Port(name, parameter, tuple(shape), not value.dtype or value.dtype.is_floating_point())
-        for name, parameter, shape, value in zip(
-            names, parameters_for(role, names), shapes, values, strict=True
+        Port(name, parameter, tuple(shape), holds_floats, "int64_t" if is_wide else "float")
+        for name, parameter, shape, holds_floats, is_wide in zip(
+            names, parameters_for(role, names), shapes, floats, wide, strict=True
         )
     ]
 
 
 def tensor_of(port: Port) -> Tensor:
-    return Tensor.dense(Buffer(port.size, parameter=port.parameter), port.shape)
+    return Tensor.dense(Buffer(port.size, port.element, parameter=port.parameter), port.shape)

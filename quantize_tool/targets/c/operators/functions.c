@@ -1,4 +1,4 @@
-/* Elementwise functions. Whole numbers and truth values are floats too. */
+/* Elementwise functions. Truth values and most whole numbers are floats too. */
 
 /* A function of up to three operands. */
 typedef float (*qt_function)(const float *x);

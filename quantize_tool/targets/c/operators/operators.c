@@ -11,6 +11,7 @@
 #include "loops.c"
 #include "lines.c"
 #include "levels.c"
+#include "whole.c"
 #include "weights.c"
 #include "windows.c"
 #include "sums.c"
