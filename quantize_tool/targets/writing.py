@@ -16,6 +16,7 @@ from quantize_tool.formats.whole_levels import TABLE_KEY
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.lowering.passes.constants import narrow_constants, share_constants
 from quantize_tool.lowering.ranges import Ranges
 from quantize_tool.support.errors import InputError
 from quantize_tool.targets import adjusting, ort, portable, qonnx, standard
@@ -77,8 +78,11 @@ def to_onnx(
 ) -> ir.Model:
     model = translate(lowered, feed, free)
     simplify_softmax_guards(model.graph)
-    graph = LayerGraph(model, lowered)
+    share_constants(model.graph)
+    graph, constants = LayerGraph(model, lowered), list(model.graph.initializers.values())
     table = target.write(graph, ranges) if target.needs_ranges else target.write(graph)
+    if not target.fix_shapes:
+        narrow_constants(model.graph, constants)
     _tidy(model, list(feed), output_names)
     if table:
         text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
