@@ -17,6 +17,8 @@ LARGEST_BIAS = 2.0**30
 TABLE_KEY = "quantize_tool_layers"
 #: Ends the name of the Add node of a layer whose residual the model itself rounds.
 SHORTCUT_SUFFIX = "#shortcut"
+#: Below these inputs an activation gives zero, or within 0.003 of it, so no levels are spent there.
+FLOORS = {"hardswish": -3.0, "silu": -8.0, "gelu": -4.0}
 _EXACT = 1e-6
 
 

@@ -63,7 +63,7 @@ def run_session(session: Any, feed: Feed) -> dict[str, Tensor]:
     return {name: torch.from_numpy(result) for name, result in zip(names, results, strict=True)}
 
 
-def _with_shape(where: str, expected: Tensor, found: Tensor) -> Tensor:
+def with_shape(where: str, expected: Tensor, found: Tensor) -> Tensor:
     # A squeeze() in the model drops a batch of one; the file keeps its rank.
     if expected.squeeze().shape != found.squeeze().shape:
         raise ValidationError(
@@ -91,7 +91,7 @@ def _nearest_with_levels(
 
 
 def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
-    found = _with_shape(where, expected, found)
+    found = with_shape(where, expected, found)
     gap = peak = 0.0
     parts = (
         tensor.flatten().split(_PART) if tensor.numel() else () for tensor in (expected, found)
@@ -120,10 +120,10 @@ def replay(
             found, quantizer = results[exposed[call]], model.quantization.input_quantizer(call)
             where, frozen = f"The input of layer {call}", quantizer.freeze()
             if frozen and found.dtype == torch.uint8:
-                found = _with_shape(where, x, found.movedim(-1, quantizer.layout.axis))
+                found = with_shape(where, x, found.movedim(-1, quantizer.layout.axis))
                 found, walk.values[node] = _nearest_with_levels(x, found, frozen, quantizer.layout)
             else:
-                walk.values[node] = quantizer(_with_shape(where, x, found))
+                walk.values[node] = quantizer(with_shape(where, x, found))
             differences.append(difference(where, x, found))
     return differences + output_differences(walk.outputs, results)
 

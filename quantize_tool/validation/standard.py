@@ -4,6 +4,7 @@
 2. With them, onnxruntime's fused kernels must match the graph. The file runs optimised, with each
    rounding's bytes exposed, and then unoptimised, with each stretch between two roundings fed from
    those bytes. So no flipped level is passed on.
+3. Their ranges must be right, which ranges.py checks.
 """
 
 import copy
@@ -22,11 +23,12 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.lowering.ranges import kept_ranges
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.layer_table import layer_table, table_layers
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options
 from quantize_tool.support.errors import ValidationError
-from quantize_tool.validation import checks
+from quantize_tool.validation import checks, ranges
 from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
 from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.replay import Difference, difference, expose_inputs, run_session
@@ -61,8 +63,24 @@ def validate_standard(
         clipped = stretches.clipped
         del stretches
         distance = checks.run_as_saved(fused.open(path, path.parent), samples)
+    if any("rounds_output" in entry for entry in layer_table(file)):
+        ranges.check_spans(file, kept_ranges(model))
+        ranges.check_costs(_costs(file, samples[len(BATCH_SIZES) - 1], path.parent))
     notes = [*checks.fixed_sizes(model, shapes), *_notes(file, clipped, distance)]
     return Validation(BATCH_SIZES, largest, checks.TOLERANCE, False, shapes, tuple(notes))
+
+
+def _costs(file: onnx.ModelProto, sample: Probe, folder: Path) -> list[ranges.Cost]:
+    tapped = copy.deepcopy(file)
+    tapped.graph.node.extend(
+        helper.make_node("Identity", [entry["input"]], [tap], tap)
+        for entry in layer_table(file)
+        if "input" in entry and (tap := f"{entry['name']}{TAP_SUFFIX}")
+    )
+    exposed = expose_inputs(tapped, sample.model.quantization.quantized_inputs)
+    with (plain := Setting(False, False)).blamed():
+        results = run_session(plain.open(tapped.SerializeToString(), folder), sample.feed)
+    return ranges.costs(sample, results, exposed)
 
 
 def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float) -> list[str]:

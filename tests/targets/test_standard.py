@@ -10,9 +10,11 @@ import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
+from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.api.exporting import export_feed, export_quietly
+from quantize_tool.lowering.ranges import measure_ranges
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.validation import standard
 from tests.small_models import edited_copy
@@ -144,6 +146,36 @@ def test_a_fused_kernel_that_goes_wrong_is_caught(exported, monkeypatch):
 def test_inputs_beyond_the_measured_ranges_are_reported(exported):
     notes = qt.validate(exported.model, (4 * exported.x,), exported.path).notes
     assert "lies above its measured range" in notes[-1]
+
+
+@pytest.mark.parametrize(("operand", "factor"), [(1, 0.9), (1, 4), (2, 0.5)])
+def test_a_rounding_that_does_not_span_its_range_is_caught(exported, operand, factor, tmp_path):
+    def edit(file):
+        total = next(node for node in file.graph.node if node.name == "down.0").output[0]
+        name = next(node for node in file.graph.node if total in node.input).input[operand]
+        tensor = next(tensor for tensor in file.graph.initializer if tensor.name == name)
+        array = numpy_helper.to_array(tensor)
+        tensor.CopyFrom(numpy_helper.from_array(np.asarray(array * factor, array.dtype), name))
+
+    path = edited_copy(exported.path, tmp_path / "m.onnx", edit)
+    with pytest.raises(qt.ValidationError, match=r"layer down\.0 over .* its measured range is"):
+        qt.validate(exported.model, (exported.x,), path)
+
+
+@pytest.mark.parametrize("factor", [0.4, 40])
+def test_a_range_that_was_measured_wrongly_is_caught(exported, factor, tmp_path):
+    ranges = measure_ranges(exported.model, [feed := {"image": exported.x}])
+    ranges["outer.0"] = tuple(factor * end for end in ranges["outer.0"])
+    with pytest.raises(qt.ValidationError, match="a rounding before it has the wrong range"):
+        export_feed(exported.model, feed, tmp_path / "m.onnx", "standard", ranges=ranges)
+    assert not list(tmp_path.iterdir())
+
+
+def test_pooling_whose_last_window_hangs_over_the_edge(tmp_path):
+    pools = nn.AvgPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(2, ceil_mode=True)
+    layers = (step for pool in pools for step in (nn.Conv2d(2, 2, 1), pool))
+    model, x = nn.Sequential(*layers, nn.Conv2d(2, 2, 1)).eval(), torch.randn(5, 2, 8, 8)
+    export(lambda: (qt.convert(model, (x,), "int8", activations="int8"), x), tmp_path)
 
 
 def test_a_damaged_table_is_explained(exported, tmp_path):

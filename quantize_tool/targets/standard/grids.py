@@ -12,15 +12,13 @@ import onnx_ir as ir
 
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
-from quantize_tool.formats.whole_levels import LEVEL_STEPS, byte_scale
+from quantize_tool.formats.whole_levels import FLOORS, LEVEL_STEPS, byte_scale
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.ranges import Ranges
 
 #: Rounding the data before one of these gives the same as rounding its result.
 _MOVES = {"MaxPool", "Relu", "Concat", "Reshape", "Transpose", "Slice", "Squeeze", "Unsqueeze"}
 _FLOAT_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-#: Below these inputs an activation gives zero, or within 0.003 of it, so no levels are spent there.
-_HARDSWISH_FLOOR, _SILU_FLOOR, _GELU_FLOOR = -3.0, -8.0, -4.0
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ class Roundings:
             grid = own if layer or (has_residual and not has_other) else None
         if layer and (layer.has_residual or layer.activation == "gelu"):
             low, high = self._ranges[layer.name]
-            floor = -np.inf if layer.has_residual else _GELU_FLOOR
+            floor = -np.inf if layer.has_residual else FLOORS["gelu"]
             self.sums[layer.name] = Grid.over(max(low, floor), high)
             self.added.append(layer.name)
         elif layer and value not in self._exact:
@@ -166,5 +164,5 @@ def _floor(value: ir.Value) -> float:
         return -np.inf
     if readers.keys() == {"Sigmoid", "Mul"}:
         gated = [node for node, _ in readers["Sigmoid"].outputs[0].uses()]
-        return _SILU_FLOOR if gated == [readers["Mul"]] else -np.inf
-    return _HARDSWISH_FLOOR if readers.keys() == {"HardSwish"} else -np.inf
+        return FLOORS["silu"] if gated == [readers["Mul"]] else -np.inf
+    return FLOORS["hardswish"] if readers.keys() == {"HardSwish"} else -np.inf

@@ -18,7 +18,7 @@ from quantize_tool.targets.standard.weights import Arrays, dequantized, float_ro
 #: For a row that was divided by its own step.
 _WHOLE_NUMBERS = Grid(1.0, 128)
 #: A few nodes with their constants.
-_NODE_BYTES = 150
+_NODE_BYTES = 170
 
 
 def write(graph: LayerGraph, ranges: Ranges) -> list[dict[str, Any]]:
@@ -41,6 +41,7 @@ def room_to_grow(table: list[dict[str, Any]]) -> int:
 class _Writer:
     def __init__(self, graph: LayerGraph, ranges: Ranges) -> None:
         self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph, ranges)
+        self._ranges = ranges
         self._on_grid: dict[ir.Value, Grid] = {}
 
     def run(self) -> list[dict[str, Any]]:
@@ -56,12 +57,22 @@ class _Writer:
                 if layer.input_kind != "float":
                     entry["input"] = operands[0]
                 if layer.name in self._plan.added:
-                    entry["rounds_output"] = True
+                    entry["rounds_output"] = [float(f"{x:.5g}") for x in self._ranges[layer.name]]
                 table.append(entry)
                 if node.outputs[0] in grids:
                     grids[result] = grids[node.outputs[0]]
                 self._op.replace(node, result)
+            elif node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode", 0):
+                self._mend_overhang(node)
         return table
+
+    def _mend_overhang(self, node: ir.Node) -> None:
+        """onnxruntime's 8-bit pooling counts what hangs over the edge as padding, if any counts."""
+        if not any(node.attributes.get_ints("pads", ())):
+            node.attributes["count_include_pad"] = ir.AttrInt64("count_include_pad", 0)
+        elif node.attributes.get_int("count_include_pad", 0):
+            # With any step between it and the rounding, it stays in float.
+            node.replace_input_with(0, self._op("Max", node.inputs[0], np.float32(-np.inf)))
 
     def _rounded(self, x: ir.Value, grid: Grid) -> ir.Value:
         if self._on_grid.get(x) == grid:
