@@ -4,13 +4,17 @@ python -m benchmarks.fpga DATA FOLDER   # DATA as sample_models.fashion_mnist wr
 """
 
 import argparse
+import contextlib
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import hls4ml
 import numpy as np
 import torch
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
+from qonnx.transformation.channels_last import ConvertToChannelsLastAndClean
 from qonnx.util.cleanup import cleanup_model
 
 import quantize_tool as qt
@@ -38,7 +42,22 @@ def executed(path: Path, images: torch.Tensor) -> np.ndarray:
     return np.concatenate([execute_onnx(cleaned, feed)["global_out"] for feed in feeds]).argmax(1)
 
 
-def rows(data: Path, folder: Path, count: int) -> Iterable[list[str]]:
+def simulated(path: Path, inputs: np.ndarray, project: Path) -> np.ndarray:
+    """The file's outputs in hls4ml's C simulation."""
+    model = cleanup_model(ModelWrapper(str(path)))
+    model = cleanup_model(model.transform(ConvertToChannelsLastAndClean()))
+    with contextlib.redirect_stdout(sys.stderr):
+        config = hls4ml.utils.config_from_onnx_model(
+            model, granularity="name", backend="Vitis", default_precision="fixed<48,16>"
+        )
+        circuit = hls4ml.converters.convert_from_onnx_model(
+            model, output_dir=str(project), backend="Vitis", hls_config=config
+        )
+        circuit.compile()
+    return np.asarray(circuit.predict(np.ascontiguousarray(inputs))).reshape(len(inputs), -1)
+
+
+def rows(data: Path, folder: Path, count: int, simulations: int) -> Iterable[list[str]]:
     fitting = read_split(data / "train.npz")[0][:FITTING_ROWS].split(128)
     images, labels = (part[:count] for part in read_split(data / "test.npz"))
     for name in ("mlp", "cnn"):
@@ -55,7 +74,11 @@ def rows(data: Path, folder: Path, count: int) -> Iterable[list[str]]:
             for row in differing:
                 qt.validate(model, (images[row : row + 1],), path)
             same = f"{count - len(differing):,} of {count:,}"
-            yield [name.upper(), f"`{scheme}`", same, f"{np.mean(found == labels.numpy()):.1%}"]
+            row = [name.upper(), f"`{scheme}`", same, f"{np.mean(found == labels.numpy()):.1%}"]
+            if simulations:
+                scores = simulated(path, images[:simulations].numpy(), folder / path.stem)
+                row.append(f"{np.sum(scores.argmax(1) == found[:simulations])} of {simulations}")
+            yield row
 
 
 if __name__ == "__main__":
@@ -65,7 +88,9 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=10_000, help=f"a multiple of {BATCH}")
+    parser.add_argument("--simulate", type=int, default=0, help="rows to run in hls4ml too")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     header = ["Network", "Scheme", "Same prediction as PyTorch", "Accuracy"]
-    print_table(header, rows(arguments.data, arguments.folder, arguments.rows))
+    header += ["Same in hls4ml"] * bool(arguments.simulate)
+    print_table(header, rows(arguments.data, arguments.folder, arguments.rows, arguments.simulate))

@@ -11,10 +11,12 @@ WEIGHT_SUFFIX = "#levels"
 
 
 def integer_weights(layer: PackedLayer) -> tuple[Floats, Floats]:
-    """Whole numbers in the shape that the layer's operator takes, and each channel's gain."""
+    """Whole numbers in the shape that the layer's operator takes, and each channel's gain.
+
+    No gain is negative: the weights carry the sign.
+    """
     factors, step = levels_of(layer)
-    sign = np.where(factors.sum(1, keepdims=True) < 0, -1, 1)
-    above, below = np.split((factors * sign).astype(np.float32), 2, axis=1)
+    above, below = np.split(factors.astype(np.float32), 2, axis=1)
     codes = layer.codes.reshape(len(step), -1)
     whole = np.asarray(codes * np.where(codes > 0, above, below), "f4").reshape(layer.weight_shape)
-    return whole.T if layer.kind == "Linear" else whole, (step * sign[:, 0]).astype(np.float32)
+    return whole.T if layer.kind == "Linear" else whole, step

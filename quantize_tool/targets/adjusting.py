@@ -61,6 +61,7 @@ def for_int8_kernels(model: QuantizedModel, replacements: Replacements) -> list[
 
 def for_single_scales(model: QuantizedModel, replacements: Replacements) -> list[str]:
     largest = dict.fromkeys(model.quantization.quantized_sites, 127)
+    _within_relu6(model, replacements)
     return _with_whole_ratios(model, largest, replacements)
 
 

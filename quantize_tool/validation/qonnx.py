@@ -45,7 +45,7 @@ def validate_qonnx(
         session = setting.open(levels.file.SerializeToString(), path.parent)
         run = levels.reading(partial(run_session, session))
         largest = max(checks.compare(run, "onnxruntime", s, levels.exposed) for s in samples)
-    notes = _unfixed_inputs(file, model)
+    notes = _unfixed_inputs(model, layers)
     if find_spec("qonnx") is None:
         notes.append(_NO_PACKAGE)
     else:
@@ -61,7 +61,12 @@ def _check_weights(file: onnx.ModelProto, layers: Sequence[PackedLayer]) -> None
         tensor = stored.get(sources.get(f"{layer.name}{WEIGHT_SUFFIX}", ""))
         if tensor is None:
             raise ValidationError(f"The file lacks layer {layer.name}.")
-        if not np.array_equal(numpy_helper.to_array(tensor), integer_weights(layer)[0]):
+        found, expected = numpy_helper.to_array(tensor), integer_weights(layer)[0]
+        # A channel's sign may be in its gain instead, which the run checks.
+        rest = tuple(set(range(expected.ndim)) - {int(layer.kind == "Linear")})
+        if found.shape != expected.shape or not np.all(
+            (found == expected).all(rest) | (found == -expected).all(rest)
+        ):
             raise ValidationError(f"Layer {layer.name}: its weights differ from the model's.")
 
 
@@ -80,9 +85,9 @@ def _single_rows(
     return [Probe(model, single) for single in singles]
 
 
-def _unfixed_inputs(file: onnx.ModelProto, model: QuantizedModel) -> list[str]:
-    fixed = {node.name for node in file.graph.node if node.domain == QONNX_DOMAIN}
-    calls = [c for c in model.quantization.quantized_inputs if f"{c}{TAP_SUFFIX}" not in fixed]
+def _unfixed_inputs(model: QuantizedModel, layers: Sequence[PackedLayer]) -> list[str]:
+    fixed = {layer.name for layer in layers if layer.input_scale is not None}
+    calls = [call for call in model.quantization.quantized_inputs if call not in fixed]
     if not calls:
         return []
     return [
@@ -93,32 +98,43 @@ def _unfixed_inputs(file: onnx.ModelProto, model: QuantizedModel) -> list[str]:
 
 
 class _Levels:
-    """The file with each quantizer exposed: a Quant node by its result, any other by its input."""
+    """The file with each quantizer exposed: a fixed one by its levels, any other by its input."""
 
     def __init__(
         self, file: onnx.ModelProto, model: QuantizedModel, layers: Sequence[PackedLayer]
     ) -> None:
         self.file, self._output_count = copy.deepcopy(file), len(file.graph.output)
-        nodes = {node.name: node for node in self.file.graph.node if node.domain == QONNX_DOMAIN}
-        fixed = {layer.name: layer for layer in layers if f"{layer.name}{TAP_SUFFIX}" in nodes}
+        products = {node.name: node for node in file.graph.node}
+        producers = {node.output[0]: node for node in self.file.graph.node}
+        scalars = {t.name: numpy_helper.to_array(t) for t in file.graph.initializer if not t.dims}
+        fixed = {layer.name: layer for layer in layers if layer.input_scale is not None}
         others = [call for call in model.quantization.quantized_inputs if call not in fixed]
         self.exposed = expose_inputs(self.file, others)
-        #: By value: the axis of its channels, and the step and offset that turn it into bytes.
-        self._as_bytes: dict[str, tuple[int, float, int]] = {}
+        #: By key in the results: its value, the axis of its channels, and the step and offset that
+        #: turn it into bytes.
+        self._as_bytes: dict[str, tuple[str, int, float, int]] = {}
+        unsigned_bytes = []
         for name, layer in fixed.items():
-            node, offset = nodes[f"{name}{TAP_SUFFIX}"], -INPUT_LEVELS[layer.input_kind][0]
-            step = 1.0
-            if layer.thresholds is None and layer.input_scale is not None:
-                # The model's scale and not the node's, so that a wrong one shows.
-                step, offset = float(layer.input_scale), offset + layer.zero_point
+            value = products[name].input[0] if name in products else ""
+            node = producers.get(value)
+            while node is not None and node.domain != QONNX_DOMAIN:
+                node = producers.get(node.input[0])
+            if node is None or node.input[1] not in scalars:
+                raise ValidationError(f"The file lacks the input quantizer of layer {name}.")
             if layer.input_kind == "int8":
                 flags = {attribute.name: attribute for attribute in node.attribute}
                 if flags["narrow"].i != flags["signed"].i:
                     raise ValidationError(f"Layer {name}: its input has the wrong levels.")
-                flags["narrow"].i = 1  # The model has no 256th level.
-            value = self.exposed[name] = node.output[0]
-            self._as_bytes[value] = -1 if layer.kind == "Linear" else 1, step, offset
-            self.file.graph.output.extend(v for v in file.graph.value_info if v.name == value)
+                unsigned_bytes.append(flags["narrow"])
+            offset = -INPUT_LEVELS[layer.input_kind][0]
+            offset += layer.zero_point * (layer.thresholds is None or any(layer.pads))
+            key = self.exposed[name] = f"{name}{TAP_SUFFIX}"
+            axis = -1 if layer.kind == "Linear" else 1
+            self._as_bytes[key] = value, axis, float(scalars[node.input[1]]), offset
+        for narrow in unsigned_bytes:
+            narrow.i = 1  # The model has no 256th level.
+        values = {value for value, *_ in self._as_bytes.values()}
+        self.file.graph.output.extend(v for v in file.graph.value_info if v.name in values)
 
     def without_exposure(self) -> onnx.ModelProto:
         """For the package, which gives every value anyway and takes none that is listed twice."""
@@ -132,8 +148,8 @@ class _Levels:
         def read(feed: Feed) -> dict[str, Tensor]:
             found = run(feed)
             results = {value.name: found[value.name] for value in self.file.graph.output}
-            for name, (axis, step, offset) in self._as_bytes.items():
-                results[name] = (found[name] / step + offset).round().byte().movedim(axis, -1)
+            for key, (name, axis, step, offset) in self._as_bytes.items():
+                results[key] = (found[name] / step + offset).round().byte().movedim(axis, -1)
             return results
 
         return read

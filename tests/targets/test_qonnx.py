@@ -11,7 +11,7 @@ import quantize_tool as qt
 from quantize_tool.api.exporting import export_quietly
 from quantize_tool.validation import qonnx as validation
 from tests.small_models import edited_copy
-from tests.targets import networks
+from tests.targets import circuits, networks
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +36,23 @@ def test_the_file_has_the_form_that_finn_takes(exported):
     assert exported.result.input_shapes == {"image": [1, 2, 12, 12]}
     assert exported.result.batch_sizes == (1,) and exported.result.largest_difference < 1e-4
     graph = onnx.load(exported.path).graph
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    arrays = {tensor.name for tensor in graph.initializer}
     producers = {node.output[0]: node for node in graph.node}
-    assert "GlobalAveragePool" in {node.op_type for node in graph.node}
     for node in graph.node:
         if node.op_type in ("Conv", "MatMul"):
             assert producers[node.input[1]].input[0] in arrays
-        if node.op_type == "BipolarQuant":
-            assert arrays[node.input[1]] == 1
-        if node.op_type == "Quant":
-            flags = {attribute.name: attribute.i for attribute in node.attribute}
-            assert arrays[node.input[2]] == 0 and flags["signed"] >= flags["narrow"]
+    circuits.assert_finn_takes(exported.path)
     assert "2 layer(s), such as left.0, is not quantized by a Quant" in exported.result.notes[-1]
+
+
+@pytest.mark.parametrize(("network", "scheme"), [("plain", "tnn"), ("residual", "twn")])
+def test_unsigned_levels_follow_a_relu_of_their_own(network, scheme, tmp_path):
+    circuits.exported(getattr(circuits, network), scheme, path := tmp_path / "m.onnx")
+    circuits.assert_finn_takes(path)
+    nodes = onnx.load(path).graph.node
+    pool = next(node for node in nodes if node.op_type == "MaxPool")
+    source = next(node.op_type for node in nodes if node.output[0] == pool.input[0])
+    assert source == ("Quant" if network == "plain" else "BatchNormalization")
 
 
 def test_tables_shared_weights_and_recurrent_layers(tmp_path):

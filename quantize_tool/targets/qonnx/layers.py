@@ -1,81 +1,33 @@
-"""The `qonnx` target: Quant and BipolarQuant nodes with fixed shapes, for FINN and hls4ml.
-
-Weights are whole numbers with a scale of one, and their real scale follows the product, where
-those tools expect a BatchNorm. No zero point is used, as FINN takes none.
-"""
+"""Each layer as a product of whole numbers, followed by its real scale and its bias."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common
-from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import TAP_SUFFIX, Floats, PackedLayer
+from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
-from quantize_tool.formats.qonnx import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
+from quantize_tool.formats.qonnx import WEIGHT_SUFFIX, integer_weights
 from quantize_tool.formats.whole_levels import levels_of
-from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
+from quantize_tool.lowering.layer_graph import LayerGraph, constant_of, inputs_of
 from quantize_tool.support.errors import InputError
-from quantize_tool.targets.functions import function
-from quantize_tool.targets.operators import Operand, Operators
+from quantize_tool.targets.operators import Operators, integers
+from quantize_tool.targets.qonnx.inputs import Inputs, is_padded
+from quantize_tool.targets.qonnx.means import mean_as_convolution
+from quantize_tool.targets.qonnx.nodes import affine, define_functions, quant, scaled
 
-#: By a value and a scale, the result of its Quant node, which a shortcut reads again.
-_Rounded = dict[tuple[ir.Value, float], ir.Value]
+_TURNED = ("Conv", "BatchNormalization", "MaxPool")
 _MOST_WEIGHTS = 500_000_000
-#: Our definitions of the two operators, with which any onnxruntime runs the file too.
-_FUNCTIONS = {
-    "BipolarQuant": (
-        ["x", "scale"],
-        [],
-        """zero = Constant<value_float = 0.0>()
-        is_negative = Less(x, zero)
-        below = Neg(scale)
-        y = Where(is_negative, below, scale)""",
-    ),
-    "Quant": (
-        ["x", "scale", "zero_point", "bits"],
-        ["signed", "narrow", "rounding_mode"],
-        """signed_flag = Constant<value_int: int = @signed>()
-        narrow_flag = Constant<value_int: int = @narrow>()
-        is_signed = Cast<to = 1>(signed_flag)
-        is_narrow = Cast<to = 1>(narrow_flag)
-        one = Constant<value_float = 1.0>()
-        two = Constant<value_float = 2.0>()
-        magnitude_bits = Sub(bits, is_signed)
-        count = Pow(two, magnitude_bits)
-        lowest = Sub(is_narrow, count)
-        least = Mul(lowest, is_signed)
-        is_unsigned = Sub(one, is_signed)
-        spare = Mul(is_narrow, is_unsigned)
-        highest = Sub(count, one)
-        most = Sub(highest, spare)
-        ratio = Div(x, scale)
-        shifted = Add(ratio, zero_point)
-        clipped = Clip(shifted, least, most)
-        level = Round(clipped)
-        centred = Sub(level, zero_point)
-        y = Mul(centred, scale)""",
-    ),
-}
+#: Of a layer's largest gain. A threshold on the sums of a fainter channel may overflow in hls4ml.
+_FAINT = 1e-3
 
 
 def write(graph: LayerGraph) -> None:
     _check_size(graph)
-    op = Operators(graph)
-    rounded: _Rounded = {}
-    for node in op.visit():
-        if isinstance(layer := graph.step(node), PackedLayer):
-            op.replace(node, _layer(op, rounded, layer, *inputs_of(node)))
-        elif node.op_type == "ReduceMean" and (pooled := _as_pooling(op, node)):
-            op.replace(node, pooled)
-    model = graph.model
-    model.graph.opset_imports[QONNX_DOMAIN] = 1
-    for name in sorted(_FUNCTIONS.keys() & {node.op_type for node in model.graph}):
-        inputs, attributes, body = _FUNCTIONS[name]
-        proto = function(QONNX_DOMAIN, name, inputs, attributes, [body])
-        del proto.opset_import[1:]
-        model.functions[QONNX_DOMAIN, name, ""] = ir.serde.deserialize_function(proto)
+    _Writer(graph).run()
+    define_functions(graph.model)
 
 
 def _check_size(graph: LayerGraph) -> None:
@@ -109,95 +61,110 @@ def fix_shapes(model: ir.Model) -> None:
         )
 
 
-def _quant(op: Operators, x: Operand, levels: range, scale: float, name: str) -> ir.Value:
-    """`scale` times the nearest of `levels`: all values of some bits, or all but the lowest."""
-    if levels.step == 2:
-        return op("BipolarQuant", x, np.float32(scale), name=name, domain=QONNX_DOMAIN)
-    bits = math.ceil(math.log2(len(levels)))
-    constants = np.float32(scale), np.float32(0), np.float32(bits)
-    flags = {"signed": int(levels[0] < 0), "narrow": int(len(levels) < 2**bits)}
-    return op(
-        "Quant", x, *constants, name=name, domain=QONNX_DOMAIN, rounding_mode="ROUND", **flags
-    )
+class _Writer:
+    def __init__(self, graph: LayerGraph) -> None:
+        self._graph, self._op = graph, Operators(graph)
+        self._inputs = Inputs(self._op)
+        #: By a value and a scale, its levels, which a shortcut reads again.
+        self._rounded: dict[tuple[ir.Value, float], ir.Value] = {}
+
+    def run(self) -> None:
+        for node in self._op.visit():
+            if isinstance(layer := self._graph.step(node), PackedLayer):
+                self._op.replace(node, self._layer(node, layer, *inputs_of(node)))
+            elif result := self._rewritten(node):
+                self._op.replace(node, result)
+        self._graph.remove_unused()
+        if any(node.op_type == "Conv" for node in self._graph.nodes):
+            self._part_branches()
+
+    def _part_branches(self) -> None:
+        """Begin each branch from an image with a node that qonnx can turn channels-last.
+
+        qonnx moves its Transpose past any other kind, and so takes it from the other branches.
+        Both tools drop a BatchNormalization that changes nothing.
+        """
+        for node in self._op.visit():
+            for place, x in enumerate(node.inputs if node.op_type not in _TURNED else ()):
+                if x is None or x.dtype != ir.DataType.FLOAT or x.is_initializer():
+                    continue
+                shape = list(x.shape or ())
+                if len(x.uses()) > 1 and len(shape) in (3, 4) and isinstance(shape[1], int):
+                    own = affine(self._op, x, np.ones(shape[1]), 0, False, f"{node.name}#{place}")
+                    node.replace_input_with(place, own)
+
+    def _layer(
+        self,
+        node: ir.Node,
+        layer: PackedLayer,
+        x: ir.Value | None = None,
+        residual: ir.Value | None = None,
+    ) -> ir.Value:
+        op, (whole, gain) = self._op, integer_weights(layer)
+        weight = quant(op, whole, _weight_levels(layer), f"{layer.name}{WEIGHT_SUFFIX}")
+        if x is None:
+            return op("Mul", weight, gain[:, None])
+        if layer.kind == "Embedding":
+            return op("Mul", op("Gather", weight, x), op("Gather", gain[:, None], x))
+        assert layer.bias is not None
+        last = layer.kind == "Linear" and len(self._graph.example_shapes[layer.name]) != 2
+        bias, steps = layer.bias.astype(np.float64), None
+        if layer.input_scale is not None:
+            levels = self._inputs.levels(layer, x, last)
+            self._rounded[x, float(layer.input_scale)], x = levels.value, levels.value
+            sums = (whole.T if layer.kind == "Linear" else whole).reshape(len(gain), -1).sum(1)
+            gain = gain * np.float32(levels.unit)
+            bias += levels.offset * gain.astype(np.float64) * sums
+        elif layer.input_kind == "int8":
+            steps = op.row_steps(op("Identity", x, name=f"{layer.name}{TAP_SUFFIX}"))
+            x = quant(op, op("Div", x, steps), INPUT_LEVELS["int8"])
+        total = op.product(layer, x, weight)
+        if steps is not None:
+            total = op("Mul", total, steps)
+        total = affine(op, total, gain, bias, last)
+        if gain.min() > _FAINT * gain.max():
+            self._inputs.rising.add(total)
+        if residual is not None:
+            if scale := layer.residual_scale:
+                residual = scaled(op, self._rounded[residual, scale], residual, scale)
+            total = op("Add", total, residual)
+        if layer.activation in ("relu", "relu6"):
+            return self._rectified(total, 6 if layer.activation == "relu6" else math.inf, node)
+        return op.activation(layer.activation, total)
+
+    def _rectified(self, x: ir.Value, ceiling: float, node: ir.Node) -> ir.Value:
+        """The node's result, from Relu nodes alone, as hls4ml has no Clip."""
+        op, y = self._op, self._op("Relu", x)
+        x.type, x.shape = node.outputs[0].type, node.outputs[0].shape
+        if ceiling < math.inf:
+            room = op("Relu", scaled(op, y, node.outputs[0], -1, ceiling))
+            y = scaled(op, room, node.outputs[0], -1, ceiling)
+        self._inputs.rectified[y] = x, ceiling
+        return y
+
+    def _rewritten(self, node: ir.Node) -> ir.Value | None:
+        """A standard operator in another form, if the tools need one."""
+        operands = inputs_of(node)
+        if not operands or operands[0].dtype != ir.DataType.FLOAT:
+            return None
+        if node.op_type == "Relu":
+            return self._rectified(operands[0], math.inf, node)
+        if node.op_type == "Clip" and list(map(constant_of, operands[1:])) == [0, 6]:
+            return self._rectified(operands[0], 6, node)
+        shape = node.outputs[0].shape
+        if node.op_type in ("Squeeze", "Unsqueeze") and shape is not None and shape.is_static():
+            # hls4ml has neither, and FINN drops one that is next to a BatchNormalization.
+            return self._op("Reshape", operands[0], integers(shape.numpy()))
+        is_pool = node.op_type == "MaxPool" and not any(map(self._graph.readers, node.outputs[1:]))
+        if is_pool and is_padded(node) and operands[0] in self._inputs.rectified:
+            # hls4ml pads a maximum rightly only while its numbers have a sign.
+            x, ceiling = self._inputs.rectified[operands[0]]
+            attributes: dict[str, Any] = dict(node.attributes)
+            return self._rectified(self._op("MaxPool", x, **attributes), ceiling, node)
+        return mean_as_convolution(self._op, node)
 
 
-def _weight(op: Operators, layer: PackedLayer, whole: NDArray[np.float32]) -> ir.Value:
+def _weight_levels(layer: PackedLayer) -> range:
     top = layer.format.levels[-1] * int(np.abs(levels_of(layer).factors).max())
     top = 2 ** top.bit_length() - 1
-    is_bipolar = layer.encoding == "binary" and top == 1
-    levels = range(-1, 2, 2) if is_bipolar else range(-top, top + 1)
-    return _quant(op, whole, levels, 1, f"{layer.name}{WEIGHT_SUFFIX}")
-
-
-def _layer(
-    op: Operators,
-    rounded: _Rounded,
-    layer: PackedLayer,
-    x: ir.Value | None = None,
-    residual: ir.Value | None = None,
-) -> ir.Value:
-    whole, gain = integer_weights(layer)
-    weight = _weight(op, layer, whole)
-    if x is None:
-        return op("Mul", weight, gain[:, None])
-    if layer.kind == "Embedding":
-        return op("Mul", op("Gather", weight, x), op("Gather", gain[:, None], x))
-    assert layer.bias is not None
-    bias, steps = layer.bias.astype(np.float64), None
-    if layer.input_scale is not None:
-        key = x, float(layer.input_scale)
-        x, unit, offset = _input(op, layer, x)
-        rounded[key] = x
-        sums = (whole.T if layer.kind == "Linear" else whole).reshape(len(gain), -1).sum(1)
-        bias, gain = bias + offset * gain.astype(np.float64) * sums, gain * np.float32(unit)
-    elif layer.input_kind == "int8":
-        steps = op.row_steps(op("Identity", x, name=f"{layer.name}{TAP_SUFFIX}"))
-        x = _quant(op, op("Div", x, steps), INPUT_LEVELS["int8"], 1, "")
-    total = op.product(layer, x, weight)
-    if steps is not None:
-        total = op("Mul", total, steps)
-    total = _affine(op, layer, total, gain, bias.astype(np.float32))
-    if residual is not None:
-        added = rounded[residual, layer.residual_scale] if layer.residual_scale else residual
-        total = op("Add", total, added)
-    return op.activation(layer.activation, total)
-
-
-def _affine(
-    op: Operators, layer: PackedLayer, x: ir.Value, gain: Floats, shift: Floats
-) -> ir.Value:
-    """For each channel. On an image, hls4ml takes that only as a BatchNormalization."""
-    if layer.kind == "Linear":
-        return op("Add", x if (gain == 1).all() else op("Mul", x, gain), shift)
-    statistics = np.zeros_like(gain), np.ones_like(gain)
-    return op("BatchNormalization", x, gain, shift, *statistics, epsilon=0.0)
-
-
-def _input(op: Operators, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, float, float]:
-    """The quantized input `q`, and the `unit` and `offset` of the model's `unit * q + offset`."""
-    assert layer.input_scale is not None
-    levels, scale = INPUT_LEVELS[layer.input_kind], float(layer.input_scale)
-    name = f"{layer.name}{TAP_SUFFIX}"
-    if layer.thresholds is None:
-        # Neither tool takes an unsigned range without its last value, so 8 bits gain a 256th level.
-        whole = range(2 ** len(levels[1:]).bit_length()) if layer.zero_point else levels
-        return _quant(op, x, whole, scale, name), 1, 0
-    centre = layer.thresholds.mean(0)
-    gain = np.full_like(centre, 1 / scale if layer.input_kind == "ternary" else 1)
-    q = _quant(op, _affine(op, layer, x, gain, -centre * gain), levels, 1, name)
-    if layer.zero_point and any(layer.pads):
-        # The border must stand for the lowest level, so that level has to be zero itself.
-        return op("Add", q, np.float32(-layer.zero_point)), scale, 0
-    return q, scale, -layer.zero_point * scale
-
-
-def _as_pooling(op: Operators, node: ir.Node) -> ir.Value | None:
-    """A mean over a whole image as the operator by which the tools know it."""
-    x, *rest = inputs_of(node)
-    axes = ir.convenience.get_const_tensor(rest[0]) if rest else None
-    if axes is None or x.shape is None or (rank := len(x.shape)) < 3:
-        return None
-    if sorted(axes.numpy() % rank) != list(range(2, rank)):
-        return None
-    pooled = op("GlobalAveragePool", x)
-    return pooled if node.attributes.get_int("keepdims", 1) else op("Flatten", pooled, axis=1)
+    return range(-1, 2, 2) if layer.encoding == "binary" and top == 1 else range(-top, top + 1)
