@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.inputs import ModelSource, build_architecture, parse_model_arguments
+from quantize_tool.inputs import ModelSource, build_architecture, loaded_from, parse_model_arguments
 from quantize_tool.support.errors import InputError
 
 X = torch.randn(5, 4)
@@ -235,3 +235,15 @@ def test_model_arguments():
 def test_bad_model_arguments(flags):
     with pytest.raises(InputError, match="--model-arg"):
         parse_model_arguments(flags)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_torchscript_in_memory_or_from_a_function_is_explained(model_from):
+    Path("scripted.py").write_text(
+        "import torch\nnet = torch.nn.Sequential(torch.jit.script(torch.nn.Linear(1, 1)))"
+    )
+    torch.save(nn.Sequential(nn.Linear(1, 1)).state_dict(), "weights.pt")
+    with pytest.raises(InputError, match=r"The layer 0 is TorchScript.*load_state_dict"):
+        model_from("weights.pt", "scripted.py:net")
+    with pytest.raises(InputError, match="The model is TorchScript"):
+        loaded_from(torch.jit.script(nn.Linear(1, 1)))
