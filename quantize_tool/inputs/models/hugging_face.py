@@ -163,6 +163,12 @@ def _completed(module: Any, name: str, report: Mapping[str, Any], notify: Notify
         notify(f"Left out pooler_output, as {name} has no weights for it.")
         module = without_pooler(module)
         missing = [key for key in missing if not key.startswith(PREFIX)]
+    for key in [key for key in missing if key.endswith("masked_spec_embed")]:
+        # A speech encoder reads it only in training, in place of the frames that it hides.
+        notify(f"{name} has no {key}, so tuning hides no frames.")
+        module.get_parameter(key).detach().zero_()
+        module.config.apply_spec_augment = False
+        missing.remove(key)
     misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     if missing := sorted([*missing, *misshapen]):
         raise InputError(

@@ -34,3 +34,12 @@ def test_a_pooler_is_kept_if_training_reached_it(trained_by):
     outputs = loaded_from(model).module(IDS)
     assert ("pooler_output" in outputs) == (trained_by == "pooler_output")
     assert model.pooler is not None
+
+
+def test_a_speech_encoder_without_the_vector_that_only_training_reads(model_from):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.Wav2Vec2Config(conv_dim=[4] * 7, intermediate_size=4, **sizes)
+    model, sound = transformers.Wav2Vec2Model(config).eval(), torch.randn(1, 800)
+    del model.masked_spec_embed
+    model.save_pretrained("speech")
+    torch.testing.assert_close(model_from("speech").module(sound)[0], model(sound)[0])

@@ -9,6 +9,7 @@ import torch
 import quantize_tool as qt
 from quantize_tool import inputs
 from quantize_tool.api import pretrained, pretrained_files, sentence_embedding
+from quantize_tool.api.loading import Sources, open_job
 from quantize_tool.support.errors import InputError
 
 library = pytest.importorskip("sentence_transformers")
@@ -152,12 +153,8 @@ def test_a_refused_model_is_still_the_architecture_of_its_checkpoint():
     assert built.module.pooler is not None and built.sentence_head is None
 
 
-def test_the_file_of_an_encoder_in_memory():
-    model = encoder(modules.Pooling(16, "weightedmean", False), truncate_dim=12, **PROMPT)
-    result = qt.quantize(model, tiny.TEXTS, "int8", plain_rounding=True, output="small.onnx")
-    feed = model.preprocess(tiny.TEXTS, prompt="a cat ")
-    feed = {name: feed[name] for name in ("input_ids", "attention_mask")}
-    _, found = qt.open_session("small.onnx").run(None, {n: x.numpy() for n, x in feed.items()})
-    assert abs(found - model.encode(tiny.TEXTS)).max() < 0.1
-    restored = qt.load(result.files["checkpoint"], model[0].auto_model)
-    assert restored(**feed)["sentence_embedding"].detach().numpy() == pytest.approx(found, abs=1e-4)
+def test_a_job_gives_the_embedding_without_being_told_the_task():
+    sources, listener = Sources(encoder()), qt.Listener()
+    job = open_job(sources, sources.load_model(listener), listener, trainable=False)
+    assert list(job.captured.evaluation.output_names) == ["last_hidden_state", "sentence_embedding"]
+    assert job.task.output == "sentence_embedding" and "pooler.dense" not in job.captured.sites
