@@ -8,14 +8,12 @@ from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.report.verdict import is_near_chance
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import latencies
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
-from quantize_tool.support.listener import Listener
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.objective import structured
@@ -58,23 +56,6 @@ def check_runs(path: Path, feed: Mapping[str, Tensor]) -> None:
         run_session(create_session(path, threads=1), dict(feed))
     except Exception as error:  # onnxruntime's errors share no base class
         raise QuantizeError(f"{path.name} does not run ({first_line(error)}).") from error
-
-
-def warn_if_near_chance(
-    reference: QuantizedModel, task: Task, samples: list[FeedBatch], name: str, listener: Listener
-) -> None:
-    chance = task.chance()
-    if samples[0].labels is None or chance is None or not task.reads_labels:
-        return
-    teacher = Teacher(reference)
-    outputs = {id(s): teacher(s).outputs for s in samples}
-    found = score(task, samples, lambda s: outputs[id(s)], lambda s: outputs[id(s)]).headline
-    if not found.against_float and is_near_chance(found, chance):
-        listener.note(
-            f"The float model's {found.measure.name} on {name} is {found.float_model:.1f}, near "
-            f"chance ({chance:.1f}). The preprocessing or the order of the classes is probably "
-            "wrong; see --resize, --mean and --std."
-        )
 
 
 def time_files(path: Path, peers: Mapping[str, Path], reference_feed: Feed) -> dict[str, float]:

@@ -14,7 +14,6 @@ from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.models.checkpoint_keys import find_weights
 from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
-from quantize_tool.inputs.models.objects import refuse_torchscript
 from quantize_tool.inputs.models.poolers import (
     PREFIX,
     has_optional_pooler,
@@ -27,6 +26,7 @@ from quantize_tool.inputs.models.state_dicts import load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.torchscript import refuse_torchscript
 from quantize_tool.support.wrappers import unwrapped
 
 _PASS_THE_ORIGINAL = "Pass the PyTorch model that it was made from"

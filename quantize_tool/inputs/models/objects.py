@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from torch import jit, nn
+from torch import nn
 
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.hugging_face import describe_hugging_face
@@ -12,7 +12,7 @@ from quantize_tool.inputs.models.sentence_settings import settings_of
 from quantize_tool.inputs.models.sentence_transformers import check_supported
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvision_task
-from quantize_tool.support.errors import InputError
+from quantize_tool.support.torchscript import refuse_torchscript
 from quantize_tool.support.wrappers import unwrapped
 
 
@@ -43,16 +43,6 @@ def loaded_from(
         }
         return describe_timm(model, built_for, knows_classes=True)
     return LoadedModel(model, task_hint=torchvision_task(model))
-
-
-def refuse_torchscript(model: nn.Module) -> None:
-    for name, part in model.named_modules():
-        if isinstance(part, jit.ScriptModule) and list(part.parameters()):
-            raise InputError(
-                f"{f'The layer {name}' if name else 'The model'} is TorchScript, whose layers "
-                "cannot be replaced. Build it from its Python class, without torch.jit.script or "
-                "trace, and give that the weights with load_state_dict(scripted.state_dict())."
-            )
 
 
 def _sharing_tensors(module: nn.Module) -> nn.Module:
