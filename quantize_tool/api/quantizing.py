@@ -100,8 +100,6 @@ def convert_job(
             outputs.check([*loaded.files, *filter(None, [choices.recipe_file])])
             if save_pretrained:
                 pretrained.check_request(save_pretrained, loaded, target, outputs.paths)
-                if loaded.sentence_head and sources.task is None:
-                    sources = replace(sources, task="embedding")  # So its head is fitted too.
             job = open_job(sources, loaded, notebook, trainable=not tuning.plain_rounding)
             outputs.check(job.files)
             saved = save_pretrained and pretrained.PretrainedFolder.prepare(
