@@ -191,7 +191,7 @@ def _better_scaling(job: Job, listener: Listener) -> Scaling | None:
         if finding is None:
             continue
         name, best = sources.data_name(role), finding.certain
-        doubt = f"{name}: the pixels are not as the model was trained on them: {finding.evidence}."
+        doubt = f"The pixels of {name} are not as in the model's training: {finding.evidence}."
         keeps_scale = best and (best.mean, best.std) == (applied.mean, applied.std)
         # Later rows are for choosing and scoring, and must not decide what is fitted.
         if best and read and is_first and (keeps_scale or not is_stated):

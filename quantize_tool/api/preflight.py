@@ -70,7 +70,9 @@ def _check_whole_texts(job: Job, role: DataRole) -> None:
             pass
     except InputError as error:
         name = job.sources.data_name(role)
-        raise InputError(f"{name}: {error} --max-length cuts the texts.") from error
+        raise InputError(
+            f"{name} does not fit the file. {error} --max-length cuts the texts."
+        ) from error
 
 
 def _check_class_count(job: Job, task: Task) -> None:
@@ -92,7 +94,7 @@ def _check_class_order(job: Job, task: Task, role: DataRole, listener: Listener)
         return
     if moves := misplaced_classes(task, job.feeder(job.data[role].data)):
         seen, flag = describe_moves(moves, names, task.classes)
-        doubt = f"{job.sources.data_name(role)}: the float model gives {seen}."
+        doubt = f"On {job.sources.data_name(role)} the float model gives {seen}."
         if not is_given:
             raise InputError(
                 f"{doubt} The classes are in another order than the model's. Give its order, "
