@@ -20,7 +20,6 @@ from quantize_tool.api.pretrained_files import (
     as_json,
     config_files,
     processor_settings,
-    token_limit,
     tokenizer_files,
 )
 from quantize_tool.api.pretrained_images import ImageProcessor
@@ -38,6 +37,7 @@ from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.sentence_settings import CROSS_ENCODER, SentenceSettings
+from quantize_tool.inputs.options import token_limit
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support.errors import InputError

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from quantize_tool.inputs.options import token_limit
 from quantize_tool.support.files import scratch_folder
 
 #: Keys under which transformers records where a model was loaded from.
@@ -65,17 +66,6 @@ def processor_settings(processor: Any) -> dict[str, Any]:
     # It would send the clients after files of the parts that the model does not use.
     settings.pop("processor_class", None)
     return settings
-
-
-def token_limit(tokenizer: Any, module: Any) -> int:
-    """The clients cut texts to the tokenizer's limit, which a home-made one often lacks."""
-    limits = [tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", None)]
-    for name, table in module.named_modules():
-        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding):
-            # RoBERTa's positions start after its padding token.
-            unused = 0 if table.padding_idx is None else table.padding_idx + 1
-            limits.append(table.num_embeddings - unused)
-    return min(int(limit) for limit in limits if limit and limit > 0)
 
 
 def _saved(part: Any) -> Files:

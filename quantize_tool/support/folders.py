@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import Move, move_together, scratch_folder
@@ -100,10 +101,11 @@ def _written_before(folder: Path) -> dict[str, str]:
     with suppress(ValueError, TypeError, IsADirectoryError, FileNotFoundError):
         match json.loads((folder / CHECKSUMS).read_bytes()):
             case {"sha256": dict(checksums), **others}:
+                earlier: Any = others.get("earlier", {})
                 return {
                     name: checksum
                     for name, checksum in (
-                        *dict(others.get("earlier", {})).items(),
+                        *dict(earlier).items(),
                         *checksums.items(),
                     )
                     if checksum is not None and _checksum(folder / name) == checksum

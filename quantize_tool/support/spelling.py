@@ -12,7 +12,10 @@ Returned = TypeVar("Returned")
 
 _SWITCHES = ("trust", "resume", "plain_rounding", "quantize_all")
 #: A word after a flag is its value if it has a digit, a capital or a sign, or is one of these.
-_VALUE = r"(?:none|cpu|multilabel|regression|[\w-]*[\dA-Z/=:*]\S*?|\w+\.\w\S*?)(?=[.,;:)]*(?:\s|$))"
+_VALUE = (
+    r"(?:none|cpu|bgr|multilabel|regression|[\w-]*[\dA-Z/=:*]\S*?|[\w-]+,\w\S*?|\w+\.\w\S*?)"
+    r"(?=[.,;:)]*(?:\s|$))"
+)
 _FLAG = re.compile(rf"(?<![^\s(])(?:--([a-z]+(?:-[a-z]+)*)|-o)(?![\w-]|\.\w)(?: ({_VALUE}))?")
 
 
