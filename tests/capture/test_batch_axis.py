@@ -48,3 +48,12 @@ def test_nodes_and_edges_both_vary(path):
     model, other = Net(forward, a=nn.Linear(3, 8), b=nn.Linear(8, 2)).eval(), graph(17, 9)
     qt.export(qt.convert(model, example := graph(6, 11), "int8"), example, path)
     torch.testing.assert_close(file_outputs(path, other)[0], model(*other), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("side", [2, 5])
+def test_a_side_that_equals_the_batch_stays_apart_from_it(side, path):
+    model = Net(lambda m, mask, x: m.conv(x * mask), conv=nn.Conv2d(1, 4, 3, padding=1)).eval()
+    example = torch.rand(side, side), torch.randn(side, 1, side, side)
+    qt.export(converted := qt.convert(model, example), example, path)
+    other = torch.rand(6, 7), torch.randn(3, 1, 6, 7)
+    torch.testing.assert_close(file_outputs(path, other)[0], converted(*other))
