@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.c_interface import Interface, Port, header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
+from quantize_tool.support.files import scratch_folder
 from quantize_tool.validation.checks import TOLERANCE, Validation, compare
 from quantize_tool.validation.samples import Probe, single_rows
 
@@ -43,8 +43,8 @@ def find_compiler() -> list[str] | None:
     command = shlex.split(os.environ.get("CC") or next(usual, ""), posix=os.name == "posix")
     if not command:
         return None
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(folder, "empty.c"), Path(folder, "empty.exe")
+    with scratch_folder() as folder:
+        source, program = folder / "empty.c", folder / "empty.exe"
         source.write_text("#include <math.h>\nint main(void) { return 0; }\n")
         try:
             subprocess.run([*command, source, "-o", program], check=True, capture_output=True)
@@ -144,8 +144,8 @@ def validate_source(
         )
     else:
         exposed = {seen.call: _exposed_name(seen.call) for seen in interface.observations}
-        with tempfile.TemporaryDirectory() as folder:
-            program = CompiledSource(path, interface, [*compiler, "-std=c99", "-O1"], Path(folder))
+        with scratch_folder() as folder:
+            program = CompiledSource(path, interface, [*compiler, "-std=c99", "-O1"], folder)
             largest = max(
                 compare(lambda x: program.run([x])[0], "the C source", Probe(model, row), exposed)
                 for row in single_rows(model, feed, _ROWS)
