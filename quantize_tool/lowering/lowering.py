@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from quantize_tool.capture.batch_axis import BatchAxes
 from quantize_tool.capture.nodes import arguments, in_place_updates, op_name
 from quantize_tool.capture.repair import pass_gradient
+from quantize_tool.capture.size_limits import SizeLimit
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight
@@ -29,6 +30,7 @@ class Lowered:
     #: Each layer's input shape for the example; empty for a bare weight.
     input_shapes: list[tuple[int, ...]]
     batch_axes: BatchAxes = field(default_factory=dict)
+    size_limits: tuple[SizeLimit, ...] = ()
 
 
 @torch.no_grad()
@@ -67,8 +69,8 @@ class _Lowering:
                 self.copies[node] = self._translate(node)
         self.graph.eliminate_dead_code()
         module = fx.GraphModule(self.holder, self.graph)
-        batch_axes = self.quantization.capture.batch_axes
-        return Lowered(module, self.layers, self.freezer.input_shapes, batch_axes)
+        captured, shapes = self.quantization.capture, self.freezer.input_shapes
+        return Lowered(module, self.layers, shapes, captured.batch_axes, captured.size_limits)
 
     def _is_on_demand(self, node: fx.Node) -> bool:
         """Nodes that enter the new graph only if something there still reads them."""

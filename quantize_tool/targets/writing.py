@@ -22,6 +22,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.targets import adjusting, ort, portable, qonnx, standard
 from quantize_tool.targets.adjusting import Adjustment
 from quantize_tool.targets.functions import IR_VERSION
+from quantize_tool.targets.size_checks import add_size_checks
 from quantize_tool.targets.translation import translate
 
 
@@ -83,6 +84,7 @@ def to_onnx(
     table = target.write(graph, ranges) if target.needs_ranges else target.write(graph)
     if not target.fix_shapes:
         narrow_constants(model.graph, constants)
+    add_size_checks(model.graph, list(feed), free, lowered.size_limits)
     _tidy(model, list(feed), output_names)
     if table:
         text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)

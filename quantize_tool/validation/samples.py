@@ -53,17 +53,26 @@ def make_samples(
         for axis, size in enumerate(shape)
         if isinstance(size, str) and size != "batch"
     ]
+    for group, size in model.quantization.capture.telling_sizes:
+        other = Probe(model, dict(samples[0].feed))
+        for name, axis in group:
+            other.feed[name] = resize(other.feed[name], axis, size)
+        samples += [other] if set(group) <= set(free) and _runs(other) else []
     for factor, extra in ((1, 1), (0.5, 0), (2, 0)) if free else ():
         other = Probe(model, dict(samples[0].feed))
         for name, axis in free:
             size = int(other.feed[name].shape[axis] * factor) + extra
             other.feed[name] = resize(other.feed[name], axis, size)
-        try:
-            if not any(output.isnan().any() for output in other.outputs):
-                return [*samples, other]
-        except (RuntimeError, IndexError, ValueError):
-            continue  # The model itself does not take this size.
+        if _runs(other):
+            return [*samples, other]
     return samples
+
+
+def _runs(sample: Probe) -> bool:
+    try:
+        return not any(output.isnan().any() for output in sample.outputs)
+    except (RuntimeError, IndexError, ValueError):  # The model itself does not take this size.
+        return False
 
 
 def _is_continuous(x: Tensor) -> bool:
