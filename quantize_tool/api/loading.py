@@ -313,7 +313,8 @@ def _example(
         batch = map_leaves(_on_cpu_in_float32, batch)
         if isinstance(found.data, Rows):
             batch = as_model_takes(loaded.module, batch)
-        else:
+        elif all(len(x) == len(batch) for x in (*batch.args, *batch.kwargs.values())):
+            # Inputs of unequal length, as a graph's nodes and edges, have no rows to cut.
             batch = batch.select(slice(_EXAMPLE_ROWS))
         if role == "--eval-data":
             # The example sets activation ranges, and rows kept for scoring must shape nothing.

@@ -37,19 +37,6 @@ def test_the_axis_of_independent_rows_is_the_batch(function, shapes, expected):
     assert find_batch_axes(feed, lambda feed: [function(**feed)])[0] == expected
 
 
-def test_nodes_and_edges_both_vary(path):
-    def forward(m, nodes, edges):
-        hidden = m.a(nodes)
-        return m.b(hidden.index_add(0, edges[1], hidden[edges[0]]))
-
-    def graph(nodes, edges):
-        return torch.randn(nodes, 3), torch.randint(nodes, (2, edges))
-
-    model, other = Net(forward, a=nn.Linear(3, 8), b=nn.Linear(8, 2)).eval(), graph(17, 9)
-    qt.export(qt.convert(model, example := graph(6, 11), "int8"), example, path)
-    torch.testing.assert_close(file_outputs(path, other)[0], model(*other), atol=0.05, rtol=0)
-
-
 @pytest.mark.parametrize("side", [2, 5])
 def test_a_side_that_equals_the_batch_stays_apart_from_it(side, path):
     model = Net(lambda m, mask, x: m.conv(x * mask), conv=nn.Conv2d(1, 4, 3, padding=1)).eval()
@@ -57,3 +44,29 @@ def test_a_side_that_equals_the_batch_stays_apart_from_it(side, path):
     qt.export(converted := qt.convert(model, example), example, path)
     other = torch.rand(6, 7), torch.randn(3, 1, 6, 7)
     torch.testing.assert_close(file_outputs(path, other)[0], converted(*other))
+
+
+class Messages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(3, 8), nn.Linear(8, 2)
+
+    def forward(self, nodes, edges):
+        hidden = self.a(nodes)
+        return self.b(hidden.index_add(0, edges[1], hidden[edges[0]]))
+
+
+def test_nodes_and_edges_both_vary(path):
+    def graph(nodes, edges):
+        return torch.randn(nodes, 3), torch.randint(nodes, (2, edges))
+
+    model, other = Messages().eval(), graph(17, 9)
+    graphs = [graph(20 + more, 30 + more) for more in range(4)]
+    qt.quantize(model, graphs, "int8", plain_rounding=True, output=path)
+    torch.testing.assert_close(file_outputs(path, other)[0], model(*other), atol=0.05, rtol=0)
+
+
+def test_grey_images_for_a_model_that_adds_their_channel(path):
+    model = nn.Sequential(nn.Unflatten(1, (1, -1)), nn.Conv2d(1, 4, 3)).eval()
+    result = qt.quantize(model, torch.randn(16, 8, 8), "int8", plain_rounding=True, output=path)
+    assert len(result.validation.input_shapes["input"]) == 3

@@ -33,11 +33,13 @@ def arrange_axes(rows: Tensor, options: DataOptions) -> tuple[Tensor, str | None
         return rows, None
     is_grey_image = len(shape) == 3 and shape[-1] == 1 and shape[0] > MAX_IMAGE_CHANNELS
     if shape[-1] == channels or is_grey_image:
-        if not wanted and _runs_only_as_stored(shape, options):
+        if not wanted and _runs_only_as_stored(shape, (shape[-1], *shape[:-1]), options):
             return rows, None
         return rows.movedim(-1, 1), "moved the channels from the last axis to the first"
     takes_images = (wanted and len(wanted) == 3) or (wanted is None and channels == 1)
     if len(shape) == 2 and takes_images:
+        if not wanted and _runs_only_as_stored(shape, (1, *shape), options):
+            return rows, None
         return rows.unsqueeze(1), "added a channel axis"
     return rows, None
 
@@ -58,10 +60,12 @@ def unflattened(rows: Tensor, options: DataOptions) -> Tensor:
     return rows.reshape(last) if last_is < 0.8 * first_is else rows
 
 
-def _runs_only_as_stored(shape: tuple[int, ...], options: DataOptions) -> bool:
-    """As a model does that moves the channels itself."""
+def _runs_only_as_stored(
+    shape: tuple[int, ...], other: tuple[int, ...], options: DataOptions
+) -> bool:
+    """As a model does that moves or adds the channels itself."""
     accepts = options.accepts
-    return bool(accepts and accepts((2, *shape)) and not accepts((2, shape[-1], *shape[:-1])))
+    return bool(accepts and accepts((2, *shape)) and not accepts((2, *other)))
 
 
 def _only_regrouped(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
