@@ -97,7 +97,7 @@ def test_segmentation():
         return 100 * metrics.jaccard_score(masks[known], logits.argmax(1)[known], average="macro")
 
     result = check(model, NOISY, masks, "segmentation", "mean IoU", iou)
-    assert Path(result.files["report"]).read_text("utf-8").count("data:image/png") == 18
+    assert Path(result.files["rows"]).read_text("utf-8").count("data:image/png") == 18
 
 
 def test_regression_of_images():
