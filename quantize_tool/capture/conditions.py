@@ -72,7 +72,7 @@ class Recorder:
         sizes: dict[Axis, Any] = {
             (name, axis): size for name, x in feed.items() for axis, size in enumerate(x.shape)
         }
-        nodes = {axis: n.node for axis, n in sizes.items() if isinstance(n, torch.SymInt)}
+        nodes: dict[Axis, Any] = {a: n.node for a, n in sizes.items() if not isinstance(n, int)}
         self._symbols = {node.expr: (axis, int(node.hint)) for axis, node in nodes.items()}
         plain = torch.SymBool.__bool__
 
