@@ -4,6 +4,7 @@ import signal
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Ctrl-C, SIGTERM and a closed terminal, but for any that is ignored, as under nohup."""
-    known = (getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP"))
-    return [each for each in known if each and signal.getsignal(each) != signal.SIG_IGN]
+    """Those that act like Ctrl-C: SIGTERM, and a closed terminal unless nohup ignores that."""
+    hangup = getattr(signal, "SIGHUP", None)
+    hears_hangup = hangup is not None and signal.getsignal(hangup) != signal.SIG_IGN
+    return [signal.SIGTERM, hangup] if hangup and hears_hangup else [signal.SIGTERM]

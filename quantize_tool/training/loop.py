@@ -259,7 +259,7 @@ class Trainer:
 
 @contextlib.contextmanager
 def _interruptions(catch: bool) -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a flag, so that the step can end and be saved first."""
+    """Turn Ctrl-C and the like into a flag, so that the step can end and be saved first."""
     event = threading.Event()
     if not catch or threading.current_thread() is not threading.main_thread():
         yield event
@@ -270,7 +270,7 @@ def _interruptions(catch: bool) -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         event.set()
 
-    previous = {number: signal.signal(number, flag) for number in stop_signals()}
+    previous = {number: signal.signal(number, flag) for number in (signal.SIGINT, *stop_signals())}
     try:
         yield event
     finally:

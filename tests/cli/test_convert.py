@@ -52,7 +52,7 @@ def test_the_main_job_as_a_subprocess(folder):
     assert "loss" in done.stderr and "rows/s" in done.stderr
     assert (folder / "model.pt").read_bytes() == original
     written = {path.name.removeprefix("model.ttq.") for path in folder.glob("*ttq*")}
-    assert written == {"onnx", "safetensors", "recipe.toml", "html"}
+    assert written == {"onnx", "safetensors", "recipe.toml", "html", "rows.html"}
 
 
 def test_the_bare_command_says_what_it_assumed(command, monkeypatch):

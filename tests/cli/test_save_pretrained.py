@@ -35,12 +35,25 @@ def test_a_sentence_encoder_from_convert_and_then_from_its_checkpoint(command, f
     assert again[Path("site/model/config.json")] == written[Path("site/model/config.json")]
 
 
+def test_the_models_own_folder_is_left_as_it_is(command):
+    tiny.bert().save_pretrained("bert")
+    before = files_of("bert")
+    outcome = command(
+        "convert bert --plain-rounding -o bert/model.onnx --save-pretrained bert --json"
+    ).json
+    assert (
+        outcome["files"]["pretrained"] == "bert.2"
+        and "The new folder is bert.2." in outcome["notes"][-1]
+    )
+    assert before.items() <= files_of("bert").items()
+    assert command("validate bert/model.onnx").status == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("model.pt --save-pretrained web", "Sequential is not a Hugging Face model"),
-        ("bert --save-pretrained model.pt", "model.pt is no folder"),
-        ("bert --save-pretrained bert", "config.json was not written by quantize-tool"),
+        ("bert --save-pretrained model.pt/web", "model.pt is no folder"),
         ("bert --save-pretrained x.onnx -o x.onnx", "Choose another name with -o"),
         ("gpt --save-pretrained web", "key-value cache"),
     ],
