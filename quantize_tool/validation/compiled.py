@@ -22,7 +22,7 @@ from quantize_tool.validation.samples import Probe, single_rows
 
 _HARNESS = Path(__file__).with_name("harness.c")
 _ROWS = 3
-_TYPES = {"float": np.dtype(np.float32), "int64_t": np.dtype(np.int64)}
+_TYPES = {"float": "float32", "int64_t": "int64"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +102,7 @@ class CompiledSource:
 
 
 def _bytes(port: Port) -> int:
-    return port.size * _TYPES[port.element].itemsize
+    return port.size * np.dtype(_TYPES[port.element]).itemsize
 
 
 def _exposed_name(call: str) -> str:

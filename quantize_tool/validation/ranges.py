@@ -4,14 +4,13 @@ The other checks leave those roundings out, or take them as given. So each must 
 was measured for it, and together they must not cost much more than the model's own.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
 import torch
 from onnx import numpy_helper
-from torch import Tensor
+from torch import Tensor, fx
 
 from quantize_tool.formats.whole_levels import FLOORS
 from quantize_tool.graph.rewrite import quantize_input
@@ -24,7 +23,8 @@ from quantize_tool.validation.samples import Probe
 
 #: The error that added roundings may always cause in a layer's input, as a share of its RMS.
 _HARMLESS = 0.1
-#: Beyond that, as a multiple of the model's own. Inputs unlike the measured ones raise both.
+#: Beyond that, as a multiple of the largest that its own quantizers cause. Inputs unlike the
+#: measured ones raise both, and so does a network whose channels differ widely in size.
 _TIMES_OWN = 3
 #: The steps between a layer's product and the rounding of its sum.
 _ACTIVATIONS = ("Relu", "Clip")
@@ -62,46 +62,44 @@ def check_spans(file: onnx.ModelProto, measured: Ranges) -> None:
             )
 
 
-class Cost(NamedTuple):
-    """Errors in one value, as shares of its RMS."""
-
-    where: str
-    added: float
-    #: The largest that one of the model's own quantizers has caused so far.
-    own: float
+def check_cost(sample: Probe, results: Mapping[str, Tensor], exposed: Mapping[str, str]) -> None:
+    """`results` are those of the file with all its roundings."""
+    own = max(_error(x, rounded) for _, x, rounded in _quantized_inputs(_walk(sample)))
+    for where, added in added_errors(sample, results, exposed):
+        if added > max(_HARMLESS, _TIMES_OWN * own):
+            raise ValidationError(
+                f"{where} is off by {added:.0%} in the file, where the model's own rounding "
+                f"causes at most {own:.1%}: a rounding before it has the wrong range. Convert the "
+                "model again, on rows like those that it will meet."
+            )
 
 
 @torch.no_grad()
-def costs(sample: Probe, results: Mapping[str, Tensor], exposed: Mapping[str, str]) -> list[Cost]:
-    """A replay of the file with all its roundings: PyTorch goes on from each exposed value."""
-    model, found, own = sample.model, [], 0.0
-    walk = Walk(model, {name: tensor.clone() for name, tensor in sample.feed.items()})
-    for node in walk:
-        if node.target is quantize_input:
-            _, call, x = walk.value(node.args)
-            where, quantizer = (
-                f"The input of layer {call}",
-                model.quantization.input_quantizer(call),
-            )
-            expected = quantizer(x)
-            walk.values[node] = quantizer(with_shape(where, x, results[exposed[call]]))
-            own = max(own, _error(x, expected))
-            found.append(Cost(where, _error(expected, walk.values[node]), own))
+def added_errors(
+    sample: Probe, results: Mapping[str, Tensor], exposed: Mapping[str, str]
+) -> Iterator[tuple[str, float]]:
+    """At each quantizer and output. PyTorch goes on from the file's value, so none add up."""
+    walk = _walk(sample)
+    for node, x, rounded in _quantized_inputs(walk):
+        where = f"The input of layer {(call := str(node.args[1]))}"
+        quantizer = sample.model.quantization.input_quantizer(call)
+        walk.values[node] = quantizer(with_shape(where, x, results[exposed[call]]))
+        yield where, _error(rounded, walk.values[node])
     for expected, (name, y) in zip(walk.outputs, results.items(), strict=False):
         if expected.is_floating_point():
-            where = f"Output '{name}'"
-            found.append(Cost(where, _error(expected, with_shape(where, expected, y)), own))
-    return found
+            yield f"Output '{name}'", _error(expected, with_shape(name, expected, y))
 
 
-def check_costs(found: list[Cost]) -> None:
-    for cost in found:
-        if cost.added > max(_HARMLESS, _TIMES_OWN * cost.own):
-            raise ValidationError(
-                f"{cost.where} is off by {cost.added:.0%} in the file, where the model's own "
-                f"rounding causes {cost.own:.1%}: a rounding before it has the wrong range. "
-                "Convert the model again, on rows like those that it will meet."
-            )
+def _walk(sample: Probe) -> Walk:
+    return Walk(sample.model, {name: tensor.clone() for name, tensor in sample.feed.items()})
+
+
+@torch.no_grad()
+def _quantized_inputs(walk: Walk) -> Iterator[tuple[fx.Node, Tensor, Tensor]]:
+    """Each quantizer's node, input and result."""
+    for node in walk:
+        if node.target is quantize_input:
+            yield node, walk.value(node.args)[2], walk.result(node)
 
 
 def _error(expected: Tensor, found: Tensor) -> float:

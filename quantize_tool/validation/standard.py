@@ -65,12 +65,12 @@ def validate_standard(
         distance = checks.run_as_saved(fused.open(path, path.parent), samples)
     if any("rounds_output" in entry for entry in layer_table(file)):
         ranges.check_spans(file, kept_ranges(model))
-        ranges.check_costs(_costs(file, samples[len(BATCH_SIZES) - 1], path.parent))
+        _check_cost(file, samples[len(BATCH_SIZES) - 1], path.parent)
     notes = [*checks.fixed_sizes(model, shapes), *_notes(file, clipped, distance)]
     return Validation(BATCH_SIZES, largest, checks.TOLERANCE, False, shapes, tuple(notes))
 
 
-def _costs(file: onnx.ModelProto, sample: Probe, folder: Path) -> list[ranges.Cost]:
+def _check_cost(file: onnx.ModelProto, sample: Probe, folder: Path) -> None:
     tapped = copy.deepcopy(file)
     tapped.graph.node.extend(
         helper.make_node("Identity", [entry["input"]], [tap], tap)
@@ -80,7 +80,7 @@ def _costs(file: onnx.ModelProto, sample: Probe, folder: Path) -> list[ranges.Co
     exposed = expose_inputs(tapped, sample.model.quantization.quantized_inputs)
     with (plain := Setting(False, False)).blamed():
         results = run_session(plain.open(tapped.SerializeToString(), folder), sample.feed)
-    return ranges.costs(sample, results, exposed)
+    ranges.check_cost(sample, results, exposed)
 
 
 def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float) -> list[str]:

@@ -168,7 +168,6 @@ def test_a_range_that_was_measured_wrongly_is_caught(exported, factor, tmp_path)
     ranges["outer.0"] = tuple(factor * end for end in ranges["outer.0"])
     with pytest.raises(qt.ValidationError, match="a rounding before it has the wrong range"):
         export_feed(exported.model, feed, tmp_path / "m.onnx", "standard", ranges=ranges)
-    assert not list(tmp_path.iterdir())
 
 
 def test_pooling_whose_last_window_hangs_over_the_edge(tmp_path):

@@ -71,7 +71,7 @@ class Program:
         tensors = [y, *(x.broadcast(y.shape) for x in [*operands, operands[0], operands[0]][:3])]
         floats = sum((x.buffer.element == "float") << bit for bit, x in enumerate(tensors))
         if y.size:
-            arguments = *loops(tensors), *tensors, floats, f"'{function}'"
+            arguments: list[Argument] = [*loops(tensors), *tensors, floats, f"'{function}'"]
             self.operations.append(Call("qt_map_whole", arguments, [y]))
         return y
 

@@ -62,7 +62,7 @@ class _Writer:
                 if node.outputs[0] in grids:
                     grids[result] = grids[node.outputs[0]]
                 self._op.replace(node, result)
-            elif node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode", 0):
+            elif node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode"):
                 self._mend_overhang(node)
         return table
 
