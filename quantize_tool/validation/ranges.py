@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from quantize_tool.formats.whole_levels import FLOORS
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
-from quantize_tool.lowering.ranges import Ranges
+from quantize_tool.lowering.ranges import Ranges, kept_ranges
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.validation.replay import with_shape
@@ -23,6 +23,9 @@ from quantize_tool.validation.samples import Probe
 
 #: The error that added roundings may always cause in a layer's input, as a share of its RMS.
 _HARMLESS = 0.1
+#: The same where the ranges are from other rows. The inputs may then be noise or zeros, which a
+#: good file cuts off: MobileNetV2 reaches 0.25.
+_HARMLESS_ELSEWHERE = 0.35
 #: Beyond that, as a multiple of the largest that its own quantizers cause. Inputs unlike the
 #: measured ones raise both, and so does a network whose channels differ widely in size.
 _TIMES_OWN = 3
@@ -65,8 +68,9 @@ def check_spans(file: onnx.ModelProto, measured: Ranges) -> None:
 def check_cost(sample: Probe, results: Mapping[str, Tensor], exposed: Mapping[str, str]) -> None:
     """`results` are those of the file with all its roundings."""
     own = max(_error(x, rounded) for _, x, rounded in _quantized_inputs(_walk(sample)))
+    harmless = _HARMLESS_ELSEWHERE if kept_ranges(sample.model) else _HARMLESS
     for where, added in added_errors(sample, results, exposed):
-        if added > max(_HARMLESS, _TIMES_OWN * own):
+        if added > max(harmless, _TIMES_OWN * own):
             raise ValidationError(
                 f"{where} is off by {added:.0%} in the file, where the model's own rounding "
                 f"causes at most {own:.1%}: a rounding before it has the wrong range. Convert the "

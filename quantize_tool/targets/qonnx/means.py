@@ -49,4 +49,7 @@ def mean_as_convolution(op: Operators, node: ir.Node) -> ir.Value | None:
     levels = quant(op, weight, INPUT_LEVELS["ternary"], f"{node.name}#window")
     total = op("Conv", x, levels, group=channels, **window)
     mean = affine(op, total, np.full(channels, 1 / math.prod(weight.shape[2:])), 0, last=False)
-    return mean if given.get_int("keepdims", 1) else op("Flatten", mean, axis=1)
+    if given.get_int("keepdims", 1):
+        return mean
+    mean.shape = ir.Shape([next(iter(x.shape or ())), channels, *ones])
+    return op("Flatten", mean, axis=1)
