@@ -1,6 +1,5 @@
 """The range of each integer convolution's output, which other runtimes' int8 kernels round to."""
 
-import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -9,12 +8,13 @@ from torch import Tensor, fx
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import on_cpu
+from quantize_tool.graph.kept_ranges import Ranges as Ranges
+from quantize_tool.graph.kept_ranges import keep_ranges as keep_ranges
+from quantize_tool.graph.kept_ranges import kept_ranges as kept_ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
 from quantize_tool.lowering.freezing import Freezer
 
-#: By layer name, the least and the greatest value after BatchNorm, before residual and activation.
-Ranges = dict[str, tuple[float, float]]
 #: How many rows of real data to measure on.
 RANGE_ROWS = 64
 #: Fewer rows miss the peaks, so their range is widened, by up to this share for a single row.
@@ -27,24 +27,6 @@ class _Sum(NamedTuple):
     name: str
     node: fx.Node
     partner: fx.Node | None
-
-
-def keep_ranges(model: QuantizedModel, ranges: Ranges) -> None:
-    model.quantization.output_ranges = ranges, _checksum(model) if ranges else 0
-
-
-def kept_ranges(model: QuantizedModel) -> Ranges:
-    """Empty once the model has changed, as in the user's own training loop."""
-    ranges, checksum = model.quantization.output_ranges
-    return ranges if ranges and checksum == _checksum(model) else {}
-
-
-def _checksum(model: QuantizedModel) -> int:
-    checksum = 0
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point():
-            checksum = zlib.crc32(tensor.to("cpu", torch.float32).numpy().tobytes(), checksum)
-    return checksum
 
 
 def has_integer_convolutions(model: QuantizedModel) -> bool:

@@ -22,8 +22,8 @@ from torch import Tensor
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
+from quantize_tool.graph.kept_ranges import kept_ranges
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.lowering.ranges import kept_ranges
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.layer_table import layer_table, table_layers
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options
