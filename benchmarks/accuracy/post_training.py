@@ -27,11 +27,11 @@ from torch import Tensor, nn
 from benchmarks.accuracy import peers, pretrained
 from benchmarks.accuracy.runs import Result, print_row, remembered
 from quantize_tool import Listener
-from quantize_tool.api.loading import Job, Sources, open_job
-from quantize_tool.api.measuring import score_file
+from quantize_tool.assessment.measuring import score_file
 from quantize_tool.capture.structure import tensors_in
+from quantize_tool.graph.feeding import Feeder
+from quantize_tool.job.opening import Job, Sources, open_job
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.teacher import Teacher
 
 Inputs = tuple[Tensor, ...]

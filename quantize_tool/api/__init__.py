@@ -1,1 +1,1 @@
-"""The public calls, and the jobs behind the commands."""
+"""The public calls, and those behind the other commands."""

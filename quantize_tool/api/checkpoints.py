@@ -9,8 +9,6 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.api.sentence_embedding import as_saved
-from quantize_tool.api.source_paths import located_source, relative_source
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.copying import lazy_names, private_copy
 from quantize_tool.capture.nodes import arguments, op_name
@@ -18,7 +16,9 @@ from quantize_tool.capture.signature import Bound, InputSpec
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
 from quantize_tool.graph.model import QuantizedModel, copy_state
+from quantize_tool.hub.sentence_embedding import as_saved
 from quantize_tool.lowering.ranges import Ranges, keep_ranges, kept_ranges
+from quantize_tool.outputs.source_paths import located_source, relative_source
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, first_line

@@ -14,7 +14,7 @@ from quantize_tool.graph.plan import make_plan
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.spelling import in_keywords
+from quantize_tool.support.options import in_keywords
 
 
 def combine_choices(

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantize_tool.api import c_source, onnx_files
-from quantize_tool.api.drafts import drafting
-from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import capture
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build, on_cpu
 from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, kept_ranges, measure_ranges
+from quantize_tool.outputs import c_source, onnx_files
+from quantize_tool.outputs.drafts import drafting
+from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.session import release_freed_memory

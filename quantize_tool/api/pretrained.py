@@ -11,10 +11,22 @@ import torch
 from torch import nn
 
 from quantize_tool import inputs
-from quantize_tool.api import sentence_embedding
-from quantize_tool.api.drafts import Drafts
 from quantize_tool.api.exporting import export_feed
-from quantize_tool.api.pretrained_files import (
+from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.copying import private_copy
+from quantize_tool.formats.archives import StrPath
+from quantize_tool.graph.conversion import on_cpu
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.hub import sentence_embedding
+from quantize_tool.hub.client_view import (
+    Interface,
+    check_free_length,
+    check_kind,
+    refusal,
+    shapes_of,
+)
+from quantize_tool.hub.image_processor import ImageProcessor
+from quantize_tool.hub.settings_files import (
     PLAIN_TOKENIZER,
     Files,
     as_json,
@@ -22,30 +34,18 @@ from quantize_tool.api.pretrained_files import (
     processor_settings,
     tokenizer_files,
 )
-from quantize_tool.api.pretrained_images import ImageProcessor
-from quantize_tool.api.pretrained_interface import (
-    Interface,
-    check_free_length,
-    check_kind,
-    refusal,
-    shapes_of,
-)
-from quantize_tool.capture.capture import Capture
-from quantize_tool.capture.copying import private_copy
-from quantize_tool.formats.archives import StrPath
-from quantize_tool.graph.conversion import on_cpu
-from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.sentence_settings import CROSS_ENCODER, SentenceSettings
 from quantize_tool.inputs.options import token_limit
+from quantize_tool.outputs.drafts import Drafts
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.folders import check_folder, free_folder, write_folder
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import as_keywords, in_keywords
 from quantize_tool.support.plain_text import escaped
-from quantize_tool.support.spelling import as_keywords, in_keywords
 from quantize_tool.validation.checks import Validation
 
 MODEL_FILE = "onnx/model.onnx"

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantize_tool.api import arguments
-from quantize_tool.api.fitting import TuningOptions
-from quantize_tool.api.loading import Sources
 from quantize_tool.api.quantizing import Choices, convert_job
-from quantize_tool.api.user_functions import Function, user_loss, user_metric
 from quantize_tool.formats.archives import StrPath
+from quantize_tool.job import arguments
+from quantize_tool.job.fitting import TuningOptions
+from quantize_tool.job.opening import Sources
+from quantize_tool.job.user_functions import Function, user_loss, user_metric
 from quantize_tool.report.display import Display
 from quantize_tool.report.outcome import Outcome
+from quantize_tool.run.distributed import choose_device
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError, explaining_memory
 from quantize_tool.support.listener import Listener, Notebook
-from quantize_tool.support.spelling import respelled
+from quantize_tool.support.options import respelled
 from quantize_tool.tasks.guessing import task_type
-from quantize_tool.training.distributed import choose_device
 from quantize_tool.training.settings import Settings
 
 

@@ -7,35 +7,36 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize_tool import inputs
-from quantize_tool.api import measuring, pretrained
-from quantize_tool.api.advice import Run
-from quantize_tool.api.assessing import Assessor
+from quantize_tool.api import pretrained
 from quantize_tool.api.converting import combine_choices
-from quantize_tool.api.drafts import Drafts, drafting
-from quantize_tool.api.error_shares import as_shares, errors_alone
 from quantize_tool.api.exporting import export_float, export_with_free_sizes, write_draft
-from quantize_tool.api.fitting import Fitted, TuningOptions, fit
-from quantize_tool.api.loading import Job, Sources, open_job
-from quantize_tool.api.output_files import OutputFiles
-from quantize_tool.api.preflight import check_job
+from quantize_tool.assessment import measuring
+from quantize_tool.assessment.advice import Run
+from quantize_tool.assessment.assessor import Assessor
+from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.plan import make_plan, recipe_of
+from quantize_tool.job.fitting import Fitted, TuningOptions, fit
+from quantize_tool.job.opening import Job, Sources, open_job
+from quantize_tool.job.preflight import check_job
+from quantize_tool.outputs.drafts import Drafts, drafting
+from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.outcome import Outcome
+from quantize_tool.run import distributed
+from quantize_tool.run.store import Store
 from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import FLOAT, Scheme
 from quantize_tool.schemes.recipe import Recipe
+from quantize_tool.search.budget import BudgetMissed
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.files import explaining_full_disk, scratch_folder
 from quantize_tool.support.listener import Listener, Notebook
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.qonnx_plan import with_fixed_ranges
 from quantize_tool.targets.writing import check_target
-from quantize_tool.training import distributed
-from quantize_tool.training.budget import BudgetMissed
-from quantize_tool.training.store import Store
 
 _NOT_ACCURACY = "No real data was used: the figures come from {} and are not accuracy."
 

@@ -7,15 +7,15 @@ import torch
 
 from quantize_tool import inputs
 from quantize_tool.api import checkpoints, pretrained
-from quantize_tool.api.drafts import drafting
 from quantize_tool.api.exporting import export_feed, validate_feed
-from quantize_tool.api.loading import Sources, open_job
-from quantize_tool.api.output_files import OutputFiles
 from quantize_tool.api.quantizing import Choices, load_with_recipe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
+from quantize_tool.job.opening import Sources, open_job
+from quantize_tool.outputs.drafts import drafting
+from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import Summary, summarise
 from quantize_tool.report.outcome import Outcome

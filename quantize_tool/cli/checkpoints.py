@@ -22,9 +22,9 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a validated ONNX file or C source from a checkpoint."""
-    from quantize_tool.api.loading import Sources
     from quantize_tool.api.reopening import export_job
     from quantize_tool.cli.display import working
+    from quantize_tool.job.opening import Sources
     from quantize_tool.report.terminal import outcome_view
 
     sources = Sources(str(checkpoint), definition, model_arguments or (), trust)
@@ -45,9 +45,9 @@ def validate(
     as_json: options.Json = False,
 ) -> None:
     """Check an exported file against the checkpoint that it came from."""
-    from quantize_tool.api.loading import Sources
     from quantize_tool.api.reopening import validate_job
     from quantize_tool.cli.display import working
+    from quantize_tool.job.opening import Sources
     from quantize_tool.report.wording import validation_text
 
     with working() as display:

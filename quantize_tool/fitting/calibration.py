@@ -21,13 +21,13 @@ from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measu
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
 from quantize_tool.fitting.norms import Moments
-from quantize_tool.fitting.pace import Pace
 from quantize_tool.fitting.residuals import find_residual
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.run.pace import Pace
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.listener import Listener
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
-from quantize_tool.fitting.widths import sizes_on_offer
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.schemes.presets import FLOAT
+from quantize_tool.search.widths import sizes_on_offer
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.spelling import as_keywords
+from quantize_tool.support.options import as_keywords
 
 #: What a file holds beside tensors, read off real exports: the functions for each kind of weights
 #: and of quantized input, and each node with its names.

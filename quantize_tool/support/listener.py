@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from quantize_tool.support.options import as_keywords
 from quantize_tool.support.plain_text import escaped
-from quantize_tool.support.spelling import as_keywords
 
 
 class Listener:

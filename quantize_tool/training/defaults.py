@@ -11,11 +11,11 @@ from quantize_tool.graph.architecture import (
     is_transformer,
     work_per_row,
 )
+from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.task import Task
-from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.objective import Objective
 from quantize_tool.training.optimizer import typical_magnitude
 from quantize_tool.training.settings import PRECISIONS, Settings

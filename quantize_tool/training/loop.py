@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from quantize_tool.fitting.augmenting import augment, mirrored
 from quantize_tool.fitting.norms import reestimate_norms
+from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
+from quantize_tool.run import distributed
+from quantize_tool.run.store import Entry, Store, under_prefix, with_prefix
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import seed_for, seed_torch
 from quantize_tool.support.signals import stop_signals
-from quantize_tool.training import distributed
 from quantize_tool.training.defaults import Schedule
-from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.optimizer import UnitAdam, parameter_units
 from quantize_tool.training.settings import Settings
-from quantize_tool.training.store import Entry, Store, under_prefix, with_prefix
 from quantize_tool.training.teacher import Teacher
 
 SAVE_SECONDS = 180

@@ -16,12 +16,12 @@ from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
 from quantize_tool.graph.conversion import evaluating
+from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.graph.running import Result, Runner
 from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.wrappers import unwrapped
-from quantize_tool.training.feeding import Feeder
 
 _CACHE_BYTES = 1 << 30
 

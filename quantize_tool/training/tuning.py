@@ -14,29 +14,30 @@ from torch import Tensor, nn
 
 from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import example_shape, tensor_of
+from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
-from quantize_tool.fitting.widths import Frontier, Options
 from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.graph.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.lowering.ranges import RANGE_ROWS, keep_ranges, measure_ranges
+from quantize_tool.run import distributed
+from quantize_tool.run.store import Store
+from quantize_tool.search.widths import Frontier, Options
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import as_keywords, in_keywords
 from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.support.spelling import as_keywords, in_keywords
 from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
-from quantize_tool.training import distributed, evidence
-from quantize_tool.training.calibrating import Calibrator
+from quantize_tool.training import evidence
 from quantize_tool.training.defaults import FEW_ROWS, Schedule, choose_schedule, learns_from_labels
-from quantize_tool.training.feeding import Feeder, LoaderRows, hold_out
 from quantize_tool.training.loop import History, Trainer
 from quantize_tool.training.objective import Objective, structured
 from quantize_tool.training.settings import Settings
-from quantize_tool.training.store import Store
 from quantize_tool.training.teacher import Teacher
 
 _CHECKED_ROWS = 256

@@ -13,9 +13,9 @@ from PIL import Image
 import quantize_tool as qt
 from quantize_tool import inputs
 from quantize_tool.api.pretrained import check_request
-from quantize_tool.api.pretrained_files import config_files, tokenizer_files
-from quantize_tool.api.pretrained_images import ImageProcessor
-from quantize_tool.api.pretrained_interface import Interface, check_free_length, check_kind
+from quantize_tool.hub.client_view import Interface, check_free_length, check_kind
+from quantize_tool.hub.image_processor import ImageProcessor
+from quantize_tool.hub.settings_files import config_files, tokenizer_files
 from quantize_tool.inputs.datasets.image_files import preprocessed
 
 transformers = pytest.importorskip("transformers")

@@ -14,10 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
-from quantize_tool.api import fitting, quantizing
-from quantize_tool.api.error_shares import as_shares, errors_alone
-from quantize_tool.api.output_files import OutputFiles
+from quantize_tool.api import quantizing
+from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.cli import app
+from quantize_tool.job import fitting
+from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.schemes.layer_config import LayerConfig
 from tests.trained_models import same_state, split, trained
 

@@ -3,17 +3,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.api.test_pixel_check import opened
 from torch import nn
 
-from quantize_tool.api.fitting import TuningOptions, fit
-from quantize_tool.api.loading import Sources, open_job
 from quantize_tool.graph.plan import make_plan
 from quantize_tool.inputs import LoadedModel
+from quantize_tool.job.fitting import TuningOptions, fit
+from quantize_tool.job.opening import Sources, open_job
+from quantize_tool.run.store import Store
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.listener import Listener
 from quantize_tool.training.settings import Settings
-from quantize_tool.training.store import Store
-from tests.api.test_pixel_check import opened
 from tests.inputs.conftest import tokenizer  # noqa: F401
 
 

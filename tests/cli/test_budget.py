@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import quantize_tool as qt
-from quantize_tool.training import budget
+from quantize_tool.search import budget
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner
 

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from quantize_tool import Recipe, ValidationError
-from quantize_tool.api import fitting, measuring, quantizing
+from quantize_tool.api import quantizing
+from quantize_tool.assessment import measuring
 from quantize_tool.fitting import synthesis
+from quantize_tool.job import fitting
 from quantize_tool.training import defaults
 from tests.trained_models import accuracy, split, trained
 

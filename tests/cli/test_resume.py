@@ -12,8 +12,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from quantize_tool.api import fitting
 from quantize_tool.fitting import synthesis
+from quantize_tool.job import fitting
 from quantize_tool.training import loop, tuning
 from tests.trained_models import same_state
 

@@ -1,7 +1,7 @@
 import time
 from types import SimpleNamespace
 
-from quantize_tool.api import fitting
+from quantize_tool.job import fitting
 
 LINE = "convert model.pt --data train.npz --eval-data test.npz --epochs 0 --json --time-limit"
 

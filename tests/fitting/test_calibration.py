@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.fitting import calibration, lockstep, pace, replay
+from quantize_tool.fitting import calibration, lockstep, replay
+from quantize_tool.run import pace
 from tests.trained_models import loader, same_state, split, trained
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from quantize_tool.api.advice import Run, changes_to_try
+from quantize_tool.assessment.advice import Run, changes_to_try
 from quantize_tool.report.layers import LayerSummary, Summary
 from quantize_tool.report.verdict import judge, sentence
 from quantize_tool.tasks.classes import ACCURACY

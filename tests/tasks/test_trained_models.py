@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 import quantize_tool as qt
 from quantize_tool import tasks
-from quantize_tool.api import fitting
+from quantize_tool.job import fitting
 from tests.trained_models import split, trained
 
 TRAIN, FIT, TEST = slice(2000), slice(128), slice(2000, 2200)

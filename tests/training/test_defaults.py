@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import quantize_tool as qt
+from quantize_tool.graph.feeding import Feeder
 from quantize_tool.tasks.classes import Classes
 from quantize_tool.training import defaults
-from quantize_tool.training.feeding import Feeder
 from quantize_tool.training.optimizer import typical_magnitude
 from quantize_tool.training.settings import Settings
 from tests.trained_models import trained

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.graph.feeding import Feeder, hold_out
 from quantize_tool.support.batches import Batch, FeedBatch, TensorRows
-from quantize_tool.training.feeding import Feeder, hold_out
 from quantize_tool.training.teacher import Teacher
 from tests.conversion_checks import Net
 from tests.trained_models import split, trained

@@ -8,8 +8,10 @@ import torch
 
 import quantize_tool as qt
 from quantize_tool import inputs
-from quantize_tool.api import pretrained, pretrained_files, sentence_embedding
-from quantize_tool.api.loading import Sources, open_job
+from quantize_tool.api import pretrained
+from quantize_tool.hub import sentence_embedding
+from quantize_tool.hub import settings_files as pretrained_files
+from quantize_tool.job.opening import Sources, open_job
 from quantize_tool.support.errors import InputError
 
 library = pytest.importorskip("sentence_transformers")

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.api import c_source
+from quantize_tool.outputs import c_source
 from quantize_tool.validation.compiled import validate_source
 from tests.c_programs import built
 

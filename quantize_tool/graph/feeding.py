@@ -1,0 +1,248 @@
+"""Batches for one model: on its device, under its input names, in a repeatable order."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
+
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
+from quantize_tool.graph.sharding import start_epoch, whole_and_shard
+from quantize_tool.run import distributed
+from quantize_tool.support.batches import (
+    PADDING_MASK,
+    Batch,
+    Data,
+    FeedBatch,
+    Rows,
+    SubsetRows,
+    as_batch,
+    in_order,
+)
+from quantize_tool.support.collating import can_be_batched
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import own_randomness, seed_everything, seed_for
+
+#: Batches whose rows are sorted by length among themselves.
+_POOL = 16
+#: A batch of longer texts is split, so that it takes no more memory than one of this length.
+_USUAL_TOKENS = 128
+
+
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """In a form that the device has and that autograd takes."""
+    if device.type == "mps" and tensor.dtype == torch.float64:
+        tensor = tensor.float()
+    return tensor.to(device, copy=tensor.is_inference())
+
+
+class Feeder:
+    def __init__(self, model: QuantizedModel, data: Data, batch_size: int) -> None:
+        if isinstance(data, Iterator):
+            raise InputError("The data can be read only once. Pass a DataLoader or a list.")
+        if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
+            raise InputError("The data is not in batches. Wrap it in a torch DataLoader.")
+        self.model, self.batch_size = model, batch_size
+        self.data, self._shard = whole_and_shard(data)
+        self.device = device_of(model)
+        self._specs = model.quantization.capture.inputs
+
+    def with_data(self, data: Data) -> "Feeder":
+        return Feeder(self.model, data, self.batch_size)
+
+    def _feed(self, batch: Batch) -> Feed:
+        signature = self.model.quantization.capture.signature
+        # Synthetic rows are named after the flat inputs, which nested arguments are not.
+        if not batch.args and batch.kwargs.keys() == set(signature.names):
+            return {name: batch.kwargs[name] for name in signature.names}
+        return signature.feed(batch)
+
+    def sample(self, batch: Batch, rows: Sequence[int] = ()) -> FeedBatch:
+        captured, feed, labels = self.model.quantization.capture, self._feed(batch), batch.labels
+        feed |= {name: feed[name].movedim(0, 1).contiguous() for name in self._transposed}
+        check_feed(self.model, feed)
+        for spec in self._specs:
+            dtype = getattr(torch, spec.dtype)
+            if feed[spec.name].is_floating_point() != dtype.is_floating_point:
+                raise InputError(
+                    f"Input {spec.name} is {feed[spec.name].dtype} in the data, but the model "
+                    f"takes {dtype}. Convert the data."
+                )
+            feed[spec.name] = on_device(feed[spec.name].to(dtype), self.device)
+        if labels is not None:
+            is_sequence_first = next(iter(captured.output_batch_axes.values()), 0) == 1
+            if self._transposed and is_sequence_first and labels.ndim > 1:
+                labels = labels.movedim(0, 1)
+            labels = on_device(labels, self.device)
+        return FeedBatch(feed, labels, rows, captured.rows_in(feed))
+
+    @cached_property
+    def _transposed(self) -> list[str]:
+        """The inputs whose rows come on the first axis, while the model has them on the second."""
+        axes = self.model.quantization.capture.batch_axes
+        if not (any(axes.values()) and isinstance(self.data, Rows) and len(self.data)):
+            return []
+        with own_randomness(0):
+            feeds = {count: self._feed(self.data.take([0] * count)) for count in (2, 3)}
+        return [
+            name
+            for name, axis in axes.items()
+            if axis and all(x[name].ndim > 1 and len(x[name]) == n for n, x in feeds.items())
+        ]
+
+    def __iter__(self) -> Iterator[FeedBatch]:
+        if not isinstance(self.data, Rows):
+            yield from map(self.sample, in_order(self.data, self.batch_size, len(self._specs)))
+            return
+        for start in range(0, len(self.data), self.batch_size):
+            yield from self._in_parts(self.data, range(len(self.data))[start:][: self.batch_size])
+
+    def _in_parts(self, data: Rows, rows: range) -> Iterator[FeedBatch]:
+        batch = data.take(rows)
+        tokens = batch.kwargs["input_ids"].numel() if "input_ids" in batch.kwargs else 0
+        if len(rows) > 1 and tokens > self.batch_size * _USUAL_TOKENS:
+            yield from self._in_parts(data, rows[: len(rows) // 2])
+            yield from self._in_parts(data, rows[len(rows) // 2 :])
+        else:
+            yield self.sample(batch)
+
+    @cached_property
+    def first(self) -> FeedBatch:
+        found = next(iter(self), None)
+        if found is None:
+            raise InputError("The data has no rows. Give at least one batch.")
+        return found
+
+    @cached_property
+    def batches_per_epoch(self) -> int:
+        """For each process. Spare rows are spread over the batches, so that none is tiny."""
+        if isinstance(self.data, Rows):
+            return max(1, len(self.data) // (self.batch_size * distributed.world_size()))
+        if self._shard is not None:
+            return len(self._shard)
+        try:
+            count = len(self.data)  # type: ignore[arg-type]
+        except TypeError:
+            count = sum(1 for _ in self.data)
+        return max(1, count // distributed.world_size())
+
+    @property
+    def row_count(self) -> int:
+        """Exact for rows, an estimate for a loader."""
+        if isinstance(self.data, Rows):
+            return len(self.data)
+        return self.batches_per_epoch * distributed.world_size() * len(self.first)
+
+    def shuffled(self, seed: int, start: int = 0) -> Iterator[FeedBatch]:
+        """This process's batches, epoch after epoch, from batch number `start`."""
+        first_epoch, skip = divmod(start, self.batches_per_epoch)
+        for epoch in itertools.count(first_epoch):
+            start_epoch(self._shard, epoch)
+            yield from self._epoch(seed_for(seed, epoch), skip if epoch == first_epoch else 0)
+
+    def _epoch(self, seed: int, skip: int, shard: bool = True) -> Iterator[FeedBatch]:
+        rank, ranks = (distributed.rank(), distributed.world_size()) if shard else (0, 1)
+        count = self.batches_per_epoch
+        if isinstance(self.data, Rows):
+            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
+            share = order[rank % len(order) :: ranks]
+            for number, rows in list(enumerate(self._batches(share, count, seed)))[skip:]:
+                seed_everything(seed_for(seed, number, rank))
+                yield self.sample(self.data.take(rows.tolist()), rows.tolist())
+            return
+        seed_everything(seed)
+        data: Data = self.data
+        stream: tuple[int, ...] = ()
+        if shard and self._shard is not None:
+            data, stream, rank, ranks = self._shard, (rank,), 0, 1
+        batches = in_order(data, self.batch_size, len(self._specs))
+        for number in range(count * ranks) if shard else itertools.count():
+            seed_everything(seed_for(seed, number, *stream))
+            batch = next(batches, None)
+            if batch is None and not shard:
+                return
+            if batch is None:
+                raise InputError("The loader gave fewer batches than its length says. Correct it.")
+            if number % ranks == rank and number // ranks >= skip:
+                yield self.sample(batch)
+
+    def _batches(self, rows: Tensor, count: int, seed: int) -> list[Tensor]:
+        """Texts of like length go together, which about halves the work spent on padding."""
+        batches = list(rows.tensor_split(count))
+        if self._lengths is None:
+            return batches
+        pools = [batches[start : start + _POOL] for start in range(0, count, _POOL)]
+        batches = []
+        for pool in pools:
+            pooled = torch.cat(pool)
+            batches += pooled[self._lengths[pooled].argsort(stable=True)].tensor_split(len(pool))
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+        return [batches[index] for index in order]
+
+    @cached_property
+    def _lengths(self) -> Tensor | None:
+        is_text = any(spec.name == PADDING_MASK and len(spec.shape) == 2 for spec in self._specs)
+        if not (is_text and isinstance(self.data, Rows) and self.data.repeatable):
+            return None
+        return torch.cat([sample.feed[PADDING_MASK].sum(1).cpu() for sample in self])
+
+    def draw(self, rows: int, seed: int) -> Iterator[FeedBatch]:
+        """About `rows` rows from all over the data, the same in every process."""
+        samples: Any = self._epoch(seed_for(seed, "some"), 0, shard=False)
+        if isinstance(self.data, Rows):
+            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
+            seed_everything(seed)
+            samples = self.with_data(SubsetRows(self.data, order[:rows].tolist()))
+        for sample in samples:
+            yield sample
+            if (rows := rows - len(sample)) <= 0:
+                return
+
+
+def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:
+    """The rows to train on, and those on which to choose the best epoch, if any can be spared."""
+    if not isinstance(data, Rows) or len(data) < 100:
+        return data, None
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)).tolist()
+    count = min(max(len(data) // 20, 10), 1000)
+    return SubsetRows(data, order[count:]), SubsetRows(data, sorted(order[:count]))
+
+
+class LoaderRows(Rows):
+    """The rows behind a plain DataLoader, so that some can be held out."""
+
+    def __init__(self, loader: DataLoader[Any], input_count: int) -> None:
+        self._loader, self._input_count = loader, input_count
+        self.repeatable = (
+            type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+        )
+
+    @staticmethod
+    def fits(data: Any) -> bool:
+        """A sampler or workers of the user's own choosing are theirs to keep."""
+        if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
+            return False
+        is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)
+        if not is_plain or len(data.sampler) != len(data.dataset):  # type: ignore[arg-type]
+            return False
+        keys = range(len(data.dataset))  # type: ignore[arg-type]
+        return can_be_batched(data.dataset, keys, data.collate_fn)
+
+    def __len__(self) -> int:
+        return len(self._loader.dataset)  # type: ignore[arg-type]
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        items = [self._loader.dataset[index] for index in indices]
+        return as_batch(self._loader.collate_fn(items), self._input_count)

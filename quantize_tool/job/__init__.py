@@ -1,0 +1,1 @@
+"""One conversion's model and data: read, captured, checked and fitted."""

@@ -1,0 +1,1 @@
+"""Draft a run's files, and publish them."""

@@ -1,0 +1,1 @@
+"""The clock, the saved state and the processes of a run."""

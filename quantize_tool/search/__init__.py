@@ -1,0 +1,1 @@
+"""The plan for a size or a budget."""

@@ -1,0 +1,111 @@
+"""Find the best plan whose whole file fits a size, by writing trial files."""
+
+from collections.abc import Callable
+
+import torch
+
+from quantize_tool.api.exporting import export_float
+from quantize_tool.graph.conversion import build
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.plan import Plan
+from quantize_tool.job.opening import Job
+from quantize_tool.run import distributed
+from quantize_tool.runtime.reader import stored_size
+from quantize_tool.schemes.presets import INT8
+from quantize_tool.search.widths import Frontier, layer_bytes, plan_bytes, width_options
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.files import scratch_folder
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.support.size_limit import SizeLimit
+
+_STAGE = "Choosing widths"
+_REASON = "chosen for --max-size"
+_TRIALS = 6
+_WELL_USED = 0.95
+#: Aimed for, so that a trial that comes out a little short still uses enough.
+_AIM = 0.97
+
+
+class Sizer:
+    """`file_bytes` exports a model and gives the size. The smallest plan is tried at once."""
+
+    def __init__(
+        self, job: Job, plan: Plan, limit: SizeLimit, file_bytes: Callable[[QuantizedModel], int]
+    ) -> None:
+        self._job, self._file_bytes, self._sites = job, file_bytes, job.captured.sites
+        self.options = width_options(self._sites, plan, _REASON)
+        self._smallest = {
+            name: min(configs, key=lambda config: layer_bytes(self._sites[name], config))
+            for name, configs in self.options.items()
+        }
+        self._least = self._trial(self._smallest)
+        float_bytes = self._float_bytes() if limit.is_ratio else 0
+        self.allowance = limit.bytes_allowed(float_bytes)
+        if self._least > self.allowance:
+            kilobytes, ratio = -(-self._least // 100) / 10, float_bytes * 10 // self._least / 10
+            raise InputError(
+                f"--max-size {limit.text} allows {self.allowance:,} bytes, but the smallest file "
+                f"for this model takes {self._least:,}, with every free layer binary. Ask for "
+                f"{f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB'} or a larger size."
+            )
+
+    def choose(self, frontier: Frontier, listener: Listener) -> tuple[Plan, int]:
+        """The plan, and the bytes of its file that are not its layers' codes and scales."""
+        best: Plan = self._smallest
+        best_size = size = self._least
+        plan, ceiling, tried = best, self.allowance, [best]
+        for number in range(_TRIALS):
+            listener.progress(_STAGE, number / _TRIALS)
+            rest = size - plan_bytes(self._sites, plan)
+            most = min(self.allowance - rest, ceiling)
+            # The first trial shows what the functions of further widths take.
+            most -= (self.allowance // 100) * (number == 0)
+            plan = frontier.within(most, int(_AIM * self.allowance) - rest)
+            if plan in tried:
+                if number:
+                    break
+                continue
+            tried.append(plan)
+            size = self._trial(plan)
+            if size > self.allowance:
+                ceiling = plan_bytes(self._sites, plan) - 1 - number * (size - self.allowance) // 2
+                continue
+            if size >= best_size:
+                best, best_size = plan, size
+            if size >= _WELL_USED * self.allowance:
+                break
+        listener.progress(_STAGE, 1)
+        is_widest = all(c.scheme == INT8 or len(self.options[n]) == 1 for n, c in best.items())
+        if best_size < _WELL_USED * self.allowance and not is_widest:
+            listener.note(
+                f"The file takes about {best_size:,} of the {self.allowance:,} bytes allowed: the "
+                "layers are too few or too unequal for any choice of widths to come closer."
+            )
+        return best, best_size - plan_bytes(self._sites, best)
+
+    def _trial(self, plan: Plan) -> int:
+        """A file stores equal tensors once, so these are made to differ, as fitted ones do."""
+        job = self._job
+        model = build(job.captured, job.state, plan, job.captured.signature.feed(job.example))
+        with own_randomness(0), torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.requires_grad or (
+                    parameter.is_floating_point() and parameter.ndim == 1
+                ):
+                    parameter.addcmul_(
+                        parameter.abs() + 1e-3, torch.randn_like(parameter), value=1e-3
+                    )
+            for name, buffer in model.named_buffers():
+                if name.endswith(("running_mean", ".scale")):
+                    buffer += 1e-3 * (buffer.abs() + 1e-3) * torch.rand_like(buffer)
+        return self._file_bytes(model)
+
+    def _float_bytes(self) -> int:
+        job, size = self._job, 0
+        if distributed.rank() == 0:
+            with scratch_folder() as folder:
+                path = folder / "float.onnx"
+                export_float(job.reference, job.captured.signature.feed(job.example), path)
+                size = stored_size(path)
+        return int(distributed.from_first(size))
