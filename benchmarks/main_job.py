@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 import quantize_tool as qt
 from benchmarks.accuracy.runs import print_row
-from quantize_tool.api.exporting import export_float
 from quantize_tool.capture.capture import capture
 from quantize_tool.graph.model import float_view
+from quantize_tool.outputs.exporting import export_float
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import latencies
 from sample_models.cnn import ResidualCNN

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from quantize_tool.api.checkpoints import load, save
     from quantize_tool.api.converting import convert
     from quantize_tool.api.exporting import export, validate
+    from quantize_tool.api.finetuning import finetune
     from quantize_tool.api.gradient_check import check_gradients
     from quantize_tool.api.pretrained import save_pretrained
     from quantize_tool.api.quantize import quantize
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from quantize_tool.schemes.presets import Scheme
     from quantize_tool.schemes.recipe import Recipe
     from quantize_tool.schemes.weights import WeightQuantizer
-    from quantize_tool.training.tuning import finetune
 
 __all__ = [
     "InputError",
@@ -61,7 +61,7 @@ _HOMES = {
     "check_gradients": "api.gradient_check",
     "convert": "api.converting",
     "export": "api.exporting",
-    "finetune": "training.tuning",
+    "finetune": "api.finetuning",
     "load": "api.checkpoints",
     "open_session": "runtime",
     "quantize": "api.quantize",

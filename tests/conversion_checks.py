@@ -102,7 +102,7 @@ def check_conversion(
         torch.testing.assert_close(flat(converted.train(), example), evaluated)
 
     backward(converted.train(), example)
-    sites = [converted.quantization.capture.sites[name] for name in quantized_layers(converted)]
+    sites = [converted.quantization.sites[name] for name in quantized_layers(converted)]
     for site in sites:
         assert converted.get_parameter(site.parameter).grad.abs().sum() > 0, site.name
     torch.optim.Adam(converted.parameters(), 1e-3).step()

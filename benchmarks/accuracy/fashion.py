@@ -84,9 +84,9 @@ def int8_size(weights: Path, data: Path, folder: Path) -> int:
     import onnx
     from onnxruntime import quantization
 
-    from quantize_tool.api.exporting import export_float
     from quantize_tool.capture.capture import capture
     from quantize_tool.graph.model import float_view
+    from quantize_tool.outputs.exporting import export_float
 
     model, x = DepthwiseCNN().eval(), train.read_split(data / "val.npz")[0][:256]
     model.load_state_dict(torch.load(weights))

@@ -30,7 +30,10 @@ from quantize_tool import Listener
 from quantize_tool.assessment.measuring import score_file
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.feeding import Feeder
-from quantize_tool.job.opening import Job, Sources, open_job
+from quantize_tool.inputs import Split
+from quantize_tool.job.job import Job
+from quantize_tool.job.opening import open_job
+from quantize_tool.job.sources import Sources
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.training.teacher import Teacher
 
@@ -118,7 +121,7 @@ def fitted(job: Job, bits: int, method: str, batches: Sequence[FeedBatch]) -> Fl
 
 @torch.no_grad()
 def distance(job: Job, flat: Flat, batches: Sequence[FeedBatch]) -> float:
-    teacher, names = Teacher(job.reference), job.captured.evaluation.output_names
+    teacher, names = Teacher(job.reference), job.interface.output_names
     losses = []
     for batch in batches:
         outputs = dict(zip(names, flat(*flat.inputs(batch)), strict=True))
@@ -128,7 +131,7 @@ def distance(job: Job, flat: Flat, batches: Sequence[FeedBatch]) -> float:
 
 def written_and_scored(job: Job, flat: Flat, example: FeedBatch, path: Path) -> Result:
     free = {
-        spec.name: {axis: f"size{axis}" for axis in spec.dynamic} for spec in job.captured.inputs
+        spec.name: {axis: f"size{axis}" for axis in spec.dynamic} for spec in job.interface.inputs
     }
     export_onnx_qcdq(
         flat,
@@ -139,7 +142,7 @@ def written_and_scored(job: Job, flat: Flat, example: FeedBatch, path: Path) -> 
         opset_version=17,
         dynamo=False,
     )
-    rows = job.feeder(job.rows("--eval-data"))
+    rows = job.feeder(job.rows(Split.EVALUATION))
     score = score_file(path, job.reference, job.scoring_task, rows, "rows", None, None)
     figures = {r.measure.name: [r.quantized, r.float_model] for r in score.readings}
     return {"bytes": path.stat().st_size, "measures": figures}
@@ -149,9 +152,11 @@ def run_case(case: str, data: Path, results: Path) -> None:
     network, bits = case.split("-")[0], int(case.split("-")[1])
     source, *flags = map(str, pretrained.cases(data, results)[f"{network}-ttq"])
     given = dict(zip(flags[::2], flags[1::2], strict=True))
-    sources = Sources(source, data={role: given[role] for role in ("--data", "--eval-data")})
+    sources = Sources(
+        source, data={role: given[role] for role in (Split.TRAINING, Split.EVALUATION)}
+    )
     job = open_job(sources, sources.load_model(Listener()), Listener(), trainable=False)
-    feeder = Feeder(job.reference, job.rows("--data"), BATCH_ROWS[network])
+    feeder = Feeder(job.reference, job.rows(Split.TRAINING), BATCH_ROWS[network])
     # An epoch groups texts by length, so that little padding enters the statistics.
     batches = list(itertools.islice(feeder.shuffled(0), feeder.batches_per_epoch))
 

@@ -46,7 +46,7 @@ def _train_a_step(model: qt.QuantizedModel, example: Any) -> None:
     outputs = [output for output in _call(model.train(), example) if output.requires_grad]
     sum((output - torch.randn_like(output)).square().mean() for output in outputs).backward()
     for name in model.quantization.quantized_sites:
-        gradient = model.get_parameter(model.quantization.capture.sites[name].parameter).grad
+        gradient = model.get_parameter(model.quantization.sites[name].parameter).grad
         if gradient is None or not gradient.isfinite().all():
             raise AssertionError(f"No finite gradient reached {name}.")
     torch.optim.Adam(model.parameters(), 1e-5).step()
@@ -72,7 +72,7 @@ def measure(architecture: Architecture, path: Path, scheme: str = SCHEME) -> dic
         raise AssertionError("The output hardly depends on the input, so validation says little.")
     weights: Counter[str] = Counter()
     for name, choice in converted.quantization.plan.items():
-        weights[choice.scheme] += captured.sites[name].size
+        weights[choice.scheme] += converted.quantization.sites[name].size
     trace = captured.evaluation.trace
     used = [n for n, node in zip(trace.state_names, trace.state_nodes, strict=True) if node.users]
     shape = onnx.load(path).graph.input[0].type.tensor_type.shape.dim

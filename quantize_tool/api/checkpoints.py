@@ -1,6 +1,6 @@
-"""Checkpoints: a safetensors file with a JSON plan in its header. See docs/formats.md."""
+"""`save` and `load`."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,41 +9,24 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from quantize_tool.capture.capture import Capture, capture
+from quantize_tool.capture.capture import capture
 from quantize_tool.capture.copying import lazy_names, private_copy
-from quantize_tool.capture.nodes import arguments, op_name
-from quantize_tool.capture.signature import Bound, InputSpec
-from quantize_tool.capture.structure import Slot, map_leaves
-from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
+from quantize_tool.capture.signature import Bound
+from quantize_tool.formats.archives import StrPath, read_json_header
 from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.hub.sentence_embedding import as_saved
-from quantize_tool.lowering.ranges import Ranges, keep_ranges, kept_ranges
-from quantize_tool.outputs.source_paths import located_source, relative_source
-from quantize_tool.schemes.layer_config import LayerConfig
-from quantize_tool.support import seals
-from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.lowering.ranges import keep_ranges
+from quantize_tool.outputs.checkpoint_file import (
+    CHECKPOINT_VERSION,
+    damaged,
+    operators_of,
+    read_header,
+    write_checkpoint,
+)
+from quantize_tool.support.errors import InputError
 from quantize_tool.support.wrappers import unwrapped
 
-#: The newest. It rounds shortcuts, and a model that has none to round is written as version 1.
-CHECKPOINT_VERSION = 2
-_ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
-_ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
 _ADVICE = "Give the architecture that was converted, with the same constructor arguments."
-
-
-@dataclass(frozen=True)
-class Header:
-    inputs: tuple[InputSpec, ...]
-    #: The forward arguments by name; `{"tensor": NAME}` marks the place of an input.
-    arguments: dict[str, Any]
-    plan: dict[str, LayerConfig]
-    metadata: dict[str, Any]
-    #: What tensor shapes do not tell of an architecture: activations, strides and the like.
-    operators: frozenset[str]
-    #: The layers whose scales and thresholds follow the weights, instead of the stored values.
-    tracking: frozenset[str]
-    output_ranges: Ranges
-    rounds_shortcuts: bool
 
 
 def save(model: QuantizedModel, path: StrPath) -> None:
@@ -62,98 +45,7 @@ def save(model: QuantizedModel, path: StrPath) -> None:
     if (path := Path(path)).is_file() and path.stat().st_size:
         fix = "It is not replaced: move it away, or choose another name."
         read_json_header(path, "checkpoint", CHECKPOINT_VERSION, fix)
-    write(model, path, path.parent)
-
-
-def write(model: QuantizedModel, path: Path, folder: Path, owner: str | None = None) -> None:
-    """Write a checkpoint that is to stand in `folder`. With an `owner` it is sealed."""
-    quantization, metadata = model.quantization, dict(model.quantization.metadata)
-    if "source" in metadata:
-        metadata["source"] = relative_source(metadata["source"], folder)
-
-    def encode(name: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Slot | int | float | str | None):
-            raise InputError(f"Cannot store the argument {name}. Pass a number, string or tensor.")
-        return {"tensor": leaf.name} if isinstance(leaf, Slot) else leaf
-
-    header = {
-        "checkpoint_version": CHECKPOINT_VERSION if quantization.eval_graph.shortcuts else 1,
-        "inputs": [asdict(spec) for spec in quantization.capture.inputs],
-        "arguments": map_leaves(encode, quantization.capture.signature.arguments),
-        "plan": {
-            name: {"weights": c.scheme, "activations": c.activations, "reason": c.reason}
-            for name, c in quantization.plan.items()
-        },
-        # For readers that do not have the architecture.
-        "weights": {
-            name: {
-                "tensor": site.parameter,
-                "channel_axis": site.channel_axis,
-                "computed": site.computed,
-            }
-            for name, site in quantization.capture.sites.items()
-            if name in quantization.plan
-        },
-        "tracking": [
-            name
-            for name in quantization.quantized_sites
-            if quantization.weight_quantizer(name).tracking
-        ],
-        "operators": sorted(_operators(quantization.capture)),
-        "metadata": metadata,
-        "output_ranges": kept_ranges(model),
-    }
-    write_tensors(path, model.state_dict(), header | ({"seal": seals.BLANK} if owner else {}))
-    if owner:
-        seals.seal(path, owner)
-
-
-def read_header(path: StrPath) -> Header:
-    fix = "Give the .safetensors file that `convert` or `save` wrote."
-    header = read_json_header(path, "checkpoint", CHECKPOINT_VERSION, fix)
-    try:
-        inputs = [
-            InputSpec(
-                **spec | {key: tuple(spec[key]) for key in ("shape", "dynamic", "statistics")}
-            )
-            for spec in header["inputs"]
-        ]
-        plan = {
-            name: LayerConfig(c["weights"], c["activations"], c["reason"])
-            for name, c in header["plan"].items()
-        }
-        operators, tracking = frozenset(header["operators"]), frozenset(header["tracking"])
-        metadata = dict(header["metadata"])
-        if "source" in metadata:
-            metadata["source"] = located_source(metadata["source"], Path(path).parent)
-        ranges = {
-            name: (float(low), float(high))
-            for name, (low, high) in header.get("output_ranges", {}).items()
-        }
-        rounds = int(header["checkpoint_version"]) > 1
-        return Header(
-            tuple(inputs), header["arguments"], plan, metadata, operators, tracking, ranges, rounds
-        )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _damaged(path, error) from error
-
-
-def _damaged(path: StrPath, error: Exception) -> InputError:
-    return InputError(f"The plan in {path} is damaged ({first_line(error)}). Save the model again.")
-
-
-def _operators(captured: Capture) -> set[str]:
-    """Coarse on purpose: a newer release of the model's library must still give the same."""
-    found = set()
-    for node in captured.evaluation.trace.module.graph.nodes:
-        name, named = op_name(node), arguments(node)
-        if name in _ACTIVATIONS:
-            # Libraries write this form of GELU now as one operator, now as a formula.
-            found.add("tanh" if named.get("approximate") == "tanh" else name)
-        elif name.startswith("conv") and "dilation" in named:
-            sizes = {key: named[key] for key in ("stride", "padding", "dilation")}
-            found.add(f"convolution {' '.join(f'{key}={size}' for key, size in sizes.items())}")
-    return found
+    write_checkpoint(model, path, path.parent)
 
 
 def _with_lazy_layers_filled(model: nn.Module, path: StrPath) -> nn.Module:
@@ -198,7 +90,7 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
         tensors = {spec.name: spec.sample(generator=generator) for spec in header.inputs}
         example = Bound(_example(header.arguments, tensors))
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise _damaged(path, error) from error
+        raise damaged(path, error) from error
     try:
         captured, state = capture(model, example)
     except InputError as error:
@@ -206,9 +98,9 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     if unknown := sorted(header.plan.keys() - captured.sites.keys()):
         raise InputError(f"{path} has a layer {unknown[0]} that the model lacks. {_ADVICE}")
     # The made-up example must not replace what is known of the real one.
-    inputs = zip(captured.inputs, header.inputs, strict=True)
+    inputs = zip(captured.interface.inputs, header.inputs, strict=True)
     specs = tuple(replace(found, statistics=saved.statistics) for found, saved in inputs)
-    captured = replace(captured, inputs=specs)
+    captured = replace(captured, interface=replace(captured.interface, inputs=specs))
     loaded = QuantizedModel(
         captured, copy_state(state), header.plan, header.rounds_shortcuts
     ).eval()
@@ -217,7 +109,7 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     except RuntimeError as error:
         detail = str(error).splitlines()[1].strip()[:300]
         raise InputError(f"{path} does not fit the model. {detail} {_ADVICE}") from error
-    if differing := sorted(header.operators ^ _operators(captured)):
+    if differing := sorted(header.operators ^ operators_of(captured)):
         owner = "the checkpoint" if differing[0] in header.operators else "the model"
         raise InputError(f"{path} does not fit: only {owner} uses {differing[0]}. {_ADVICE}")
     for name in loaded.quantization.quantized_sites:

@@ -1,7 +1,6 @@
 """`convert`: a float model in, a quantized copy out."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,32 +10,12 @@ from quantize_tool.capture.capture import capture
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
+from quantize_tool.job.choices import combine_choices
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.options import in_keywords
 
 
-def combine_choices(
-    recipe: Recipe | None,
-    scheme: str | Scheme | None,
-    activations: str | None,
-    keep: Sequence[str],
-    quantize_all: bool,
-) -> Recipe:
-    """One recipe from a recipe and the separate options, which win over its top-level keys."""
-    recipe = recipe or Recipe()
-    if not isinstance(recipe, Recipe):
-        raise InputError("`recipe` takes a Recipe. Read a file with Recipe.load(path).")
-    return replace(
-        recipe,
-        scheme=scheme.register().name if isinstance(scheme, Scheme) else scheme or recipe.scheme,
-        activations=activations or recipe.activations,
-        quantize_all=quantize_all or recipe.quantize_all,
-    ).keeping([keep] if isinstance(keep, str) else keep)
-
-
-@in_keywords
 @torch.inference_mode(False)
 def convert(
     model: nn.Module,
@@ -70,6 +49,6 @@ def convert(
     recipe = combine_choices(recipe, scheme, activations, keep, quantize_all)
     captured, state = capture(model, example_inputs)
     plan = make_plan(captured, recipe)
-    return build(captured, state, plan, captured.signature.feed(example_inputs)).train(
+    return build(captured, state, plan, captured.interface.signature.feed(example_inputs)).train(
         model.training
     )

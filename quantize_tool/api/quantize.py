@@ -1,30 +1,44 @@
 """`quantize`: the whole job in one call. The `convert` command is flags and printing on top."""
 
 import contextlib
-import math
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantize_tool.api.quantizing import Choices, convert_job
+from quantize_tool.assessment.assessor import Assessor
 from quantize_tool.formats.archives import StrPath
+from quantize_tool.inputs import Split
 from quantize_tool.job import arguments
-from quantize_tool.job.fitting import TuningOptions
-from quantize_tool.job.opening import Sources
+from quantize_tool.job.choices import Choices, load_with_recipe
+from quantize_tool.job.fitting import first_plan, fit
+from quantize_tool.job.opening import open_job
+from quantize_tool.job.preflight import check_job
+from quantize_tool.job.request import Request
+from quantize_tool.job.sources import Sources
 from quantize_tool.job.user_functions import Function, user_loss, user_metric
+from quantize_tool.job.writing import (
+    claimed_outputs,
+    drafts_of,
+    pretrained_folder,
+    write_and_validate,
+)
 from quantize_tool.report.display import Display
+from quantize_tool.report.distributions import distributions
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.run.distributed import choose_device
+from quantize_tool.run import distributed
+from quantize_tool.run.run import Run
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.errors import InputError, explaining_memory
-from quantize_tool.support.listener import Listener, Notebook
-from quantize_tool.support.options import respelled
-from quantize_tool.tasks.guessing import task_type
+from quantize_tool.support.errors import explaining_memory
+from quantize_tool.support.files import explaining_full_disk
+from quantize_tool.support.listener import Listener, RecordingListener
+from quantize_tool.support.options import spelled_by
+from quantize_tool.support.size_limit import SizeLimit
 from quantize_tool.training.settings import Settings
 
 
@@ -148,18 +162,11 @@ def quantize(
     """
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
-        notebook = Notebook(listener or stack.enter_context(Display().shown()))
-        stack.enter_context(respelled(notebook.spell))
-        stack.enter_context(explaining_memory())
+        listener = listener or stack.enter_context(Display().shown())
+        recorder = RecordingListener(listener)
+        for context in (spelled_by(listener.spell), explaining_memory(), explaining_full_disk()):
+            stack.enter_context(context)
         deadline = started + arguments.seconds(time_limit)
-        if max_drop is not None and not 0 <= max_drop < math.inf:
-            raise InputError(f"--max-drop must be 0 or more points, not {max_drop}.")
-        if plain_rounding and (epochs or max_drop is not None or loss is not None):
-            raise InputError(
-                "--plain-rounding does no tuning. Leave out --epochs, --max-drop and --loss."
-            )
-        if task is not None:
-            task_type(task)
         source, model = (model, None) if source is None else (source, model)
         sources = Sources(
             arguments.path_or_value(source),
@@ -168,13 +175,13 @@ def quantize(
             trust,
             arguments.shapes(input_shape),
             {
-                "--data": arguments.path_or_value(data),
-                "--val-data": arguments.path_or_value(val_data),
-                "--eval-data": arguments.path_or_value(eval_data),
+                Split.TRAINING: arguments.path_or_value(data),
+                Split.VALIDATION: arguments.path_or_value(val_data),
+                Split.EVALUATION: arguments.path_or_value(eval_data),
             },
-            arguments.numbers("--resize", resize, int),
-            arguments.numbers("--mean", mean, float),
-            arguments.numbers("--std", std, float),
+            arguments.numbers("resize", resize, int),
+            arguments.numbers("mean", mean, float),
+            arguments.numbers("std", std, float),
             max_length,
             arguments.columns(label_column),
             arguments.columns(text_column),
@@ -194,20 +201,54 @@ def quantize(
             seed=seed,
             precision=precision,
             accumulate=accumulate,
-            loss=user_loss(loss, notebook),
-            metric=user_metric(metric, notebook),
-            deadline=deadline,
+            loss=user_loss(loss, recorder),
+            metric=user_metric(metric, recorder),
         )
         size = f"{max_size}B" if isinstance(max_size, int) else max_size
-        return convert_job(
+        request = Request(
             sources,
             Choices(scheme, activations, kept, quantize_all, recipe),
-            TuningOptions(
-                settings, choose_device(str(device)), plain_rounding, max_drop, resume, size
-            ),
+            settings,
+            distributed.choose_device(str(device)),
+            plain_rounding,
+            max_drop,
+            None if size is None else SizeLimit.parse(size),
+            resume,
             None if output is None else Path(output),
             target,
-            notebook,
-            return_model,
             None if save_pretrained is None else Path(save_pretrained),
         )
+        return _run_job(request, Run(recorder, deadline=deadline), recorder.notes, return_model)
+
+
+def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -> Outcome | None:
+    """load → capture → plan → fit and tune → write and validate → score → publish.
+
+    `notes` grows with what the listener is told.
+    """
+    with contextlib.ExitStack() as held:
+        with distributed.process_group(request.device):
+            loaded, recipe = load_with_recipe(request.sources, request.first_choices, run.listener)
+            outputs = held.enter_context(claimed_outputs(request, loaded, recipe, run))
+            job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
+            outputs.check(job.files)
+            folder = pretrained_folder(job, request, run)
+            plan = first_plan(job, recipe, request.target, run)
+            check_job(job, request.settings, run.listener)
+            if not request.plain_rounding:
+                run = held.enter_context(run.saving_state(outputs.state))
+            fitted = fit(job, plan, request, run)
+            if not run.is_first_process:
+                return None
+        drafts = held.enter_context(drafts_of(fitted, recipe, outputs))
+        outcome = write_and_validate(fitted, job, request, recipe, drafts, run)
+        if folder:
+            outcome = folder.added_to(drafts, outcome, fitted.model, run.listener)
+        histograms, model = distributions(fitted.model), fitted.model if return_model else None
+        assessor = Assessor(job, fitted, request, run, drafts, outcome)
+        del loaded, job, folder, fitted  # Scoring a big model needs their memory.
+        outcome, changed_rows = assessor.assess()
+        outcome = replace(
+            outcome, model=model, notes=(*notes, *outcome.notes), notes_shown=len(notes)
+        )
+        return drafts.publish_with_report(outcome, histograms, changed_rows)

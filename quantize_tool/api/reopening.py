@@ -6,15 +6,17 @@ from pathlib import Path
 import torch
 
 from quantize_tool import inputs
-from quantize_tool.api import checkpoints, pretrained
-from quantize_tool.api.exporting import export_feed, validate_feed
-from quantize_tool.api.quantizing import Choices, load_with_recipe
+from quantize_tool.api import checkpoints
 from quantize_tool.capture.signature import Feed
-from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
-from quantize_tool.job.opening import Sources, open_job
+from quantize_tool.hub.folder import PretrainedFolder, check_request
+from quantize_tool.job.choices import Choices, load_with_recipe
+from quantize_tool.job.opening import open_job
+from quantize_tool.job.sources import Sources
+from quantize_tool.outputs.checkpoint_file import read_header
 from quantize_tool.outputs.drafts import drafting
+from quantize_tool.outputs.exporting import export_feed, validate_feed
 from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import Summary, summarise
@@ -22,15 +24,18 @@ from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import load_onnx
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import Option
 from quantize_tool.targets.writing import check_target
 from quantize_tool.validation.checks import BATCH_SIZES, Validation
 
 
 def _source(sources: Sources, listener: Listener) -> inputs.ModelSource:
-    stored = checkpoints.read_header(sources.path).metadata.get("source")
+    stored = read_header(sources.path).metadata.get("source")
     given = sources.model_source()
     if stored is None and given.definition is None:
-        raise InputError(f"{sources.path} does not name its model. Add --model FILE.py:NAME.")
+        raise InputError(
+            f"{sources.path} does not name its model. Add {Option('model', 'FILE.py:NAME')}."
+        )
     source = inputs.ModelSource.from_json(stored, given.path) if stored else replace(given, path="")
     return inputs.vetted_source(source, given, trust=sources.trust, notify=listener.note)
 
@@ -43,7 +48,7 @@ def _architecture(sources: Sources, listener: Listener) -> inputs.LoadedModel:
 def _reopen(sources: Sources, loaded: inputs.LoadedModel) -> tuple[QuantizedModel, Feed]:
     model = checkpoints.load(sources.path, loaded.module)
     generator = torch.Generator().manual_seed(0)
-    return model, model.quantization.capture.random_feed(max(BATCH_SIZES), generator)
+    return model, model.quantization.interface.random_feed(max(BATCH_SIZES), generator)
 
 
 def export_job(
@@ -64,7 +69,7 @@ def export_job(
         if output
         else OutputFiles.beside(path.parent, stem, label, target)
     )
-    checkpoints.read_header(path)
+    read_header(path)
     outputs.check([path])
     with outputs.locked():
         return _export(sources, outputs, target, listener, save_pretrained)
@@ -79,10 +84,10 @@ def _export(
 ) -> Outcome:
     loaded = _architecture(sources, listener)
     if save_pretrained:
-        pretrained.check_request(save_pretrained, loaded, target, outputs.paths)
+        check_request(save_pretrained, loaded, target, outputs.paths)
     model, feed = _reopen(sources, loaded)
     captured, metadata = model.quantization.capture, model.quantization.metadata
-    saved = save_pretrained and pretrained.PretrainedFolder.prepare(
+    saved = save_pretrained and PretrainedFolder.prepare(
         save_pretrained, loaded, captured, metadata, listener.note
     )
     del loaded
@@ -103,7 +108,9 @@ def validate_job(
         iter(OutputFiles(path).earlier("checkpoint")), path.with_suffix(".safetensors")
     )
     if not saved.exists():
-        raise InputError(f"There is no {saved} to compare with. Name the file with --checkpoint.")
+        raise InputError(
+            f"There is no {saved} to compare with. Name the file with {Option('checkpoint')}."
+        )
     sources = replace(sources, model=str(saved))
     model, feed = _reopen(sources, _architecture(sources, listener))
     return validate_feed(model, feed, path)
@@ -112,5 +119,4 @@ def validate_job(
 def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summary:
     loaded, recipe = load_with_recipe(sources, choices, listener)
     job = open_job(sources, loaded, listener)
-    feed = job.captured.signature.feed(job.example)
-    return summarise(build(job.captured, job.state, make_plan(job.captured, recipe), feed))
+    return summarise(job.converted(make_plan(job.captured, recipe)))

@@ -1,107 +1,146 @@
 """The end of a job: score the file, judge it, and set it beside the float and the int8 file."""
 
-import math
-from dataclasses import dataclass, replace
+import gc
+from dataclasses import replace
 from pathlib import Path
 
 from quantize_tool.assessment import measuring
-from quantize_tool.assessment.advice import Run, changes_to_try
+from quantize_tool.assessment.advice import changes_to_try
+from quantize_tool.assessment.error_shares import as_shares, errors_alone
+from quantize_tool.assessment.notes import closing_notes
+from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.graph.feeding import Feeder
-from quantize_tool.job.fitting import Fitted, TuningOptions
-from quantize_tool.job.opening import Job
-from quantize_tool.report.outcome import Int8, Outcome, Quality
+from quantize_tool.inputs import Split
+from quantize_tool.job.fitting import Fitted
+from quantize_tool.job.job import Job
+from quantize_tool.job.request import Request
+from quantize_tool.job.scored_rows import given_rows
+from quantize_tool.outputs.drafts import Drafts
+from quantize_tool.outputs.exporting import export_float, export_with_free_sizes
+from quantize_tool.report.figures import Int8Peer, Quality
+from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.samples import ChangedRow, ChangedRows
 from quantize_tool.report.verdict import RowKind, judge, sentence
+from quantize_tool.run.run import Run
 from quantize_tool.runtime.int8_peer import write_int8
 from quantize_tool.runtime.low_memory import can_fold
 from quantize_tool.runtime.reader import load_onnx, stored_size
-from quantize_tool.support.batches import Data
 from quantize_tool.support.errors import QuantizeError
-from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.scoring import Score
 from quantize_tool.tasks.task import Task
 
 #: onnxruntime's calibration holds every activation of a batch, so its batches are small.
 _INT8_ROWS, _INT8_BATCH = 128, 8
+_STAGE = "Measuring"
 
 
-@dataclass(frozen=True)
 class Assessor:
-    job: Job
-    tuning: TuningOptions
-    #: The ONNX file that is scored.
-    path: Path
-    #: The rows that are scored, and what they are.
-    data: Data
-    name: str
-    kind: RowKind
+    """Takes what it needs of a fitted model at once, so that the model can then be let go.
 
-    @classmethod
-    def of(
-        cls, job: Job, fitted: Fitted, tuning: TuningOptions, path: Path, is_reused: bool
-    ) -> "Assessor":
-        """On the best rows at hand. `is_reused` says that they are also among those to fit on."""
-        kind: RowKind = "fitted" if is_reused and not tuning.plain_rounding else "unseen"
-        for role in ("--eval-data", "--val-data"):
-            if (data := job.rows(role)) is not None:
-                return cls(job, tuning, path, data, f"{role} rows", kind)
-        if fitted.rows is None:
-            return cls(job, tuning, path, [job.example_batch], "random inputs", "random")
-        if fitted.rows_name == "training rows" and not tuning.plain_rounding:
-            kind = "fitted"
-        return cls(
-            job, tuning, path, fitted.rows, fitted.rows_name, kind if job.data else "synthetic"
+    A big model's copies and sessions do not all fit in memory together.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        fitted: Fitted,
+        request: Request,
+        run: Run,
+        drafts: Drafts,
+        outcome: Outcome,
+    ) -> None:
+        self.job, self.request, self.run, self._folder = job, request, run, drafts.scratch
+        kind: RowKind = "fitted" if job.shares_rows and not request.plain_rounding else "unseen"
+        self.rows = given_rows(job, [Split.EVALUATION, Split.VALIDATION], kind) or fitted.rows
+        #: The ONNX file that is scored.
+        self.path = drafts.main
+        if not outcome.is_for_a_runtime:
+            self.path = self._folder / "scored.onnx"
+            export_with_free_sizes(fitted.model, job.example, self.path, request.target)
+        self._plan, self._errors = fitted.model.quantization.plan, fitted.layer_errors
+        self._outcome = replace(
+            outcome, notes=(*outcome.notes, *closing_notes(job, fitted, request))
         )
 
+    def assess(self) -> tuple[Outcome, list[ChangedRow]]:
+        """The outcome with all its figures and its verdict, and the rows that changed most."""
+        gc.collect()
+        self.run.listener.progress(_STAGE, 0)
+        with own_randomness(0):
+            errors = self._errors or errors_alone(self.job, self._plan, self.rows.data, self.run)
+        outcome, changed = self._judged(replace(self._outcome, error_shares=as_shares(errors)))
+        outcome = self._beside_peers(outcome)
+        self.run.listener.progress(_STAGE, 1)
+        return outcome, changed
+
+    def _beside_peers(self, outcome: Outcome) -> Outcome:
+        """With the size and speed of the float file and of int8. It lets the job go."""
+        peers = {name: self._folder / f"{name}.onnx" for name in ("float", "int8")}
+        if self.request.target != "qonnx":
+            export_float(self.job.reference, self.job.example_feed, peers["float"])
+            outcome = replace(outcome, float_bytes=stored_size(peers["float"]))
+        if not outcome.is_for_a_runtime:
+            return outcome
+        if not (int8 := self._int8(outcome, peers["float"], peers["int8"])):
+            del peers["int8"]
+        one_row = with_rows(self.job.example_feed, self.job.interface.batch_axes, 1)
+        del self.job
+        gc.collect()
+        latency = measuring.time_files(self.path, peers, one_row)
+        int8 = int8 and replace(int8, latency_ms=latency.pop("int8"))
+        return replace(outcome, int8=int8, latency_ms=latency)
+
     def _score(self, task: Task, path: Path, changed: ChangedRows | None = None) -> Score:
-        job, metric = self.job, self.tuning.settings.metric
+        job, metric = self.job, self.request.settings.metric
         # Made-up text is no label for itself.
         task = task if job.data else replace(task, reads_labels=False)
         with own_randomness(0):
-            batches = job.feeder(self.data)
+            batches = job.feeder(self.rows.data)
             return measuring.score_file(
                 path,
                 job.reference,
                 task,
                 batches,
-                self.name,
+                self.rows.name,
                 metric,
                 changed.observe if changed else None,
             )
 
-    def judged(
-        self, outcome: Outcome, run: Run, listener: Listener
-    ) -> tuple[Outcome, list[ChangedRow]]:
+    def _judged(self, outcome: Outcome) -> tuple[Outcome, list[ChangedRow]]:
         """The outcome with its quality and verdict, and the rows that changed most."""
-        job, task, name = self.job, self.job.scoring_task, listener.spell(self.name)
+        job, task, name = self.job, self.job.scoring_task, self.rows.name
         if task is None:
-            text = sentence(judge(None, self.kind), None, name, "")
+            text = sentence(judge(None, self.rows.kind), None, name, "")
             return replace(outcome, verdict_text=text), []
-        axes, class_names = dict(job.captured.batch_axes), job.metadata["class_names"]
+        axes, class_names = dict(job.interface.batch_axes), job.metadata["class_names"]
         changed = ChangedRows(task, axes, class_names, job.loaded.tokenizer)
         # What is rare among made-up rows says nothing.
         task = replace(task, scores_parts=bool(job.data), class_names=class_names or ())
         score = self._score(task, self.path, changed if job.data else None)
         for other in task.others:
             if other.why_idle:
-                listener.note(f"The output {other.output} is not scored, as {other.why_idle}.")
-        judgement = judge(score, self.kind, None if self.tuning.settings.metric else task.chance())
-        changes = changes_to_try(judgement, run)
-        text = sentence(judgement, score, name, listener.call_with(changes) if changes else "")
+                self.run.listener.note(
+                    f"The output {other.output} is not scored, as {other.why_idle}."
+                )
+        judgement = judge(
+            score, self.rows.kind, None if self.request.settings.metric else task.chance()
+        )
+        changes = changes_to_try(judgement, self.request, outcome)
+        text = sentence(
+            judgement, score, name, self.run.listener.call_with(changes) if changes else ""
+        )
         quality = Quality.from_score(score, task.name, task.output, name)
         outcome = replace(outcome, quality=quality, verdict=judgement.verdict, verdict_text=text)
         return outcome, changed.rows
 
-    def int8(
-        self, outcome: Outcome, float_path: Path, path: Path, listener: Listener
-    ) -> Int8 | None:
+    def _int8(self, outcome: Outcome, float_path: Path, path: Path) -> Int8Peer | None:
         """Write onnxruntime's own int8 of the float file to `path`, and score it likewise."""
-        job, data = self.job, self.job.rows("--data")
-        if self.tuning.settings.deadline < math.inf:
+        job, data = self.job, self.job.rows(Split.TRAINING)
+        if self.run.has_time_limit:
             return None
         if not can_fold(load_onnx(self.path)):
-            listener.note("The model is too large to compare with onnxruntime's int8.")
+            self.run.listener.note("The model is too large to compare with onnxruntime's int8.")
             return None
         feeder = Feeder(job.reference, [job.example_batch] if data is None else data, _INT8_BATCH)
         feeds = ({n: x.numpy() for n, x in b.feed.items()} for b in feeder.draw(_INT8_ROWS, 0))
@@ -125,6 +164,6 @@ class Assessor:
                 )
                 score = next(same, found.headline).quantized
         except QuantizeError as error:
-            listener.note(f"There is no comparison with int8: {error}")
+            self.run.listener.note(f"There is no comparison with int8: {error}")
             return None
-        return Int8("dynamic" if form == "dynamic" else "static", stored_size(path), score)
+        return Int8Peer("dynamic" if form == "dynamic" else "static", stored_size(path), score)

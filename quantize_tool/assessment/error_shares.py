@@ -1,6 +1,5 @@
 """Each layer's share of the error in the model's outputs, for the report."""
 
-import time
 from collections.abc import Mapping
 
 import torch
@@ -10,7 +9,8 @@ from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.model import state_of
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.running import Runner
-from quantize_tool.job.opening import Job
+from quantize_tool.job.job import Job
+from quantize_tool.run.run import Run
 from quantize_tool.schemes.presets import FLOAT, weight_quantizer
 from quantize_tool.support.batches import Data, FeedBatch
 
@@ -25,26 +25,26 @@ def as_shares(errors: Mapping[str, float]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def errors_alone(job: Job, plan: Plan, data: Data, deadline: float) -> dict[str, float]:
+def errors_alone(job: Job, plan: Plan, data: Data, run: Run) -> dict[str, float]:
     """The distillation loss when one layer's weights are rounded, and all else stays in float.
 
     Empty where that would take too long.
     """
-    model, captured, task = job.reference, job.captured, job.scoring_task
-    names = [n for n, c in plan.items() if c.scheme != FLOAT and not captured.sites[n].computed]
+    model, task = job.reference, job.scoring_task
+    names = [n for n, c in plan.items() if c.scheme != FLOAT and not job.sites[n].computed]
     work = work_per_row(model) * len(names)
     if task is None or not names or work * _FEWEST_ROWS > _LIMIT:
         return {}
     rows = int(min(max(_BUDGET / work, _FEWEST_ROWS), _MOST_ROWS))
     drawn = next(job.feeder(data).draw(rows, 0))
     rows = min(rows, len(drawn))
-    batch = FeedBatch(with_rows(drawn.feed, captured.batch_axes, rows), None, count=rows)
+    batch = FeedBatch(with_rows(drawn.feed, job.interface.batch_axes, rows), None, count=rows)
     runner, state, errors = Runner(model), state_of(model), {}
     expected = runner(batch.feed).outputs
     for name in names:
-        if time.monotonic() > deadline:
+        if run.is_late:
             return {}
-        site = captured.sites[name]
+        site = job.sites[name]
         tensor, quantizer = (
             state[site.parameter],
             weight_quantizer(plan[name].scheme, site.channels),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.running import structured
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
@@ -16,7 +17,6 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
-from quantize_tool.training.objective import structured
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.replay import run_session
 
@@ -33,7 +33,7 @@ def score_file(
     """The file in plain onnxruntime, against the float model. `data` names the samples."""
     session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
     teacher = Teacher(reference)
-    names = reference.quantization.capture.evaluation.output_names
+    names = reference.quantization.interface.output_names
 
     def predict(sample: FeedBatch) -> Outputs:
         try:

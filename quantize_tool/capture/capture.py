@@ -1,6 +1,6 @@
 """All that conversion needs to know of a model: its graphs, inputs and weights."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,20 +9,19 @@ from torch import Tensor, nn
 from quantize_tool.capture import custom_functions, gradients, repair
 from quantize_tool.capture.adapting import OwnQuantizer, adapted_copy
 from quantize_tool.capture.backends import exact_float32
-from quantize_tool.capture.batch_axis import BatchAxes
-from quantize_tool.capture.conditions import Axis
 from quantize_tool.capture.copying import other_precisions
 from quantize_tool.capture.frozen import settle_frozen, thaw
+from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.lasting_state import refuse_lasting_state
 from quantize_tool.capture.left_alone import unquantizable
 from quantize_tool.capture.modes import Mode, ModeTracer
 from quantize_tool.capture.overwriting import protect_saved_values
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.programs import is_program, saved_ranges
 from quantize_tool.capture.randomness import allow_recurrent_backward, remove_randomness
 from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
-from quantize_tool.capture.sites import Site, find_sites
-from quantize_tool.capture.size_limits import SizeLimit
+from quantize_tool.capture.site import Site
+from quantize_tool.capture.site_finding import find_sites
 from quantize_tool.capture.skeleton import Skeleton
 from quantize_tool.capture.tracer_patches import SeparateViews, plain_attention
 from quantize_tool.support.errors import InputError
@@ -36,24 +35,16 @@ __all__ = ["Capture", "Mode", "capture"]
 class Capture:
     """All that is known of a model but its values. It never changes, so copies share it."""
 
-    signature: CallSignature
-    inputs: tuple[InputSpec, ...]
+    interface: ModelInterface
     evaluation: Mode
     training: Mode
     sites: dict[str, Site]
     #: Weights that no quantizer can take: name -> (count, reason).
     left_alone: dict[str, tuple[int, str]]
     saved_names: frozenset[str]
-    #: For the free axes that do not take every size.
-    size_limits: tuple[SizeLimit, ...]
-    #: Sizes past a threshold in the graph, at which a file must be tried too.
-    telling_sizes: tuple[tuple[tuple[Axis, ...], int], ...]
     unreached: tuple[str, ...]
     notes: tuple[str, ...]
     own_quantizers: dict[str, OwnQuantizer] = field(repr=False)
-    batch_axes: BatchAxes
-    #: By the name of each eval output that has a batch.
-    output_batch_axes: BatchAxes
     #: False if train mode computes something else, beyond dropout and batch statistics.
     modes_agree: bool
     #: Kept only where forward can also take labels and return a loss.
@@ -61,41 +52,6 @@ class Capture:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Capture":
         return self
-
-    @property
-    def is_batch_first(self) -> bool:
-        """Whether every input has a batch, on its first axis."""
-        return all(self.batch_axes.get(spec.name) == 0 for spec in self.inputs)
-
-    def rows_in(self, feed: Feed) -> int:
-        name, axis = next(iter(self.batch_axes.items()))
-        return feed[name].shape[axis]
-
-    def check_feed(self, feed: Feed) -> None:
-        for spec in self.inputs:
-            shape = tuple(feed[spec.name].shape)
-            fixed = [axis for axis in range(len(spec.shape)) if axis not in spec.dynamic]
-            if len(shape) != len(spec.shape) or any(shape[a] != spec.shape[a] for a in fixed):
-                wanted = [size if axis in fixed else "any" for axis, size in enumerate(spec.shape)]
-                raise InputError(
-                    f"Input {spec.name} has shape {list(shape)}, but the model was converted for "
-                    f"[{', '.join(map(str, wanted))}]. Give data of that shape, or convert again."
-                )
-        for limit in self.size_limits:
-            if not limit.allows(feed):
-                shapes = ", ".join(f"{name} {list(feed[name].shape)}" for name in dict(limit.axes))
-                raise InputError(
-                    f"The model depends on its input's size, and as it was converted, {limit}. "
-                    f"It got {shapes}. Give data of such sizes, or remove the branch from forward."
-                )
-
-    def random_feed(self, rows: int, generator: torch.Generator | None = None) -> Feed:
-        feed = {}
-        for spec in self.inputs:
-            axis = self.batch_axes.get(spec.name)
-            shape = tuple(rows if at == axis else size for at, size in enumerate(spec.shape))
-            feed[spec.name] = replace(spec, shape=shape).sample(generator)
-        return feed
 
 
 @torch.inference_mode(False)
@@ -113,7 +69,7 @@ def capture(
     model, own_quantizers = adapted_copy(model, notes)
     frozen = thaw(model)
     # Some models cache a function of their parameters in eval mode, and drop it in train mode.
-    probe = Probe(model.train().eval(), CallSignature(model, example, widened))
+    probe = ModelProbe(model.train().eval(), CallSignature(model, example, widened))
     state = probe.state
     device = next((tensor.device for tensor in state.values()), torch.device("cpu"))
     feed = {name: x.detach().to(device) for name, x in probe.signature.feed(example).items()}
@@ -140,28 +96,32 @@ def capture(
     if not modes_agree:
         notes.append("Train mode gives other outputs. Fine-tuning fits eval mode's, as they ship.")
     output_axes = zip(evaluation.output_names, tracer.output_axes, strict=True)
-    captured = Capture(
+    interface = ModelInterface(
         probe.signature,
         tuple(InputSpec.of(name, x, tracer.free[name]) for name, x in tracer.feed.items()),
+        evaluation.output_names,
+        tracer.batch_axes,
+        {name: axis for name, axis in output_axes if axis is not None},
+        tuple(tracer.limits),
+        tuple(tracer.telling_sizes),
+    )
+    captured = Capture(
+        interface,
         evaluation,
         training,
         sites,
         unquantizable(evaluation.trace, state, sites),
         frozenset(model.state_dict()),
-        tuple(tracer.limits),
-        tuple(tracer.telling_sizes),
         tuple(gradients.unreached_parameters(training.trace, state).values()),
         tuple(dict.fromkeys(notes)),
         own_quantizers,
-        tracer.batch_axes,
-        {name: axis for name, axis in output_axes if axis is not None},
         modes_agree,
         Skeleton(model) if trainable and probe.signature.label_names else None,
     )
     return captured, state
 
 
-def _make_trainable(probe: Probe, feed: Feed, evaluation: Mode, training: Mode) -> list[str]:
+def _make_trainable(probe: ModelProbe, feed: Feed, evaluation: Mode, training: Mode) -> list[str]:
     """Let gradients through both graphs. Returns notes on what that changed."""
     with SeparateViews():
         notes, functions = [], custom_functions.used_by(probe, feed)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import source_frames
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.capture.tracing import Trace
 
 
-def used_by(probe: Probe, feed: Feed) -> list[type]:
+def used_by(probe: ModelProbe, feed: Feed) -> list[type]:
     """The Function classes that take part in computing the model's outputs."""
     # Nothing is kept for a backward pass: only the shape of the autograd graph matters.
     forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
@@ -35,7 +35,7 @@ def is_inside(node: fx.Node, functions: Sequence[Any]) -> bool:
     return any(frame in lines for frame in source_frames(node))
 
 
-def lost_rules(probe: Probe, trace: Trace, feed: Feed, functions: Sequence[type]) -> list[str]:
+def lost_rules(probe: ModelProbe, trace: Trace, feed: Feed, functions: Sequence[type]) -> list[str]:
     """Notes that name the parameters whose gradient in the graph differs from the model's."""
     if not functions:
         return []

@@ -1,15 +1,12 @@
 """Parameters without `requires_grad`: fixed tables, and layers that were learned, then frozen."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.nodes import arguments, op_name
-
-if TYPE_CHECKING:
-    from quantize_tool.capture.sites import Call, Site
+from quantize_tool.capture.site import Call, Site
 
 #: More frozen layers than this are a backbone.
 _MOST_TABLES = 4
@@ -29,14 +26,14 @@ def exact_step(values: Tensor) -> Tensor | None:
     return fitting[0].float() if len(fitting) else None
 
 
-def _looks_designed(weight: Tensor, call: "Call") -> bool:
+def _looks_designed(weight: Tensor, call: Call) -> bool:
     """Training leaves no weight on a grid, and no filter its own mirror image."""
     has_window = "conv" in call.role.kind and weight.shape[-1] > 1
     is_mirrored = has_window and torch.allclose(weight.abs(), weight.abs().flip(-1), rtol=1e-4)
     return bool(weight.any()) and (is_mirrored or exact_step(weight) is not None)
 
 
-def _is_bare(call: "Call") -> bool:
+def _is_bare(call: Call) -> bool:
     """A learned layer nearly always has a bias, or a normalisation in its place."""
     has_bias = op_name(call.node) == "addmm" or arguments(call.node).get("bias") is not None
     is_normalised = any(op_name(user).endswith("_norm") for user in call.node.users)
@@ -44,7 +41,7 @@ def _is_bare(call: "Call") -> bool:
 
 
 def fixed_tables(
-    calls: Sequence["Call"], state: Mapping[str, Tensor], frozen: Collection[str]
+    calls: Sequence[Call], state: Mapping[str, Tensor], frozen: Collection[str]
 ) -> set[str]:
     """The parameters of those layers that were written down and never learned."""
     layers = {call.parameter: call for call in calls}
@@ -72,7 +69,7 @@ def _is_named_as_learned(name: str) -> bool:
 
 
 def settle_frozen(
-    state: Mapping[str, Tensor], sites: Mapping[str, "Site"], frozen: Collection[str]
+    state: Mapping[str, Tensor], sites: Mapping[str, Site], frozen: Collection[str]
 ) -> list[str]:
     """Freeze again what `thaw` took for learned and is not. Returns notes on what will train."""
     tables = {site.parameter for site in sites.values() if site.is_fixed}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.holdings import held_by
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.refusals import place_of_write
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import tensors_in
@@ -45,7 +45,7 @@ def _other_values(feed: Feed) -> Feed:
 
 
 @torch.no_grad()
-def refuse_lasting_state(probe: Probe, feed: Feed) -> None:
+def refuse_lasting_state(probe: ModelProbe, feed: Feed) -> None:
     """Other inputs go between the two calls, as the state may be just the last input."""
     with probe.restoring():
         first = [x.clone() for x in tensors_in(probe.call(feed))]

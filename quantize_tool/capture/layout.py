@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from quantize_tool.capture.adapting import adapted_copy
 from quantize_tool.capture.batch_axis import axes_for_rows
 from quantize_tool.capture.copying import other_precisions
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.signature import CallSignature
 from quantize_tool.capture.tracer_patches import plain_attention
 from quantize_tool.support.batches import Batch
@@ -24,7 +24,7 @@ def as_model_takes(model: nn.Module, rows: Batch) -> Batch:
         return rows
     model = unwrapped(model)
     copied = adapted_copy(model, [])[0].eval()
-    probe = Probe(copied, CallSignature(copied, rows, other_precisions(model)))
+    probe = ModelProbe(copied, CallSignature(copied, rows, other_precisions(model)))
     given = probe.signature.feed(rows)
     device = next((tensor.device for tensor in probe.state.values()), None)
     with forked_generators(), plain_attention():

@@ -6,7 +6,8 @@ from torch import Tensor, fx, nn
 
 from quantize_tool.capture.nodes import op_name, reachable, tensor_of
 from quantize_tool.capture.operators import weight_operands
-from quantize_tool.capture.sites import Site, find_calls, is_view, layer_name
+from quantize_tool.capture.site import Site
+from quantize_tool.capture.site_finding import find_calls, is_view, layer_name
 from quantize_tool.capture.tracing import Trace
 
 

@@ -14,7 +14,7 @@ from quantize_tool.capture import tracer_patches as patches
 from quantize_tool.capture.batch_axis import TRACED_ROWS, find_batch_axes, with_rows
 from quantize_tool.capture.conditions import Axis, Condition, Recorder
 from quantize_tool.capture.nodes import example_shape, tensor_of
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.randomness import without_regularisers
 from quantize_tool.capture.refusals import explain_failure, place_in
 from quantize_tool.capture.signature import Feed, resize
@@ -39,7 +39,7 @@ class Mode:
 class ModeTracer:
     """`evaluation` comes first: it settles the free axes that `training` uses."""
 
-    def __init__(self, probe: Probe, feed: Feed, notes: list[str], ranges: Ranges) -> None:
+    def __init__(self, probe: ModelProbe, feed: Feed, notes: list[str], ranges: Ranges) -> None:
         """`ranges` are those of an exported program, whose graph no longer shows its branches."""
         self.probe, self.notes, self._ranges = probe, notes, ranges
         self.batch_axes, self.output_axes = find_batch_axes(feed, probe.outputs)

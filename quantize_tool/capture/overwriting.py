@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from quantize_tool.capture.node_settings import SAVES_COPIES
 from quantize_tool.capture.nodes import mutates, writers_of
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import Trace
 
@@ -27,7 +27,7 @@ class _Watcher(fx.Interpreter):
             return super().run_node(n)
 
 
-def protect_saved_values(probe: Probe, trace: Trace, feed: Feed) -> None:
+def protect_saved_values(probe: ModelProbe, trace: Trace, feed: Feed) -> None:
     """Mark each node whose backward pass would fail, whichever parameters are trained later."""
     if not any(map(mutates, trace.module.graph.nodes)):
         return

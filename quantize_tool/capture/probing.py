@@ -43,7 +43,7 @@ class _SaveBeforeWriting(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-class Probe:
+class ModelProbe:
     """The private copy of a model, whose parameters share the memory of the user's."""
 
     def __init__(self, model: nn.Module, signature: CallSignature) -> None:

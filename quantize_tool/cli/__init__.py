@@ -13,8 +13,10 @@ import typer
 from quantize_tool.cli.bench import bench
 from quantize_tool.cli.checkpoints import export, validate
 from quantize_tool.cli.convert import convert
+from quantize_tool.cli.flags import as_flag
 from quantize_tool.cli.inspect import inspect
 from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.options import spelled_by
 from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.signals import stop_signals
 
@@ -62,7 +64,8 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     _prepare_streams()
     try:
-        app(prog_name="quantize-tool")
+        with spelled_by(as_flag):
+            app(prog_name="quantize-tool")
     except (QuantizeError, OSError, MemoryError) as error:
         if os.environ.get("QUANTIZE_TOOL_TRACEBACK"):
             raise

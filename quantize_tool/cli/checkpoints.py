@@ -24,8 +24,8 @@ def export(
     """Write a validated ONNX file or C source from a checkpoint."""
     from quantize_tool.api.reopening import export_job
     from quantize_tool.cli.display import working
-    from quantize_tool.job.opening import Sources
-    from quantize_tool.report.terminal import outcome_view
+    from quantize_tool.job.sources import Sources
+    from quantize_tool.report.outcome import outcome_view
 
     sources = Sources(str(checkpoint), definition, model_arguments or (), trust)
     with working() as display:
@@ -47,7 +47,7 @@ def validate(
     """Check an exported file against the checkpoint that it came from."""
     from quantize_tool.api.reopening import validate_job
     from quantize_tool.cli.display import working
-    from quantize_tool.job.opening import Sources
+    from quantize_tool.job.sources import Sources
     from quantize_tool.report.wording import validation_text
 
     with working() as display:

@@ -111,7 +111,7 @@ def convert(
     """Quantize a float model, fine-tune it, and write a validated ONNX file."""
     from quantize_tool import quantize
     from quantize_tool.cli.display import CommandDisplay, working
-    from quantize_tool.report.terminal import outcome_view
+    from quantize_tool.report.outcome import outcome_view
 
     # Each flag is the keyword of the same name.
     defaults = {parameter.name: parameter.default for parameter in context.command.params}

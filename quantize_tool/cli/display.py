@@ -5,9 +5,11 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping
 
+from quantize_tool.cli.flags import as_flag, flag_of
 from quantize_tool.report.display import Display
 from quantize_tool.support.errors import explaining_memory
 from quantize_tool.support.files import explaining_full_disk
+from quantize_tool.support.options import Option
 
 
 class CommandDisplay(Display):
@@ -17,13 +19,13 @@ class CommandDisplay(Display):
         super().__init__()
         self._model, self._given = model, dict(given or {})
 
-    def spell(self, message: str) -> str:
-        return message
+    def spell(self, option: Option) -> str:
+        return as_flag(option)
 
     def call_with(self, changes: Mapping[str, object]) -> str:
         words = ["quantize-tool", "convert", self._model]
         for name, value in (self._given | {"resume": None} | dict(changes)).items():
-            flag = "--" + name.replace("_", "-")
+            flag = flag_of(name)
             for each in value if isinstance(value, list | tuple) else [value]:
                 if each is not None and each is not False:
                     words += [flag] if each is True else [flag, str(each)]

@@ -31,11 +31,11 @@ def inspect(
     if model.lower().endswith(".onnx"):
         return _inspect_file(Path(model), as_json)
 
-    from quantize_tool.api.quantizing import Choices
     from quantize_tool.api.reopening import inspect_job
     from quantize_tool.cli.display import working
-    from quantize_tool.job.opening import Sources
-    from quantize_tool.report.terminal import plan_view
+    from quantize_tool.job.choices import Choices
+    from quantize_tool.job.sources import Sources
+    from quantize_tool.report.layers import plan_view
 
     sources = Sources(
         model, definition, model_arguments or (), trust, input_shapes or (), weights_key=weights_key

@@ -6,7 +6,6 @@ all the errors made so far, are fitted to the float model's outputs.
 
 import math
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, bias_argument, example_shape, op_name
-from quantize_tool.capture.sites import Call, Site
+from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
 from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
@@ -27,9 +26,8 @@ from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
-from quantize_tool.run.pace import Pace
+from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.support.listener import Listener
 
 _STAGE = "Calibrating"
 _LEAST_PATCHES, _PATCHES_PER_COLUMN = 32768, 24
@@ -50,7 +48,7 @@ def lacks_patches(model: QuantizedModel, rows: int) -> bool:
     """Whether some convolution sees fewer patches in so many images than its fit can use."""
     quantization = model.quantization
     for call in quantization.eval_graph.calls:
-        site = quantization.capture.sites[call.site]
+        site = quantization.sites[call.site]
         if call.role.kind == "conv" and call.site in quantization.quantized_sites:
             patches = rows * math.prod(example_shape(call.node)[2:])
             if patches < _PATCHES_PER_COLUMN / 2 * site.size / site.channels:
@@ -63,24 +61,24 @@ def error_weights(
 ) -> dict[str, ErrorWeights]:
     """By the name of each layer's node, from the first rows of `batches`."""
     quantization = reference.quantization
-    if not quantization.capture.is_batch_first:
+    if not quantization.interface.is_batch_first:
         return {}
     axes = {
         call.node.name: 1 if "conv" in call.role.kind else -1
         for call in quantization.eval_graph.calls
-        if is_lookup(call) or sampler_for(call, quantization.capture.sites[call.site])
+        if is_lookup(call) or sampler_for(call, quantization.sites[call.site])
     }
     rows = min(max(_GRADIENT_BUDGET / work_per_row(reference), 64), MOST_GRADIENT_ROWS)
     return measure_error_weights(reference, axes, first_rows(batches, rows), error)
 
 
 def first_rows(
-    batches: Iterable[FeedBatch], rows: float, deadline: float = math.inf
+    batches: Iterable[FeedBatch], rows: float, run: Run | None = None
 ) -> Iterator[FeedBatch]:
-    """One batch at least."""
+    """Yield batches until `rows` or the run's deadline is reached, and always the first."""
     for batch in batches:
         yield batch
-        if (rows := rows - len(batch)) <= 0 or time.monotonic() > deadline:
+        if (rows := rows - len(batch)) <= 0 or (run and run.is_late):
             return
 
 
@@ -109,14 +107,12 @@ class Calibration:
     batches: Callable[[], Iterable[FeedBatch]]
     #: From `error_weights`. Without them, errors at all positions count alike.
     weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
-    listener: Listener = field(default_factory=Listener)
-    #: A fit that falls behind does less for each layer, and stops fitting codes at this time.
-    deadline: float = math.inf
+    run: Run = field(default_factory=Run)
     thorough: bool = True
 
     def __post_init__(self) -> None:
         quantization = self.model.quantization
-        self._sites, calls = quantization.capture.sites, quantization.eval_graph.calls
+        self._sites, calls = quantization.sites, quantization.eval_graph.calls
         uses = Counter(call.site for call in calls)
         self._layers = {
             call.node: call
@@ -130,76 +126,76 @@ class Calibration:
         self._starved: list[str] = []
 
     @torch.no_grad()
-    def run(self, done: int = 0, after_stop: Callable[[int], None] = lambda done: None) -> None:
-        """`after_stop` hears how many stops are done, so that a later run can go on from there."""
-        self.listener.progress(_STAGE, 0)
-        self._started = time.monotonic()
+    def fit(self, done: int = 0, after_step: Callable[[int], None] = lambda done: None) -> None:
+        """`after_step` hears how many steps are done, so that a later run can go on from there."""
+        self.run.listener.progress(_STAGE, 0)
         names = {node.name for node in self._layers}
         self._walks = Lockstep(self.model, self.reference, names, Path(tempfile.gettempdir()))
         try:
-            if note := self._walks.load(self.batches(), self._time_at(0.1)):
-                self.listener.note(note)
+            if note := self._walks.load(self.batches(), self.run.for_stage(Stage.READING_ROWS)):
+                self.run.listener.note(note)
             if not done:
                 self._fit_others()
-            stops = self._stops()
-            self._pace = Pace(len(stops) - done, self.deadline)
-            for number, node in list(enumerate(stops))[done:]:
-                self._keep_pace(len(stops) - number)
-                self._stop_at(node)
-                self._pace.count_stop(self._walks.count)
-                after_stop(number + 1)
-                self.listener.progress(_STAGE, (number + 1) / (len(stops) + 1))
+            nodes = self._fitted_nodes()
+            self._pace = self.run.pace(len(nodes) - done)
+            for number, node in list(enumerate(nodes))[done:]:
+                self._keep_pace(len(nodes) - number)
+                self._fit_at(node)
+                self._pace.count_step(self._walks.count)
+                after_step(number + 1)
+                self.run.listener.progress(_STAGE, (number + 1) / (len(nodes) + 1))
             self._report()
         finally:
             del self._walks  # Frees the disk.
-        self.listener.progress(_STAGE, 1)
+        self.run.listener.progress(_STAGE, 1)
 
     def _fitted_sites(self) -> list[str]:
         """Fixed tables, and layers that were trained with their quantizer, stay as they are."""
         quantization = self.model.quantization
-        own = quantization.capture.own_quantizers
-        sites = map(self._sites.__getitem__, quantization.quantized_sites)
-        return [site.name for site in sites if site.parameter not in own and not site.is_fixed]
-
-    def _stops(self) -> list[fx.Node]:
-        """The nodes at which something is fitted."""
-        corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
-        norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
-        stops = self._layers.keys() | (set(norms.values()) - corrected)
         return [
-            node for node in self._walks.order if node in stops or node.target is quantize_input
+            name
+            for name in quantization.quantized_sites
+            if not (quantization.was_trained_quantized(name) or self._sites[name].is_fixed)
         ]
 
-    def _time_at(self, share: float) -> float:
-        return self._started + share * (self.deadline - self._started)
+    def _fitted_nodes(self) -> list[fx.Node]:
+        """The nodes at which something is fitted: one step each."""
+        corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
+        norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
+        nodes = self._layers.keys() | (set(norms.values()) - corrected)
+        return [
+            node for node in self._walks.order if node in nodes or node.target is quantize_input
+        ]
 
-    def _keep_pace(self, stops_left: int) -> None:
+    def _keep_pace(self, steps_left: int) -> None:
         """Annealing goes first, as it costs most and gains least."""
         if self._anneals and self._pace.is_behind:
-            self._anneals, self._pace = False, Pace(stops_left, self.deadline)
+            self._anneals, self._pace = False, self.run.pace(steps_left)
         self._walks.count = self._pace.affordable(self._walks.count)
 
     def _report(self) -> None:
         walks = self._walks
         cut = "The time limit cut calibration short: the last layers were"
-        if time.monotonic() > self.deadline:
-            self.listener.note(f"{cut} fitted on few rows, or plainly rounded.")
+        if self.run.is_late:
+            self.run.listener.note(f"{cut} fitted on few rows, or plainly rounded.")
         elif walks.count < len(walks.rows):
-            self.listener.note(f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows.")
+            self.run.listener.note(
+                f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows."
+            )
         elif self.thorough and not self._anneals:
-            self.listener.note(f"{cut} fitted without annealing.")
+            self.run.listener.note(f"{cut} fitted without annealing.")
         if walks.are_too_alike:
-            self.listener.note(
+            self.run.listener.note(
                 "The rows are too few or too alike for a good fit. Give a few hundred varied ones."
             )
         elif self._starved:
-            self.listener.note(
+            self.run.listener.note(
                 "The rows are too few or too alike to fit "
                 f"{len(self._starved)} layer(s) well, such as {self._starved[0]}. Those stay close "
                 "to plain rounding; more varied rows would help."
             )
 
-    def _stop_at(self, node: fx.Node) -> None:
+    def _fit_at(self, node: fx.Node) -> None:
         if node.target is quantize_input:
             self._fit_input(node)
         elif node in self._layers:
@@ -221,7 +217,8 @@ class Calibration:
         others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
         others = [site for site in others if not site.computed]
         quotas = {site.name: patches_wanted(site) / sum(self._walks.rows) for site in others}
-        batches = first_rows(self.batches(), sum(self._walks.rows), self._time_at(0.2))
+        stage = self.run.for_stage(Stage.TABLES_AND_SHARED_WEIGHTS)
+        batches = first_rows(self.batches(), sum(self._walks.rows), stage)
         used = {
             c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
         }
@@ -242,7 +239,7 @@ class Calibration:
         quantizer = self.model.quantization.weight_quantizer(site.name)
         if site.name in self._fitted_sites():
             problem = problem_for(self.reference, site, statistics, self.weights)
-            if problem is None or time.monotonic() > self.deadline:
+            if problem is None or self.run.is_late:
                 rows = fit_alone(quantizer, rows)
             else:
                 whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs

@@ -1,4 +1,4 @@
-"""Give the gradient-free stages their rows, their time and their saved state."""
+"""The gradient-free fit: gives `Calibration` its rows, and saves it now and then."""
 
 import itertools
 import time
@@ -21,14 +21,11 @@ from quantize_tool.fitting.synthesis import SyntheticRows
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.run import distributed
-from quantize_tool.run.store import Store
-from quantize_tool.search.sensitivity import Sensitivity
-from quantize_tool.search.widths import Frontier, Options
+from quantize_tool.run.run import Run
 from quantize_tool.support.batches import FeedBatch, Rows, SubsetRows
-from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.losses import TEMPERATURE
 from quantize_tool.tasks.task import Outputs, Task
-from quantize_tool.training.objective import Objective
 
 SAVE_SECONDS = 60
 _QUICK_ROWS = 256
@@ -42,23 +39,21 @@ class Calibrator:
     feeder: Feeder
     task: Task
     seed: int
-    listener: Listener
-    store: Store
 
-    def calibrate(self, model: QuantizedModel, rows: int, name: str, deadline: float) -> None:
+    def calibrate(self, model: QuantizedModel, rows: int, name: str, run: Run) -> None:
         """Fit on at most `rows` rows, going on from the entry `name` if the store has it."""
         feeder, last_save, done = self.feeder, time.monotonic(), 0
-        if saved := self.store.load(name):
+        if saved := run.store.load(name):
             model.load_state_dict(saved[0])
             done = saved[1]["done"]
 
         def save_now_and_then(done: int) -> None:
             nonlocal last_save
             if time.monotonic() - last_save >= SAVE_SECONDS:
-                self.store.save(name, model.state_dict(), {"done": done})
+                run.store.save(name, model.state_dict(), {"done": done})
                 last_save = time.monotonic()
 
-        self.listener.progress("Calibrating", 0)
+        run.listener.progress("Calibrating", 0)
         with own_randomness(self.seed):
             mirrors = (
                 any(map(is_image, feeder.first.feed.values()))
@@ -69,56 +64,36 @@ class Calibrator:
                 model.eval(),
                 feeder.model,
                 lambda: self._batches(rows, mirrors),
-                self._error_weights,
-                self.listener,
-                deadline,
-            ).run(done, save_now_and_then)
+                self.error_weights,
+                run,
+            ).fit(done, save_now_and_then)
         model.quantization.calibrated.fill_(True)
         distributed.broadcast(model.state_dict().values())
 
-    def calibrate_quickly(self, model: QuantizedModel, deadline: float) -> None:
-        """A rough fit, to compare plans by."""
+    def calibrate_quickly(self, model: QuantizedModel, run: Run) -> None:
+        """A rough and silent fit, to compare plans by."""
         with own_randomness(self.seed):
             Calibration(
                 model.eval(),
                 self.feeder.model,
                 lambda: self._batches(_QUICK_ROWS, mirrors=False),
-                self._error_weights,
-                deadline=deadline,
+                self.error_weights,
+                Run(deadline=run.deadline),
                 thorough=False,
-            ).run()
+            ).fit()
 
-    def frontier(self, options: Options, deadline: float) -> Frontier:
-        """The best plans among these options, from each layer's measured effect."""
-        reference = self.feeder.model
-        if saved := self.store.load("effects"):
-            effects = saved[1]
-        else:
-            with own_randomness(self.seed):
-                sensitivity = Sensitivity(
-                    reference,
-                    self._probes,
-                    self._error,
-                    self._error_weights,
-                    self.listener,
-                    deadline,
-                )
-                effects = distributed.from_first(sensitivity.measure(options))
-            self.store.save("effects", {}, effects)
-        return Frontier(reference.quantization.capture.sites, options, effects)
+    def output_error(self, student: Outputs, teacher: Outputs, batch: FeedBatch) -> Tensor:
+        return self.task.distillation_loss(student, teacher, batch, TEMPERATURE)
 
-    def _error(self, student: Outputs, teacher: Outputs, batch: FeedBatch) -> Tensor:
-        return self.task.distillation_loss(student, teacher, batch, Objective.temperature)
-
-    def _probes(self) -> Iterator[FeedBatch]:
+    def probe_batches(self) -> Iterator[FeedBatch]:
         feeder = self.feeder
         small = Feeder(feeder.model, feeder.data, min(feeder.batch_size, _PROBE_BATCH))
         return small.draw(MOST_GRADIENT_ROWS, self.seed)
 
     @cached_property
-    def _error_weights(self) -> dict[str, ErrorWeights]:
+    def error_weights(self) -> dict[str, ErrorWeights]:
         with own_randomness(self.seed):
-            return error_weights(self.feeder.model, self._probes(), self._error)
+            return error_weights(self.feeder.model, self.probe_batches(), self.output_error)
 
     def _batches(self, rows: int, mirrors: bool) -> Iterator[FeedBatch]:
         data, batches = self.feeder.data, self.feeder.draw(rows, self.seed)

@@ -101,7 +101,7 @@ def measure_error_weights(
 ) -> dict[str, ErrorWeights]:
     """For the float graph's nodes with these names, whose outputs have channels on these axes."""
     found = {name: ErrorWeights(with_channels=axis == -1) for name, axis in channel_axes.items()}
-    names, runner = reference.quantization.capture.evaluation.output_names, Runner(reference)
+    names, runner = reference.quantization.interface.output_names, Runner(reference)
     for batch in batches:
         walk, probes = Walk(reference, runner.prepare(batch.feed)), {}
         # cuDNN has no backward pass for a recurrent layer in eval mode.

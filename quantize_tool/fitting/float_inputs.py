@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
-from quantize_tool.capture.sites import Call, Site
+from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.patches import Sampler
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
@@ -72,7 +72,7 @@ def float_statistics(
 ) -> dict[str, LayerStatistics]:
     """By site, for those of `names` whose inputs can be told."""
     quantization, runner, state = reference.quantization, Runner(reference), state_of(reference)
-    sites, generator = quantization.capture.sites, torch.Generator().manual_seed(0)
+    sites, generator = quantization.sites, torch.Generator().manual_seed(0)
     calls: dict[Any, list[Call]] = {}
     for call in quantization.eval_graph.calls:
         if call.site in names and not sites[call.site].computed:

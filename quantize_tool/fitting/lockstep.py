@@ -1,7 +1,6 @@
 """The batches of a fit, which the quantized and the float model walk in step."""
 
 import shutil
-import time
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from quantize_tool.fitting.residuals import shortcuts_first
 from quantize_tool.graph.architecture import widest_input
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
+from quantize_tool.run.run import Run
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 
 MOST_DISK_BYTES = 2e10
@@ -40,20 +40,23 @@ class Lockstep:
         self.masks: list[Tensor | None] = []
         #: How many of the batches are still walked.
         self.count = 0
-        self._axes = model.quantization.capture.batch_axes
+        self._axes = model.quantization.interface.batch_axes
         self._distinct: set[int] = set()
         self._room = min(shutil.disk_usage(folder).free / 2, MOST_DISK_BYTES) + MEMORY_BYTES
         # Each model holds about two tensors of four bytes a value for a paused row.
         self._most_rows = self._room / (16 * widest_input(model))
 
-    def load(self, batches: Iterable[FeedBatch], deadline: float) -> str | None:
-        """One batch at least. If any are left out, returns a note that says why."""
+    def load(self, batches: Iterable[FeedBatch], run: Run) -> str | None:
+        """Take batches until the room or the time is spent, and always the first.
+
+        If any are left out, returns a note that says why.
+        """
         for batch in batches:
             used = f"Calibration used {sum(self.rows):,} rows"
             if self.rows and sum(self.rows) >= self._most_rows:
                 gigabytes = self._room / 1e9
                 return f"{used}, as more would take over {gigabytes:.1f} GB of temporary files."
-            if self.rows and time.monotonic() > deadline:
+            if self.rows and run.is_late:
                 return f"{used}, as the time limit left no time to read more."
             self._count_distinct(batch)
             self.student.add(batch.feed)

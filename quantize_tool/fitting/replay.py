@@ -73,7 +73,7 @@ class Replay:
 
     def __init__(self, model: QuantizedModel, order: Sequence[fx.Node], folder: Path) -> None:
         self._walk, self._runner, self._shelf = Walk(model, {}), Runner(model), _Shelf(folder)
-        trace, specs = graph_of(model).trace, model.quantization.capture.inputs
+        trace, specs = graph_of(model).trace, model.quantization.interface.inputs
         self._inputs = {
             spec.name: node for spec, node in zip(specs, trace.input_nodes, strict=True)
         }

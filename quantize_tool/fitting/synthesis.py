@@ -1,14 +1,13 @@
 """Make inputs from the float model alone."""
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.nodes import arguments, reachable
 from quantize_tool.capture.signature import Feed, InputSpec
 from quantize_tool.fitting.augmenting import is_image, shifted
@@ -17,8 +16,8 @@ from quantize_tool.graph.architecture import default_batch_size, tracked_norms, 
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
+from quantize_tool.run.run import Run
 from quantize_tool.support.batches import Batch, Rows
-from quantize_tool.support.listener import Listener
 from quantize_tool.tasks.task import Task
 
 #: Multiply-adds of forward passes to spend: a count, not a time, so that runs are repeatable.
@@ -40,30 +39,32 @@ _RESAMPLINGS = 4
 class SyntheticRows(Rows):
     """Rows along each input's own batch axis. An input without one goes with every batch."""
 
-    def __init__(self, feed: Feed, captured: Capture) -> None:
-        self._feed, self._captured = feed, captured
+    def __init__(self, feed: Feed, interface: ModelInterface) -> None:
+        self._feed, self._interface = feed, interface
         # Remembered outputs are looked up along their first axis.
-        self.repeatable = captured.is_batch_first
+        self.repeatable = interface.is_batch_first
 
     def __len__(self) -> int:
-        return self._captured.rows_in(self._feed)
+        return self._interface.rows_in(self._feed)
 
     def take(self, indices: Sequence[int]) -> Batch:
-        rows, axes = torch.as_tensor(indices, dtype=torch.int64), self._captured.batch_axes
+        rows, axes = torch.as_tensor(indices, dtype=torch.int64), self._interface.batch_axes
         taken = {name: self._feed[name].index_select(axis, rows) for name, axis in axes.items()}
         return Batch(kwargs=self._feed | taken)
 
 
-def synthesise(reference: QuantizedModel, task: Task, listener: Listener, deadline: float) -> Feed:
+def synthesise(reference: QuantizedModel, task: Task, run: Run) -> Feed:
     """Rows for each batched input, on the CPU. Draws from torch's global generator."""
     runner, size = Runner(reference), default_batch_size(reference)
-    captured, tables = reference.quantization.capture, _vocabularies(reference)
-    example = captured.random_feed(1)
-    free = [s for s in captured.inputs if example[s.name].is_floating_point() and s.statistics[1]]
-    images = [s for s in free if is_image(example[s.name]) and captured.batch_axes.get(s.name) == 0]
+    interface, tables = reference.quantization.interface, _vocabularies(reference)
+    example = interface.random_feed(1)
+    free = [s for s in interface.inputs if example[s.name].is_floating_point() and s.statistics[1]]
+    images = [
+        s for s in free if is_image(example[s.name]) and interface.batch_axes.get(s.name) == 0
+    ]
     work = work_per_row(reference)
     plenty = int(min(max(_FITTING_BUDGET / work, _FEWEST_IMAGES), _MOST_ROWS))
-    tile = _tile(reference, images[0]) if len(captured.inputs) == len(images) == 1 else None
+    tile = _tile(reference, images[0]) if len(interface.inputs) == len(images) == 1 else None
     steps = _RESAMPLINGS if tables else _STEPS
     if images:
         work *= math.prod(tile) / math.prod(images[0].shape[2:]) if tile else 1
@@ -75,25 +76,25 @@ def synthesise(reference: QuantizedModel, task: Task, listener: Listener, deadli
     batches = int(rows // size)
     made: list[Feed] = []
     for number in range(batches):
-        listener.progress("Synthesising inputs", number / batches, rows=size * bool(number))
-        feed = captured.random_feed(size)
+        run.listener.progress("Synthesising inputs", number / batches, rows=size * bool(number))
+        feed = interface.random_feed(size)
         feed |= {name: torch.randint_like(feed[name], count) for name, count in tables.items()}
         feed |= {spec.name: _drawn(reference, spec, size, tile) for spec in images}
         feed = {name: x.to(device_of(reference)) for name, x in feed.items()}
         if free and steps:
-            feed = _optimise(runner, task, feed, [spec.name for spec in free], steps, deadline)
-        elif tables and captured.is_batch_first:
+            feed = _optimise(runner, task, feed, [spec.name for spec in free], steps, run)
+        elif tables and interface.is_batch_first:
             feed = _resample_tokens(runner, task, feed, tables)
         made.append({name: x.cpu() for name, x in feed.items()})
-        if time.monotonic() > deadline:
+        if run.is_late:
             break
     joined = {
         name: torch.cat([feed[name] for feed in made], axis)
-        for name, axis in captured.batch_axes.items()
+        for name, axis in interface.batch_axes.items()
     }
     if tile:
         joined = {name: mosaics(x, plenty, *images[0].shape[2:]) for name, x in joined.items()}
-    listener.progress("Synthesising inputs", 1)
+    run.listener.progress("Synthesising inputs", 1)
     return made[0] | joined
 
 
@@ -126,11 +127,11 @@ def _drawn(
 
 def _vocabularies(model: QuantizedModel) -> dict[str, int]:
     """For each input of token numbers, how many there are."""
-    graph, captured = model.quantization.eval_graph, model.quantization.capture
-    specs = dict(zip(graph.trace.input_nodes, captured.inputs, strict=True))
+    graph, interface = model.quantization.eval_graph, model.quantization.interface
+    specs = dict(zip(graph.trace.input_nodes, interface.inputs, strict=True))
     sizes: dict[str, int] = {}
     for call in graph.calls:
-        site = captured.sites[call.site]
+        site = model.quantization.sites[call.site]
         if call.role.kind == "embedding" and not site.is_positional:
             sources = reachable(
                 [arguments(call.node)["indices"]], lambda node: node.all_input_nodes[:1]
@@ -160,7 +161,7 @@ def _resample_tokens(runner: Runner, task: Task, feed: Feed, tables: Mapping[str
 
 
 def _optimise(
-    runner: Runner, task: Task, feed: Feed, free: list[str], steps: int, deadline: float
+    runner: Runner, task: Task, feed: Feed, free: list[str], steps: int, run: Run
 ) -> Feed:
     """Move the inputs until each BatchNorm sees its stored statistics and each row has a class.
 
@@ -184,7 +185,7 @@ def _optimise(
 
     optimizer = torch.optim.Adam(groups, betas=(0.5, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    names, targets = model.quantization.capture.evaluation.output_names, None
+    names, targets = model.quantization.interface.output_names, None
     for _ in range(steps):
         moving = moved()
         varied = {name: shifted(x) if x.ndim >= 4 else x for name, x in moving.items()}
@@ -201,7 +202,7 @@ def _optimise(
         torch.autograd.backward(torch.stack(terms).sum(), inputs=leaves)
         optimizer.step()
         schedule.step()
-        if time.monotonic() > deadline:
+        if run.is_late:
             break
     return feed | {name: x.detach() for name, x in moved().items()}
 

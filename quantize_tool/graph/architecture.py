@@ -39,7 +39,7 @@ def work_per_row(model: QuantizedModel) -> float:
     """Roughly the multiply-adds of one forward pass on one row of the example."""
     total = 1.0
     for call in model.quantization.eval_graph.calls:
-        site = model.quantization.capture.sites[call.site]
+        site = model.quantization.sites[call.site]
         if call.role.kind == "recurrent":
             steps = _per_row(call.node.all_input_nodes[0]) / site.shape[1]
             total += site.size * max(1.0, steps)

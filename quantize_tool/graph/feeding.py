@@ -57,20 +57,20 @@ class Feeder:
         self.model, self.batch_size = model, batch_size
         self.data, self._shard = whole_and_shard(data)
         self.device = device_of(model)
-        self._specs = model.quantization.capture.inputs
+        self._specs = model.quantization.interface.inputs
 
     def with_data(self, data: Data) -> "Feeder":
         return Feeder(self.model, data, self.batch_size)
 
     def _feed(self, batch: Batch) -> Feed:
-        signature = self.model.quantization.capture.signature
+        signature = self.model.quantization.interface.signature
         # Synthetic rows are named after the flat inputs, which nested arguments are not.
         if not batch.args and batch.kwargs.keys() == set(signature.names):
             return {name: batch.kwargs[name] for name in signature.names}
         return signature.feed(batch)
 
     def sample(self, batch: Batch, rows: Sequence[int] = ()) -> FeedBatch:
-        captured, feed, labels = self.model.quantization.capture, self._feed(batch), batch.labels
+        interface, feed, labels = self.model.quantization.interface, self._feed(batch), batch.labels
         feed |= {name: feed[name].movedim(0, 1).contiguous() for name in self._transposed}
         check_feed(self.model, feed)
         for spec in self._specs:
@@ -82,16 +82,16 @@ class Feeder:
                 )
             feed[spec.name] = on_device(feed[spec.name].to(dtype), self.device)
         if labels is not None:
-            is_sequence_first = next(iter(captured.output_batch_axes.values()), 0) == 1
+            is_sequence_first = next(iter(interface.output_batch_axes.values()), 0) == 1
             if self._transposed and is_sequence_first and labels.ndim > 1:
                 labels = labels.movedim(0, 1)
             labels = on_device(labels, self.device)
-        return FeedBatch(feed, labels, rows, captured.rows_in(feed))
+        return FeedBatch(feed, labels, rows, interface.rows_in(feed))
 
     @cached_property
     def _transposed(self) -> list[str]:
         """The inputs whose rows come on the first axis, while the model has them on the second."""
-        axes = self.model.quantization.capture.batch_axes
+        axes = self.model.quantization.interface.batch_axes
         if not (any(axes.values()) and isinstance(self.data, Rows) and len(self.data)):
             return []
         with own_randomness(0):

@@ -2,7 +2,8 @@
 
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.nodes import arguments
-from quantize_tool.capture.sites import Site, find_calls
+from quantize_tool.capture.site import Site
+from quantize_tool.capture.site_finding import find_calls
 from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
 
 INT6 = "int6"

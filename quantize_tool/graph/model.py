@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.capture import Capture, Mode, capture
+from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.signature import Bound, Feed
+from quantize_tool.capture.site import Site
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
@@ -38,11 +40,13 @@ class _Route:
 
     def takes(self, arguments: Mapping[str, Any]) -> bool:
         try:
-            self.capture.check_feed(feed := self.capture.signature.feed_of_arguments(arguments))
+            self.capture.interface.check_feed(
+                feed := self.capture.interface.signature.feed_of_arguments(arguments)
+            )
         except InputError:
             return False
         # Labels of another type mean another loss.
-        specs = self.capture.inputs
+        specs = self.capture.interface.inputs
         return all(feed[s.name].is_floating_point() == ("float" in s.dtype) for s in specs)
 
 
@@ -76,6 +80,23 @@ class Quantization(nn.Module):
         )
         #: For calls that bring labels, made when the first one comes.
         self.labelled_routes: list[_Route] = []
+
+    @property
+    def interface(self) -> ModelInterface:
+        return self.capture.interface
+
+    @property
+    def sites(self) -> Mapping[str, Site]:
+        """Every weight that could be quantized, by its layer's name."""
+        return self.capture.sites
+
+    @property
+    def modes_agree(self) -> bool:
+        """Whether train mode differs from eval mode only by dropout and batch statistics."""
+        return self.capture.modes_agree
+
+    def was_trained_quantized(self, site: str) -> bool:
+        return self.sites[site].parameter in self.capture.own_quantizers
 
     def rewritten(
         self,
@@ -117,7 +138,7 @@ class _Forward:
         if model is None:
             return forward
         first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
-        original = model.quantization.capture.signature.forward.parameters.values()
+        original = model.quantization.interface.signature.forward.parameters.values()
         vars(forward)["__signature__"] = inspect.Signature([first, *original])
         return MethodType(forward, model)
 
@@ -161,13 +182,13 @@ class QuantizedModel(nn.Module):
 
 def _call(model: QuantizedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     quantization, state = model.quantization, state_of(model)
-    arguments = quantization.capture.signature.bind(args, kwargs)
+    arguments = quantization.interface.signature.bind(args, kwargs)
     route = _route_for(model, arguments)
     captured = route.capture
-    feed = captured.signature.feed_of_arguments(arguments)
-    captured.check_feed(feed)
+    feed = captured.interface.signature.feed_of_arguments(arguments)
+    captured.interface.check_feed(feed)
     like = next(x for x in state.values() if x.is_floating_point())
-    widened = quantization.capture.signature.widened
+    widened = quantization.interface.signature.widened
     feed = {name: x.to(like.dtype) if x.dtype in widened else x for name, x in feed.items()}
     for name, x in route.constants.items():
         state[name] = x.to(like.device, like.dtype if x.is_floating_point() else None)
@@ -181,7 +202,9 @@ def _route_for(model: QuantizedModel, arguments: Mapping[str, Any]) -> _Route:
     """The graphs from conversion take no labels, so the model's own loss is captured on demand."""
     quantization = model.quantization
     converted = quantization.capture
-    if converted.skeleton is None or arguments.keys().isdisjoint(converted.signature.label_names):
+    if converted.skeleton is None or arguments.keys().isdisjoint(
+        converted.interface.signature.label_names
+    ):
         return _Route(converted, quantization.eval_graph, quantization.train_graph, {})
     for route in quantization.labelled_routes:
         if route.takes(arguments):
@@ -221,7 +244,7 @@ def graph_of(model: QuantizedModel) -> Rewritten:
 
 
 def check_feed(model: QuantizedModel, feed: Feed) -> None:
-    model.quantization.capture.check_feed(feed)
+    model.quantization.interface.check_feed(feed)
 
 
 def run(model: QuantizedModel, feed: Feed) -> list[Tensor]:
@@ -233,6 +256,11 @@ def run(model: QuantizedModel, feed: Feed) -> list[Tensor]:
 def float_view(captured: Capture, state: Mapping[str, Tensor]) -> QuantizedModel:
     """The float model as the same graphs, sharing `state`."""
     return QuantizedModel(captured, state, {}).eval()
+
+
+def with_plan(model: QuantizedModel, state: Mapping[str, Tensor], plan: Plan) -> QuantizedModel:
+    """The model's graphs with these tensors, and new quantizers that are not yet fitted."""
+    return QuantizedModel(model.quantization.capture, state, plan).eval()
 
 
 def copy_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

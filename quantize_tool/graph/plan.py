@@ -6,12 +6,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from quantize_tool.capture.capture import Capture
-from quantize_tool.capture.sites import Site
+from quantize_tool.capture.site import Site
 from quantize_tool.graph.integer_inputs import eight_bit_input, six_bits_where_faster
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import FLOAT, INT8, find_scheme, is_coarse
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _SHORTCUT = "8-bit input on a shortcut"
 
@@ -57,7 +58,8 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, LayerConfig]:
     if all(choice.scheme == FLOAT for choice in plan.values()):
         cause = "Every layer is kept in float" if plan else "It has no convolution or linear layer"
         raise InputError(
-            f"The model has nothing to quantize. {cause}; check the model and any --keep pattern."
+            f"The model has nothing to quantize. {cause}; check the model and any "
+            f"{Option('keep')} pattern."
         )
     return {name: plan[name] for name in sites if name in plan}
 

@@ -16,7 +16,8 @@ from quantize_tool.capture.nodes import (
     value_users,
     writers_of,
 )
-from quantize_tool.capture.sites import Call, Site, find_calls, is_view
+from quantize_tool.capture.site import Call, Site
+from quantize_tool.capture.site_finding import find_calls, is_view
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.graph.shortcuts import round_shortcuts
 from quantize_tool.schemes.activations import InputQuantizer

@@ -1,12 +1,15 @@
 """Run a model on a feed, for its outputs and the values of chosen operators."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
 from quantize_tool.capture.signature import Feed
+from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.architecture import suits_channels_last
 from quantize_tool.graph.model import QuantizedModel, mode_of, run
 from quantize_tool.graph.walk import Walk
@@ -45,3 +48,8 @@ class Runner:
         # Copies, as the next step may work in place.
         found = [walk.result(node).clone() for node in walk if op_name(node) in features]
         return Result(dict(zip(names, walk.outputs, strict=True)), found)
+
+
+def structured(model: QuantizedModel, outputs: Mapping[str, Tensor]) -> Any:
+    """Outputs as the user's forward returns them."""
+    return fill_tensors(mode_of(model).template, outputs)

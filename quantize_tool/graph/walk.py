@@ -10,7 +10,7 @@ from quantize_tool.capture.cleanup import CONTEXT
 from quantize_tool.capture.node_settings import call_node
 from quantize_tool.capture.nodes import in_place_updates, reachable
 from quantize_tool.capture.signature import Feed
-from quantize_tool.capture.sites import is_view
+from quantize_tool.capture.site_finding import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
 from quantize_tool.graph.rewrite import quantize_weight
 
@@ -78,4 +78,4 @@ def latent_weights(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     for name in quantization.quantized_sites:
         for step in sorted(in_place_updates(roots[name])):
             walk.result(step)
-        yield name, quantization.capture.sites[name].as_rows(walk.value(roots[name]).detach())
+        yield name, quantization.sites[name].as_rows(walk.value(roots[name]).detach())

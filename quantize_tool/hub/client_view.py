@@ -15,6 +15,7 @@ from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.hub import sentence_embedding
 from quantize_tool.lowering.ranges import keep_ranges, kept_ranges
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 #: By a model's main input, the others that the clients' pipelines can fill.
 _COMPANIONS = {
@@ -26,7 +27,7 @@ _COMPANIONS = {
 
 
 def refusal(cause: str, fix: str = "Leave it out to get the ONNX file alone.") -> InputError:
-    return InputError(f"--save-pretrained cannot be used: {cause}. {fix}")
+    return InputError(f"{Option('save_pretrained')} cannot be used: {cause}. {fix}")
 
 
 def check_kind(module: Any) -> None:
@@ -49,7 +50,9 @@ def check_kind(module: Any) -> None:
     if kind.endswith("ForCTC"):
         raise refusal(f"{kind} has no tokenizer of the kind that transformers.js reads")
     if not module.config.return_dict:
-        raise refusal("the model's outputs have no names", "Add --model-arg return_dict=True.")
+        raise refusal(
+            "the model's outputs have no names", f"Add {Option('model_arg', 'return_dict=True')}."
+        )
 
 
 def check_free_length(shapes: Mapping[str, Sequence[int | str]]) -> None:
@@ -66,12 +69,12 @@ def check_free_length(shapes: Mapping[str, Sequence[int | str]]) -> None:
 def shapes_of(captured: Capture) -> dict[str, list[int | str]]:
     return {
         spec.name: ["any" if axis in spec.dynamic else size for axis, size in enumerate(spec.shape)]
-        for spec in captured.inputs
+        for spec in captured.interface.inputs
     }
 
 
 @dataclass(frozen=True)
-class Interface:
+class ClientView:
     """The float model, captured as the clients call it."""
 
     captured: Capture
@@ -79,9 +82,9 @@ class Interface:
     example: Feed
 
     @classmethod
-    def unless_met(
+    def if_needed(
         cls, loaded: inputs.LoadedModel, converted: Capture, metadata: Mapping[str, Any]
-    ) -> "Interface | None":
+    ) -> "ClientView | None":
         """None if the converted model already takes and gives what the clients expect."""
         module = sentence_embedding.as_saved(loaded.module, metadata, converted.saved_names)
         new_head = (
@@ -90,14 +93,16 @@ class Interface:
         if new_head:
             module = sentence_embedding.with_head(module, new_head)
         example = _client_example(loaded, converted)
-        types = {spec.name: getattr(torch, spec.dtype) for spec in converted.inputs}
+        types = {spec.name: getattr(torch, spec.dtype) for spec in converted.interface.inputs}
         if not new_head and types == {name: x.dtype for name, x in example.items()}:
             return None
-        arguments = fill_tensors(converted.signature.arguments, example) | example
-        ordered = [name for name in converted.signature.forward.parameters if name in arguments]
+        arguments = fill_tensors(converted.interface.signature.arguments, example) | example
+        ordered = [
+            name for name in converted.interface.signature.forward.parameters if name in arguments
+        ]
         call = Bound({name: arguments[name] for name in ordered} | arguments)
         captured, state = capture(module, call, trainable=False)
-        return cls(captured, state, captured.signature.feed(call))
+        return cls(captured, state, captured.interface.signature.feed(call))
 
     def given_to(self, model: QuantizedModel) -> QuantizedModel:
         """The same weights and quantizers behind this interface. A new head stays in float."""
@@ -120,7 +125,7 @@ class Interface:
 
 def _client_example(loaded: inputs.LoadedModel, converted: Capture) -> Feed:
     main = str(loaded.module.main_input_name)
-    specs = {spec.name: spec for spec in converted.inputs}
+    specs = {spec.name: spec for spec in converted.interface.inputs}
     if main not in specs or specs.keys() - {main, *_COMPANIONS[main]}:
         raise refusal(
             f"the model was converted for the inputs ({', '.join(specs)}), and the clients pass "
@@ -135,7 +140,7 @@ def _client_example(loaded: inputs.LoadedModel, converted: Capture) -> Feed:
     if main != "input_ids":
         return example
     ids = example[main] = example[main].long()
-    parameters = converted.signature.forward.parameters
+    parameters = converted.interface.signature.forward.parameters
     # With padding and a second segment, so that validation sees both inputs at work.
     if "attention_mask" in parameters:
         example["attention_mask"] = torch.ones_like(ids)

@@ -10,6 +10,7 @@ from PIL import Image
 from quantize_tool import inputs
 from quantize_tool.hub.client_view import refusal
 from quantize_tool.hub.settings_files import processor_settings
+from quantize_tool.support.options import Option
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class ImageProcessor:
 
     @classmethod
     def of(cls, loaded: inputs.LoadedModel, metadata: Mapping[str, Any]) -> "ImageProcessor | None":
-        """The model's own, unless --resize, --mean or --std changed it. None if none is known."""
+        """The model's own, unless `resize`, `mean` or `std` changed it. None if none is known."""
         if (preprocessing := loaded.preprocessing) is None:
             return None
         stated = preprocessing.metadata()
@@ -47,7 +48,7 @@ class ImageProcessor:
             raise refusal(
                 f"the model converts only for images of {sides[0]}x{sides[1]}, which is not what "
                 "its image processor returns",
-                f"Convert with --resize {sides[0]},{sides[1]}.",
+                f"Convert with {Option('resize')} {sides[0]},{sides[1]}.",
             )
 
 
@@ -62,7 +63,8 @@ def _general_settings(used: Mapping[str, Any]) -> dict[str, Any]:
     if used.get("bgr") or fit in ("pad", "other") or (fit == "cover" and size[0] != size[1]):
         raise refusal(
             "no image processor of the clients prepares images in the way that was asked for",
-            "Leave out --resize, --mean and --std to keep the model's own.",
+            f"Leave out {Option('resize')}, {Option('mean')} and {Option('std')} to keep the "
+            "model's own.",
         )
     settings = {
         "image_processor_type": "BitImageProcessor",

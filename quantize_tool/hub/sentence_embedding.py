@@ -31,7 +31,7 @@ METADATA_KEY, _ACTIVATION_KEY = "sentence_head", "score_activation"
 def with_own_output(
     loaded: LoadedModel, task: str | None, takes_tokens: bool
 ) -> tuple[LoadedModel, dict[str, Any]]:
-    """The model to convert for --task, and the metadata by which `as_saved` builds it again."""
+    """The model to convert for `task`, and the metadata by which `as_saved` builds it again."""
     if name := loaded.score_activation:
         return replace(loaded, module=_with_scores(loaded.module, name)), {_ACTIVATION_KEY: name}
     if not takes_tokens or (task or (loaded.sentence_head and "embedding")) != "embedding":

@@ -1,4 +1,4 @@
-"""Read --classes: the names of a model's classes, in the order of its outputs."""
+"""Read `classes`: the names of a model's classes, in the order of its outputs."""
 
 import csv
 import json
@@ -13,6 +13,7 @@ from typing import Any
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.tables.text_files import TextFile
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _FIX = "Give the names with commas between, or a file with one on each line or a JSON list."
 _FILE_NAME = re.compile(r"[^,]*(/[^,]*|\.(txt|csv|tsv|json|names))", re.IGNORECASE)
@@ -26,7 +27,7 @@ _HOMONYMS = {"crane", "maillot"}
 
 
 def class_file(given: object) -> Path | None:
-    """The file that --classes names, if it names one."""
+    """The file that `classes` names, if it names one."""
     if isinstance(given, str) and not _FILE_NAME.fullmatch(given):
         with suppress(OSError):  # A list of names may be too long for a path.
             return Path(given) if Path(given).is_file() else None
@@ -37,7 +38,7 @@ def class_file(given: object) -> Path | None:
 def read_classes(given: Any, outputs: int | None, notify: Notify) -> list[str]:
     """`given` is a list, a dict of names and numbers, a text with commas, or a file."""
     path = class_file(given)
-    source = f"--classes {path}" if path else "--classes"
+    source = f"{Option('classes', path)}" if path else str(Option("classes"))
     with explained(f"Cannot read {source}", _FIX):
         if path:
             given = _from_file(path, outputs, notify)

@@ -4,8 +4,7 @@ import importlib
 from typing import Any
 
 from quantize_tool.inputs.messages import explained
-
-DOWNLOAD_FIX = "Check the name, any --model-arg, and the network connection."
+from quantize_tool.support.options import Option
 
 
 def import_library(name: str, needed_by: str = "This model") -> Any:
@@ -17,3 +16,7 @@ def imagenet_names(subset: str, needed_by: str = "This model") -> list[str]:
     """Each with the WordNet ID by which its folder is named, which no reader would know alone."""
     info = import_library("timm", needed_by).data.ImageNetInfo(subset)
     return [f"{id_} {info.label_name_to_description(id_)}" for id_ in info.label_names()]
+
+
+def download_fix() -> str:
+    return f"Check the name, any {Option('model_arg')}, and the network connection."

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 GIB = 2**30
 MAX_TENSOR_BYTES = 64 * GIB
@@ -38,7 +39,7 @@ def check_tensor(name: str, shape: Sequence[int], item_bytes: int) -> None:
         raise InputError(
             f"{name} has shape {tuple(shape)}, which takes {size / GIB:.0f} GiB; the limit for "
             f"one tensor is {MAX_TENSOR_BYTES // GIB} GiB. If it is genuine data, stream it from "
-            "a Dataset with --data FILE.py:NAME."
+            f"a Dataset with {Option('data', 'FILE.py:NAME')}."
         )
 
 
@@ -54,5 +55,5 @@ def check_table(path: Path, expanded_bytes: int) -> None:
     if expanded_bytes > MAX_TABLE_BYTES:
         raise InputError(
             f"{path} is over the limit of {MAX_TABLE_BYTES // GIB} GiB for a table. Use part of "
-            "it, or stream it from a Dataset with --data FILE.py:NAME."
+            f"it, or stream it from a Dataset with {Option('data', 'FILE.py:NAME')}."
         )

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from quantize_tool.support.errors import InputError, first_line, is_out_of_memory
+from quantize_tool.support.options import Option
 
 #: Receives one sentence for each thing that a reader converts, skips or imports.
 Notify = Callable[[str], None]
-
-TRUST_FIX = "If you trust its source, add --trust."
 
 
 def elide(names: Iterable[object], shown: int = 3) -> str:
@@ -29,3 +28,7 @@ def explained(failure: str, fix: str) -> Iterator[None]:
         if is_out_of_memory(error):  # The input may be perfectly good.
             raise
         raise InputError(f"{failure} ({first_line(error)}). {fix}") from error
+
+
+def trust_fix() -> str:
+    return f"If you trust its source, add {Option('trust', True)}."

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from quantize_tool.inputs import limits
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class ImagePreprocessing:
         return any(self.mean) or any(value != 1 for value in self.std)
 
     def for_channels(self, channels: int) -> "ImagePreprocessing":
-        for flag, values in (("--mean", self.mean), ("--std", self.std)):
+        for flag, values in ((str(Option("mean")), self.mean), (str(Option("std")), self.std)):
             if len(values) not in (1, channels):
                 raise InputError(
                     f"{flag} has {len(values)} values but the images have {channels} channel(s). "
@@ -117,7 +118,7 @@ class ImagePreprocessing:
             mean, std = ([float(f"{v:.6g}") for v in values] for values in (self.mean, self.std))
             steps.append(f"normalised with mean {mean} and std {std}")
         else:
-            steps.append("not normalised (--mean and --std do that)")
+            steps.append(f"not normalised ({Option('mean')} and {Option('std')} do that)")
         return ", ".join(steps)
 
 
@@ -128,25 +129,27 @@ def merge_preprocessing(
     std: Sequence[float] | None,
     channel_order: str | None = None,
 ) -> ImagePreprocessing | None:
-    """Lay --resize, --mean, --std and --channel-order over what the model's config says."""
+    """Lay `resize`, `mean`, `std` and `channel_order` over what the model's config says."""
     if size is None and mean is None and std is None and channel_order is None:
         return from_model
     merged = from_model or ImagePreprocessing()
     if size is not None:
         if len(size) not in (1, 2) or min(size) < 1:
-            raise InputError("--resize takes a positive height and width, such as 224,224.")
-        limits.check_image("--resize", size[0], size[-1])
+            raise InputError(
+                f"{Option('resize')} takes a positive height and width, such as 224,224."
+            )
+        limits.check_image(str(Option("resize")), size[0], size[-1])
         merged = replace(merged, size=(int(size[0]), int(size[-1])))
     if mean is not None:
         if not mean or not all(math.isfinite(value) for value in mean):
-            raise InputError("--mean takes finite numbers, such as 0.485,0.456,0.406.")
+            raise InputError(f"{Option('mean')} takes finite numbers, such as 0.485,0.456,0.406.")
         merged = replace(merged, mean=tuple(map(float, mean)))
     if std is not None:
         if not std or not all(0 < value < math.inf for value in std):
-            raise InputError("--std takes positive numbers, such as 0.229,0.224,0.225.")
+            raise InputError(f"{Option('std')} takes positive numbers, such as 0.229,0.224,0.225.")
         merged = replace(merged, std=tuple(map(float, std)))
     if channel_order is not None:
         if channel_order.lower() not in ("rgb", "bgr"):
-            raise InputError(f"--channel-order takes rgb or bgr, not {channel_order}.")
+            raise InputError(f"{Option('channel_order')} takes rgb or bgr, not {channel_order}.")
         merged = replace(merged, bgr=channel_order.lower() == "bgr")
     return merged

@@ -17,10 +17,10 @@ from quantize_tool.inputs.models.source import ModelSource, names_library_model
 from quantize_tool.inputs.source_text import defines_model, defines_subclass, module_file
 from quantize_tool.inputs.user_code import import_file
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 #: Words in the options by which a library's loader reads, writes or downloads something else.
 _LOCATION_WORDS = {"path", "dir", "folder", "subfolder", "file", "url", "cfg", "config", "map"}
-_FIX = "Name the architecture with --model, or add --trust if you know where the file is from."
 
 
 def is_module_class(value: object) -> bool:
@@ -61,8 +61,9 @@ def vetted_source(
             if _steers_loader(key, stored.arguments[key]):
                 raise InputError(
                     f"{given.path} passes the option {key!a} to a library's loader, which could "
-                    "read, write or download other files. Give it yourself with --model-arg, or "
-                    "add --trust if you know where the file is from."
+                    "read, write or download other files. Give it yourself with "
+                    f"{Option('model_arg')}, or add {Option('trust', True)} if you know where the "
+                    "file is from."
                 )
     elif given.definition is None:
         return replace(source, definition=_vetted(source.definition, given.path, notify))
@@ -86,7 +87,7 @@ def _vetted(definition: str, checkpoint: str, notify: Notify) -> str:
 
     def refusal(cause: str) -> InputError:
         shown = ascii(definition)[1:-1][:300]
-        return InputError(f"{checkpoint} was built from {shown}, {cause}. {_FIX}")
+        return InputError(f"{checkpoint} was built from {shown}, {cause}. {_fix()}")
 
     place, _, name = definition.rpartition(":")
     file = _nearby_file(place)
@@ -115,3 +116,10 @@ def _nearby_file(place: str) -> Path | None:
     file = file.resolve()
     is_installed = any(part.endswith("-packages") for part in file.parts)
     return file if file.is_relative_to(Path.cwd().resolve()) and not is_installed else None
+
+
+def _fix() -> str:
+    return (
+        f"Name the architecture with {Option('model')}, or add {Option('trust', True)} if you "
+        "know where the file is from."
+    )

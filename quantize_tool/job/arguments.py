@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from quantize_tool import inputs
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 Number = TypeVar("Number", int, float)
 Numbers = str | float | Sequence[float]
@@ -18,14 +19,16 @@ def path_or_value(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def numbers(flag: str, given: Numbers | None, kind: Callable[[Any], Number]) -> list[Number] | None:
+def numbers(name: str, given: Numbers | None, kind: Callable[[Any], Number]) -> list[Number] | None:
     if given is None:
         return None
     parts = re.split("[,x]", given) if isinstance(given, str) else given
     try:
         return [kind(part) for part in ([parts] if isinstance(parts, int | float) else parts)]
     except (ValueError, TypeError):
-        raise InputError(f"Cannot read {flag} {given}. Give numbers with commas between.") from None
+        raise InputError(
+            f"Cannot read {Option(name, given)}. Give numbers with commas between."
+        ) from None
 
 
 def seconds(limit: str | float | None) -> float:
@@ -37,7 +40,9 @@ def seconds(limit: str | float | None) -> float:
     except ValueError:
         parts = [0.0] * 3
     if not any(parts):
-        raise InputError(f"Cannot read --time-limit {limit}. Give a unit, as in 90s, 10m or 1h30m.")
+        raise InputError(
+            f"Cannot read {Option('time_limit', limit)}. Give a unit, as in 90s, 10m or 1h30m."
+        )
     return parts[0] * 3600 + parts[1] * 60 + parts[2]
 
 

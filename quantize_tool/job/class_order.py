@@ -1,7 +1,6 @@
 """Check the numbers given to named classes against the float model's own predictions."""
 
 import math
-import shlex
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,6 +11,7 @@ from quantize_tool.graph.running import Runner
 from quantize_tool.inputs.datasets.labels import LabelledRows
 from quantize_tool.inputs.messages import elide
 from quantize_tool.support.batches import FeedBatch, SubsetRows
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.classes import Classes
 
 _ROWS, _MOST_ROWS_OF_A_CLASS, _FEWEST_ROWS_OF_A_CLASS = 512, 64, 8
@@ -91,4 +91,4 @@ def describe_moves(moves: dict[int, int], names: Sequence[str], classes: int) ->
         for output in range(classes)
     )
     is_listable = classes <= _MOST_NAMES_TO_LIST and listed.count(",") == classes - 1
-    return seen, f"--classes {shlex.quote(listed) if is_listable else 'FILE'}"
+    return seen, str(Option("classes", listed if is_listable else "FILE"))

@@ -1,13 +1,21 @@
-"""Example inputs for a model that comes without data: from --input-shape, or from its layers."""
+"""An example of a model's inputs: from its data, from a given shape, or from its layers."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.inputs import limits
+from quantize_tool import inputs
+from quantize_tool.capture.layout import as_model_takes
+from quantize_tool.capture.structure import map_leaves
+from quantize_tool.inputs import Split, limits
+from quantize_tool.job.sources import Sources
+from quantize_tool.support.batches import Batch, Rows, in_order
 from quantize_tool.support.errors import InputError, is_out_of_memory
+from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import Option
 from quantize_tool.support.sizes import parse_sizes
 
 _DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
@@ -16,17 +24,18 @@ _LENGTHS = (128, 256, 512, 1024, 100, 1000, 16000, *range(2, 512))
 _STEPS = 32
 _ROWS = 2
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_EXAMPLE_ROWS = 8
 
 
 def parse_shape(text: str) -> tuple[tuple[int, ...], torch.dtype | None]:
     sizes, _, dtype = text.partition(":")
     if dtype and dtype not in _DTYPES:
         raise InputError(
-            f"Cannot read --input-shape {text}. The type, as in 1,128:int64, must be one of "
-            f"{', '.join(_DTYPES)}."
+            f"Cannot read {Option('input_shape', text)}. The type, as in 1,128:int64, must be one "
+            f"of {', '.join(_DTYPES)}."
         )
     shape = parse_sizes(sizes)
-    limits.check_tensor("--input-shape", shape, 4)
+    limits.check_tensor(str(Option("input_shape")), shape, 4)
     return shape, _DTYPES.get(dtype)
 
 
@@ -99,6 +108,56 @@ def infer_example(model: nn.Module) -> Tensor:
             "The model has nothing to quantize: no convolution or linear layer. Check the file."
         )
     raise InputError(
-        "The input shape cannot be inferred from the model's layers. Give it with --input-shape, "
-        "batch first and once for each input, as in --input-shape 1,3,224,224; or give --data."
+        "The input shape cannot be inferred from the model's layers. Give it with "
+        f"{Option('input_shape')}, batch first and once for each input, as in "
+        f"{Option('input_shape', '1,3,224,224')}; or give {Option('data')}."
     )
+
+
+def choose_example(
+    sources: Sources,
+    loaded: inputs.LoadedModel,
+    data: dict[Split, inputs.LoadedData],
+    input_count: int,
+    listener: Listener,
+) -> Any:
+    if sources.example_inputs is not None:
+        return map_leaves(_on_cpu_in_float32, sources.example_inputs)
+    for split, found in data.items():
+        batch = next(in_order(found.data, _EXAMPLE_ROWS, input_count), None)
+        if batch is None:
+            raise InputError(f"{sources.data_name(split)} has no rows. Give at least one.")
+        batch = map_leaves(_on_cpu_in_float32, batch)
+        if isinstance(found.data, Rows):
+            batch = as_model_takes(loaded.module, batch)
+        elif all(len(x) == len(batch) for x in (*batch.args, *batch.kwargs.values())):
+            # Inputs of unequal length, as a graph's nodes and edges, have no rows to cut.
+            batch = batch.select(slice(_EXAMPLE_ROWS))
+        if split == Split.EVALUATION:
+            # The example sets activation ranges, and rows kept for scoring must shape nothing.
+            return Batch(
+                tuple(map(_look_alike, batch.args)),
+                {n: _look_alike(x) for n, x in batch.kwargs.items()},
+            )
+        return batch
+    if sources.input_shapes:
+        return Batch(example_from_flags(loaded.module, sources.input_shapes))
+    if loaded.example is not None:
+        return loaded.example
+    example = infer_example(loaded.module)
+    shape = ",".join(map(str, (1, *example.shape[1:])))
+    listener.note(
+        f"Inferred the input shape {shape}. If your inputs differ, give {Option('input_shape')}."
+    )
+    return Batch((example,))
+
+
+def _on_cpu_in_float32(_: str, value: Any) -> Any:
+    """As the job's copy of the model is, wherever the caller's own lives."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.cpu().float() if value.dtype in (torch.half, torch.bfloat16) else value.cpu()
+
+
+def _look_alike(x: torch.Tensor) -> torch.Tensor:
+    return torch.randn_like(x) if x.is_floating_point() and x.isfinite().all() else x

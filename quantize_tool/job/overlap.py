@@ -21,7 +21,7 @@ def shares_rows(model: QuantizedModel, scored: Data, other: Data) -> bool:
 
 
 def _digests(model: QuantizedModel, data: Data) -> set[bytes]:
-    captured = model.quantization.capture
+    interface = model.quantization.interface
     with own_randomness(0):
         first = Feeder(model, data, 1).first
         values = sum(x.numel() for x in first.feed.values()) // len(first)
@@ -30,7 +30,7 @@ def _digests(model: QuantizedModel, data: Data) -> set[bytes]:
             data = SubsetRows(data, range(0, len(data), -(-len(data) // most)))
         found: list[bytes] = []
         for batch in Feeder(model, data, 64):
-            found += _row_digests(batch, dict(captured.batch_axes))
+            found += _row_digests(batch, dict(interface.batch_axes))
             if len(found) >= most:
                 break
     return set(found)

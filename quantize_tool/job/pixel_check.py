@@ -16,6 +16,7 @@ from quantize_tool.graph.walk import Walk
 from quantize_tool.inputs import ImagePreprocessing
 from quantize_tool.job.norm_evidence import GROSS_MISFIT, FirstNorm
 from quantize_tool.support.batches import Data, FeedBatch
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.measures import Reading
 from quantize_tool.tasks.scoring import score
 from quantize_tool.tasks.task import Outputs, Task
@@ -48,7 +49,10 @@ class Scaling:
     @property
     def flags(self) -> str:
         mean, std = (",".join(f"{v:.6g}" for v in values) for values in (self.mean, self.std))
-        return f"--mean {mean} --std {std}" + " --channel-order bgr" * self.bgr
+        return (
+            f"{Option('mean', mean)} {Option('std', std)}"
+            + f" {Option('channel_order', 'bgr')}" * self.bgr
+        )
 
 
 RAW = Scaling(std=(1 / 255,))
@@ -109,7 +113,7 @@ class PixelCheck:
 
     @cached_property
     def _batches(self) -> list[FeedBatch]:
-        values = math.prod(self.model.quantization.capture.inputs[0].shape[1:])
+        values = math.prod(self.model.quantization.interface.inputs[0].shape[1:])
         rows = max(_BATCH_ROWS, min(_MOST_ROWS, _MOST_VALUES // values))
         return list(Feeder(self.model, self.data, _BATCH_ROWS).draw(rows, 0))
 

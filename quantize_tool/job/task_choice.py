@@ -11,7 +11,9 @@ from quantize_tool import inputs
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
+from quantize_tool.inputs import Split
 from quantize_tool.inputs.datasets.labels import LabelledRows
+from quantize_tool.job.sources import Sources
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
 from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.tasks.guessing import Hints, choose_task
@@ -22,39 +24,47 @@ _SAMPLE_ROWS = 32
 
 @torch.no_grad()
 def settle_task(
-    reference: QuantizedModel, example: Batch, data: Mapping[str, inputs.LoadedData], hints: Hints
+    reference: QuantizedModel,
+    example: Batch,
+    data: Mapping[Split, inputs.LoadedData],
+    sources: Sources,
+    hints: Hints,
 ) -> tuple[Task, Task] | tuple[None, None]:
     """The task to fit with, and the one to score with. None if no output is floating-point.
 
-    The two differ only in what rows that are kept for the final score have shown. `data` is named
-    by its flag and source, and its labels are put into the task's form.
+    The two differ only in what rows that are kept for the final score have shown. The labels of
+    `data` are put into the task's form.
     """
-    samples = {name: spread_sample(reference, found.data, name) for name, found in data.items()}
+    samples = {
+        split: spread_sample(reference, found.data, sources.data_name(split))
+        for split, found in data.items()
+    }
     made_up = Feeder(reference, [], 1).sample(example)
     if not any(y.is_floating_point() for y in Runner(reference)(made_up.feed).outputs.values()):
         return None, None
 
-    def choose(names: Sequence[str]) -> Task:
-        name = next((n for n in names if samples[n].labels is not None), next(iter(names), None))
-        if name is None:
+    def choose(splits: Sequence[Split]) -> Task:
+        split = next((s for s in splits if samples[s].labels is not None), next(iter(splits), None))
+        if split is None:
             return choose_task(reference, made_up, hints)
-        stated, rows = data[name].task_hint or hints.stated, data[name].data
+        stated, rows = data[split].task_hint or hints.stated, data[split].data
         labels = rows.labels if isinstance(rows, LabelledRows) else None
-        with _naming(name):
+        with _naming(sources.data_name(split)):
             known = replace(hints, stated=stated, all_labels=labels)
-            return choose_task(reference, samples[name], known)
+            return choose_task(reference, samples[split], known)
 
     task = fitting_task = choose(list(data))
-    for_fitting = [name for name in data if not name.startswith("--eval-data")]
+    for_fitting = [split for split in data if split is not Split.EVALUATION]
     if len(for_fitting) < len(data) and all(samples[n].labels is None for n in for_fitting):
         blind = choose(for_fitting)
         is_same = (blind.name, blind.output) == (task.name, task.output)
         fitting_task = blind if is_same else task
-    for name, found in data.items():
-        if samples[name].labels is not None and task.reads_labels:
+    for split, found in data.items():
+        name = sources.data_name(split)
+        if samples[split].labels is not None and task.reads_labels:
             found.data = _with_targets(found.data, task, name, hints.has_own_labels)
             with _naming(name):
-                _try_labels(reference, task, samples[name])
+                _try_labels(reference, task, samples[split])
     return fitting_task, task
 
 
@@ -78,7 +88,7 @@ def _first_rows(reference: QuantizedModel, sample: FeedBatch, count: int = 4) ->
     """A smaller batch, where its rows are on the first axis."""
     labels = sample.labels
     is_simple = labels is None or len(labels) == len(sample)
-    if not (reference.quantization.capture.is_batch_first and is_simple):
+    if not (reference.quantization.interface.is_batch_first and is_simple):
         return sample
     feed = {name: x[:count] for name, x in sample.feed.items()}
     return FeedBatch(feed, None if labels is None else labels[:count], sample.rows[:count])

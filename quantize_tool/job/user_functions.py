@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.running import Runner
+from quantize_tool.graph.running import Runner, structured
 from quantize_tool.inputs.user_code import import_object
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.listener import Listener
-from quantize_tool.training.objective import structured
+from quantize_tool.support.options import Option
 from quantize_tool.training.settings import Settings
 
 Function = Callable[[Any, Tensor], Any]
@@ -25,11 +25,11 @@ def user_metric(given: Function | str | None, listener: Listener) -> Function | 
     def is_number(value: Any) -> bool:
         return isinstance(value, numbers.Real) or _is_scalar(value)
 
-    return _checked("--metric", given, is_number, "one number", listener)
+    return _checked(str(Option("metric")), given, is_number, "one number", listener)
 
 
 def user_loss(given: Function | str | None, listener: Listener) -> Function | None:
-    return _checked("--loss", given, _is_scalar, "a tensor of one number", listener)
+    return _checked(str(Option("loss")), given, _is_scalar, "a tensor of one number", listener)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -81,15 +81,19 @@ def try_functions(
     """Call both on the float model, so that a fault shows before any fitting. None: no labels."""
     if settings.metric is not None:
         if scored is None or scored.labels is None:
-            raise InputError("--metric needs labels, and the rows that are scored have none.")
+            raise InputError(
+                f"{Option('metric')} needs labels, and the rows that are scored have none."
+            )
         with torch.no_grad():
             outputs = structured(reference, Runner(reference)(scored.feed).outputs)
             value = float(settings.metric(outputs, scored.labels))
         if not math.isfinite(value):
-            raise InputError(f"--metric returned {value} for the float model, which is no number.")
+            raise InputError(
+                f"{Option('metric')} returned {value} for the float model, which is no number."
+            )
     if settings.loss is not None:
         if trained_on is None or trained_on.labels is None:
-            raise InputError("--loss needs labels, and --data has none.")
+            raise InputError(f"{Option('loss')} needs labels, and {Option('data')} has none.")
         _try_loss(reference, settings.loss, trained_on.feed, trained_on.labels)
 
 
@@ -102,6 +106,8 @@ def _try_loss(
         leaves = {n: y.clone().requires_grad_(y.is_floating_point()) for n, y in outputs.items()}
         value = loss(structured(reference, {n: y.clone() for n, y in leaves.items()}), labels)
     if not value.isfinite():
-        raise InputError(f"--loss returned {float(value.detach())} for the float model.")
+        raise InputError(f"{Option('loss')} returned {float(value.detach())} for the float model.")
     if not value.requires_grad:
-        raise InputError("--loss has no gradient. Compute it from the outputs, in torch.")
+        raise InputError(
+            f"{Option('loss')} has no gradient. Compute it from the outputs, in torch."
+        )

@@ -16,7 +16,7 @@ from quantize_tool.capture.nodes import (
     op_name,
     reachable,
 )
-from quantize_tool.capture.sites import Call, Site
+from quantize_tool.capture.site import Call, Site
 from quantize_tool.formats.layers import Floats, LayerKind, PackedLayer
 from quantize_tool.formats.packing import pack
 from quantize_tool.graph.model import QuantizedModel
@@ -133,7 +133,7 @@ class Freezer:
 
     def _fuse(self, call: Call) -> None:
         """Describe the call as one node. Where that fails, it keeps its operator and a Weight."""
-        named, site = arguments(call.node), self.quantization.capture.sites[call.site]
+        named, site = arguments(call.node), self.quantization.sites[call.site]
         x, shape = named[call.role.input or ""], example_shape(call.operand)
         is_plain = named.get("alpha", 1) == named.get("beta", 1) == 1
         if call.role.kind == "transposed conv" or not is_plain:

@@ -69,8 +69,8 @@ class _Lowering:
                 self.copies[node] = self._translate(node)
         self.graph.eliminate_dead_code()
         module = fx.GraphModule(self.holder, self.graph)
-        captured, shapes = self.quantization.capture, self.freezer.input_shapes
-        return Lowered(module, self.layers, shapes, captured.batch_axes, captured.size_limits)
+        interface, shapes = self.quantization.interface, self.freezer.input_shapes
+        return Lowered(module, self.layers, shapes, interface.batch_axes, interface.size_limits)
 
     def _is_on_demand(self, node: fx.Node) -> bool:
         """Nodes that enter the new graph only if something there still reads them."""
@@ -129,7 +129,7 @@ class _Lowering:
         return copy
 
     def _bare_weight(self, name: str) -> fx.Node:
-        site, index = self.quantization.capture.sites[name], self.freezer.add_bare_weight(name)
+        site, index = self.quantization.sites[name], self.freezer.add_bare_weight(name)
         marker = markers.layer(index, self.layers[index])
 
         def bare_weight() -> Tensor:

@@ -31,7 +31,7 @@ class _Sum(NamedTuple):
 
 def has_integer_convolutions(model: QuantizedModel) -> bool:
     quantization = model.quantization
-    sites = quantization.capture.sites
+    sites = quantization.sites
     return any(
         config.has_integer_inputs and sites[name].kind == "conv" and not sites[name].is_last
         for name, config in quantization.plan.items()
@@ -43,13 +43,13 @@ def measure_ranges(model: QuantizedModel, feeds: Iterable[Feed]) -> Ranges:
     """Over `feeds`, which are not read if the model has no convolution with integer inputs."""
     if not has_integer_convolutions(model):
         return {}
-    captured, rows = model.quantization.capture, 0
+    interface, rows = model.quantization.interface, 0
     ranges: Ranges = {}
     with on_cpu(model) as model:
         watched = _sums(model)
         for feed in feeds:
-            rows += captured.rows_in(feed)
-            types = {spec.name: getattr(torch, spec.dtype) for spec in captured.inputs}
+            rows += interface.rows_in(feed)
+            types = {spec.name: getattr(torch, spec.dtype) for spec in interface.inputs}
             walk = Walk(model, {n: feed[n].to("cpu", t, copy=True) for n, t in types.items()})
             for node in walk:
                 for layer in watched.get(node, ()):
@@ -88,7 +88,7 @@ def _sums(model: QuantizedModel) -> dict[fx.Node, list[_Sum]]:
         if fused.residual and layer.activation in ("relu", "relu6"):
             partners |= {node: fused.residual, fused.residual: node}
         is_integer = layer.kind.startswith("Conv") and layer.input_kind in ("int8", "int6")
-        if is_integer and not quantization.capture.sites[call.site].is_last:
+        if is_integer and not quantization.sites[call.site].is_last:
             names[node] = layer.name
     found: dict[fx.Node, list[_Sum]] = {}
     for node, name in names.items():

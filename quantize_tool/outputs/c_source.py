@@ -1,4 +1,4 @@
-"""Export with `--target c`: write a source and its header, and validate them."""
+"""Export to C: write a source and its header, and validate them."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ from quantize_tool.formats.c_interface import header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.options import Option
 from quantize_tool.support.seals import write_sealed
 from quantize_tool.targets.c.writing import CSource, to_c
 from quantize_tool.validation import compiled
@@ -21,7 +22,9 @@ _NOT_INCLUDABLE = re.compile(r"""["'\\\x00-\x1f\x7f\ud800-\udfff]|\?\?""")
 def check_name(path: Path) -> None:
     """Fail if a C source cannot have this name."""
     if path.suffix != ".c":
-        raise InputError(f"With --target c, the output {path} must be a name that ends in .c.")
+        raise InputError(
+            f"With {Option('target', 'c')}, the output {path} must be a name that ends in .c."
+        )
     if _NOT_INCLUDABLE.search(path.name):
         raise InputError(
             f"C cannot include a header named after {path.name!r}. Choose a name without quotes, "
@@ -31,7 +34,7 @@ def check_name(path: Path) -> None:
 
 def generate(model: QuantizedModel, feed: Feed, path: Path, header: str | None = None) -> CSource:
     """The model must be on the CPU and in eval mode. Nothing is written."""
-    names = model.quantization.capture.evaluation.output_names
+    names = model.quantization.interface.output_names
     sample = single_rows(model, feed, 1)[0]
     return to_c(lower(model), sample, names, path, model.quantization.metadata, header)
 
@@ -43,8 +46,8 @@ def export_source(
     code = generate(model, feed, path, header)
     if allowance is not None and code.flash_bytes > allowance:
         raise QuantizeError(
-            f"The source's constants would take {code.flash_bytes:,} bytes, where --max-size "
-            f"allows {allowance:,}. Ask for a little less."
+            f"The source's constants would take {code.flash_bytes:,} bytes, where "
+            f"{Option('max_size')} allows {allowance:,}. Ask for a little less."
         )
     write_sealed(path, code.source)
     write_sealed(header_of(path), code.header)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from quantize_tool.api import checkpoints
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.outputs.checkpoint_file import write_checkpoint
 from quantize_tool.outputs.output_files import SUFFIXES, OutputFiles, Role
 from quantize_tool.report.distributions import Distribution
 from quantize_tool.report.layers import summarise
@@ -31,11 +32,17 @@ _PAGES: tuple[Role, ...] = ("report", "rows")
 class Drafts:
     """The main file is to be written at `main`, with `companion` as its exporter takes it."""
 
-    def __init__(self, outputs: OutputFiles, folder: Path) -> None:
-        self.outputs, self._folder = outputs, folder
+    def __init__(self, outputs: OutputFiles, held: ExitStack) -> None:
+        self.outputs, self._held = outputs, held
+        self._folder = folder = held.enter_context(scratch_folder(outputs.main.parent))
         self.main, self.companion = folder / outputs.main.name, outputs.companion_name()
         self._sides: dict[Role, Path] = {}
         self._pretrained: tuple[Path, Mapping[str, bytes]] | None = None
+
+    @cached_property
+    def scratch(self) -> Path:
+        """A folder for files that are only measured, which goes with the drafts."""
+        return self._held.enter_context(scratch_folder())
 
     def add_text(self, role: Role, text: str) -> None:
         with explaining_full_disk(self.outputs.main.parent):
@@ -44,7 +51,7 @@ class Drafts:
 
     def add_checkpoint(self, model: QuantizedModel) -> None:
         draft, owner = self._draft("checkpoint"), self.outputs.owner("checkpoint")
-        checkpoints.write(model, draft, self.outputs.main.parent, owner)
+        write_checkpoint(model, draft, self.outputs.main.parent, owner)
         self._sides["checkpoint"] = draft
 
     def add_pretrained(self, folder: Path, files: Mapping[str, bytes]) -> None:
@@ -102,6 +109,7 @@ class Drafts:
             if rows:
                 self.add_text("rows", render_rows(outcome, rows))
             move_together([*self._moves(places), *folder_moves])
+        Store(outputs.state).remove(keep_work=True)  # It may have held only a kept checkpoint.
         return outcome
 
     def publish(self) -> list[str]:
@@ -148,5 +156,5 @@ class Drafts:
 def drafting(outputs: OutputFiles) -> Iterator[Drafts]:
     """Whatever the block has not published is gone after it."""
     outputs.check()
-    with scratch_folder(outputs.main.parent) as folder:
-        yield Drafts(outputs, folder)
+    with ExitStack() as held:
+        yield Drafts(outputs, held)

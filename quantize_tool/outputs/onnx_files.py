@@ -20,6 +20,7 @@ from quantize_tool.lowering.ranges import Ranges, has_integer_convolutions
 from quantize_tool.runtime.reader import stored_files, stored_size
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.support.options import Option
 from quantize_tool.targets import writing
 from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.targets.writing import TARGETS, Target
@@ -38,10 +39,6 @@ _VALIDATORS = {
     "standard": validate_standard,
     "qonnx": validate_qonnx,
 }
-_NO_RANGES = (
-    "The checkpoint holds no ranges of its convolutions' outputs, so onnxruntime will run some of "
-    "them in float. For int8 speed, convert the model again with --target standard."
-)
 
 
 def write_validated(
@@ -65,14 +62,18 @@ def write_validated(
         _seal(path)
         if allowance is not None and (size := stored_size(path)) > allowance:
             raise QuantizeError(
-                f"The file would take {size:,} bytes, where --max-size allows {allowance:,}. "
-                "Ask for a little less."
+                f"The file would take {size:,} bytes, where {Option('max_size')} allows "
+                f"{allowance:,}. Ask for a little less."
             )
         return _VALIDATORS[target.name](path, model, feed, lowered.layers)
 
     with adjusted(model, target.adjust) as notes:
         if target.needs_ranges and not ranges and has_integer_convolutions(model):
-            notes.append(_NO_RANGES)
+            notes.append(
+                "The checkpoint holds no ranges of its convolutions' outputs, so onnxruntime will "
+                "run some of them in float. For int8 speed, convert the model again with "
+                f"{Option('target', 'standard')}."
+            )
         lowered, causes = lower(model), []
         for free in preferred:
             try:
@@ -116,15 +117,15 @@ def _to_onnx(
     metadata: dict[str, Any],
     ranges: Ranges,
 ) -> ir.Model:
-    captured = model.quantization.capture
+    interface = model.quantization.interface
     # Two rows where the batch is free, since export fixes an axis of size 1.
-    feed = with_rows(feed, captured.batch_axes, 2 if any(free.values()) else 1)
-    names = captured.evaluation.output_names
+    feed = with_rows(feed, interface.batch_axes, 2 if any(free.values()) else 1)
+    names = interface.output_names
     return writing.to_onnx(lowered, feed, free, names, target, metadata, ranges)
 
 
 def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
-    specs, axes = model.quantization.capture.inputs, model.quantization.capture.batch_axes
+    specs, axes = model.quantization.interface.inputs, model.quantization.interface.batch_axes
     everything = {spec.name: list(spec.dynamic) for spec in specs}
     batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
     return [everything] if everything == batch_only else [everything, batch_only]

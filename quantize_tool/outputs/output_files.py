@@ -19,6 +19,7 @@ from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.files import check_writable, is_among
+from quantize_tool.support.options import Option
 from quantize_tool.targets.writing import TARGETS
 
 Role = Literal["header", "checkpoint", "recipe", "report", "rows"]
@@ -53,12 +54,12 @@ class OutputFiles:
         if TARGETS[target].is_source:
             return cls(main, target)
         if main.suffix.lower() != ".onnx":
-            source = " For a C source, add --target c." * (main.suffix == ".c")
+            source = f" For a C source, add {Option('target', 'c')}." * (main.suffix == ".c")
             raise InputError(f"The output {main} must be a file name that ends in .onnx.{source}")
         if _NOT_UTF8.search(str(main.absolute())):
             raise InputError(
-                f"onnxruntime could not open {main.absolute()}, as that path is not valid "
-                "UTF-8. Choose another with -o."
+                f"onnxruntime could not open {main.absolute()}, as that path is not valid UTF-8. "
+                f"Choose another with {Option('output')}."
             )
         return cls(main, target)
 
@@ -78,7 +79,8 @@ class OutputFiles:
         if not _can_replace_main(self.main):
             raise InputError(
                 f"{self.main} was not written by quantize-tool, or has changed since, so it is "
-                "not replaced. Move that file away, or choose another name with -o."
+                "not replaced. Move that file away, or choose another name with "
+                f"{Option('output')}."
             )
 
     def owner(self, role: Role) -> str:
@@ -144,7 +146,8 @@ class OutputFiles:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"Another run is writing {self.main}. Wait for it, or choose another name with -o."
+                f"Another run is writing {self.main}. Wait for it, or choose another name with "
+                f"{Option('output')}."
             ) from None
         try:
             yield

@@ -1,17 +1,20 @@
 """What became of each layer of a converted model."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
+from rich.console import Group, RenderableType
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
+from quantize_tool.report.tables import line, plain_text, table
+from quantize_tool.report.wording import size_text
 from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.search.widths import sizes_on_offer
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.options import as_keywords
+from quantize_tool.support.options import Option
 
 #: What a file holds beside tensors, read off real exports: the functions for each kind of weights
 #: and of quantized input, and each node with its names.
@@ -50,7 +53,6 @@ class Summary:
     sizes: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        from quantize_tool.report.terminal import plain_text, plan_view
 
         return plain_text(plan_view(self))
 
@@ -67,8 +69,7 @@ def summary(model: QuantizedModel) -> Summary:
     """
     if not isinstance(model, QuantizedModel):
         raise InputError("Only a converted model has a summary. Call convert first.")
-    found = summarise(model)
-    return replace(found, notes=tuple(map(as_keywords, found.notes)))
+    return summarise(model)
 
 
 @torch.no_grad()
@@ -107,7 +108,10 @@ def summarise(model: QuantizedModel) -> Summary:
     functions += _INPUT_BYTES * bool(input_kinds)
     notes = list(captured.notes)
     if encodings <= {"int8"}:
-        notes.append("No layer is below 8 bits. --quantize-all includes the first and the last.")
+        notes.append(
+            f"No layer is below 8 bits. {Option('quantize_all', True)} includes the first and the "
+            "last."
+        )
     predicted = stored + functions + _NODE_BYTES * len(fused)
     return Summary(
         tuple(layers),
@@ -122,7 +126,34 @@ def summarise(model: QuantizedModel) -> Summary:
 def _measure(model: QuantizedModel, name: str, weight: Tensor) -> tuple[float, int]:
     quantizer = model.quantization.weight_quantizer(name)
     codes, positive, negative = quantizer.freeze(weight)
-    has_bias = model.quantization.capture.sites[name].kind in ("conv", "linear")
+    has_bias = model.quantization.sites[name].kind in ("conv", "linear")
     floats = 1 + (not torch.equal(positive, negative)) + has_bias
     size = quantizer.format.layer_bytes(len(codes), codes.shape[1], floats)
     return 1 - int(codes.count_nonzero()) / codes.numel(), size
+
+
+LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")
+
+
+def layer_cells(layer: LayerSummary) -> tuple[str, ...]:
+    zeros = "" if layer.zeros is None else f"{layer.zeros:.0%}"
+    counts = f"{layer.weights:,}", zeros, f"{layer.bytes:,}"
+    return layer.name, layer.scheme, layer.activations, *counts, layer.reason
+
+
+def plan_view(summary: Summary) -> RenderableType:
+    ratio = summary.float_bytes / summary.predicted_bytes
+    lines = [
+        f"Predicted size: {size_text(summary.predicted_bytes)}, from "
+        f"{size_text(summary.float_bytes)} in float ({ratio:.1f}x smaller)."
+    ]
+    if len(set(summary.sizes.values())) > 1:
+        sizes = (
+            f"{width} {size_text(size)} ({summary.float_bytes / size:.1f}x)"
+            for width, size in summary.sizes.items()
+        )
+        lines.append(f"Sizes on offer, and any between them: {', '.join(sizes)}.")
+    if summary.unreached:
+        lines.append(f"No gradient reaches: {', '.join(summary.unreached)}.")
+    layers = table(LAYER_COLUMNS, map(layer_cells, summary.layers))
+    return Group(layers, *map(line, [*lines, *summary.notes]))

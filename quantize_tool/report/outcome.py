@@ -2,89 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from rich.console import Group, RenderableType
+from rich.text import Text
+
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.report.layers import Summary
+from quantize_tool.report.figures import Int8Peer, Quality
+from quantize_tool.report.layers import LAYER_COLUMNS, Summary, layer_cells
+from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.verdict import Verdict
-from quantize_tool.tasks.measures import Reading
-from quantize_tool.tasks.scoring import Score
+from quantize_tool.report.wording import figure_cells, quality_rows, size_text, validation_text
+from quantize_tool.support.plain_text import escaped
 from quantize_tool.validation.checks import Validation
-
-#: Of the classes, objects and groups of rows that look lost, this many are listed.
-_MOST_PARTS = 5
-
-
-@dataclass(frozen=True)
-class Figure:
-    """One measure of one output."""
-
-    output: str
-    measure: str
-    float_model: float
-    quantized: float
-    #: Positive where the quantized model is worse.
-    drop: float
-    standard_error: float
-    unit: str
-    #: False if it is measured on labels.
-    against_float: bool
-
-    @classmethod
-    def of(cls, reading: Reading) -> "Figure":
-        return cls(
-            reading.output,
-            reading.measure.name,
-            reading.float_model,
-            reading.quantized,
-            reading.drop,
-            reading.standard_error,
-            reading.measure.unit.strip(),
-            reading.against_float,
-        )
-
-
-@dataclass(frozen=True)
-class Quality(Figure):
-    """The figure to quote, from the exported file in plain onnxruntime, and all the others."""
-
-    task: str
-    #: The main output's agreement with the float model; for an embedding, the neighbours kept.
-    agreement: float
-    rows: int
-    #: Which rows, in words.
-    data: str
-    measures: tuple[Figure, ...]
-    #: The output that is furthest from the float model's.
-    worst_output: str
-
-    @classmethod
-    def from_score(cls, score: Score, task: str, main_output: str, data: str) -> "Quality":
-        own = [r for r in score.readings if r.against_float and r.output == main_output]
-        own.sort(key=lambda reading: not reading.measure.name.startswith("agreement"))
-        parts = [part.reading for part in score.parts.suspects if part.reading.is_graded]
-        return cls(
-            **asdict(Figure.of(score.headline)),
-            task=task,
-            agreement=next(iter(own), score.worst_output or score.headline).quantized,
-            rows=score.rows,
-            data=data,
-            measures=tuple(map(Figure.of, (*score.readings, *parts[:_MOST_PARTS]))),
-            worst_output=(score.worst_output or score.headline).output,
-        )
-
-
-@dataclass(frozen=True)
-class Int8:
-    """The float model as onnxruntime's own tools quantize it: the usual alternative."""
-
-    #: "static" or "dynamic".
-    form: str
-    bytes: int
-    #: On the measure and the rows of the quality; None without real rows to calibrate it on.
-    score: float | None
-    latency_ms: float = 0.0
+from quantize_tool.validation.compiled import SourceValidation
 
 
 @dataclass(frozen=True)
@@ -120,7 +52,7 @@ class Outcome:
     error_shares: Mapping[str, float] = field(default_factory=dict, repr=False)
     #: (bytes, predicted error) of the sizes among which the widths were chosen.
     size_curve: tuple[tuple[int, float], ...] = field(default=(), repr=False)
-    int8: Int8 | None = field(default=None, repr=False)
+    int8: Int8Peer | None = field(default=None, repr=False)
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
     target: str = "portable"
@@ -159,7 +91,6 @@ class Outcome:
         return {key: _finite(value) for key, value in facts.items()}
 
     def __str__(self) -> str:
-        from quantize_tool.report.terminal import outcome_view, plain_text
 
         return plain_text(outcome_view(self))
 
@@ -171,3 +102,60 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _size_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
+    size = size_text(outcome.quantized_bytes)
+    cells = "", size, ""
+    if outcome.float_bytes:
+        cells = size_text(outcome.float_bytes), size, f"{outcome.size_ratio:.1f}x smaller"
+    if isinstance(outcome.validation, SourceValidation):
+        ram = size_text(outcome.validation.ram_bytes)
+        return [("Flash, without the code", *cells), ("RAM, without the stack", "", ram, "")]
+    return [("ONNX file", *cells)]
+
+
+def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
+    """What was measured, its float and quantized value, and the change."""
+    rows = quality_rows(outcome.quality) if outcome.quality else []
+    rows += _size_rows(outcome)
+    times = outcome.latency_ms
+    for key, title in (("quantized", "plain onnxruntime"), ("kernels", "with our kernels")):
+        if key in times and "float" in times:
+            speed = f"{times['float'] / times[key]:.2f}x the speed"
+            rows.append(
+                (f"Latency, {title}", f"{times['float']:.3g} ms", f"{times[key]:.3g} ms", speed)
+            )
+    if peer := outcome.int8:
+        speed = f"{times['float'] / peer.latency_ms:.2f}x the speed"
+        facts = [f"{peer.latency_ms:.3g} ms", speed]
+        if outcome.quality and peer.score is not None:
+            score = figure_cells(replace(outcome.quality, quantized=peer.score))[1]
+            facts.insert(0, f"{outcome.quality.measure} {score}")
+        title = f"For comparison, onnxruntime's {peer.form} int8"
+        rows.append((title, "", size_text(peer.bytes), ", ".join(facts)))
+    return rows
+
+
+_TONES = {
+    "close": "bold green",
+    "degraded": "bold yellow",
+    "broken": "bold red",
+    "unmeasured": "bold",
+}
+
+
+def outcome_view(outcome: Outcome) -> RenderableType:
+    lines = [f"Note: {note}" for note in outcome.notes[outcome.notes_shown :]]
+    lines.append(f"Validation {validation_text(outcome.validation)}.")
+    lines += [f"Wrote {path}" for path in outcome.files.values()]
+    # On one line whatever the width, so that its command can be copied.
+    verdict = Text(
+        escaped(outcome.verdict_text), _TONES[outcome.verdict], no_wrap=True, overflow="ignore"
+    )
+    return Group(
+        *([verdict] if outcome.verdict_text else []),
+        table(LAYER_COLUMNS, map(layer_cells, outcome.summary.layers)),
+        table(("", "Float", "Quantized", ""), comparison_rows(outcome)),
+        *map(line, lines),
+    )

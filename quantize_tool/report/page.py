@@ -7,9 +7,9 @@ from typing import Any
 
 import jinja2
 
-from quantize_tool.report import charts, wording
+from quantize_tool.report import charts, layers, wording
 from quantize_tool.report.distributions import REACH, Distribution
-from quantize_tool.report.outcome import Outcome
+from quantize_tool.report.outcome import Outcome, comparison_rows
 from quantize_tool.report.samples import ChangedRow
 from quantize_tool.support.plain_text import without_folders
 
@@ -18,7 +18,11 @@ def render(outcome: Outcome, distributions: Mapping[str, Distribution]) -> str:
     """The report, which is fit to pass on: it holds no rows and no absolute path."""
     rows_page = os.fsencode(Path(outcome.files.get("rows", "")).name).decode(errors="replace")
     values = {"distributions": distributions, "reach": REACH, "charts": charts, "wording": wording}
-    return _filled("page", outcome, values | {"rows_page": rows_page})
+    return _filled(
+        "page",
+        outcome,
+        values | {"rows_page": rows_page, "layers": layers, "comparison": comparison_rows(outcome)},
+    )
 
 
 def render_rows(outcome: Outcome, samples: Sequence[ChangedRow]) -> str:

@@ -1,8 +1,10 @@
 """A plain table. Names from a model are shown as text, never read as markup or escape codes."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -25,3 +27,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 def line(text: str) -> Text:
     return Text(escaped(text))
+
+
+def plain_text(view: RenderableType) -> str:
+    stream = io.StringIO()
+    Console(file=stream, width=160, color_system=None).print(view, crop=False)
+    return stream.getvalue()

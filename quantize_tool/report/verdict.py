@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from quantize_tool.tasks.measures import Reading
+from quantize_tool.tasks.measures import Reading, is_near_chance
 from quantize_tool.tasks.parts import SHOWN
 from quantize_tool.tasks.scoring import Score
 
@@ -29,10 +29,6 @@ class Judgement:
     caveat: str = ""
     #: True if the whole is close, and a class, a size of object or a group of rows is not.
     is_of_part: bool = False
-
-
-def is_near_chance(reading: Reading, chance: float | None) -> bool:
-    return chance is not None and reading.float_model < chance + 0.15 * (100 - chance)
 
 
 def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Judgement:

@@ -1,14 +1,9 @@
 """The table cells and result lines that the terminal and the HTML report share."""
 
-from dataclasses import replace
-
-from quantize_tool.report.layers import LayerSummary
-from quantize_tool.report.outcome import Figure, Outcome, Quality
+from quantize_tool.report.figures import Figure, Quality
 from quantize_tool.report.verdict import number
 from quantize_tool.validation.checks import Validation
 from quantize_tool.validation.compiled import SourceValidation
-
-LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")
 
 
 def size_text(size: int) -> str:
@@ -16,12 +11,6 @@ def size_text(size: int) -> str:
         if size >= factor:
             return f"{size / factor:.2f} {unit}"
     return f"{size / 1e3:.1f} kB"
-
-
-def layer_cells(layer: LayerSummary) -> tuple[str, ...]:
-    zeros = "" if layer.zeros is None else f"{layer.zeros:.0%}"
-    counts = f"{layer.weights:,}", zeros, f"{layer.bytes:,}"
-    return layer.name, layer.scheme, layer.activations, *counts, layer.reason
 
 
 def validation_text(validation: Validation) -> str:
@@ -49,7 +38,7 @@ def figure_cells(figure: Figure) -> tuple[str, str, str]:
     return number(figure.float_model) + unit, quantized, text + (" points" if unit == "%" else unit)
 
 
-def _quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
+def quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
     """The figure to quote, the others of its output, and the first of the worst output."""
 
     def title(figure: Figure) -> str:
@@ -67,36 +56,3 @@ def _quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
         f for f in others if f.output == quality.worst_output != quality.output and f.against_float
     ]
     return rows + [(f"{title(f)}, the worst output", *figure_cells(f)) for f in worst[:1]]
-
-
-def _size_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
-    size = size_text(outcome.quantized_bytes)
-    cells = "", size, ""
-    if outcome.float_bytes:
-        cells = size_text(outcome.float_bytes), size, f"{outcome.size_ratio:.1f}x smaller"
-    if isinstance(outcome.validation, SourceValidation):
-        ram = size_text(outcome.validation.ram_bytes)
-        return [("Flash, without the code", *cells), ("RAM, without the stack", "", ram, "")]
-    return [("ONNX file", *cells)]
-
-
-def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
-    """What was measured, its float and quantized value, and the change."""
-    rows = _quality_rows(outcome.quality) if outcome.quality else []
-    rows += _size_rows(outcome)
-    times = outcome.latency_ms
-    for key, title in (("quantized", "plain onnxruntime"), ("kernels", "with our kernels")):
-        if key in times and "float" in times:
-            speed = f"{times['float'] / times[key]:.2f}x the speed"
-            rows.append(
-                (f"Latency, {title}", f"{times['float']:.3g} ms", f"{times[key]:.3g} ms", speed)
-            )
-    if peer := outcome.int8:
-        speed = f"{times['float'] / peer.latency_ms:.2f}x the speed"
-        facts = [f"{peer.latency_ms:.3g} ms", speed]
-        if outcome.quality and peer.score is not None:
-            score = figure_cells(replace(outcome.quality, quantized=peer.score))[1]
-            facts.insert(0, f"{outcome.quality.measure} {score}")
-        title = f"For comparison, onnxruntime's {peer.form} int8"
-        rows.append((title, "", size_text(peer.bytes), ", ".join(facts)))
-    return rows

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _group_numbers = itertools.count()
 
@@ -46,9 +47,11 @@ def choose_device(name: str) -> torch.device:
     if name not in present:
         raise InputError(f"Unknown device '{name}'. Choose from auto, cpu, cuda, mps.")
     if not present[name]:
-        raise InputError(f"PyTorch finds no {name} device here. Use --device cpu.")
+        raise InputError(f"PyTorch finds no {name} device here. Use {Option('device', 'cpu')}.")
     if name == "mps" and is_shared_run:
-        raise InputError("Several processes cannot train on mps. Start one, or use --device cpu.")
+        raise InputError(
+            f"Several processes cannot train on mps. Start one, or use {Option('device', 'cpu')}."
+        )
     if name != "cuda":
         return torch.device(name)
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
@@ -57,7 +60,7 @@ def choose_device(name: str) -> torch.device:
     if processes > count:
         raise InputError(
             f"Each of the {processes} processes on this machine needs a GPU of its own, and "
-            f"PyTorch finds {count}. Start at most {count}, or use --device cpu."
+            f"PyTorch finds {count}. Start at most {count}, or use {Option('device', 'cpu')}."
         )
     return torch.device(name, index)
 

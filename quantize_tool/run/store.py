@@ -14,6 +14,7 @@ from quantize_tool.run import distributed
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import explaining_full_disk, remove_abandoned
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import Option
 
 STATE_VERSION = 1
 _IDENTITY = "settings"
@@ -36,15 +37,19 @@ class Store:
         self.folder = folder
 
     def open(self, identity: dict[str, Any], resume: bool, listener: Listener) -> None:
-        """Begin a run, or go on with a saved one. `identity` is what must not differ."""
+        """Begin a run, or go on with a saved one. `identity` is what must not differ,
+        by the keyword of an option or by a phrase.
+        """
         identity = json.loads(json.dumps(identity))
         has_work = distributed.from_first(len(self._entries()) > 1)
         if resume and has_work and (saved := self.load(_IDENTITY)):
             for key, value in identity.items():
                 if saved[1].get(key) != value:
+                    name = Option(key) if key.isidentifier() else key
                     raise InputError(
-                        f"Cannot resume: {key} was {saved[1].get(key)}, and is now {value}. Use "
-                        "the same command, or leave out --resume to start again."
+                        f"Cannot resume: {name} was "
+                        f"{saved[1].get(key)}, and is now {value}. Use the same command, or leave "
+                        f"out {Option('resume', True)} to start again."
                     )
             listener.note(f"Resuming from {self.folder}.")
             return
@@ -53,7 +58,10 @@ class Store:
         if has_work and self.folder is not None and distributed.rank() == 0:
             names = (self.folder.with_name(f"{self.folder.name}.{n}") for n in itertools.count(1))
             aside = self.folder.rename(next(name for name in names if not os.path.lexists(name)))
-            listener.note(f"Starting afresh without --resume; the unfinished run is now {aside}.")
+            listener.note(
+                f"Starting afresh without {Option('resume', True)}; the unfinished run is now "
+                f"{aside}."
+            )
         self.save(_IDENTITY, {}, identity)
 
     def _entries(self) -> list[Path]:
@@ -76,7 +84,7 @@ class Store:
             return None
         path, entry = self.folder / f"{name}.state", None
         if distributed.rank() == 0 and path.exists():
-            fix = "Leave out --resume to start again."
+            fix = f"Leave out {Option('resume', True)} to start again."
             facts = read_json_header(path, "state", STATE_VERSION, fix)["facts"]
             # Copies, as Windows refuses to replace or delete a file that is still mapped.
             mapped = safetensors.torch.load_file(path)

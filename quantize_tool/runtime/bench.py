@@ -24,6 +24,7 @@ from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.timing import median_times
 from quantize_tool.support.errors import InputError, QuantizeError, first_line
 from quantize_tool.support.files import scratch_folder
+from quantize_tool.support.options import Option
 
 
 @dataclass(frozen=True)
@@ -138,8 +139,8 @@ def _checked_session(case: _Case, threads: int) -> Any:
     except Exception as error:  # onnxruntime's errors share no base class
         shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in case.feed.items())
         raise InputError(
-            f"{case.path} does not run on {shapes} ({first_line(error)}). "
-            "Give sizes that it takes with --batch and --input-shape."
+            f"{case.path} does not run on {shapes} ({first_line(error)}). Give sizes that it "
+            f"takes with {Option('batch')} and {Option('input_shape')}."
         ) from error
     return session
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from quantize_tool.runtime.reader import read_input_shapes
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 Shapes = Mapping[str, Sequence[int]]
 Feed = dict[str, NDArray[Any]]
@@ -20,12 +21,14 @@ def choose_shapes(
     """The batch is the size so named, or the first. Other free ones are from `given` or `known`."""
     declared = read_input_shapes(model)
     if given and all(len(shape) != len(given) for shape in declared.values()):
-        raise InputError(f"--input-shape fits no input of {name}, which takes {declared}.")
+        raise InputError(
+            f"{Option('input_shape')} fits no input of {name}, which takes {declared}."
+        )
     first = next((shape[0] for shape in declared.values() if shape), None)
     if any("batch" in shape for shape in declared.values()):
         first = "batch"
     if isinstance(first, int) and first != batch:
-        raise InputError(f"{name} takes only a batch of {first}. Give --batch {first}.")
+        raise InputError(f"{name} takes only a batch of {first}. Give {Option('batch', first)}.")
     shapes = {}
     for key, shape in declared.items():
         is_given = given is not None and len(given) == len(shape)
@@ -40,7 +43,8 @@ def choose_shapes(
                 sizes.append(example[axis])
             else:
                 raise InputError(
-                    f"{name} takes {key} as {shape}. Give --input-shape with all of its sizes."
+                    f"{name} takes {key} as {shape}. Give {Option('input_shape')} with all of its "
+                    "sizes."
                 )
         shapes[key] = sizes
     return shapes

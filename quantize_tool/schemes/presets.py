@@ -64,7 +64,7 @@ _PRESETS = {
 _SCHEMES = dict(_PRESETS)
 #: Programs may have registered the other two names before they were built in; theirs then win.
 _RESERVED = _PRESETS.keys() - {"ternary2", "int4"}
-#: The scheme that `--keep GLOB=WIDTH` and the choice of widths use for each format.
+#: The scheme that `keep` and the choice of widths use for each format.
 WIDTH_SCHEMES: dict[str, str] = {name: name for name in WEIGHT_FORMATS} | {"ternary": "twn"}
 _INPUT_QUANTIZERS: dict[str, Callable[..., inputs.InputQuantizer]] = {
     "int8": inputs.Int8Input,

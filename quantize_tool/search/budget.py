@@ -1,15 +1,17 @@
 """Find the smallest model that stays within a number of points of the float one."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.run import distributed
+from quantize_tool.run.run import Stage
+from quantize_tool.search.sensitivity import weigh_layers
 from quantize_tool.search.widths import Frontier, plan_bytes, width_options
 from quantize_tool.support.batches import Data
-from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.errors import BudgetMissed
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.scoring import Score
 from quantize_tool.training.loop import History
 from quantize_tool.training.tuning import Tuner
@@ -21,11 +23,7 @@ _QUICK_FITS = 4
 _KEPT_BY_TUNING = 0.4
 #: Another round is not worth its time for less than this share of the size.
 _WORTH_A_ROUND = 0.15
-_REASON = "raised to meet --max-drop"
-
-
-class BudgetMissed(QuantizeError):
-    pass
+_REASON = "raised to meet the allowed drop"
 
 
 @dataclass(frozen=True)
@@ -37,19 +35,19 @@ class Attempt:
 
 
 @dataclass
-class Search:
+class BudgetSearch:
     tuner: Tuner
     build: Callable[[Plan], QuantizedModel]
     judged_on: Data
     max_drop: float
 
-    def run(self, start: Plan) -> tuple[Attempt, Frontier]:
+    def find(self, start: Plan) -> tuple[Attempt, Frontier]:
         """Quick fits along the best plans find the size; a whole run then has to confirm it."""
-        self._sites = self.tuner.teacher.reference.quantization.capture.sites
+        self._sites = self.tuner.teacher.reference.quantization.sites
         options = width_options(self._sites, start, _REASON, only_wider=True)
-        self._frontier = self.tuner.frontier(options)
+        self._frontier = weigh_layers(self.tuner.calibrator, options, self.tuner.run)
         attempts = [self._attempt(self._first_guess(), 0)]
-        while len(attempts) < MOST_ROUNDS and not self._is_out_of_time():
+        while len(attempts) < MOST_ROUNDS and not self.tuner.run.is_late_anywhere():
             last, is_met = attempts[-1], any(self._is_safe(found.score) for found in attempts)
             if is_met and len(attempts) > 1:
                 break
@@ -66,26 +64,27 @@ class Search:
         if not safe and closest.score.drop > self.max_drop:
             raise BudgetMissed(
                 f"No model came within {self.max_drop:g} points of float; the closest lost "
-                f"{closest.score.drop:.2f}. Allow a larger --max-drop, more --epochs or more "
-                "time, or keep sensitive layers in float with --keep GLOB=float."
+                f"{closest.score.drop:.2f}. Allow a larger {Option('max_drop')}, more "
+                f"{Option('epochs')} or more time, or keep sensitive layers in float with "
+                f"{Option('keep', 'GLOB=float')}."
             )
         return min(safe, key=lambda a: self._bytes(a.plan), default=closest), self._frontier
 
     def _first_guess(self) -> Plan:
         """Bisect on the summed error, with fits on few rows and no tuning."""
         tuner, frontier = self.tuner, self._frontier
-        if saved := tuner.store.load("guess"):
+        if saved := tuner.run.store.load("guess"):
             return frontier.smallest(saved[1]["error"])
         allowed = self.max_drop / (1 if tuner.settings.epochs == 0 else _KEPT_BY_TUNING)
-        deadline = tuner.settings.deadline_for(0.2)
+        trials = tuner.run.for_stage(Stage.TRYING_SIZES)
         error = failed = self._error(frontier.smallest(1e300))
         passed = 0.0
         for number in range(_QUICK_FITS):
-            tuner.listener.progress("Trying sizes", number / _QUICK_FITS)
-            if distributed.largest([time.monotonic() > deadline])[0]:
+            tuner.run.listener.progress("Trying sizes", number / _QUICK_FITS)
+            if trials.is_late_anywhere():
                 break
             model = self.build(frontier.smallest(error))
-            tuner.calibrator.calibrate_quickly(model, deadline)
+            tuner.calibrator.calibrate_quickly(model, trials)
             score = distributed.from_first(tuner.score(model, self.judged_on))
             room = allowed - self.max_drop + self._room(score)
             passed, failed = (error, failed) if score.drop <= room else (passed, error)
@@ -93,10 +92,10 @@ class Search:
                 break
             factor = min(max(room / max(score.drop, 1e-9), 0.02), 0.7)
             error = (passed * failed) ** 0.5 if passed else failed * factor
-        tuner.listener.progress("Trying sizes", 1)
+        tuner.run.listener.progress("Trying sizes", 1)
         # Sums in another order may round the other way.
         error = (passed or error) * (1 + 1e-9)
-        tuner.store.save("guess", {}, {"error": error})
+        tuner.run.store.save("guess", {}, {"error": error})
         return frontier.smallest(error)
 
     def _error(self, plan: Plan) -> float:
@@ -112,16 +111,15 @@ class Search:
     def _is_safe(self, score: Score) -> bool:
         return score.drop <= self._room(score)
 
-    def _is_out_of_time(self) -> bool:
-        return bool(distributed.largest([time.monotonic() > self.tuner.settings.deadline])[0])
-
     def _attempt(self, plan: Plan, number: int) -> Attempt:
         model, name = self.build(plan), f"round{number}"
-        history = self.tuner.tune(model, name, time_share=1 if number + 1 == MOST_ROUNDS else 0.55)
+        run = self.tuner.run
+        run = run if number + 1 == MOST_ROUNDS else run.for_stage(Stage.ROUND_BEFORE_THE_LAST)
+        history = self.tuner.tune(model, name, run)
         score = distributed.from_first(self.tuner.score(model, self.judged_on))
         found = score.headline
         raised = sum(choice.reason == _REASON for choice in plan.values())
-        self.tuner.listener.note(
+        self.tuner.run.listener.note(
             f"Round {number + 1}, with {raised} layer(s) raised: {found.measure.name} "
             f"{found.quantized:.2f}, against {found.float_model:.2f} in float."
         )

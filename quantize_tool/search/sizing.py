@@ -1,53 +1,58 @@
 """Find the best plan whose whole file fits a size, by writing trial files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
-from quantize_tool.api.exporting import export_float
-from quantize_tool.graph.conversion import build
+from quantize_tool.capture.site import Site
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
-from quantize_tool.job.opening import Job
-from quantize_tool.run import distributed
-from quantize_tool.runtime.reader import stored_size
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.search.widths import Frontier, layer_bytes, plan_bytes, width_options
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.support.size_limit import SizeLimit
 
 _STAGE = "Choosing widths"
-_REASON = "chosen for --max-size"
+_REASON = "chosen for the size"
 _TRIALS = 6
 _WELL_USED = 0.95
 #: Aimed for, so that a trial that comes out a little short still uses enough.
 _AIM = 0.97
 
 
-class Sizer:
-    """`file_bytes` exports a model and gives the size. The smallest plan is tried at once."""
+class SizeSearch:
+    """`build` converts the model by a plan, and `file_bytes` gives the size of its export.
+
+    The smallest plan is tried at once, so that a size out of reach is refused early.
+    """
 
     def __init__(
-        self, job: Job, plan: Plan, limit: SizeLimit, file_bytes: Callable[[QuantizedModel], int]
+        self,
+        sites: Mapping[str, Site],
+        plan: Plan,
+        limit: SizeLimit,
+        build: Callable[[Plan], QuantizedModel],
+        file_bytes: Callable[[QuantizedModel], int],
+        float_bytes: int,
     ) -> None:
-        self._job, self._file_bytes, self._sites = job, file_bytes, job.captured.sites
+        self._sites, self._build, self._file_bytes = sites, build, file_bytes
         self.options = width_options(self._sites, plan, _REASON)
         self._smallest = {
             name: min(configs, key=lambda config: layer_bytes(self._sites[name], config))
             for name, configs in self.options.items()
         }
         self._least = self._trial(self._smallest)
-        float_bytes = self._float_bytes() if limit.is_ratio else 0
         self.allowance = limit.bytes_allowed(float_bytes)
         if self._least > self.allowance:
             kilobytes, ratio = -(-self._least // 100) / 10, float_bytes * 10 // self._least / 10
             raise InputError(
-                f"--max-size {limit.text} allows {self.allowance:,} bytes, but the smallest file "
-                f"for this model takes {self._least:,}, with every free layer binary. Ask for "
-                f"{f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB'} or a larger size."
+                f"{Option('max_size', limit.text)} allows {self.allowance:,} bytes, but the "
+                f"smallest file for this model takes {self._least:,}, with every free layer "
+                f"binary. Ask for {(f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB')} "
+                "or a larger size."
             )
 
     def choose(self, frontier: Frontier, listener: Listener) -> tuple[Plan, int]:
@@ -86,8 +91,7 @@ class Sizer:
 
     def _trial(self, plan: Plan) -> int:
         """A file stores equal tensors once, so these are made to differ, as fitted ones do."""
-        job = self._job
-        model = build(job.captured, job.state, plan, job.captured.signature.feed(job.example))
+        model = self._build(plan)
         with own_randomness(0), torch.no_grad():
             for parameter in model.parameters():
                 if parameter.requires_grad or (
@@ -100,12 +104,3 @@ class Sizer:
                 if name.endswith(("running_mean", ".scale")):
                     buffer += 1e-3 * (buffer.abs() + 1e-3) * torch.rand_like(buffer)
         return self._file_bytes(model)
-
-    def _float_bytes(self) -> int:
-        job, size = self._job, 0
-        if distributed.rank() == 0:
-            with scratch_folder() as folder:
-                path = folder / "float.onnx"
-                export_float(job.reference, job.captured.signature.feed(job.example), path)
-                size = stored_size(path)
-        return int(distributed.from_first(size))

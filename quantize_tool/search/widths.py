@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantize_tool.capture.sites import Site
+from quantize_tool.capture.site import Site
 from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.graph.integer_inputs import INT6, eight_bit_input
 from quantize_tool.graph.plan import Plan

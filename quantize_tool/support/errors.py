@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from quantize_tool.support.options import Option
 from quantize_tool.support.plain_text import escaped
 
 _OUT_OF_MEMORY = re.compile(
@@ -27,6 +28,10 @@ class InputError(QuantizeError, ValueError):
 
 class ValidationError(QuantizeError):
     """An ONNX file does not compute what the quantized model computes."""
+
+
+class BudgetMissed(QuantizeError):
+    """A search ended with no model within the allowed drop, so there is nothing to resume."""
 
 
 def first_line(error: BaseException) -> str:
@@ -62,6 +67,6 @@ def explaining_memory() -> Iterator[None]:
         place = "on the GPU" if re.search("CUDA|MPS", str(cause)) else "on this machine"
         raise QuantizeError(
             f"Out of memory: the run does not fit in memory {place} ({first_line(cause)[:200]}). "
-            "Lower --batch-size or the size of the inputs, stream the data from a Dataset, or "
-            "free some memory."
+            f"Lower {Option('batch_size')} or the size of the inputs, stream the data from a "
+            "Dataset, or free some memory."
         ) from error

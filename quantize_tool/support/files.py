@@ -14,6 +14,7 @@ from typing import NamedTuple
 import filelock
 
 from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.options import Option
 
 _SCRATCH_PREFIX = ".quantize-tool-"
 #: In a scratch folder: the lock that its process holds, and a mark that is made once it does.
@@ -42,7 +43,9 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         if path.exists() and not path.is_file():
             raise InputError(f"The output {path} is a device or a pipe. Name an ordinary file.")
         if is_among(path, inputs):
-            raise InputError(f"The output {path} is also an input. Choose another name with -o.")
+            raise InputError(
+                f"The output {path} is also an input. Choose another name with {Option('output')}."
+            )
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise InputError(

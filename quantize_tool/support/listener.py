@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from quantize_tool.support.options import as_keywords
+from quantize_tool.support.options import Option, as_keyword
 from quantize_tool.support.plain_text import escaped
 
 
@@ -23,9 +23,9 @@ class Listener:
     def progress(self, stage: str, done: float, loss: float | None = None, rows: int = 0) -> None:
         """`done` runs from 0 to 1, and `rows` were processed since the last call."""
 
-    def spell(self, message: str) -> str:
-        """The message with its options named as this listener's user writes them."""
-        return as_keywords(message)
+    def spell(self, option: Option) -> str:
+        """The option as this listener's user writes it."""
+        return as_keyword(option)
 
     def call_with(self, changes: Mapping[str, object]) -> str:
         """The call that started the run, with these keywords set. None removes one."""
@@ -33,23 +33,20 @@ class Listener:
         return f"qt.quantize(..., {keywords})"
 
 
-class Notebook(Listener):
-    """Keeps each note once, and passes it on in the other listener's spelling."""
+class RecordingListener(Listener):
+    """Keeps each note once, as plain text, and passes everything on to another listener."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self.notes: list[str] = []
 
     def note(self, message: str) -> None:
-        if (message := escaped(self.spell(message))) not in self.notes:
+        if (message := escaped(message)) not in self.notes:
             self.notes.append(message)
             self._listener.note(message)
 
     def progress(self, stage: str, done: float, loss: float | None = None, rows: int = 0) -> None:
         self._listener.progress(stage, done, loss, rows)
-
-    def spell(self, message: str) -> str:
-        return self._listener.spell(message)
 
     def call_with(self, changes: Mapping[str, object]) -> str:
         return self._listener.call_with(changes)

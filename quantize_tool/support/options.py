@@ -1,47 +1,41 @@
-"""Messages name an option by its flag. For a caller of the library, the flag becomes a keyword."""
+"""An option in a message. Whoever listens to the run decides how it is spelled."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
-
-from quantize_tool.support.errors import QuantizeError
-
-Parameters = ParamSpec("Parameters")
-Returned = TypeVar("Returned")
-
-_SWITCHES = ("trust", "resume", "plain_rounding", "quantize_all")
-#: A word after a flag is its value if it has a digit, a capital or a sign, or is one of these.
-_VALUE = (
-    r"(?:none|cpu|bgr|multilabel|regression|[\w-]*[\dA-Z/=:*]\S*?|[\w-]+,\w\S*?|\w+\.\w\S*?)"
-    r"(?=[.,;:)]*(?:\s|$))"
-)
-_FLAG = re.compile(rf"(?<![^\s(])(?:--([a-z]+(?:-[a-z]+)*)|-o)(?![\w-]|\.\w)(?: ({_VALUE}))?")
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 
-def as_keywords(message: str) -> str:
-    """`--trust` becomes trust=True, and `--device cpu` becomes device='cpu'."""
+@dataclass(frozen=True)
+class Option:
+    """A keyword of `quantize`, with a value to give it or none.
 
-    def keyword(match: re.Match[str]) -> str:
-        name, value = (match[1] or "output").replace("-", "_"), match[2]
-        if name in _SWITCHES:
-            return f"{name}=True {value or ''}".strip()
-        if value is None:
-            return f"`{name}`"
-        return f"{name}={value}" if value.replace(".", "", 1).isdecimal() else f"{name}={value!r}"
+    It is spelled when it is formatted, so format it where the message is made, not at import.
 
-    return _FLAG.sub(keyword, message)
+    Example:
+        >>> f"Use {Option('device', 'cpu')}, or leave out {Option('max_size')}."
+        "Use device='cpu', or leave out `max_size`."
+    """
+
+    name: str
+    value: object = None
+
+    def __str__(self) -> str:
+        return _spelling.get()(self)
+
+
+def as_keyword(option: Option) -> str:
+    return f"`{option.name}`" if option.value is None else f"{option.name}={option.value!r}"
+
+
+_spelling: ContextVar[Callable[[Option], str]] = ContextVar("spelling", default=as_keyword)
 
 
 @contextmanager
-def respelled(spell: Callable[[str], str]) -> Iterator[None]:
+def spelled_by(spell: Callable[[Option], str]) -> Iterator[None]:
+    """Spell the options in all messages that the block makes in this way."""
+    token = _spelling.set(spell)
     try:
         yield
-    except QuantizeError as error:
-        error.args = (spell(str(error)),)
-        raise
-
-
-def in_keywords(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """For a public function: its errors name keywords."""
-    return respelled(as_keywords)(function)
+    finally:
+        _spelling.reset(token)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -22,8 +23,8 @@ class SizeLimit:
         is_ratio = unit in ("x", "\u00d7")
         if not number or not (is_ratio or unit in _UNITS):
             raise InputError(
-                f"Cannot read --max-size {text}. Give a size such as 3MB, 2.5MiB or 800kB, or how "
-                "many times smaller than the float model, such as 16x."
+                f"Cannot read {Option('max_size', text)}. Give a size such as 3MB, 2.5MiB or "
+                "800kB, or how many times smaller than the float model, such as 16x."
             )
         return cls(text, number * _UNITS.get(unit, 1), is_ratio)
 

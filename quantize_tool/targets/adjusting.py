@@ -52,7 +52,7 @@ def for_int8_kernels(model: QuantizedModel, replacements: Replacements) -> list[
     largest = {
         name: SAFE_LEVEL if quantization.plan[name].activations == INT8 else 127
         for name in quantization.quantized_sites
-        if (site := quantization.capture.sites[name]).input_layouts
+        if (site := quantization.sites[name]).input_layouts
         if site.kind != "transposed conv"
     }
     _within_relu6(model, replacements)
@@ -127,7 +127,7 @@ def _with_seven_bits(model: QuantizedModel, replacements: Replacements) -> list[
     """
     quantization, names = model.quantization, []
     for name, weight in latent_weights(model):
-        site, quantizer = quantization.capture.sites[name], quantization.weight_quantizer(name)
+        site, quantizer = quantization.sites[name], quantization.weight_quantizer(name)
         is_wide = quantizer.encoding == INT8 and quantization.plan[name].activations == INT8
         if site.kind != "conv" or not is_wide:
             continue

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues, padding_mask, without_ones
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers, misfit, refuse_labels
@@ -100,7 +101,7 @@ class Classes(Task):
         if clues.labels_match and shape and not _are_one_hot(clues):
             raise InputError(
                 "The labels have a value for each class, but are not one-hot. Give class numbers, "
-                "or use --task multilabel or regression."
+                f"or use {Option('task', 'multilabel')} or regression."
             )
         return cls(
             output=clues.name,
@@ -143,7 +144,8 @@ class Classes(Task):
                     labels,
                     ~ones | (labels != 0) & (labels != 1),
                     rows,
-                    "is not one-hot, as the others are. Correct it, or use --task multilabel.",
+                    "is not one-hot, as the others are. Correct it, or use "
+                    f"{Option('task', 'multilabel')}.",
                 )
                 labels = labels.float().argmax(1, keepdim=True)
             if labels.shape[1] != 1:

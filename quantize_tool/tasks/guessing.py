@@ -17,6 +17,7 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.embedding import Embedding
 from quantize_tool.tasks.foreground import find_foreground
@@ -72,7 +73,7 @@ def task_types() -> dict[str, type[Task]]:
 def task_type(name: str) -> type[Task]:
     types = task_types()
     if name not in types:
-        raise InputError(f"Unknown --task {name}. Use {', '.join(sorted(types))}.")
+        raise InputError(f"Unknown {Option('task', name)}. Use {', '.join(sorted(types))}.")
     return types[name]
 
 
@@ -100,8 +101,8 @@ def choose_task(
     everything = _gather(model, sample, hints, run or (lambda feed: Runner(model)(feed).outputs))
     if not everything:
         raise InputError(
-            "The model has no floating-point output to train on. Return its scores too, or "
-            "use --plain-rounding."
+            "The model has no floating-point output to train on. Return its scores too, or use "
+            f"{Option('plain_rounding', True)}."
         )
     if sample.labels is None and everything[0][0].name not in _MAIN_NAMES:
         # A detector's scores say what it found, although its boxes may come first.
@@ -151,7 +152,8 @@ def _main_task(clues: Clues, hints: Hints) -> Task:
             return _checked(kind.for_output(clues), clues)
         except InputError as error:
             raise InputError(
-                f"--task {hints.chosen} does not fit. {error} Correct --task, or leave it out."
+                f"{Option('task', hints.chosen)} does not fit. {error} Correct {Option('task')}, "
+                "or leave it out."
             ) from error
     if hints.stated is not None:
         try:
@@ -187,7 +189,7 @@ def _gather(
 ) -> list[tuple[Clues, Layout]]:
     """The clues of each floating-point output, the main one first."""
     captured = model.quantization.capture
-    axes, mode = captured.batch_axes, captured.evaluation
+    axes, mode = captured.interface.batch_axes, captured.evaluation
     two, three = (run(with_rows(sample.feed, axes, rows)) for rows in (2, 3))
     affordable = 2 * _MOST_VALUES // max(1, sum(output.numel() for output in two.values()))
     rows = min(len(sample), _MOST_ROWS, max(2, affordable))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import IGNORED_LABEL
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 
 def refuse_labels(labels: Tensor, wrong: Tensor, rows: Sequence[int], reason: str) -> None:
@@ -35,5 +36,5 @@ def misfit(label_shape: Sequence[int], row_shape: Sequence[int], wanted: str) ->
     return InputError(
         f"Each label has shape {tuple(label_shape)}, which does not fit the model's output of "
         f"shape {tuple(row_shape)}. Give {wanted}, or leave the labels out (for a table, "
-        "--label-column none)."
+        f"{Option('label_column', 'none')})."
     )

@@ -14,6 +14,9 @@ _CHUNK = 1 << 22
 #: Stands in for minus infinity, which would make a divergence NaN.
 LOWEST_LOGIT = -1e4
 
+#: Softens both models' class scores when one learns from the other.
+TEMPERATURE = 2.0
+
 
 def relative_error(found: Tensor, expected: Tensor) -> Tensor:
     """The mean squared error over the variance, so that no output's unit matters."""

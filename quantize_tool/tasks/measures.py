@@ -179,3 +179,7 @@ def weighted_r_squared(statistics: Tensor) -> float:
     """R² times 100, with each column weighed by its variance."""
     error, spread = _errors_and_spreads(statistics)
     return 100 * float(1 - error.sum() / spread.sum())
+
+
+def is_near_chance(reading: Reading, chance: float | None) -> bool:
+    return chance is not None and reading.float_model < chance + 0.15 * (100 - chance)

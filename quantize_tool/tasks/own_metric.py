@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 from quantize_tool.tasks.measures import Measure, Reading, mean_of, shares
 from quantize_tool.tasks.task import Outputs
 
@@ -79,7 +80,7 @@ class MetricTally:
         quantized, float_model = (total / self._rows for total in self._sums)
         if not math.isfinite(float_model):
             raise InputError(
-                f"--metric gave {float_model} for the float model, which is no number."
+                f"{Option('metric')} gave {float_model} for the float model, which is no number."
             )
         drops = list(filter(math.isfinite, self._drops))
         error = statistics.stdev(drops) / math.sqrt(len(drops)) if len(drops) > 1 else 0.0

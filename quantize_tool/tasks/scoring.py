@@ -11,14 +11,7 @@ from torch import Tensor
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.foreground import FOREGROUND_AGREEMENT, FOREGROUND_R_SQUARED, at_positions
-from quantize_tool.tasks.measures import (
-    AGREEMENT,
-    Measure,
-    Reading,
-    r_squared_sums,
-    read,
-    row_sums,
-)
+from quantize_tool.tasks.measures import AGREEMENT, Measure, Reading, r_squared_sums, read, row_sums
 from quantize_tool.tasks.own_metric import Metric, MetricTally
 from quantize_tool.tasks.part_tally import PartTally
 from quantize_tool.tasks.parts import Parts

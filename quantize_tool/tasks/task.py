@@ -56,7 +56,7 @@ class Task(ABC):
     In those, `values`, `expected` and `targets` have their rows on the first axis.
     """
 
-    #: What --task calls it.
+    #: What `task` calls it.
     name: ClassVar[str]
     #: False where labels serve only for scoring.
     trains_on_labels: ClassVar[bool] = True

@@ -20,7 +20,7 @@ def untrained_outputs(model: QuantizedModel, outputs: Mapping[str, fx.Node]) -> 
     if len(outputs) < 2:
         return set()
     quantization, state = model.quantization, state_of(model)
-    trace, sites = quantization.eval_graph.trace, quantization.capture.sites
+    trace, sites = quantization.eval_graph.trace, quantization.sites
     tensors = {
         n.name: state[name] for n, name in zip(trace.state_nodes, trace.state_names, strict=True)
     }

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from quantize_tool.capture.nodes import arguments
-from quantize_tool.graph.architecture import (
-    LAYER_NORMS,
-    is_transformer,
-    work_per_row,
-)
+from quantize_tool.graph.architecture import LAYER_NORMS, is_transformer, work_per_row
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.schemes.presets import FLOAT
@@ -73,7 +69,7 @@ def choose_schedule(
     labelled = learns_from_labels(task, settings, feeder.first)
     per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
     is_few = feeder.row_count < FEW_ROWS and distils
-    sites = model.quantization.capture.sites
+    sites = model.quantization.sites
     weights = sum(sites[name].size for name in model.quantization.quantized_sites)
     rows_per_step = feeder.batch_size * settings.accumulate
     affordable = _FEW_ROW_BUDGET / (
@@ -117,7 +113,7 @@ def choose_schedule(
     if is_few and not settings.learning_rate:
         other_rate = max(other_rate, _FEW_ROW_OTHER_RATE)
     # A loss of the user's own, with no teacher, is written for what train mode returns.
-    may_train = model.quantization.capture.modes_agree or (not distils and bool(settings.loss))
+    may_train = model.quantization.modes_agree or (not distils and bool(settings.loss))
     return Schedule(
         objective,
         rate * typical,

@@ -17,10 +17,10 @@ from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.run import distributed
-from quantize_tool.run.store import Entry, Store, under_prefix, with_prefix
+from quantize_tool.run.run import Run
+from quantize_tool.run.store import Entry, under_prefix, with_prefix
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import QuantizeError
-from quantize_tool.support.listener import Listener
 from quantize_tool.support.seeding import seed_for, seed_torch
 from quantize_tool.support.signals import stop_signals
 from quantize_tool.training.defaults import Schedule
@@ -91,15 +91,14 @@ class Trainer:
     feeder: Feeder
     schedule: Schedule
     settings: Settings
-    listener: Listener
-    store: Store
+    run: Run
     name: str
     #: Scores the model as it stands, with the noise for `beats`; None if there are no steps.
     judge: Callable[[], tuple[float, float]] | None
     #: Gives `evidence.teacher_share` for the model as it stands; None if nothing can tell.
     weigh: Callable[[], float] | None = None
 
-    def run(self, saved: Entry | None) -> History:
+    def train(self, saved: Entry | None) -> History:
         self._history = History(learning_rate=self.schedule.learning_rate)
         self._units = under_prefix("units", saved[0]) if saved else {}
         if self.schedule.steps and not saved:
@@ -115,14 +114,14 @@ class Trainer:
         else:
             self._restore(saved)
         if saved is None or not saved[1]["finished"]:
-            with _interruptions(self.store.folder is not None) as interrupted:
-                self._train(interrupted, under_prefix("optimizer", saved[0]) if saved else {})
+            with _interruptions(self.run.store.folder is not None) as interrupted:
+                self._take_steps(interrupted, under_prefix("optimizer", saved[0]) if saved else {})
             self.model.load_state_dict(self._best)
             self._save(finished=True)
         self.model.zero_grad()
         return self._history
 
-    def _train(self, interrupted: threading.Event, moments: dict[str, Tensor]) -> None:
+    def _take_steps(self, interrupted: threading.Event, moments: dict[str, Tensor]) -> None:
         schedule, losses = self.schedule, self._history.losses
         if len(losses) == schedule.steps:
             return
@@ -133,7 +132,7 @@ class Trainer:
         repeats = schedule.steps * self.settings.accumulate > self.feeder.batches_per_epoch
         caches = repeats and not schedule.objective.features and not schedule.augments
         caches = caches and bool(schedule.objective.teacher_weight) and not schedule.mirrors
-        if caches and self.settings.deadline == math.inf:
+        if caches and not self.run.has_time_limit:
             with self._autocast():
                 self.teacher.remember(self.feeder)
         local_loss = _StepLoss(self.model, self.teacher, schedule)
@@ -151,7 +150,7 @@ class Trainer:
             loss, rows = self._step(step_loss, samples)
             now = time.monotonic()
             # Keep the time of the last check free.
-            allowed = max(self.settings.deadline - self._check_seconds - started, 1e-9)
+            allowed = max(self.run.deadline - self._check_seconds - started, 1e-9)
             by_clock = first_done + (1 - first_done) * (now - started) / allowed
             by_clock, diverged, must_save, must_stop = distributed.largest(
                 [
@@ -170,7 +169,7 @@ class Trainer:
                 )
             losses.append(loss)
             done = min(max(len(losses) / schedule.steps, by_clock), 1)
-            self.listener.progress("Fine-tuning", done, loss, rows * distributed.world_size())
+            self.run.listener.progress("Fine-tuning", done, loss, rows * distributed.world_size())
             is_check = len(losses) % schedule.steps_per_check == 0 or done == 1
             if is_check:
                 self._check()
@@ -246,7 +245,7 @@ class Trainer:
             "scaler": self._scaler.state_dict(),
             "finished": finished,
         }
-        self.store.save(self.name, tensors, facts)
+        self.run.store.save(self.name, tensors, facts)
 
     def _restore(self, saved: Entry) -> None:
         tensors, facts = saved

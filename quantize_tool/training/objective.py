@@ -7,17 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantize_tool.capture.structure import fill_tensors
-from quantize_tool.graph.model import QuantizedModel, mode_of
-from quantize_tool.graph.running import Result
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.running import Result, structured
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
-from quantize_tool.tasks.losses import relative_error
-from quantize_tool.tasks.task import Outputs, Task
-
-
-def structured(model: QuantizedModel, outputs: Outputs) -> Any:
-    """Outputs as the user's forward returns them."""
-    return fill_tensors(mode_of(model).template, outputs)
+from quantize_tool.tasks.losses import TEMPERATURE, relative_error
+from quantize_tool.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -25,7 +19,6 @@ class Objective:
     task: Task
     label_weight: float
     teacher_weight: float
-    temperature: float = 2.0
     #: The operators whose values are matched with the teacher's.
     features: tuple[str, ...] = ()
     #: High, as fitting the outputs alone to a small set forgets what the float model learnt.
@@ -44,7 +37,7 @@ class Objective:
             terms.append(self.label_weight * loss)
         if teacher is not None:
             distance = self.task.distillation_loss(
-                student.outputs, teacher.outputs, sample, self.temperature
+                student.outputs, teacher.outputs, sample, TEMPERATURE
             )
             terms.append(self.teacher_weight * distance)
             if student.features and len(student.features) == len(teacher.features):

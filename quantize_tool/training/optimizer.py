@@ -25,7 +25,7 @@ _STEP_PER_MAGNITUDE = 1.25
 
 def typical_magnitude(model: QuantizedModel) -> float:
     """The root mean square of the median layer's weights, to which a learning rate refers."""
-    state, sites = state_of(model), model.quantization.capture.sites
+    state, sites = state_of(model), model.quantization.sites
     weights = (state[sites[name].parameter] for name in model.quantization.plan)
     return statistics.median(max(float(_magnitude(weight)), 1e-6) for weight in weights)
 
@@ -49,7 +49,7 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
             unit = torch.full_like(unit, _THRESHOLD_FACTOR if ".inputs." in name else 1)
         found[f"unit/{name}"] = unit if unit > 0 else torch.full_like(unit, 0.1)
     for name in quantization.quantized_sites:
-        site, quantizer = quantization.capture.sites[name], quantization.weight_quantizer(name)
+        site, quantizer = quantization.sites[name], quantization.weight_quantizer(name)
         if quantizer.tracking or site.computed or site.parameter not in parameters:
             continue
         rows, levels = site.as_rows(parameters[site.parameter]), quantizer.format.levels
@@ -87,7 +87,7 @@ class UnitAdam(torch.optim.Optimizer):
         weight_rate: float,
         other_rate: float,
     ) -> None:
-        sites = model.quantization.capture.sites
+        sites = model.quantization.sites
         weights = {sites[name].parameter for name in model.quantization.plan}
         quantization = model.quantization
         # Integer kernels rely on the ratio of TTQ's two scales; each row's gain still learns.

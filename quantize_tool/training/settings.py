@@ -1,7 +1,6 @@
 """What a fine-tuning run is told."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +25,6 @@ class Settings:
     accumulate: int = 1
     loss: Callable[[Any, Tensor], Tensor] | None = None
     metric: Callable[[Any, Tensor], float | Tensor] | None = None
-    #: On the clock of `time.monotonic`.
-    deadline: float = math.inf
 
     def __post_init__(self) -> None:
         for name, least in {"epochs": 0, "batch_size": 1, "accumulate": 1, "seed": 0}.items():
@@ -40,8 +37,3 @@ class Settings:
             raise InputError(
                 f"Unknown precision '{self.precision}'. Use auto, {', '.join(PRECISIONS)}."
             )
-
-    def deadline_for(self, share: float) -> float:
-        """When a stage that may take this share of the time left must end."""
-        now = time.monotonic()
-        return now + share * (self.deadline - now)

@@ -11,7 +11,7 @@ from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.nodes import writers_of
-from quantize_tool.capture.probing import Probe
+from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
@@ -32,7 +32,7 @@ class Teacher:
     It also gives the targets, unless the teacher is another network or there is none.
     """
 
-    def __init__(self, reference: QuantizedModel, other: Probe | None = None) -> None:
+    def __init__(self, reference: QuantizedModel, other: ModelProbe | None = None) -> None:
         self.reference, self._other = reference, other
         self._runner = Runner(reference)
         self._cache: dict[str, Tensor] = {}
@@ -51,7 +51,7 @@ class Teacher:
         original = _matching_state(model, student)
         if original and (is_program(model) or _follows_graphs(model, captured, original, sample)):
             return cls(float_view(captured, original))
-        other = Probe(runnable_copy(model), captured.signature)
+        other = ModelProbe(runnable_copy(model), captured.interface.signature)
         return cls(float_view(captured, copy_state(state)), other)
 
     @property
@@ -73,7 +73,7 @@ class Teacher:
         self._cache = {}
         if feeder is None or not isinstance(feeder.data, Rows) or not feeder.data.repeatable:
             return
-        if any(self.reference.quantization.capture.output_batch_axes.values()):
+        if any(self.reference.quantization.interface.output_batch_axes.values()):
             return
         parts: list[dict[str, Tensor]] = []
         for sample in feeder:
@@ -87,7 +87,7 @@ class Teacher:
 
 
 @torch.no_grad()
-def _direct_outputs(probe: Probe, feed: Feed) -> dict[str, Tensor]:
+def _direct_outputs(probe: ModelProbe, feed: Feed) -> dict[str, Tensor]:
     device = next((tensor.device for tensor in probe.state.values()), None)
     feed = {name: x.to(device, copy=True) for name, x in feed.items()}
     with evaluating(probe.model), probe.restoring():
@@ -103,7 +103,7 @@ def _follows_graphs(
     Judged on the CPU, as a GPU's products may keep only three digits.
     """
     feed = {name: x.to("cpu", copy=True) for name, x in sample.feed.items()}
-    probe = Probe(runnable_copy(model).cpu(), captured.signature)
+    probe = ModelProbe(runnable_copy(model).cpu(), captured.interface.signature)
     with torch.no_grad(), exact_float32(torch.device("cpu")):
         probe.state |= {name: x.cpu() for name, x in state.items() if name not in probe.state}
         first, second = (list(_direct_outputs(probe, feed).values()) for _ in range(2))

@@ -2,12 +2,9 @@
 
 import math
 import sys
-import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +14,13 @@ from quantize_tool.capture.nodes import example_shape, tensor_of
 from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
 from quantize_tool.graph.architecture import default_batch_size
-from quantize_tool.graph.feeding import Feeder, LoaderRows, hold_out
-from quantize_tool.graph.model import QuantizedModel, device_of
-from quantize_tool.graph.running import Runner
+from quantize_tool.graph.feeding import Feeder, hold_out
+from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.running import Runner, structured
 from quantize_tool.lowering.ranges import RANGE_ROWS, keep_ranges, measure_ranges
 from quantize_tool.run import distributed
-from quantize_tool.run.store import Store
-from quantize_tool.search.widths import Frontier, Options
+from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
-from quantize_tool.support.errors import InputError
-from quantize_tool.support.listener import Listener
-from quantize_tool.support.options import as_keywords, in_keywords
-from quantize_tool.support.plain_text import escaped
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
@@ -36,7 +28,7 @@ from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training import evidence
 from quantize_tool.training.defaults import FEW_ROWS, Schedule, choose_schedule, learns_from_labels
 from quantize_tool.training.loop import History, Trainer
-from quantize_tool.training.objective import Objective, structured
+from quantize_tool.training.objective import Objective
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.teacher import Teacher
 
@@ -57,8 +49,7 @@ class Tuner:
     task: Task
     settings: Settings
     distils: bool = True
-    listener: Listener = field(default_factory=Listener)
-    store: Store = field(default_factory=Store)
+    run: Run = field(default_factory=Run)
     #: True if `held_out` comes from the training rows, which the float model has probably seen.
     is_seen: bool = False
 
@@ -70,14 +61,13 @@ class Tuner:
         data: Data | None,
         validation: Data | None,
         settings: Settings,
-        listener: Listener,
-        store: Store,
+        run: Run,
         task: Task | str | None = None,
     ) -> "Tuner":
         """`task` may be a name. Without one, it is guessed from the data and the float model."""
         with own_randomness(settings.seed):
             if data is None:
-                specs = model.quantization.capture.inputs
+                specs = model.quantization.interface.inputs
                 sample = _feeder(model, [], settings).sample(
                     Batch(kwargs={s.name: s.sample() for s in specs})
                 )
@@ -103,7 +93,7 @@ class Tuner:
                     task = replace(task, reads_labels=False)
             if data is None:
                 teacher.reference.quantization.metadata = model.quantization.metadata
-                data = _synthetic_rows(teacher.reference, task, settings, listener, store)
+                data = _synthetic_rows(teacher.reference, task, run)
                 # Made-up text is no label for itself.
                 task = replace(task, reads_labels=task.reads_labels and validation is not None)
             first = _feeder(model, data, settings).first
@@ -111,7 +101,7 @@ class Tuner:
         is_seen = validation is None
         if validation is None and settings.epochs != 0:
             data, validation = split_off(data, settings.seed)
-        return cls(teacher, data, validation, task, settings, distils, listener, store, is_seen)
+        return cls(teacher, data, validation, task, settings, distils, run, is_seen)
 
     def feeder(self, model: QuantizedModel) -> Feeder:
         return _feeder(model, self.data, self.settings)
@@ -134,15 +124,15 @@ class Tuner:
     @cached_property
     def calibrator(self) -> Calibrator:
         feeder = self.feeder(self.teacher.reference)
-        return Calibrator(feeder, self.task, self.settings.seed, self.listener, self.store)
+        return Calibrator(feeder, self.task, self.settings.seed)
 
-    def frontier(self, options: Options) -> Frontier:
-        return self.calibrator.frontier(options, self.settings.deadline_for(0.25))
+    def tune(self, model: QuantizedModel, name: str = "tuning", run: Run | None = None) -> History:
+        """Leave the model in eval mode, in the best state that the run reached.
 
-    def tune(self, model: QuantizedModel, name: str = "tuning", time_share: float = 1.0) -> History:
-        """Leave the model in eval mode, in the best state that the run reached."""
-        settings = replace(self.settings, deadline=self.settings.deadline_for(time_share))
-        feeder, saved = self.feeder(model.eval()), self.store.load(name)
+        `name` is that of its entry in the store. `run` may give it an earlier deadline.
+        """
+        settings, run = self.settings, run or self.run
+        feeder, saved = self.feeder(model.eval()), run.store.load(name)
         with own_randomness(settings.seed), torch.enable_grad():
             schedule = choose_schedule(
                 model, feeder, self.task, settings, self.distils, self.teacher.has_features
@@ -150,26 +140,18 @@ class Tuner:
             if saved is None and not model.quantization.calibrated:
                 # Where a training on many rows follows, more of them here would change nothing.
                 rows = FEW_ROWS if schedule.steps else sys.maxsize
-                share = 1 if not schedule.steps else 0.3 if feeder.row_count >= FEW_ROWS else 0.7
-                deadline = settings.deadline_for(share)
-                self.calibrator.calibrate(model, rows, f"{name}-calibration", deadline)
+                is_long = feeder.row_count >= FEW_ROWS
+                stage = Stage.FIT_BEFORE_LONG_TUNING if is_long else Stage.FIT_BEFORE_SHORT_TUNING
+                fit = run.for_stage(stage) if schedule.steps else run
+                self.calibrator.calibrate(model, rows, f"{name}-calibration", fit)
             judge = weigh = None
             if schedule.steps:
                 judge = self._judge(model, schedule.objective)
                 schedule, weigh = self._by_evidence(model, schedule)
             trainer = Trainer(
-                model,
-                self.teacher,
-                feeder,
-                schedule,
-                settings,
-                self.listener,
-                self.store,
-                name,
-                judge,
-                weigh,
+                model, self.teacher, feeder, schedule, settings, run, name, judge, weigh
             )
-            history = trainer.run(saved)
+            history = trainer.train(saved)
         record_output_ranges(model.eval(), self.data, settings.seed)
         return history
 
@@ -263,76 +245,13 @@ def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
     return Feeder(model, data, settings.batch_size or min(default_batch_size(model), most))
 
 
-def _synthetic_rows(
-    reference: QuantizedModel, task: Task, settings: Settings, listener: Listener, store: Store
-) -> Rows:
-    if saved := store.load("synthetic"):
+def _synthetic_rows(reference: QuantizedModel, task: Task, run: Run) -> Rows:
+    if saved := run.store.load("synthetic"):
         feed = saved[0]
     else:
         with torch.enable_grad():
             feed = distributed.from_first(
-                synthesise(reference, task, listener, settings.deadline_for(0.4))
+                synthesise(reference, task, run.for_stage(Stage.SYNTHESIS))
             )
-        store.save("synthetic", feed, {})
-    return SyntheticRows(feed, reference.quantization.capture)
-
-
-class _Warnings(Listener):
-    def note(self, message: str) -> None:
-        warnings.warn(escaped(as_keywords(message)), stacklevel=2)
-
-
-@torch.inference_mode(False)
-@in_keywords
-@torch.inference_mode(False)
-def finetune(
-    model: QuantizedModel,
-    data: Data | None = None,
-    teacher: nn.Module | None = None,
-    epochs: int | None = None,
-    *,
-    val_data: Data | None = None,
-    lr: float | None = None,
-    seed: int = 0,
-    loss: Callable[[Any, Tensor], Tensor] | None = None,
-    metric: Callable[[Any, Tensor], float | Tensor] | None = None,
-    precision: str = "auto",
-    accumulate: int = 1,
-    time_limit: float | None = None,
-    task: str | None = None,
-) -> History:
-    """Calibrate and fine-tune a converted model in place, on its device. It ends in eval mode.
-
-    Args:
-        model: The result of `convert`.
-        data: A DataLoader or list of batches: inputs, (inputs, labels) or a dict by argument name.
-            Without data, inputs are synthesised from the float model.
-        teacher: The float model to distil from. It is not changed.
-        epochs: 0 only calibrates. By default 2, or more where the rows are few.
-        val_data: Batches on which to choose the best epoch. By default some are held out from
-            a plain DataLoader or a list; other data is judged on its own first rows.
-        lr: The peak learning rate. By default it follows from the size of the weights.
-        seed: Makes a run on the CPU repeatable.
-        loss: `loss(outputs, labels)`, in place of cross-entropy or the squared error.
-        metric: `metric(outputs, labels)`, a batch's mean with higher being better.
-        precision: fp32, or bf16 or fp16 for autocast; auto takes bf16 where it is faster.
-            The weights stay in fp32.
-        accumulate: The number of batches for each optimiser step.
-        time_limit: Seconds into which the schedule is fitted.
-        task: What the output means, such as "segmentation". By default it is guessed.
-
-    Example:
-        >>> qt.finetune(qmodel, list(x.split(64)), teacher=model, epochs=0).kept_step
-        0
-    """
-    if not isinstance(model, QuantizedModel):
-        raise InputError("Only a converted model can be fine-tuned. Call convert first.")
-    batch_size = getattr(data, "batch_size", None)
-    if LoaderRows.fits(data):
-        data = LoaderRows(data, len(model.quantization.capture.inputs))  # type: ignore[arg-type]
-    deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-    settings = Settings(epochs, lr, batch_size, seed, precision, accumulate, loss, metric, deadline)
-    # The fit needs full precision, and the training loop has an autocast of its own.
-    with torch.autocast(device_of(model).type, enabled=False):
-        tuner = Tuner.prepare(model, teacher, data, val_data, settings, _Warnings(), Store(), task)
-        return tuner.tune(model)
+        run.store.save("synthetic", feed, {})
+    return SyntheticRows(feed, reference.quantization.interface)

@@ -90,7 +90,7 @@ def checked_file(path: Path, model: QuantizedModel) -> Iterator[onnx.ModelProto]
     file = reader.load_onnx(path)
     try:
         onnx.checker.check_model(path)
-        if len(file.graph.output) != len(model.quantization.capture.evaluation.output_names):
+        if len(file.graph.output) != len(model.quantization.interface.output_names):
             raise ValidationError("The file does not have as many outputs as the model.")
         yield file
     except (onnx.checker.ValidationError, InputError) as error:
@@ -144,7 +144,7 @@ def fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]
     return [
         f"The file takes {spec.name} only as [{', '.join(map(str, shape))}], although the PyTorch "
         "model takes other sizes too."
-        for spec, shape in zip(model.quantization.capture.inputs, shapes.values(), strict=False)
+        for spec, shape in zip(model.quantization.interface.inputs, shapes.values(), strict=False)
         if any(axis in spec.dynamic and isinstance(size, int) for axis, size in enumerate(shape))
     ]
 

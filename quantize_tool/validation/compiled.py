@@ -134,8 +134,8 @@ def validate_source(
     notes = [
         f"The C source takes {spec.name} only as {list(port.shape)}, although the PyTorch model "
         "takes other sizes too."
-        for spec, port in zip(model.quantization.capture.inputs, interface.inputs, strict=True)
-        if set(spec.dynamic) - {model.quantization.capture.batch_axes.get(spec.name)}
+        for spec, port in zip(model.quantization.interface.inputs, interface.inputs, strict=True)
+        if set(spec.dynamic) - {model.quantization.interface.batch_axes.get(spec.name)}
     ]
     if compiler is None:
         notes.append(

@@ -42,7 +42,7 @@ def make_samples(
     """The example at each batch size, and at another length or image size if the file allows."""
     if list(file_shapes) != list(feed):
         raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
-    axes = model.quantization.capture.batch_axes
+    axes = model.quantization.interface.batch_axes
     samples = [
         Probe(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
         for rows in batch_sizes
@@ -53,7 +53,7 @@ def make_samples(
         for axis, size in enumerate(shape)
         if isinstance(size, str) and size != "batch"
     ]
-    for group, size in model.quantization.capture.telling_sizes:
+    for group, size in model.quantization.interface.telling_sizes:
         other = Probe(model, dict(samples[0].feed))
         for name, axis in group:
             other.feed[name] = resize(other.feed[name], axis, size)
@@ -91,8 +91,9 @@ def _with_rows(x: Tensor, axis: int, rows: int) -> Tensor:
 
 def single_rows(model: QuantizedModel, feed: Feed, most: int) -> list[Feed]:
     """The first rows of a batch, each as a batch of one."""
-    captured = model.quantization.capture
+    interface = model.quantization.interface
     return [
-        feed | {name: feed[name].narrow(axis, row, 1) for name, axis in captured.batch_axes.items()}
-        for row in range(min(most, captured.rows_in(feed)))
+        feed
+        | {name: feed[name].narrow(axis, row, 1) for name, axis in interface.batch_axes.items()}
+        for row in range(min(most, interface.rows_in(feed)))
     ]

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.api.checkpoints import read_header
 from quantize_tool.lowering.ranges import kept_ranges
+from quantize_tool.outputs.checkpoint_file import read_header
 from tests.small_models import ConvNet, images, seeded
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import quantize_tool as qt
 from quantize_tool import inputs
-from quantize_tool.api.pretrained import check_request
-from quantize_tool.hub.client_view import Interface, check_free_length, check_kind
+from quantize_tool.hub.client_view import ClientView, check_free_length, check_kind
+from quantize_tool.hub.folder import check_request
 from quantize_tool.hub.image_processor import ImageProcessor
 from quantize_tool.hub.settings_files import config_files, tokenizer_files
 from quantize_tool.inputs.datasets.image_files import preprocessed
@@ -118,16 +118,17 @@ def test_added_inputs_change_nothing_at_their_defaults_and_others_are_refused():
         for parameter in converted.parameters():
             parameter.mul_(1.1)
     captured = converted.quantization.capture
-    adapted = Interface.unless_met(loaded, captured, {}).given_to(converted)
+    adapted = ClientView.if_needed(loaded, captured, {}).given_to(converted)
     defaults = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
     expected = converted(ids).last_hidden_state
     torch.testing.assert_close(adapted(ids, **defaults).last_hidden_state, expected)
     for name, other in (("attention_mask", ids % 2), ("token_type_ids", ids % 2)):
         assert not adapted(ids, **defaults | {name: other}).last_hidden_state.allclose(expected)
 
-    positions = replace(captured.inputs[0], name="position_ids")
+    specs = captured.interface.inputs
+    interface = replace(captured.interface, inputs=(*specs, replace(specs[0], name="position_ids")))
     with pytest.raises(qt.InputError, match=r"converted for the inputs \(input_ids, position_ids"):
-        Interface.unless_met(loaded, replace(captured, inputs=(*captured.inputs, positions)), {})
+        ClientView.if_needed(loaded, replace(captured, interface=interface), {})
 
 
 def test_the_library_names_its_keyword_and_writes_nothing(tmp_path, monkeypatch):

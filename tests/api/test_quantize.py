@@ -14,10 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
-from quantize_tool.api import quantizing
 from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.cli import app
-from quantize_tool.job import fitting
 from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.schemes.layer_config import LayerConfig
 from tests.trained_models import same_state, split, trained
@@ -52,7 +50,7 @@ def until_fitting(monkeypatch):
             qt.quantize(*args, **keywords, listener=(heard := Heard()))
         return reached.value.args[0], " ".join(heard.notes)
 
-    monkeypatch.setattr(quantizing, "fit", stop)
+    monkeypatch.setattr("quantize_tool.api.quantize.fit", stop)
     return run
 
 
@@ -207,7 +205,7 @@ def test_running_out_of_memory_is_called_that(monkeypatch, allocate, place):
         except Exception as error:
             raise qt.InputError("The file is truncated or damaged.") from error
 
-    monkeypatch.setattr(fitting, "build", misreported)
+    monkeypatch.setattr("quantize_tool.job.job.build", misreported)
     with pytest.raises(qt.QuantizeError, match=f"Out of memory.*{place}.*`batch_size`"):
         qt.quantize(nn.Sequential(nn.Linear(4, 3)), plain_rounding=True)
 

@@ -51,7 +51,7 @@ def test_transposed_convolutions(path):
     )
     converted = check_conversion(model, (torch.randn(2, 3, 8, 8),), path, "tnn")
     assert quantized_layers(converted) == {"down", "up", "line", "volume"}
-    assert converted.quantization.capture.sites["line"].channels == 4
+    assert converted.quantization.sites["line"].channels == 4
 
 
 class Doubling(nn.Linear):
@@ -72,7 +72,7 @@ def test_linear_in_all_its_forms(path):
     weights = {name: nn.Parameter(torch.randn(shape) / 3) for name, shape in shapes.items()}
     model = Net(forward, subclass=Doubling(10, 8), **weights)
     converted = check_conversion(model, (torch.randn(2, 3, 10),), path, "bitnet")
-    channels = {name: site.channels for name, site in converted.quantization.capture.sites.items()}
+    channels = {name: site.channels for name, site in converted.quantization.sites.items()}
     assert channels == {
         **{"kernel": 4, "subclass": 8, "functional": 9, "right": 7},
         **{"transposed": 6, "gpt": 11, "left": 5},

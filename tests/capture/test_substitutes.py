@@ -45,7 +45,7 @@ def test_bags_are_packed_and_an_empty_one_gives_zeros_in_the_file(path):
     model = Net(lambda m, *inputs: (m.mean(*inputs), m.max(*inputs)), **bags)
     converted = check_conversion(model, (TOKENS, torch.tensor([0, 3, 5])), path)
     assert quantized_layers(converted) == {"mean", "max"}
-    assert converted.quantization.capture.batch_axes == {"args_1": 0}
+    assert converted.quantization.interface.batch_axes == {"args_1": 0}
     other = TOKENS[:7], torch.tensor([0, 2, 2, 7])
     found = file_outputs(path, other)
     torch.testing.assert_close(found, call(converted, other))

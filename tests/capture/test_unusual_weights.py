@@ -31,7 +31,7 @@ def with_table(values):
 
 
 def fixed(model, example=(X,)):
-    sites = qt.convert(model, example).quantization.capture.sites
+    sites = qt.convert(model, example).quantization.sites
     return {name for name, site in sites.items() if site.is_fixed}
 
 
@@ -86,7 +86,7 @@ def test_a_wholly_frozen_model_trains_its_layers_and_not_its_constants():
 def test_pruned_zeros_stay_zero():
     prune.l1_unstructured((model := mlp())[2], "weight", 0.5)
     converted = qt.convert(model, (X,))
-    assert converted.quantization.capture.sites["2"].mask == "2.weight_mask"
+    assert converted.quantization.sites["2"].mask == "2.weight_mask"
     qt.finetune(converted, [X], teacher=model, epochs=3)
     layer = converted.get_submodule("2")
     used = converted.quantization.quantize_weight("2", layer.weight_orig * layer.weight_mask)
@@ -156,5 +156,5 @@ def test_experts_in_all_their_forms(path):
     model = Net(forward, gate=gate, shift=nn.Parameter(torch.zeros(3)), **weights)
     converted = check_conversion(model, (X[:4],), path, keep=["gate=float"])
     assert quantized_layers(converted) == set(shapes)
-    sites = converted.quantization.capture.sites
+    sites = converted.quantization.sites
     assert [sites[name].channels for name in shapes] == [6, 5, 7, 8, 9, 10, 11, 12]

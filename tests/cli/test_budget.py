@@ -1,13 +1,14 @@
 """Widths chosen for a size, or for a drop in the score."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import quantize_tool as qt
+from quantize_tool.run.run import Run
 from quantize_tool.search import budget
-from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner
 
 LINE = "convert model.pt --data train.npz --epochs 0 --batch-size 500 --json"
@@ -17,11 +18,11 @@ def test_layers_are_raised_until_the_drop_is_met(command):
     # With 8-bit first and last layers, binary weights alone meet the drop on some processors.
     result = command(f"{LINE} --max-drop 1.0 --quantize-all --val-data test.npz").json
     assert result["quality"]["float_model"] - result["quality"]["quantized"] <= 1.0
-    assert "raised to meet --max-drop" in {layer["reason"] for layer in result["layers"]}
+    assert "raised to meet the allowed drop" in {layer["reason"] for layer in result["layers"]}
 
 
 def test_a_wide_drop_stays_binary_and_says_what_was_rough(command, monkeypatch):
-    monkeypatch.setattr(Settings, "deadline_for", lambda *args: 0.0)
+    monkeypatch.setattr(Run, "for_stage", lambda run, stage: replace(run, deadline=0.0))
     result = command(f"{LINE} --max-drop 90").json
     assert [layer["scheme"] for layer in result["layers"]] == ["int8", "binary", "binary", "int8"]
     for words in ("the float model has seen", "while the layers were ranked", "calibration short"):

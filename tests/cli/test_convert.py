@@ -11,10 +11,8 @@ import torch
 from torch import nn
 
 from quantize_tool import Recipe, ValidationError
-from quantize_tool.api import quantizing
 from quantize_tool.assessment import measuring
 from quantize_tool.fitting import synthesis
-from quantize_tool.job import fitting
 from quantize_tool.training import defaults
 from tests.trained_models import accuracy, split, trained
 
@@ -91,7 +89,7 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
     earlier = command("convert model.pt --plain-rounding --json").json["files"].values()
     contents = {name: Path(name).read_bytes() for name in earlier}
     with monkeypatch.context() as failing:
-        failing.setattr(quantizing, "write_draft", fail)
+        failing.setattr("quantize_tool.job.writing.write_draft", fail)
         ran = command("convert model.pt --plain-rounding --quantize-all")
     assert ran.status == 1 and "model.ttq.state/model.ttq.safetensors" in ran.err
     assert {name: Path(name).read_bytes() for name in earlier} == contents
@@ -182,7 +180,7 @@ def test_wrong_preprocessing_is_suspected(command):
     ],
 )
 def test_bad_input_exits_2_before_any_work(command, folder, monkeypatch, flags, message):
-    monkeypatch.setattr(fitting, "build", lambda *args: pytest.fail("work started"))
+    monkeypatch.setattr("quantize_tool.job.job.build", lambda *args: pytest.fail("work started"))
     np.savez("wide.npz", x=np.zeros((4, 2, 9, 5), "f"))
     np.savez("beyond.npz", x=split("test")[0][:99], y=10 * (np.arange(99) == 77))
     Path("own.py").write_text(OWN_FUNCTIONS)

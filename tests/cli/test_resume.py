@@ -73,7 +73,7 @@ def test_synthesis_is_not_repeated_and_a_fresh_start_keeps_the_old_state(command
         raise KeyboardInterrupt
 
     monkeypatch.setattr(synthesis, "_BUDGET", 1)
-    monkeypatch.setattr(fitting, "_trial_export", lambda *args: 0)
+    monkeypatch.setattr(fitting, "trial_size", lambda *args: 0)
     monkeypatch.setattr(tuning.Calibrator, "calibrate", interrupt)
     assert command("convert model.pt").status == 130
     with monkeypatch.context() as patch:

@@ -64,7 +64,7 @@ def test_refusals_come_before_any_fitting_and_leave_nothing(
     tiny.bert().save_pretrained("bert")
     config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
-    monkeypatch.setattr("quantize_tool.api.quantizing.fit", lambda *_: pytest.fail("It fitted."))
+    monkeypatch.setattr("quantize_tool.api.quantize.fit", lambda *_: pytest.fail("It fitted."))
     before = files_of(folder), set(folder.iterdir())
     ran = command(f"convert {arguments}")
     assert ran.status == 2 and message in " ".join(ran.err.split())

@@ -9,7 +9,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.fitting import calibration, lockstep, replay
-from quantize_tool.run import pace
+from quantize_tool.run import pace, run
 from tests.trained_models import loader, same_state, split, trained
 
 
@@ -157,11 +157,11 @@ def test_a_fit_goes_on_from_any_stop():
     def remember(done):
         states[done] = copy.deepcopy(whole.state_dict())
 
-    calibration.Calibration(whole, reference, lambda: feeds).run(0, remember)
+    calibration.Calibration(whole, reference, lambda: feeds).fit(0, remember)
     for done in (2, 3):
         resumed = qt.convert(model, batches[0], "tnn")
         resumed.load_state_dict(states[done])
-        calibration.Calibration(resumed, reference, lambda: feeds).run(done)
+        calibration.Calibration(resumed, reference, lambda: feeds).fit(done)
         assert same_state(resumed.state_dict(), whole.state_dict())
 
 
@@ -195,7 +195,7 @@ def test_time_spent_on_a_table_does_not_cost_the_layers_their_rows(monkeypatch):
     batches = list(torch.randn(900, 8).split(100))
     unhurried, spent = calibrated(model, batches), []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(spent))
-    for module in (calibration, pace):
+    for module in (run, pace):
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(calibration.Calibration, "_fit_others", lambda self: spent.append(6000))
     quantized = qt.convert(model, batches[0], "twn")

@@ -54,7 +54,7 @@ def test_rows_and_labels_are_moved_to_a_sequence_first_models_batch_axis():
     converted = qt.convert(model, as_model_takes(model, rows))
     sample = Feeder(converted, TensorRows(rows), 6).first
     assert torch.equal(sample.feed["args_0"], rows.args[0].transpose(0, 1))
-    assert converted.quantization.capture.batch_axes == {"args_0": 1, "args_1": 0}
+    assert converted.quantization.interface.batch_axes == {"args_0": 1, "args_1": 0}
     assert torch.equal(sample.labels, rows.labels.T)
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tests.api.test_pixel_check import opened
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import quantize_tool as qt
 from quantize_tool.job.class_order import _moves
 from quantize_tool.support.errors import InputError
+from tests.job.test_pixel_check import opened
 
 NAMES = ["red", "green", "blue"]
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from quantize_tool.inputs import LoadedModel
-from quantize_tool.job.opening import Sources, open_job
+from quantize_tool.inputs import LoadedModel, Split
+from quantize_tool.job.opening import open_job
 from quantize_tool.job.preflight import check_job
+from quantize_tool.job.sources import Sources
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.listener import Listener, Notebook
+from quantize_tool.support.listener import Listener, RecordingListener
 from quantize_tool.training.settings import Settings
 from tests.conversion_checks import Net
 
@@ -49,15 +50,15 @@ def trained(scaling, has_norm=True, divisor=1):
 
 
 def opened(model, data, **flags):
-    notebook = Notebook(Listener())
-    roles = data if isinstance(data, dict) else {"--data": data}
+    notebook = RecordingListener(Listener())
+    roles = data if isinstance(data, dict) else {Split.TRAINING: data}
     job = open_job(Sources("model", data=roles, **flags), LoadedModel(model), notebook, False)
     check_job(job, Settings(), notebook)
     return job, " ".join(notebook.notes)
 
 
 def fed(job):
-    return job.rows("--data").take(range(128)).args[0]
+    return job.rows(Split.TRAINING).take(range(128)).args[0]
 
 
 @pytest.mark.parametrize("scaling", ["0..1", "0..255", "-1..1", "imagenet"])
@@ -102,7 +103,7 @@ def test_an_unusual_scaling_stops_with_flags_that_fit():
 
 
 def test_rows_for_scoring_stop_the_run_and_do_not_shape_it():
-    data = {"--data": pictures()[0], "--eval-data": pictures(seed=2)}
+    data = {Split.TRAINING: pictures()[0], Split.EVALUATION: pictures(seed=2)}
     with pytest.raises(InputError, match=r"--eval-data.*accuracy is.*--channel-order bgr"):
         opened(trained("bgr", has_norm=False), data)
 

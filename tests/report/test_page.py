@@ -7,8 +7,9 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.report.distributions import Distribution, distributions
+from quantize_tool.report.figures import Quality
 from quantize_tool.report.layers import LayerSummary, Summary
-from quantize_tool.report.outcome import Outcome, Quality
+from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.page import render, render_rows
 from quantize_tool.report.samples import ChangedRows
 from quantize_tool.support.batches import FeedBatch

@@ -19,7 +19,7 @@ def paced(monkeypatch):
             clock.now += per_batch(stop) * counts[-1]
             with keeper.solving():
                 clock.now += solving
-            keeper.count_stop(counts[-1])
+            keeper.count_step(counts[-1])
         return counts[1:], clock.now
 
     return run

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.api.exporting import write_draft
+from quantize_tool.outputs.exporting import write_draft
 
 
 def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.run.store import Store
+from quantize_tool.run.run import Run
+from quantize_tool.search.sensitivity import weigh_layers
 from quantize_tool.search.widths import Frontier, plan_bytes, sizes_on_offer, width_options
-from quantize_tool.support.listener import Listener
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner
 
@@ -30,16 +30,14 @@ def measured():
     torch.manual_seed(0)
     model, x = Unequal(), torch.randn(256, 8)
     converted = qt.convert(model, (x,), keep=["first=int4"])
-    options = width_options(
-        converted.quantization.capture.sites, converted.quantization.plan, "chosen"
-    )
-    tuner = Tuner.prepare(converted, model, [x], None, Settings(0), Listener(), Store())
-    return converted.quantization, options, tuner.frontier(options)
+    options = width_options(converted.quantization.sites, converted.quantization.plan, "chosen")
+    tuner = Tuner.prepare(converted, model, [x], None, Settings(0), Run())
+    return converted.quantization, options, weigh_layers(tuner.calibrator, options, Run())
 
 
 def test_bytes_go_to_the_layer_that_matters_and_a_kept_one_stays(measured):
     quantization, _, frontier = measured
-    plan = frontier.within(plan_bytes(quantization.capture.sites, quantization.plan))
+    plan = frontier.within(plan_bytes(quantization.sites, quantization.plan))
     assert plan["loud"].format.bits > 2 > plan["quiet"].format.bits
     assert plan["first"].scheme == "int4"
 
@@ -47,7 +45,7 @@ def test_bytes_go_to_the_layer_that_matters_and_a_kept_one_stays(measured):
 def test_the_choice_is_the_best_of_all_that_fit(measured):
     quantization, options, frontier = measured
     plans = [dict(zip(options, row, strict=True)) for row in itertools.product(*options.values())]
-    sizes = [plan_bytes(quantization.capture.sites, plan) for plan in plans]
+    sizes = [plan_bytes(quantization.sites, plan) for plan in plans]
     errors = [sum(frontier.errors_of(plan).values()) for plan in plans]
     for most in sorted(sizes)[::9]:
         least = min(error for error, size in zip(errors, sizes, strict=True) if size <= most)
@@ -59,13 +57,13 @@ def test_the_choice_is_the_best_of_all_that_fit(measured):
 
 def test_a_plan_that_fills_the_allowance_goes_before_a_better_one_that_does_not(measured):
     quantization, options, _ = measured
-    sites = quantization.capture.sites
+    sites = quantization.sites
     flat = Frontier(sites, options, {n: list(range(len(c))) for n, c in options.items()})
     assert 2000 <= plan_bytes(sites, flat.within(2200, 2000)) <= 2200
 
 
 def test_sizes_on_offer_rise_with_the_width(measured):
     quantization = measured[0]
-    sizes = sizes_on_offer(quantization.capture.sites, quantization.plan, 10_000)
+    sizes = sizes_on_offer(quantization.sites, quantization.plan, 10_000)
     # 2,490 free weights in 63 rows, of which 60 have 40 weights and 3 have 30.
     assert sizes["int8"] - sizes["int4"] == 1245 and list(sizes.values()) == sorted(sizes.values())

@@ -13,8 +13,9 @@ from onnx import numpy_helper
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.api.exporting import export_feed, export_quietly
+from quantize_tool.api.exporting import export_quietly
 from quantize_tool.lowering.ranges import measure_ranges
+from quantize_tool.outputs.exporting import export_feed
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.validation import standard
 from tests.small_models import edited_copy

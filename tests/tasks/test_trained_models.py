@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 import quantize_tool as qt
 from quantize_tool import tasks
-from quantize_tool.job import fitting
+from quantize_tool.graph import conversion
 from tests.trained_models import split, trained
 
 TRAIN, FIT, TEST = slice(2000), slice(128), slice(2000, 2200)
@@ -200,8 +200,8 @@ def test_a_model_that_loses_its_few_objects_is_broken(network, monkeypatch):
         quantized.head.bias.data[-1] -= 3
         return quantized
 
-    model, build = train(network(), contrasted, bright, loss, 150), fitting.build
-    monkeypatch.setattr(fitting, "build", damaged)
+    model, build = train(network(), contrasted, bright, loss, 150), conversion.build
+    monkeypatch.setattr("quantize_tool.job.job.build", damaged)
     result = qt.quantize(model, scheme="int8", plain_rounding=True, eval_data=contrasted[TEST])
     outputs = model(contrasted[TEST])
     before = marks(outputs if network is Detector else [outputs])
@@ -242,8 +242,8 @@ def test_a_tagger_must_keep_its_rare_tag_and_its_long_rows(damage, verdict, name
 
     mask = (torch.arange(24) < torch.tensor([24] * 8 + [12] * 1992)[:, None]).long()
     texts = {"input_ids": torch.randint(200, mask.shape) * mask, "attention_mask": mask}
-    build = fitting.build
-    monkeypatch.setattr(fitting, "build", damaged)
+    build = conversion.build
+    monkeypatch.setattr("quantize_tool.job.job.build", damaged)
     result = qt.quantize(
         Tagger().eval(), scheme="int8", keep=["places=float"], plain_rounding=True, eval_data=texts
     )

@@ -19,6 +19,7 @@ from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.support.batches import Batch, Rows
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 AUDIO_SUFFIXES = (".wav", ".flac")
 _LONGEST_SECONDS = 30
@@ -41,7 +42,7 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
         if channels > 1 and clip.channels not in (1, channels):
             raise InputError(
                 f"{clip.path} has {clip.channels} channels, but the model takes {channels}. "
-                "Convert it, or correct --input-shape."
+                f"Convert it, or correct {Option('input_shape')}."
             )
     changes = {
         "padded with silence": sum(clip.samples < length for clip in clips),
@@ -51,7 +52,7 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
     notify(
         f"{samples.folder}: {len(clips)} clips at {rate} Hz are read as rows of shape {shape}"
         + "".join(f", {count} {change}" for change, count in changes.items() if count)
-        + ". --input-shape sets the length."
+        + f". {Option('input_shape')} sets the length."
     )
     for clip, target in zip(clips, targets, strict=False):
         if clip.samples != target.samples:
@@ -126,8 +127,8 @@ def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int
         return stated if stated and len(stated) == 1 else (length,)
     if stated and len(stated) > 2:
         raise InputError(
-            f"--input-shape gives rows of shape {stated}, but a recording is (samples,) or "
-            "(channels, samples). Compute the features in the model, or in a Dataset."
+            f"{Option('input_shape')} gives rows of shape {stated}, but a recording is (samples,) "
+            "or (channels, samples). Compute the features in the model, or in a Dataset."
         )
     if stated or options.accepts is None:
         return stated or (length,)
@@ -141,7 +142,8 @@ def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int
                 return (*axes, samples)
     raise InputError(
         f"The model does not run on waveforms of {length} or {rate} samples. Give their shape, as "
-        "in --input-shape 1,1,16000. If it takes a spectrogram, compute that in a Dataset."
+        f"in {Option('input_shape', '1,1,16000')}. If it takes a spectrogram, compute that in a "
+        "Dataset."
     )
 
 
@@ -179,8 +181,9 @@ class _Features(Rows):
     def __init__(self, waveforms: _Waveforms, audio: AudioFormat, options: DataOptions) -> None:
         if "decoder_input_ids" in options.input_names:
             raise InputError(
-                "This model also takes the tokens of each transcript, which a folder of recordings "
-                "lacks. Give its inputs from a Dataset with --data FILE.py:NAME."
+                "This model also takes the tokens of each transcript, which a folder of "
+                "recordings lacks. Give its inputs from a Dataset with "
+                f"{Option('data', 'FILE.py:NAME')}."
             )
         self._waveforms, self._audio, self._options = waveforms, audio, options
 

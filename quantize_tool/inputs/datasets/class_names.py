@@ -12,6 +12,7 @@ from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.libraries import imagenet_names
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _WORDNET_ID = r"n\d{8}"
 _IMAGENET_CLASSES = 1000
@@ -50,9 +51,9 @@ def index_labels(
     elif model_names and (indices or is_strict):
         raise InputError(
             f"{source} has classes that the model does not: "
-            f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove them, "
-            "or list all in the model's order with --classes. "
-            f"The model's are {elide(model_names, 6)}."
+            f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove "
+            f"them, or list all in the model's order with {Option('classes')}. The model's are "
+            f"{elide(model_names, 6)}."
         )
     else:
         names, indices = found, {name: index for index, name in enumerate(found)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.inputs.datasets.source import DataOptions, Split
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.errors import InputError
@@ -27,7 +27,9 @@ def find_idx_images(folder: Path, options: DataOptions) -> Path | None:
     # torchvision keeps its downloads in raw/, both gzipped and unpacked.
     files = sorted(file for glob in ("*", "raw/*") for file in folder.glob(glob))
     sets = {file.name.removesuffix(".gz"): file for file in files if is_idx_images(file)}
-    wanted = [name for name in sets if ("train" in name.lower()) == (options.split == "train")]
+    wanted = [
+        name for name in sets if ("train" in name.lower()) == (options.split is Split.TRAINING)
+    ]
     choices = wanted or list(sets)
     if len(choices) > 1:
         raise InputError(f"{folder} holds several IDX sets: {elide(choices)}. Pass one such file.")

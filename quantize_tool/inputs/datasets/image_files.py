@@ -61,7 +61,7 @@ def _white_of(image: Image.Image, path: Path) -> int:
 
 
 @dataclass(frozen=True)
-class Header:
+class ImageHeader:
     path: Path
     #: Height and width, once the camera's rotation is applied.
     size: tuple[int, int]
@@ -74,14 +74,14 @@ class Header:
         return f"{self.path} is {self.size[0]}x{self.size[1]}"
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> ImageHeader:
     with opened(path) as image:
         white = _white_of(image, path)
         loses_bits = white == 255 and any(";16" in str(tile[3]) for tile in image.tile[:1])
         is_sideways = image.getexif().get(_ORIENTATION_TAG) in _SIDEWAYS
         is_sideways &= image.format != "TIFF"  # Pillow gives its size upright already.
         size = (image.width, image.height) if is_sideways else (image.height, image.width)
-        return Header(path, size, image.mode, white, loses_bits and image.format != "BMP")
+        return ImageHeader(path, size, image.mode, white, loses_bits and image.format != "BMP")
 
 
 def read_image(path: Path, preprocessing: ImagePreprocessing) -> Tensor:

@@ -10,7 +10,12 @@ from PIL import Image
 
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.folders import Samples
-from quantize_tool.inputs.datasets.image_files import Header, ImageRows, read_header, read_image
+from quantize_tool.inputs.datasets.image_files import (
+    ImageHeader,
+    ImageRows,
+    read_header,
+    read_image,
+)
 from quantize_tool.inputs.datasets.labels import PairedRows
 from quantize_tool.inputs.datasets.layout import image_channels
 from quantize_tool.inputs.datasets.masks import with_masks
@@ -19,6 +24,7 @@ from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _MEASURED_IMAGES = 16
 
@@ -44,14 +50,16 @@ def read_image_folder(samples: Samples, options: DataOptions, notify: Notify) ->
 
 
 def _settle_preprocessing(
-    folder: Path, headers: list[Header], options: DataOptions, notify: Notify
+    folder: Path, headers: list[ImageHeader], options: DataOptions, notify: Notify
 ) -> ImagePreprocessing:
     given = options.preprocessing or ImagePreprocessing()
     shape = options.sample_shape or ()
     size = given.size or ((shape[1], shape[2]) if len(shape) == 3 else None)
     other = next((each for each in headers if each.size != headers[0].size), None)
     if other and size is None:
-        raise InputError(f"The images differ in size: {headers[0]} but {other}. Add --resize H,W.")
+        raise InputError(
+            f"The images differ in size: {headers[0]} but {other}. Add {Option('resize', 'H,W')}."
+        )
     channels = image_channels(options) or (1 if _are_grey(headers) else 3)
     target = image_files.MODES[channels]
     if others := Counter(each.mode for each in headers if each.mode != target):
@@ -69,11 +77,11 @@ def _settle_preprocessing(
     return replace(settled, size=(rows, columns), crop_ratio=None).done_by(apply)
 
 
-def _are_grey(headers: list[Header]) -> bool:
+def _are_grey(headers: list[ImageHeader]) -> bool:
     return all(Image.getmodebase(each.mode) == "L" for each in headers)
 
 
-def _note_depth(folder: Path, headers: list[Header], notify: Notify) -> None:
+def _note_depth(folder: Path, headers: list[ImageHeader], notify: Notify) -> None:
     if count := sum(each.loses_bits for each in headers):
         notify(f"{folder}: {count} 16-bit colour image(s) are read at 8 bits. An .npz keeps all.")
     deep = [each for each in headers if each.white > 255]
@@ -84,7 +92,7 @@ def _note_depth(folder: Path, headers: list[Header], notify: Notify) -> None:
     used = (1 << max(brightest.bit_length(), 8)) - 1
     advice = (
         f" A sample's brightest is only {brightest}: if white is {used} for the model, multiply "
-        f"--mean and --std (1 by default) by {used / white:.6f}."
+        f"{Option('mean')} and {Option('std')} (1 by default) by {used / white:.6f}."
     )
     notify(f"{folder}: divided {len(deep)} deep image(s) by {white}.{advice * (used < white)}")
 
@@ -97,7 +105,7 @@ def _brightest(path: Path) -> int:
 def _with_targets(
     rows: Rows,
     samples: Samples,
-    headers: list[Header],
+    headers: list[ImageHeader],
     preprocessing: ImagePreprocessing,
     notify: Notify,
 ) -> Rows:

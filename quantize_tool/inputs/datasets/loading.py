@@ -24,6 +24,7 @@ from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
 from quantize_tool.inputs.user_code import names_python_file
 from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError, is_out_of_memory
+from quantize_tool.support.options import Option
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -42,7 +43,7 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         return replace(loaded, fingerprint=fingerprint(map(content_digest, loaded.files)))
     except (OSError, MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
-            fix = "Stream it from a Dataset with --data FILE.py:NAME."
+            fix = f"Stream it from a Dataset with {Option('data', 'FILE.py:NAME')}."
             raise InputError(f"{path} does not fit in memory. {fix}") from error
         if not isinstance(error, OSError):
             raise

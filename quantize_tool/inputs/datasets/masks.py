@@ -10,12 +10,13 @@ from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
 from quantize_tool.inputs.datasets.folders import Samples
-from quantize_tool.inputs.datasets.image_files import Header, opened
+from quantize_tool.inputs.datasets.image_files import ImageHeader, opened
 from quantize_tool.inputs.datasets.labels import PairedRows
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import IGNORED_LABEL, Rows
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 #: What masks of 8 bits hold where a pixel has no class.
 _VOID = 255
@@ -24,7 +25,7 @@ _VOID = 255
 def with_masks(
     rows: Rows,
     samples: Samples,
-    images: Sequence[Header],
+    images: Sequence[ImageHeader],
     preprocessing: ImagePreprocessing,
     notify: Notify,
 ) -> Rows:
@@ -80,7 +81,8 @@ def _stored_mask(path: Path) -> NDArray[np.int32]:
         if _is_lossy(stored, path) or stored.mode == "F":
             raise InputError(
                 f"The mask {path} is a JPEG, lossy or float image, whose values are not exact. "
-                "Save the class indices as PNG, or for target images add --task regression."
+                "Save the class indices as PNG, or for target images add "
+                f"{Option('task', 'regression')}."
             )
         stretch = _stretch(stored)
         image = ImageOps.exif_transpose(stored)
@@ -88,7 +90,8 @@ def _stored_mask(path: Path) -> NDArray[np.int32]:
     if pixels.ndim == 3 and (pixels != pixels[..., :1]).any():
         raise InputError(
             f"The mask {path} is in colour, and nothing says which class each colour is. Save the "
-            "class indices as a grey or palette PNG, or for target images add --task regression."
+            "class indices as a grey or palette PNG, or for target images add "
+            f"{Option('task', 'regression')}."
         )
     return np.array(np.rint((pixels[..., 0] if pixels.ndim == 3 else pixels) / stretch), np.int32)
 

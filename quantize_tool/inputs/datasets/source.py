@@ -4,25 +4,38 @@ import hashlib
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from enum import Enum
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 
 from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Data, Rows
+from quantize_tool.support.options import Option
 
-Split = Literal["train", "val", "test"]
+
+class Split(Enum):
+    """What rows are for. The value is the option that gives them."""
+
+    TRAINING = "data"
+    VALIDATION = "val_data"
+    EVALUATION = "eval_data"
+
+    def __str__(self) -> str:
+        return str(Option(self.value))
+
+
 _TRAIN, _VAL, _TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
 #: What the parts of a set are called, the best for each use first.
 _PREFERENCES: dict[Split, tuple[str, ...]] = {
-    "train": (*_TRAIN, *_VAL, "eval", *_TEST),
-    "val": (*_VAL, "eval", *_TEST, *_TRAIN),
-    "test": (*_TEST, "eval", *_VAL, *_TRAIN),
+    Split.TRAINING: (*_TRAIN, *_VAL, "eval", *_TEST),
+    Split.VALIDATION: (*_VAL, "eval", *_TEST, *_TRAIN),
+    Split.EVALUATION: (*_TEST, "eval", *_VAL, *_TRAIN),
 }
-SPLIT_NAMES = _PREFERENCES["train"]
-#: Unless --max-length says otherwise, fitting reads this much of a text, and scoring all of it.
+SPLIT_NAMES = _PREFERENCES[Split.TRAINING]
+#: Unless `max_length` says otherwise, fitting reads this much of a text, and scoring all of it.
 FITTED_TOKENS = 128
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
@@ -52,7 +65,7 @@ class DataOptions:
     tokenizer: Any | None = None
     #: The model's classes, to which named labels are matched.
     class_names: list[str] | None = None
-    #: True if they come from --classes, so that every label must be among them.
+    #: True if they come from `classes`, so that every label must be among them.
     are_classes_given: bool = False
     max_length: int | None = None
     #: The most tokens that the model takes, and the one that it pads with.
@@ -62,12 +75,12 @@ class DataOptions:
     label_column: str | None = None
     text_column: str | None = None
     #: Which part to take from a source that holds several.
-    split: Split = "train"
+    split: Split = Split.TRAINING
     #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
     integer_input: bool | None = None
     #: For an IterableDataset, the only source that is batched as it is read.
     batch_size: int = 64
-    #: By its name in --task. It settles what the data alone cannot, such as masks or targets.
+    #: By its name in `task`. It settles what the data alone cannot, such as masks or targets.
     task: str | None = None
     #: Goes before each text, or the first of a pair, that does not start with it.
     prompt: str = ""
@@ -81,7 +94,7 @@ class DataOptions:
 
     @property
     def has_numerals_for_classes(self) -> bool:
-        """Then a label such as 5 is a name, as with --classes 1,2,3,4,5, and not an index."""
+        """Then a label such as 5 is a name, as with `classes` 1,2,3,4,5, and not an index."""
         names = self.class_names or ()
         return self.are_classes_given and all(name.lstrip("-").isdecimal() for name in names)
 
@@ -110,7 +123,7 @@ class LoadedData:
     audio: AudioFormat | None = None
     #: The names of a table's input columns, in the order in which the model gets them.
     column_names: tuple[str, ...] | None = None
-    #: The task that the form of the labels shows, by its name in --task.
+    #: The task that the form of the labels shows, by its name in `task`.
     task_hint: str | None = None
     #: The rows for scoring, where `data` holds only the start of long texts or recordings.
     whole: Rows | None = None

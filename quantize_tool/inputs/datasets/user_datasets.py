@@ -15,6 +15,7 @@ from quantize_tool.inputs.datasets.labels import map_labels
 from quantize_tool.inputs.datasets.source import (
     DataOptions,
     LoadedData,
+    Split,
     content_digest,
     fingerprint,
 )
@@ -113,7 +114,9 @@ def _as_data(
     if not _runs_on_each(rows, options):
         raise InputError(f"The model does not take every size of row in {spec}. {_READ_FIX}")
     notify(f"{spec}: the rows differ in size, so they are read one at a time.")
-    return _Stream(torch_data.DataLoader(value, shuffle=options.split == "train"), clean, spec)
+    return _Stream(
+        torch_data.DataLoader(value, shuffle=options.split is Split.TRAINING), clean, spec
+    )
 
 
 def _runs_on_each(rows: Rows, options: DataOptions) -> bool:

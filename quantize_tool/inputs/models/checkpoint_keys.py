@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 #: In order of preference, where a checkpoint has more than one.
 _WEIGHT_KEYS = (
@@ -39,12 +40,14 @@ def find_weights(
     if not usual and len(found) > 1:
         raise InputError(
             f"{path} holds several sets of weights: {elide(map('.'.join, found), 6)}. Choose one "
-            "with --weights-key."
+            f"with {Option('weights_key')}."
         )
     keys = min(usual, key=lambda keys: [*map(_WEIGHT_KEYS.index, keys)], default=next(iter(found)))
     if keys:
         others = [".".join(other) for other in found if other != keys]
-        unused = f", not those under {elide(others)} (--weights-key chooses)" if others else ""
+        unused = (
+            f", not those under {elide(others)} ({Option('weights_key')} chooses)" if others else ""
+        )
         notify(f"Using the weights under '{'.'.join(keys)}' in {path}{unused}.")
     return found[keys]
 
@@ -70,8 +73,8 @@ def _chosen(
         )
         choices = elide(dict.fromkeys(each.rstrip(".") for each in prefixes), 8)
         raise InputError(
-            f"--weights-key {wanted_key} matches {len(matches)} sets of weights in {path}. Choose "
-            f"one of: {choices}."
+            f"{Option('weights_key', wanted_key)} matches {len(matches)} sets of weights in "
+            f"{path}. Choose one of: {choices}."
         )
     notify(f"Using the weights under '{wanted_key}' in {path}.")
     return matches[0]

@@ -1,4 +1,4 @@
-"""Build the architecture that --model names."""
+"""Build the architecture that `model` names."""
 
 import re
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import load_timm, load_torchvision
 from quantize_tool.inputs.user_code import UserObject
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 
 def load_library_model(
@@ -37,9 +38,11 @@ def instantiate(spec: str, found: UserObject, arguments: Mapping[str, Any]) -> L
     module = found.value
     if isinstance(module, nn.Module):
         if arguments:
-            raise InputError(f"{spec} is already built, so it takes no --model-arg. Remove it.")
+            raise InputError(
+                f"{spec} is already built, so it takes no {Option('model_arg')}. Remove it."
+            )
     elif callable(module):
-        fix = "Give its constructor arguments with --model-arg KEY=VALUE."
+        fix = f"Give its constructor arguments with {Option('model_arg', 'KEY=VALUE')}."
         with explained(f"Cannot build {spec}", fix):
             module = module(**arguments)
     if not isinstance(module, nn.Module):

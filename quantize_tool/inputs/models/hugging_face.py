@@ -9,15 +9,12 @@ from typing import Any
 import torch
 
 from quantize_tool.inputs.file_kinds import file_kind
-from quantize_tool.inputs.libraries import DOWNLOAD_FIX, import_library
-from quantize_tool.inputs.messages import TRUST_FIX, Notify, elide, explained
+from quantize_tool.inputs.libraries import download_fix, import_library
+from quantize_tool.inputs.messages import Notify, elide, explained, trust_fix
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
 from quantize_tool.inputs.models.poolers import PREFIX, has_optional_pooler, without_pooler
 from quantize_tool.inputs.models.sentence_files import find_file, read_settings
-from quantize_tool.inputs.models.sentence_settings import (
-    ENCODER,
-    SentenceSettings,
-)
+from quantize_tool.inputs.models.sentence_settings import ENCODER, SentenceSettings
 from quantize_tool.inputs.models.sentence_transformers import (
     Unsupported,
     check_supported,
@@ -25,6 +22,7 @@ from quantize_tool.inputs.models.sentence_transformers import (
 )
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _PROBLEM_TYPES = {
     "single_label_classification": "classes",
@@ -44,7 +42,7 @@ def load_hugging_face(
         for file in files:
             if file.suffix == ".safetensors":
                 file_kind(file)  # Explains a Git LFS pointer better than transformers does.
-    fix = "Check that it holds the config and all the weights." if files else DOWNLOAD_FIX
+    fix = "Check that it holds the config and all the weights." if files else download_fix()
     with _quiet(transformers), explained(f"Cannot load {name}", fix):
         settings, refusal = read_settings(name, notify), None
         files += settings.files if settings else ()
@@ -89,7 +87,7 @@ def describe_hugging_face(
     """A model in memory, with the files of wherever it was loaded from. Its config is changed."""
     name = module.config.name_or_path
     module.config.use_cache = False
-    with _quiet(import_library("transformers")), explained(f"Cannot read {name}", DOWNLOAD_FIX):
+    with _quiet(import_library("transformers")), explained(f"Cannot read {name}", download_fix()):
         if settings is None and (settings := _own_settings(module, name, notify)):
             check_supported(settings)
         return following(_described(module, name, False, notify, processor), settings, notify)
@@ -121,12 +119,14 @@ def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], tru
         "auto_map" in fields and fields.get("model_type") not in transformers.CONFIG_MAPPING
     )
     if not trust and (has_own_code or _names_remote_kernel(fields)):
-        raise InputError(f"{name} comes with code of its own, which would be run. {TRUST_FIX}")
+        raise InputError(f"{name} comes with code of its own, which would be run. {trust_fix()}")
     config, unused = transformers.AutoConfig.from_pretrained(
         name, trust_remote_code=trust, return_unused_kwargs=True, **arguments
     )
     if unknown := [key for key in arguments if key in unused]:
-        raise InputError(f"The config of {name} has no field {elide(unknown)}. Check --model-arg.")
+        raise InputError(
+            f"The config of {name} has no field {elide(unknown)}. Check {Option('model_arg')}."
+        )
     # A key-value cache is an output that no export can hold.
     config.use_cache = False
     return config
@@ -173,7 +173,7 @@ def _completed(module: Any, name: str, report: Mapping[str, Any], notify: Notify
     if missing := sorted([*missing, *misshapen]):
         raise InputError(
             f"{name} has no weights that fit {elide(missing)}, which would stay random. Check "
-            "'architectures' in its config.json, and any --model-arg."
+            f"'architectures' in its config.json, and any {Option('model_arg')}."
         )
     if unused := sorted(report["unexpected_keys"]):
         notify(f"Left out {len(unused)} tensor(s) that the model does not use: {elide(unused)}.")

@@ -20,6 +20,7 @@ from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.vision_libraries import timm_preprocessing
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.errors import first_line
+from quantize_tool.support.options import Option
 
 _Apply = Callable[[Image.Image], Tensor]
 _LEVELS = 256
@@ -50,7 +51,8 @@ def image_preprocessing(
     except Exception as error:  # Pixel values from an .npz file need no processor.
         notify(
             f"{name or 'The model'} has no usable image processor ({first_line(error)[:160]}), so "
-            "images are only scaled to 0..1. --resize, --mean and --std set the rest."
+            f"images are only scaled to 0..1. {Option('resize')}, {Option('mean')} and "
+            f"{Option('std')} set the rest."
         )
         return plain, None
 

@@ -26,18 +26,9 @@ from quantize_tool.inputs.models.state_dicts import load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 from quantize_tool.support.torchscript import refuse_torchscript
 from quantize_tool.support.wrappers import unwrapped
-
-_PASS_THE_ORIGINAL = "Pass the PyTorch model that it was made from"
-_FIXES = {
-    FileKind.TORCHSCRIPT: (
-        f"Its layers cannot be replaced. {_PASS_THE_ORIGINAL}, or save "
-        "torch.jit.load(path).state_dict() and add --model FILE.py:NAME."
-    ),
-    FileKind.ONNX: f"ONNX is what this tool writes. {_PASS_THE_ORIGINAL}.",
-}
-_GENERAL_FIX = "Pass a file written by torch.save, torch.export.save or safetensors."
 
 
 def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
@@ -77,7 +68,7 @@ def _read(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
     if names_python_file(source.path):
         raise InputError(
             f"{source.path} is code, not weights. Pass the weights file, and name the code with "
-            "--model FILE.py:NAME."
+            f"{Option('model', 'FILE.py:NAME')}."
         )
     path = Path(source.path).expanduser()
     if path.is_dir():
@@ -103,7 +94,7 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
         _refuse_arguments(source)
         return load_program(path, trust=trust)
     if kind not in TENSOR_FILE_KINDS:
-        raise InputError(f"{path} is {kind.value}. {_FIXES.get(kind, _GENERAL_FIX)}")
+        raise InputError(f"{path} is {kind.value}. {_fix_for(kind)}")
     code = None
     if source.definition and not names_library_model(source.definition):
         code = import_object(source.definition, notify)
@@ -120,8 +111,8 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
         weights = weights.state_dict()
     if not source.definition:
         raise InputError(
-            f"{path} holds weights but no architecture. Add --model FILE.py:NAME (or timm:NAME, "
-            "torchvision:NAME, hf:NAME)."
+            f"{path} holds weights but no architecture. Add {Option('model', 'FILE.py:NAME')} (or "
+            "timm:NAME, torchvision:NAME, hf:NAME)."
         )
     loaded = _build(source.definition, source, code, trust, notify)
     if has_optional_pooler(loaded.module) and not any(PREFIX in key for key in weights):
@@ -143,14 +134,18 @@ def _build(
 
 def _refuse_definition(source: ModelSource) -> None:
     if source.definition:
-        raise InputError(f"{source.path} brings its own architecture. Remove --model.")
+        raise InputError(f"{source.path} brings its own architecture. Remove {Option('model')}.")
     if source.weights_key:
-        raise InputError(f"{source.path} has only one set of weights. Remove --weights-key.")
+        raise InputError(
+            f"{source.path} has only one set of weights. Remove {Option('weights_key')}."
+        )
 
 
 def _refuse_arguments(source: ModelSource) -> None:
     if source.arguments:
-        raise InputError(f"{source.path} holds a model that is already built. Remove --model-arg.")
+        raise InputError(
+            f"{source.path} holds a model that is already built. Remove {Option('model_arg')}."
+        )
 
 
 def _prepared(module: nn.Module, name: str, notify: Notify) -> nn.Module:
@@ -177,3 +172,15 @@ def _check_finite(module: nn.Module, name: str) -> None:
             raise InputError(
                 f"{key} in {name} holds NaN, so training had diverged. Use an earlier checkpoint."
             )
+
+
+def _fix_for(kind: FileKind) -> str:
+    original = "Pass the PyTorch model that it was made from"
+    if kind is FileKind.TORCHSCRIPT:
+        return (
+            f"Its layers cannot be replaced. {original}, or save "
+            f"torch.jit.load(path).state_dict() and add {Option('model', 'FILE.py:NAME')}."
+        )
+    if kind is FileKind.ONNX:
+        return f"ONNX is what this tool writes. {original}."
+    return "Pass a file written by torch.save, torch.export.save or safetensors."

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from quantize_tool.inputs.messages import TRUST_FIX, explained
+from quantize_tool.inputs.messages import explained, trust_fix
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
@@ -15,7 +15,7 @@ from quantize_tool.support.errors import InputError
 
 def load_program(path: Path, *, trust: bool) -> LoadedModel:
     if not trust:
-        raise InputError(f"{path} is a .pt2 program, and loading one can run code. {TRUST_FIX}")
+        raise InputError(f"{path} is a .pt2 program, and loading one can run code. {trust_fix()}")
     fix = f"Export it again on the CPU with torch {torch.__version__}, or pass the model itself."
     with explained(f"Cannot load the program in {path}", fix), path.open("rb") as file:
         program = move_to_device_pass(torch.export.load(file), "cpu")

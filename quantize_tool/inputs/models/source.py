@@ -14,6 +14,7 @@ from quantize_tool.inputs.models.sentence_settings import SentenceSettings
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _LOWER_CASE_LITERALS = {"true": True, "false": False, "null": None}
 #: torchvision's published weights for these need an option that no state dict records.
@@ -68,7 +69,7 @@ class LoadedModel:
     #: A Hugging Face model's own reader of waveforms.
     feature_extractor: Any | None = None
     class_names: list[str] | None = None
-    #: The task that the model's own config states, by its name in --task.
+    #: The task that the model's own config states, by its name in `task`.
     task_hint: str | None = None
     #: What sentence-transformers applies to the token embeddings that `module` gives.
     sentence_head: SentenceHead | None = None
@@ -84,14 +85,16 @@ class LoadedModel:
 
 
 def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:
-    """Read repeated `--model-arg KEY=VALUE` flags. Values are Python literals, else strings."""
+    """Read KEY=VALUE texts. Values are Python literals, else strings."""
     arguments: dict[str, Any] = {}
     for flag in flags:
         key, equals, text = (part.strip() for part in flag.partition("="))
         if not equals or not key.isidentifier():
-            raise InputError(f"--model-arg takes KEY=VALUE, such as num_classes=10, not '{flag}'.")
+            raise InputError(
+                f"{Option('model_arg')} takes KEY=VALUE, such as num_classes=10, not '{flag}'."
+            )
         if key in arguments:
-            raise InputError(f"--model-arg {key} is given twice. Keep one.")
+            raise InputError(f"{Option('model_arg', key)} is given twice. Keep one.")
         try:
             arguments[key] = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError):
@@ -101,7 +104,8 @@ def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:
             json.dumps(arguments[key])
         except TypeError:
             raise InputError(
-                f"--model-arg {key} cannot be stored in a checkpoint. Use numbers, strings, lists "
-                "and dicts, or point --model at a function that builds the model."
+                f"{Option('model_arg', key)} cannot be stored in a checkpoint. Use numbers, "
+                f"strings, lists and dicts, or point {Option('model')} at a function that builds "
+                "the model."
             ) from None
     return arguments

@@ -12,8 +12,8 @@ from quantize_tool.inputs import limits
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.models.checkpoint_keys import weights_under
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
-_MISMATCH_FIX = "Check --model, and give its constructor arguments with --model-arg KEY=VALUE."
 _COMPILED = "._orig_mod."
 
 
@@ -30,7 +30,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], path: Path, notify
         # safetensors drops the layers' versions, without which some refuse to load.
         weights._metadata = getattr(expected, "_metadata", {})
     try:
-        with explained(f"The weights in {path} do not load", _MISMATCH_FIX):
+        with explained(f"The weights in {path} do not load", _mismatch_fix()):
             result = module.load_state_dict(weights, strict=False)
     except InputError:
         _check_shapes(weights, expected, path)  # Not before: a layer may adapt to an old version.
@@ -47,7 +47,7 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], path: Path, notify
     if problems:
         raise InputError(
             f"The weights in {path} do not fit {type(module).__name__}: {'; '.join(problems)}. "
-            f"{_MISMATCH_FIX}"
+            f"{_mismatch_fix()}"
         )
     converted = {
         str(tensor.dtype).removeprefix("torch.")
@@ -70,7 +70,7 @@ def _check_shapes(weights: Mapping[str, Any], expected: Mapping[str, Any], path:
         if not nn.parameter.is_lazy(wanted) and tensor.shape != wanted.shape:
             raise InputError(
                 f"{key} has shape {tuple(tensor.shape)} in {path} but {tuple(wanted.shape)} in "
-                f"the model. {_MISMATCH_FIX}"
+                f"the model. {_mismatch_fix()}"
             )
 
 
@@ -132,11 +132,19 @@ def _without_prefix(
         if most < len(expected):
             return weights
         raise InputError(
-            f"{path} holds several sets of weights that fit the model, under {elide(best)}. Choose "
-            "one with --weights-key, or point --model at the class that holds them all."
+            f"{path} holds several sets of weights that fit the model, under {elide(best)}. "
+            f"Choose one with {Option('weights_key')}, or point {Option('model')} at the class "
+            "that holds them all."
         )
     prefix = best[0]
     notify(f"Removed the prefix '{prefix}' from the weight names.")
     if outside := [key for key in weights if not key.startswith(prefix)]:
         notify(f"Left out {len(outside)} tensor(s) outside '{prefix}': {elide(outside)}.")
     return weights_under(weights, prefix)
+
+
+def _mismatch_fix() -> str:
+    return (
+        f"Check {Option('model')}, and give its constructor arguments with "
+        f"{Option('model_arg', 'KEY=VALUE')}."
+    )

@@ -8,12 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from quantize_tool.inputs.libraries import DOWNLOAD_FIX, imagenet_names, import_library
+from quantize_tool.inputs.libraries import download_fix, imagenet_names, import_library
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.inputs.models.source import TRANSFORM_THEIR_INPUT, LoadedModel
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Batch
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _DEFAULT_SIDE = 224
 _TIMM_FITS: dict[str, Literal["cover", "stretch", "pad"]] = {"squash": "stretch", "border": "pad"}
@@ -32,7 +33,7 @@ def load_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> L
         name = f"hf-hub:{name}"
     elif ":" not in name and not timm.is_model(name):
         raise _unknown("timm", name, timm.list_models())
-    with explained(f"Cannot load timm:{name}", DOWNLOAD_FIX):
+    with explained(f"Cannot load timm:{name}", download_fix()):
         module = timm.create_model(name, **{"pretrained": pretrained, **arguments})
     return describe_timm(module, arguments, knows_classes=pretrained)
 
@@ -96,11 +97,12 @@ def load_torchvision(
         if "transform_input" not in arguments:
             options["transform_input"] = True
             notify(
-                f"Built {name} with transform_input, as weights tuned from torchvision's need. For "
-                "weights trained from scratch, add --model-arg transform_input=false."
+                f"Built {name} with transform_input, as weights tuned from torchvision's need. "
+                "For weights trained from scratch, add "
+                f"{Option('model_arg', 'transform_input=false')}."
             )
     options.update(arguments)
-    with explained(f"Cannot load torchvision:{name}", DOWNLOAD_FIX):
+    with explained(f"Cannot load torchvision:{name}", download_fix()):
         module = builder(**options)
         weights = published.verify(options["weights"] or "DEFAULT")
     preprocessing = _torchvision_preprocessing(weights.transforms())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from quantize_tool.inputs.messages import TRUST_FIX
+from quantize_tool.inputs.messages import trust_fix
 from quantize_tool.support.errors import InputError
 
 _BREAKS_OUT_OF_QUOTES = re.compile(r"""["'\\\r\n]""")
@@ -33,6 +33,6 @@ def check_attribute_names(saved: object, path: Path) -> None:
             if in_module and _BREAKS_OUT_OF_QUOTES.search(str(key)):
                 raise InputError(
                     f"{path} holds a module with an attribute named {ascii(key)[:80]}, which "
-                    f"could run as code, so it was refused. {TRUST_FIX}"
+                    f"could run as code, so it was refused. {trust_fix()}"
                 )
             pending.append((item, in_module))

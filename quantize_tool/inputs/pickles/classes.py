@@ -47,7 +47,7 @@ def library_class(full_name: str, *, may_be_called: bool) -> type | None:
 
 
 class UserClasses:
-    """Classes from --model, from the files beside it, and from the current folder."""
+    """Classes from `model`, from the files beside it, and from the current folder."""
 
     def __init__(self, definition: ModuleType | None, notify: Notify) -> None:
         self._definition, self._notify = definition, notify
@@ -77,7 +77,7 @@ class UserClasses:
         return found if is_module_class(found) else None
 
     def from_script(self, name: str) -> object:
-        """Anything that --model's file defines, for a trusted file saved from `__main__`."""
+        """Anything that `model`'s file defines, for a trusted file saved from `__main__`."""
         return reduce(
             lambda owner, part: getattr(owner, part, None), name.split("."), self._definition
         )

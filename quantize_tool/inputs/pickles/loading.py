@@ -11,7 +11,7 @@ import torch
 from torch._weights_only_unpickler import _get_allowed_globals
 
 from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
-from quantize_tool.inputs.messages import TRUST_FIX, Notify, explained
+from quantize_tool.inputs.messages import Notify, explained, trust_fix
 from quantize_tool.inputs.pickles.attribute_names import check_attribute_names
 from quantize_tool.inputs.pickles.classes import UserClasses, library_class
 from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
@@ -19,6 +19,7 @@ from quantize_tool.inputs.pickles.scan import Scan, scan_checkpoint
 from quantize_tool.inputs.trust import is_module_class
 from quantize_tool.inputs.user_code import add_to_path
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Unpickled:
 def read_torch_file(
     path: Path, kind: FileKind, *, trust: bool, notify: Notify, definition: ModuleType | None = None
 ) -> Unpickled:
-    """`definition` is the module that --model names, where saved classes are looked for."""
+    """`definition` is the module that `model` names, where saved classes are looked for."""
     user_classes = UserClasses(definition, notify)
     value = (
         _read_trusted(path, user_classes) if trust else _read_restricted(path, kind, user_classes)
@@ -43,7 +44,8 @@ def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> A
         scan = scan_checkpoint(path, kind)
     if scan.protocol > 2:
         raise InputError(
-            f"{path} uses pickle protocol {scan.protocol}, which cannot be read safely. {TRUST_FIX}"
+            f"{path} uses pickle protocol {scan.protocol}, which cannot be read safely. "
+            f"{trust_fix()}"
         )
     allowed: list[Any] = [
         (value, name) for name, value in _allowed_names(path, scan, user_classes).items()
@@ -55,7 +57,7 @@ def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> A
             if not isinstance(error.__cause__, pickle.UnpicklingError):
                 raise
             raise InputError(
-                f"{path} holds objects that cannot be read safely, so it was refused. {TRUST_FIX}"
+                f"{path} holds objects that cannot be read safely, so it was refused. {trust_fix()}"
             ) from error
     check_attribute_names(value, path)
     return value
@@ -81,7 +83,8 @@ def _allowed_names(path: Path, scan: Scan, user_classes: UserClasses) -> dict[st
         allowed[name] = user_classes.find(name)
         if not is_module_class(allowed[name]):
             raise InputError(
-                f"{path} holds a {name}, which is not an nn.Module, so it was refused. {TRUST_FIX}"
+                f"{path} holds a {name}, which is not an nn.Module, so it was refused. "
+                f"{trust_fix()}"
             )
     return allowed
 
@@ -91,20 +94,21 @@ def _refusal(path: Path, name: str, may_be_called: bool) -> InputError:
     if may_be_called:
         return InputError(
             f"{path} could call {shown} when loaded, so it was refused and nothing in it ran. "
-            f"{TRUST_FIX}"
+            f"{trust_fix()}"
         )
     if name.startswith("__main__."):
         return _missing_class(path, shown)
     return InputError(
         f"{path} holds a {shown}, which is not an nn.Module from a known library or the current "
-        f"folder. If it is yours, add --model FILE.py:{shown.rpartition('.')[2]}. {TRUST_FIX}"
+        f"folder. If it is yours, add {Option('model')} FILE.py:{shown.rpartition('.')[2]}. "
+        f"{trust_fix()}"
     )
 
 
 def _missing_class(path: Path, name: str) -> InputError:
     return InputError(
         f"{path} needs the class {name}, which is not in the file itself. Name the script that "
-        f"defines it: --model FILE.py:{name.rpartition('.')[2]}."
+        f"defines it: {Option('model')} FILE.py:{name.rpartition('.')[2]}."
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from quantize_tool.inputs.messages import TRUST_FIX
+from quantize_tool.inputs.messages import trust_fix
 from quantize_tool.support.errors import InputError
 
 _TENSOR_FUNCTIONS = (
@@ -36,7 +36,7 @@ def _restricted_getattr(owner: object, name: str) -> object:
         return owner.__members__[name]
     raise InputError(
         f"The file looks up the attribute {name!r}, which could run code, so it was refused. "
-        f"{TRUST_FIX}"
+        f"{trust_fix()}"
     )
 
 
@@ -47,7 +47,7 @@ class _Dtype:
         if not re.fullmatch(r"[biufcSU]\d+", code):
             raise InputError(
                 f"The file holds a NumPy array of type {code!r}, which is not plain data, so it "
-                f"was refused. {TRUST_FIX}"
+                f"was refused. {trust_fix()}"
             )
         self.dtype = np.dtype(code)
 
@@ -69,7 +69,7 @@ class _Array(np.ndarray[Any, Any]):
 
 def _array_constructor(*_arguments: object) -> NoReturn:
     """An honest pickle only names ndarray. Called, it can lay an object array over raw bytes."""
-    raise InputError(f"The file calls numpy.ndarray itself, so it was refused. {TRUST_FIX}")
+    raise InputError(f"The file calls numpy.ndarray itself, so it was refused. {trust_fix()}")
 
 
 def _blank_array(*_ignored: object) -> _Array:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
 from quantize_tool.inputs.messages import Notify
-from quantize_tool.inputs.tables.headers import Layout, Record, find_layout, ragged_row
+from quantize_tool.inputs.tables.headers import Record, TableLayout, find_layout, ragged_row
 from quantize_tool.inputs.tables.quoting import SPACES, Piece, pieces
 from quantize_tool.inputs.tables.table import Block, Table, no_rows
 from quantize_tool.inputs.tables.text_files import TextFile
@@ -87,7 +87,7 @@ def _records(piece: Piece) -> list[Record]:
     return records
 
 
-def _blocks(file: TextFile, delimiter: str, layout: Layout, notify: Notify) -> Iterator[Block]:
+def _blocks(file: TextFile, delimiter: str, layout: TableLayout, notify: Notify) -> Iterator[Block]:
     repeats, header = 0, layout.header
     for piece in pieces(file, delimiter):
         piece = piece.from_line(layout.lines_above + 1)

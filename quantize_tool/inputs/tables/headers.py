@@ -25,7 +25,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     width: int
     header: list[str] | None
     #: How many lines come before the data.
@@ -34,7 +34,7 @@ class Layout:
 
 def find_layout(
     records: list[Record], known_names: Collection[str], path: Path, notify: Notify
-) -> Layout:
+) -> TableLayout:
     """`records` are the file's first that are not blank. `known_names` mark a row as the header."""
     width = _usual_width(records)
     start = _title_rows(records, width, known_names)
@@ -42,13 +42,13 @@ def find_layout(
         notify(f"{path}: skipped {start} title row(s), from '{records[0].cells[0][:40]}' on.")
     first = records[start]
     if not _is_header(records[start:], known_names):
-        return Layout(width, None, first.first_line - 1)
+        return TableLayout(width, None, first.first_line - 1)
     names_a_role = any(cell.casefold() in known_names for cell in first.cells)
     # With a name too few, as R writes, the label's name may stand over another column.
     if first.width > width or (len(first.cells) < width and names_a_role):
         raise ragged_row(path, first.first_line, first.width, width)
     notify(f"{path}: line {first.first_line} is the header ({elide(first.cells, 4)[:80]}).")
-    return Layout(width, [*first.cells, *[""] * width][:width], first.last_line)
+    return TableLayout(width, [*first.cells, *[""] * width][:width], first.last_line)
 
 
 def ragged_row(path: Path, line: int, cells: int, width: int) -> InputError:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from quantize_tool.inputs.tables.notation import is_missing, number_in, possible_marks
 from quantize_tool.inputs.tables.table import Block, Column, Table, is_list, is_number, is_text
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -86,7 +87,7 @@ def _numbers(
     if not is_number(cells.type):
         raise InputError(
             f"In {table.path}, {column} holds {str(column.sample.type)[:60]}, not numbers. Remove "
-            "it, or read the file from a Dataset with --data FILE.py:NAME."
+            f"it, or read the file from a Dataset with {Option('data', 'FILE.py:NAME')}."
         )
     values = np.array(cells.cast(pa.float64(), safe=False)).reshape(shape)
     if not (usable := np.abs(values) <= _LARGEST).all():

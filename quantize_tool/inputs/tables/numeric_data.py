@@ -11,6 +11,7 @@ from quantize_tool.inputs.tables.numbers import read_numbers
 from quantize_tool.inputs.tables.sequences import lengths_differ, sequence_data
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 
 def argument_columns(table: Table, options: DataOptions) -> dict[str, Column]:
@@ -59,7 +60,9 @@ def _features_and_labels(
 ) -> tuple[list[Column], list[Column]]:
     path, notify = table.path, table.notify
     if options.text_column:
-        raise InputError("--text-column needs a model with a tokenizer, such as hf:NAME.")
+        raise InputError(
+            f"{Option('text_column')} needs a model with a tokenizer, such as hf:NAME."
+        )
     features = [column for column in table.columns if column not in labels]
     if row_numbers := [column for column in features if column.key in roles.ROW_NUMBER_NAMES]:
         notify(f"{path}: left out {elide(row_numbers)}, taken to number the rows.")
@@ -75,7 +78,7 @@ def _features_and_labels(
     elif not labels and has_spare and candidates:
         labels = [_unnamed_label(candidates, table)]
         features.remove(labels[0])
-        notify(f"{path}: took {labels[0]} as the label (--label-column chooses another).")
+        notify(f"{path}: took {labels[0]} as the label ({Option('label_column')} chooses another).")
     numeric = [column for column in features if not column.holds_words]
     if labels and numeric != features and _width(numeric) == (wanted or options.features):
         remarks = elide(column for column in features if column.holds_words)
@@ -92,7 +95,7 @@ def _features_and_labels(
     if wanted and _width(features) != wanted and not (options.integer_input or is_array):
         raise InputError(
             f"{path} has {_width(features)} input column(s) ({elide(features)}), but the model "
-            f"takes {wanted} values. Remove the extra columns, or set --label-column."
+            f"takes {wanted} values. Remove the extra columns, or set {Option('label_column')}."
         )
     notify(f"{path}: the {len(features)} input(s), in order, are {elide(features)}.")
     return features, labels
@@ -112,7 +115,7 @@ def _unnamed_label(columns: list[Column], table: Table) -> Column:
         if rows > 10 and (distinct == 1 or (label in words and distinct > rows / 2)):
             raise InputError(
                 f"Cannot tell which column of {table.path} is the label: {label} does not look "
-                "like one. Add --label-column NAME, NUMBER or none. Text needs a model with a "
-                "tokenizer."
+                f"like one. Add {Option('label_column', 'NAME')}, NUMBER or none. Text needs a "
+                "model with a tokenizer."
             )
     return label

@@ -11,6 +11,7 @@ from quantize_tool.inputs.datasets.class_names import numbered, unify_spellings
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.support.batches import LABEL_KEYS
+from quantize_tool.support.options import Option
 
 LABEL_NAMES = (*(key for key in LABEL_KEYS if key != "y"), "class", "sentiment")
 TEXT_NAMES = ("text", "sentence", "review", "content")
@@ -36,7 +37,7 @@ def known_names(options: DataOptions) -> set[str]:
 
 def named_labels(table: Table, options: DataOptions) -> list[Column]:
     if options.label_column not in (None, "none"):
-        return table.chosen("--label-column", str(options.label_column))
+        return table.chosen(str(Option("label_column")), str(options.label_column))
     found = table.named(LABEL_NAMES if _y_is_a_coordinate(table, options) else (*LABEL_NAMES, "y"))
     return [found] if found else []
 

@@ -19,6 +19,7 @@ from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.inputs.tables.text_rows import Texts, tokenized
 from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 
 _ID_NAME = re.compile(r"(q|p|u|query|question|passage|doc|document|corpus|pair|user|row)[-_ ]?id")
 _MOST_WORDS_OF_A_CLASS, _MOST_CLASSES = 5, 10_000
@@ -41,8 +42,8 @@ def text_data(table: Table, options: DataOptions) -> LoadedData:
     )
     if unused := [c for c in table.columns if c.holds_words and c not in (*columns, *labels)]:
         table.notify(
-            f"{table.path}: left out {elide(unused)}. --text-column takes two columns as a pair, "
-            "and --label-column takes one as the label."
+            f"{table.path}: left out {elide(unused)}. {Option('text_column')} takes two columns "
+            f"as a pair, and {Option('label_column')} takes one as the label."
         )
     inputs = [Texts(*texts)] if are_apart else list(map(Texts, texts))
     loaded = tokenized(inputs, options, str(table.path), table.notify)
@@ -97,7 +98,7 @@ def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:
 def _pair_labels(scores: Tensor) -> Tensor:
     """Both sentences carry their pair's number and score, so any batches can be scored."""
     if scores.dim() > 1:
-        raise InputError("A pair of sentences takes one score. Give one --label-column.")
+        raise InputError(f"A pair of sentences takes one score. Give one {Option('label_column')}.")
     return torch.stack([torch.arange(len(scores)), scores], 1).repeat_interleave(2, 0)
 
 
@@ -105,9 +106,9 @@ def _text_columns(
     table: Table, labels: list[Column], classes: list[Column], options: DataOptions
 ) -> list[Column]:
     if options.text_column:
-        chosen = table.chosen("--text-column", options.text_column)
+        chosen = table.chosen(str(Option("text_column")), options.text_column)
         if len(chosen) > 2:
-            raise InputError("--text-column takes one column, or two for a pair.")
+            raise InputError(f"{Option('text_column')} takes one column, or two for a pair.")
         return chosen
     for pair in roles.TEXT_PAIRS:
         found = [column for name in pair if (column := table.named([name]))]
@@ -123,8 +124,8 @@ def _text_columns(
         return [named]
     if not words:
         raise InputError(
-            f"{table.path} has no column of text for the model's tokenizer. Add --text-column, or "
-            "give token IDs in an .npz file."
+            f"{table.path} has no column of text for the model's tokenizer. Add "
+            f"{Option('text_column')}, or give token IDs in an .npz file."
         )
     sentences = list(filter(_holds_sentences, words))
     is_bare = words[0].name is None and options.label_column is None
@@ -182,6 +183,6 @@ def _label_columns(
     if len(candidates) > 1:
         raise InputError(
             f"Cannot tell which column of {table.path} is the label: {elide(candidates, 6)}. Add "
-            "--label-column NAME, NUMBER or none."
+            f"{Option('label_column', 'NAME')}, NUMBER or none."
         )
     return candidates

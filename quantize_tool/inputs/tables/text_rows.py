@@ -6,9 +6,10 @@ from typing import overload
 
 import pyarrow as pa
 
-from quantize_tool.inputs.datasets.source import FITTED_TOKENS, DataOptions, LoadedData
+from quantize_tool.inputs.datasets.source import FITTED_TOKENS, DataOptions, LoadedData, Split
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.support.batches import Batch, Rows
+from quantize_tool.support.options import Option
 
 #: A tokenizer without a limit states one that its own code cannot take.
 _NO_LIMIT = 2**31 - 1
@@ -77,10 +78,12 @@ def tokenized(
     limit = min(options.token_limit or options.tokenizer.model_max_length, _NO_LIMIT)
     scored = min(options.max_length or limit, limit)
     fitted = min(options.max_length or FITTED_TOKENS, limit)
-    cause = "the model's limit" if scored == limit else "--max-length"
+    cause = "the model's limit" if scored == limit else str(Option("max_length"))
     cuts = [f"are cut to at most {scored} tokens ({cause})"] * (scored < _NO_LIMIT)
-    if fitted < scored and options.split == "train":
-        cuts.append(f"are fitted on by their first {fitted} tokens (--max-length sets that)")
+    if fitted < scored and options.split is Split.TRAINING:
+        cuts.append(
+            f"are fitted on by their first {fitted} tokens ({Option('max_length')} sets that)"
+        )
     if cuts:
         notify(f"{source}: texts {', and '.join(cuts)}.")
     whole = TextRows(columns, options, scored)

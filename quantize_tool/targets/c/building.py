@@ -13,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from quantize_tool.formats.layers import OPSET, PackedLayer
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
 from quantize_tool.targets.c import (
     elementwise,
     indexing,
@@ -61,9 +62,11 @@ def build(
             if any(graph.readers(value) for value in node.outputs[len(results) :]):
                 raise Unsupported("the C operators give only its first result")
         except Unsupported as reason:
-            advice = _ADVICE.get(node.op_type, "Change that part, or choose another --target.")
+            advice = _ADVICE.get(
+                node.op_type, f"Change that part, or choose another {Option('target')}."
+            )
             raise InputError(
-                f"--target c cannot hold {describe(node)}: {reason}. {advice}"
+                f"{Option('target', 'c')} cannot hold {describe(node)}: {reason}. {advice}"
             ) from None
         values.update(zip(node.outputs, results, strict=False))
     return program, [as_tensor(values[value]) for value in source.outputs]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from quantize_tool.inputs import ImagePreprocessing, merge_preprocessing
+from quantize_tool.inputs import ImagePreprocessing, Split, merge_preprocessing
 from quantize_tool.support.errors import InputError
 
 GREY = np.random.default_rng(0).integers(0, 256, (4, 6), dtype=np.uint8)
@@ -63,7 +63,7 @@ def test_train_and_val_are_not_classes(data_from):
     for name in ("train/cat/1.png", "train/dog/1.png", "train/dog/2.png", "val/dog/1.png"):
         save(f"set/{name}")
     train = data_from("set")
-    held_out = data_from("set", split="val", class_names=train.class_names)
+    held_out = data_from("set", split=Split.VALIDATION, class_names=train.class_names)
     assert (len(train.data), train.class_names) == (3, ["cat", "dog"])
     assert len(held_out.data) == 1 and held_out.data.take([0]).labels.tolist() == [1]
 

@@ -11,7 +11,8 @@ from quantize_tool import inputs
 from quantize_tool.api import pretrained
 from quantize_tool.hub import sentence_embedding
 from quantize_tool.hub import settings_files as pretrained_files
-from quantize_tool.job.opening import Sources, open_job
+from quantize_tool.job.opening import open_job
+from quantize_tool.job.sources import Sources
 from quantize_tool.support.errors import InputError
 
 library = pytest.importorskip("sentence_transformers")
@@ -158,5 +159,5 @@ def test_a_refused_model_is_still_the_architecture_of_its_checkpoint():
 def test_a_job_gives_the_embedding_without_being_told_the_task():
     sources, listener = Sources(encoder()), qt.Listener()
     job = open_job(sources, sources.load_model(listener), listener, trainable=False)
-    assert list(job.captured.evaluation.output_names) == ["last_hidden_state", "sentence_embedding"]
-    assert job.task.output == "sentence_embedding" and "pooler.dense" not in job.captured.sites
+    assert list(job.interface.output_names) == ["last_hidden_state", "sentence_embedding"]
+    assert job.task.output == "sentence_embedding" and "pooler.dense" not in job.sites

@@ -3,18 +3,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.api.test_pixel_check import opened
 from torch import nn
 
 from quantize_tool.graph.plan import make_plan
-from quantize_tool.inputs import LoadedModel
-from quantize_tool.job.fitting import TuningOptions, fit
-from quantize_tool.job.opening import Sources, open_job
-from quantize_tool.run.store import Store
+from quantize_tool.inputs import LoadedModel, Split
+from quantize_tool.job.choices import Choices
+from quantize_tool.job.fitting import fit
+from quantize_tool.job.opening import open_job
+from quantize_tool.job.request import Request
+from quantize_tool.job.sources import Sources
+from quantize_tool.run.run import Run
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.listener import Listener
 from quantize_tool.training.settings import Settings
 from tests.inputs.conftest import tokenizer  # noqa: F401
+from tests.job.test_pixel_check import opened
 
 
 @pytest.fixture(autouse=True)
@@ -34,14 +37,12 @@ class Bag(nn.Module):
 def test_held_out_texts_are_scored_whole_and_in_small_batches(tokenizer):  # noqa: F811
     texts = ["good film " * (100 + n) for n in range(120)]
     loaded = LoadedModel(Bag().eval(), tokenizer=tokenizer)
-    job = open_job(Sources("model", data={"--data": texts}, batch_size=8), loaded, Listener())
-    assert job.feeder(job.rows("--data")).first.feed["input_ids"].shape == (8, 128)
-    tuning = TuningOptions(Settings(epochs=1), torch.device("cpu"))
-    fitted = fit(
-        job, make_plan(job.captured, Recipe("int8")), tuning, "portable", Store(), Listener()
-    )
-    masks = [batch.feed["attention_mask"] for batch in job.feeder(fitted.rows)]
-    assert fitted.rows_name == "held-out training rows" and sum(map(len, masks)) == 10
+    job = open_job(Sources("model", data={Split.TRAINING: texts}, batch_size=8), loaded, Listener())
+    assert job.feeder(job.rows(Split.TRAINING)).first.feed["input_ids"].shape == (8, 128)
+    request = Request(job.sources, Choices(), Settings(epochs=1), torch.device("cpu"))
+    fitted = fit(job, make_plan(job.captured, Recipe("int8")), request, Run())
+    masks = [batch.feed["attention_mask"] for batch in job.feeder(fitted.rows.data)]
+    assert fitted.rows.name == "held-out training rows" and sum(map(len, masks)) == 10
     assert all(mask.sum(1).min() >= 200 and mask.numel() <= 8 * 128 for mask in masks)
 
 
@@ -56,5 +57,5 @@ def test_longer_clips_are_scored_whole_if_the_model_takes_them(pool, lengths):
     model = nn.Sequential(
         nn.Conv1d(1, 4, 1), middle, nn.Flatten(), nn.Linear(4 if pool else 160, 3)
     )
-    job, _ = opened(model.eval(), {"--data": "fit", "--eval-data": "test"})
-    assert [b.feed["input"].shape[2] for b in job.feeder(job.rows("--eval-data"))] == lengths
+    job, _ = opened(model.eval(), {Split.TRAINING: "fit", Split.EVALUATION: "test"})
+    assert [b.feed["input"].shape[2] for b in job.feeder(job.rows(Split.EVALUATION))] == lengths

@@ -1,0 +1,90 @@
+"""Everything that one call of `quantize` was asked for."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from quantize_tool.inputs import Split
+from quantize_tool.job.choices import Choices
+from quantize_tool.job.sources import Sources
+from quantize_tool.support.errors import InputError
+from quantize_tool.support.options import Option
+from quantize_tool.support.size_limit import SizeLimit
+from quantize_tool.targets.writing import check_target
+from quantize_tool.tasks.guessing import task_type
+from quantize_tool.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    """Options that cannot go together are refused here, before anything is loaded."""
+
+    sources: Sources
+    choices: Choices
+    settings: Settings
+    device: torch.device
+    plain_rounding: bool = False
+    max_drop: float | None = None
+    max_size: SizeLimit | None = None
+    resume: bool = False
+    output: Path | None = None
+    target: str = "portable"
+    save_pretrained: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_target(self.target)
+        if self.sources.task is not None:
+            task_type(self.sources.task)
+        if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
+            raise InputError(f"{Option('max_drop')} must be 0 or more points, not {self.max_drop}.")
+        is_tuned = self.settings.epochs or self.max_drop is not None or self.settings.loss
+        if self.plain_rounding and is_tuned:
+            raise InputError(
+                f"{Option('plain_rounding', True)} does no tuning. Leave out {Option('epochs')}, "
+                f"{Option('max_drop')} and {Option('loss')}."
+            )
+        if self.max_size is None:
+            return
+        if self.max_drop is not None:
+            raise InputError(
+                f"{Option('max_size')} and {Option('max_drop')} each choose the widths. Give one "
+                "of them."
+            )
+        if self.plain_rounding:
+            raise InputError(
+                f"{Option('max_size')} measures the model to choose widths, and "
+                f"{Option('plain_rounding', True)} never runs it. Use {Option('epochs', 0)} for a "
+                "quick fit."
+            )
+        if self.target == "qonnx":
+            raise InputError(
+                f"A qonnx file stores every weight as a float, so {Option('max_size')} cannot "
+                f"apply to it. Convert with {Option('max_size')}, then export the checkpoint with "
+                f"{Option('target', 'qonnx')}."
+            )
+
+    @property
+    def given(self) -> frozenset[str]:
+        """Which of the options that advice may change were given."""
+        options = {
+            "data": self.sources.data.get(Split.TRAINING),
+            "scheme": self.choices.scheme,
+            "recipe": self.choices.recipe,
+            "max_drop": self.max_drop,
+            "max_size": self.max_size,
+            "plain_rounding": self.plain_rounding or None,
+        }
+        return frozenset(name for name, value in options.items() if value is not None)
+
+    @property
+    def is_open_search(self) -> bool:
+        """Whether a search chooses the widths, with no scheme of the user's to start from."""
+        return bool(self.given & {"max_drop", "max_size"}) and not self.given & {"scheme", "recipe"}
+
+    @property
+    def first_choices(self) -> Choices:
+        if not self.is_open_search:
+            return self.choices
+        return replace(self.choices, scheme="binary" if self.max_size is None else "twn")
