@@ -1,14 +1,14 @@
 """Random packed layers, and ONNX models that hold a single one."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import KERNEL_DOMAIN, OPSET, STANDARD_DOMAIN, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS, Quantizer
-from quantize_tool.formats.packing import pack
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.nodes import NodeWriter
 
@@ -16,9 +16,9 @@ from quantize_tool.targets.nodes import NodeWriter
 def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fields):
     rng = np.random.default_rng(seed)
     outputs, spatial = weight_shape[0], len(weight_shape) - 2
-    codes = rng.choice(WEIGHT_FORMATS[encoding].levels, (outputs, math.prod(weight_shape[1:])))
+    codes = rng.choice(CODECS[encoding].levels, weight_shape)
     scale = rng.normal(size=outputs).astype(np.float32)
-    chosen = {"positive_scale": scale, "negative_scale": scale}
+    chosen = {}
     if kind not in ("Embedding", "Weight"):
         chosen["bias"] = rng.normal(size=outputs).astype(np.float32)
     if kind.startswith("Conv"):
@@ -26,18 +26,20 @@ def random_layer(kind, encoding, weight_shape, input_kind="float", seed=0, **fie
         chosen["pads"] = (0,) * 2 * spatial
     if input_kind in ("binary", "ternary"):
         shape = (
-            len(WEIGHT_FORMATS[input_kind].levels) - 1,
+            len(INPUT_LEVELS[input_kind]) - 1,
             weight_shape[1] * fields.get("group", 1),
         )
         chosen["thresholds"] = np.sort(rng.normal(0, 0.5, shape).astype(np.float32), axis=0)
         chosen["input_scale"] = np.array(0.7, np.float32)
     elif input_kind == "int6" or (input_kind == "int8" and kind != "Linear"):
         chosen["input_scale"] = np.array(0.02, np.float32)
-    packed = pack(codes.astype(np.int8), encoding)
-    fields = chosen | fields
-    return PackedLayer(
-        "layer", kind, encoding, tuple(weight_shape), packed, input_kind=input_kind, **fields
-    )
+    scales = (fields.pop(role, scale) for role in ("positive_scale", "negative_scale"))
+    weight = PackedWeight.of(CODECS[encoding], codes.astype(np.int8), *scales)
+    return PackedLayer("layer", kind, weight, input_kind=input_kind, **chosen | fields)
+
+
+def with_weight(layer, **changes):
+    return replace(layer, weight=replace(layer.weight, **changes))
 
 
 def random_quantizer(kind, channels, zero_point=0):

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantize_tool.formats.weight_formats import WeightFormat
+from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.schemes.estimators import hard_sign
 from quantize_tool.schemes.uniform import least_squares_step
 
 
 @dataclass(frozen=True)
 class Grid:
-    format: WeightFormat
+    """A codec's levels, with the step left open."""
+
+    codec: Codec
     #: False for one step for the whole layer.
     per_row: bool = True
     #: The magnitude of the level below zero, which TTQ sets apart from the one above.
@@ -20,13 +22,14 @@ class Grid:
 
     @property
     def top(self) -> int:
-        return self.format.levels[-1]
+        return self.codec.top
 
     @property
     def has_zero(self) -> bool:
-        return 0 in self.format.levels
+        return 0 in self.codec.levels
 
     def nearest(self, values: Tensor) -> Tensor:
+        """The level closest to each value, both in steps."""
         if not self.has_zero:
             return hard_sign(values)
         if self.below != 1:

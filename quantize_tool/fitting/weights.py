@@ -1,6 +1,5 @@
 """Fit one weight quantizer to a target, and give the latent weights that encode to its codes."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -11,23 +10,16 @@ from quantize_tool.fitting.grid import Grid
 from quantize_tool.fitting.rounding import Problem
 from quantize_tool.fitting.statistics import as_blocks, from_blocks
 from quantize_tool.schemes.pruning import pruned_mask
-from quantize_tool.schemes.ttq import TTQ
-from quantize_tool.schemes.uniform import Int4, Ternary2
-from quantize_tool.schemes.weights import SMALLEST_SCALE, TWN, Binary, BitNet, WeightQuantizer
+from quantize_tool.schemes.weights import SMALLEST_SCALE, WeightQuantizer
 
 #: The share of its code's interval that a latent weight may start in.
 _INSIDE = 0.96
 
 
-def has_free_codes(quantizer: WeightQuantizer) -> bool:
-    """False where the scheme's own rule is the point: a user's, or one of TTQ's options."""
-    if type(quantizer) is TTQ:
-        return quantizer.has_gain
-    return type(quantizer) in (TWN, BitNet, Binary, Ternary2, Int4)
-
-
 @dataclass(frozen=True)
 class Aims:
+    """How to fit one layer."""
+
     #: Whether to anneal.
     thorough: bool = True
     #: False for a last layer, after which nothing depends on the spread of the outputs.
@@ -41,55 +33,51 @@ class Aims:
 def fit_weights(
     quantizer: WeightQuantizer, weight: Tensor, target: Tensor, gram: Tensor, aims: Aims
 ) -> Tensor:
-    """`weight` is the float one as rows. `target` and `gram` come from `LayerStatistics`."""
+    """Set the quantizer's scales, and give latent weights whose codes best match `target`.
+
+    `weight` is the float one as rows. `target` and `gram` come from `LayerStatistics`.
+    """
     length, pruned = weight.shape[1], pruned_mask(weight)
     if quantizer.tracking:
         latent = from_blocks(target, length)
-    elif has_free_codes(quantizer):
+    elif quantizer.threshold_in_steps is not None:
         order = gram.diagonal(dim1=2, dim2=3).sum((0, 1)).argsort(descending=True, stable=True)
-        grid, free = Grid(quantizer.format, quantizer.per_channel), None
+        grid, free = Grid(quantizer.codec, quantizer.per_channel), None
         if pruned is not None and grid.has_zero:
             free = as_blocks((~pruned).float().view(len(gram), -1, length))[..., order]
         problem = Problem(target[..., order], gram[:, :, order][..., order], grid, free)
         latent = from_blocks(_fit_codes(quantizer, problem, aims)[..., order.argsort()], length)
     else:
         latent = _fit_by_own_rule(quantizer, target, gram, length)
-    return latent if pruned is None or 0 not in quantizer.format.levels else latent * ~pruned
+    return latent if pruned is None or 0 not in quantizer.codec.levels else latent * ~pruned
 
 
 def fit_alone(quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
-    """For weights with no known inputs, such as tables: the codes that lie closest to them."""
-    if quantizer.tracking or not has_free_codes(quantizer):
+    """`fit_weights` for weights with no known inputs, such as tables: take the nearest codes."""
+    if quantizer.tracking or quantizer.threshold_in_steps is None:
         return weight
-    grid = Grid(quantizer.format, quantizer.per_channel)
+    grid = Grid(quantizer.codec, quantizer.per_channel)
     step = grid.plain_step(weight)
-    _set_step(quantizer, step)
+    quantizer.set_step(step)
     quantizer.fit_scale(weight, quantizer.codes(weight))
-    reach = step * (grid.top + grid.format.levels.step / 2)
+    reach = step * (grid.top + grid.codec.levels.step / 2)
     return weight.clamp(-reach, reach)
 
 
-def _set_step(quantizer: WeightQuantizer, step: Tensor, below: float = 1.0) -> None:
-    quantizer.log_scale.copy_(step.log())
-    quantizer.threshold.copy_(step * {"binary": 0, "ternary": 0.5}.get(quantizer.encoding, 1))
-    if isinstance(quantizer, TTQ):
-        quantizer.log_positive.zero_()
-        quantizer.log_negative.fill_(math.log(below))
-
-
 def _fit_codes(quantizer: WeightQuantizer, problem: Problem, aims: Aims) -> Tensor:
+    """Search freely for the best codes and steps, and give latent weights that encode to them."""
     couples = aims.thorough and aims.outputs is not None and rounding.can_couple(problem)
     found = rounding.solve(problem, thorough=aims.thorough and not couples)
-    if isinstance(quantizer, TTQ):
+    if quantizer.has_two_scales:
         problem, found = rounding.with_two_scales(problem, found, aims.whole_ratio)
     if couples and aims.outputs is not None:
         found = rounding.anneal_coupled(problem, found.step, aims.outputs)
     grid, slack = problem.grid, rounding.slack(problem, found)
     found = rounding.with_full_spread(problem, found) if aims.full_spread else found
-    _set_step(quantizer, found.step.reshape(-1, 1), grid.below)
+    quantizer.set_step(found.step.reshape(-1, 1), grid.below)
     codes = found.levels.sign() if grid.top == 1 else found.levels
     # A code that was a close call starts near its threshold, so that tuning flips it first.
-    reach = _INSIDE * grid.format.levels.step / 2
+    reach = _INSIDE * grid.codec.levels.step / 2
     return slack.clamp_(-reach, reach).add_(codes).mul_(found.step)
 
 

@@ -1,28 +1,18 @@
 """A quantized layer as plain arrays: what one node of an exported file holds."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.levels import (
-    INPUT_LEVELS,
-    LEVELS_VERSION,
-    Attributes,
-    Pooling,
-    Quantizer,
-)
+from quantize_tool.formats.codecs.codec import Bytes, Codes
+from quantize_tool.formats.levels import INPUT_LEVELS, Attributes, InputKind, Pooling, Quantizer
 from quantize_tool.formats.levels import Floats as Floats
-from quantize_tool.formats.levels import InputKind as InputKind
-from quantize_tool.formats.packing import unpack
-from quantize_tool.formats.transformer import TRANSFORMER_VERSION
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
+from quantize_tool.formats.packed_weight import PackedWeight
+from quantize_tool.formats.versions import LEVELS_VERSION, TRANSFORMER_VERSION
 
-#: The newest. A node has the lowest version that can describe it, and a file its nodes' highest.
-FORMAT_VERSION = 2
 #: Later formats add node types and change none, so the opset version of our domains stays.
 DOMAIN_VERSION = 1
 #: The first opset with Gelu. onnxruntime 1.20 reads it.
@@ -45,8 +35,8 @@ NODE_INPUTS = (
     "thresholds",
     "residual",
 )
-#: The arrays that have one row for each output channel.
-_ROW_ARRAYS = NODE_INPUTS[1:5]
+#: In the function of a layer that takes floats, the name of the quantized input.
+QUANTIZED_INPUT = "q"
 
 LayerKind = Literal["Linear", "Conv1d", "Conv2d", "Conv3d", "Embedding", "Weight"]
 Activation = Literal["none", "relu", "relu6", "gelu", "silu", "hardswish"]
@@ -54,15 +44,11 @@ Activation = Literal["none", "relu", "relu6", "gelu", "silu", "hardswish"]
 
 @dataclass(frozen=True, eq=False)
 class PackedLayer:
-    """Codes, scales and fused operations of one layer. docs/formats.md defines every field."""
+    """A weight, and the arithmetic fused round it. docs/formats.md defines every field."""
 
     name: str
     kind: LayerKind
-    encoding: Encoding
-    weight_shape: tuple[int, ...]
-    packed: NDArray[np.uint8]
-    positive_scale: Floats
-    negative_scale: Floats
+    weight: PackedWeight
     bias: Floats | None = None
     input_kind: InputKind = "float"
     input_scale: Floats | None = None
@@ -86,17 +72,37 @@ class PackedLayer:
     #: The names of the Linear layers, of one shape, whose rows it holds in turn.
     merges: tuple[str, ...] = ()
 
+    # What `read_layers` documents of the weight.
     @property
-    def format(self) -> WeightFormat:
-        return WEIGHT_FORMATS[self.encoding]
+    def encoding(self) -> str:
+        return self.weight.codec.name
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    @property
+    def codes(self) -> Codes:
+        return self.weight.codes
+
+    @property
+    def packed(self) -> Bytes:
+        return self.weight.packed
+
+    @property
+    def positive_scale(self) -> Floats:
+        return self.weight.positive_scale
+
+    @property
+    def negative_scale(self) -> Floats:
+        return self.weight.negative_scale
 
     @property
     def version(self) -> int:
-        if self.merges:
-            return TRANSFORMER_VERSION
-        if self.takes_levels or self.input_kind == "int6" or self.residual_scale:
-            return LEVELS_VERSION
-        return self.format.version
+        """The lowest version of the format that has everything the layer uses."""
+        has_levels = self.takes_levels or self.input_kind == "int6" or bool(self.residual_scale)
+        merges = TRANSFORMER_VERSION * bool(self.merges)
+        return max(self.weight.codec.version, LEVELS_VERSION * has_levels, merges)
 
     @property
     def input_quantizer(self) -> Quantizer:
@@ -124,18 +130,17 @@ class PackedLayer:
         """The layers that it merges, or else itself."""
         if not self.merges:
             return [self]
-        count = len(self.merges)
-        shape = (self.weight_shape[0] // count, *self.weight_shape[1:])
-        rows = {role: np.split(getattr(self, role), count) for role in _ROW_ARRAYS}
-        layers = []
-        for number, name in enumerate(self.merges):
-            own: dict[str, Any] = {role: arrays[number] for role, arrays in rows.items()}
-            layers.append(replace(self, name=name, weight_shape=shape, merges=(), **own))
-        return layers
+        assert self.bias is not None
+        arrays = (np.split(x, len(self.merges)) for x in (self.bias, *self.weight.unpacked()))
+        codec = self.weight.codec
+        return [
+            replace(self, name=name, weight=PackedWeight.of(codec, *own), bias=bias, merges=())
+            for name, bias, *own in zip(self.merges, *arrays, strict=True)
+        ]
 
     @property
     def op_type(self) -> str:
-        """ONNX functions cannot branch on attributes, so each variant has its own name."""
+        """The name of its variant. An ONNX function cannot branch on attributes."""
         if self.kind in ("Embedding", "Weight"):
             return f"{self.kind}_{self.encoding}"
         source = "levels" if self.takes_levels else self.input_kind
@@ -153,12 +158,6 @@ class PackedLayer:
         return (
             f"LevelsTo{'Floats' if not self.output else 'Both' if self.gives_floats else 'Levels'}"
         )
-
-    @property
-    def codes(self) -> NDArray[np.int8]:
-        """The unpacked codes, in `weight_shape`."""
-        length = math.prod(self.weight_shape[1:])
-        return unpack(self.packed, length, self.encoding).reshape(self.weight_shape)
 
     def stored_arrays(self) -> dict[str, NDArray[np.generic]]:
         """The node inputs that are constants in the file, by their name in `NODE_INPUTS`."""
@@ -189,9 +188,8 @@ class PackedLayer:
 
 def merged(layers: Sequence[PackedLayer]) -> PackedLayer:
     """Linear layers that differ only in their arrays, as one with all their outputs."""
-    names, (outputs, inputs) = tuple(layer.name for layer in layers), layers[0].weight_shape
-    rows: dict[str, Any] = {
-        role: np.concatenate([getattr(layer, role) for layer in layers]) for role in _ROW_ARRAYS
-    }
-    shape = (len(layers) * outputs, inputs)
-    return replace(layers[0], name="+".join(names), weight_shape=shape, merges=names, **rows)
+    names, codec = tuple(layer.name for layer in layers), layers[0].weight.codec
+    arrays = zip(*((layer.bias, *layer.weight.unpacked()) for layer in layers), strict=True)
+    bias, *own = map(np.concatenate, arrays)
+    weight = PackedWeight.of(codec, *own)
+    return replace(layers[0], name="+".join(names), weight=weight, bias=bias, merges=names)

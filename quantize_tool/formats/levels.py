@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from quantize_tool.formats.versions import LEVELS_VERSION
+
 InputKind = Literal["float", "int8", "ternary", "binary", "int6"]
 Floats = NDArray[np.float32]
 Attributes = dict[str, int | float | str | tuple[int, ...] | tuple[str, ...]]
 
-#: The first version of the ONNX format in which layers pass levels to each other.
-LEVELS_VERSION = 2
 #: The byte that NaN is rounded to. It is above every level, so a maximum keeps it.
 NAN_BYTE = 255
 #: The `perm` of a Transpose.

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from quantize_tool.formats.levels import Attributes
+from quantize_tool.formats.versions import TRANSFORMER_VERSION
 
-#: The first version of the ONNX format with these nodes, and with merged layers.
-TRANSFORMER_VERSION = 2
 OPERANDS = ("query", "key", "value")
 
 

@@ -52,8 +52,8 @@ def whole_levels(positive: Floats, negative: Floats, largest: int) -> WholeLevel
 
 
 def levels_of(layer: PackedLayer) -> WholeLevels:
-    """For a layer whose scales already have a whole ratio."""
-    return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.format.levels[-1])
+    """The factors and steps of a layer whose scales already have a whole ratio."""
+    return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.weight.codec.top)
 
 
 def byte_scale(layer: PackedLayer) -> Floats | None:

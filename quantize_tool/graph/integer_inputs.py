@@ -28,7 +28,7 @@ def six_bits_where_faster(site: Site, captured: Capture, scheme: str, activation
     """`activations`, but int8 in place of an int6 that Winograd could not use."""
     if activations != INT6:
         return activations
-    is_small = weight_quantizer(scheme, 1).format.levels[-1] <= _LARGEST_CODE
+    is_small = weight_quantizer(scheme, 1).codec.top <= _LARGEST_CODE
     if site.shape[2:] != (3, 3) or site.kind != "conv" or site.shape[1] not in _CHANNELS:
         return INT8
     calls = find_calls(captured.evaluation.trace, {site.parameter: site.size})

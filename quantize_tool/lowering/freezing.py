@@ -18,7 +18,7 @@ from quantize_tool.capture.nodes import (
 )
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.formats.layers import Floats, LayerKind, PackedLayer
-from quantize_tool.formats.packing import pack
+from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight
 from quantize_tool.graph.walk import Walk, latent_weights
@@ -36,8 +36,8 @@ class Fused(NamedTuple):
     residual: fx.Node | None = None
 
 
-def _floats(tensor: Tensor | None) -> Floats | None:
-    return None if tensor is None else np.array(tensor.detach().float().numpy(), order="C")
+def _floats(tensor: Tensor) -> Floats:
+    return np.array(tensor.detach().float().numpy(), order="C")
 
 
 class Freezer:
@@ -95,14 +95,12 @@ class Freezer:
     def _packed(
         self, name: str, site: str, kind: LayerKind, shape: tuple[int, ...], weight: FrozenWeight
     ) -> PackedLayer:
-        encoding = self.quantization.weight_quantizer(site).encoding
+        codec = self.quantization.weight_quantizer(site).codec
+        codes, scales = weight.codes.numpy().reshape(shape), map(_floats, weight[1:])
         try:
-            packed = pack(weight.codes.numpy(), encoding)
+            return PackedLayer(name, kind, PackedWeight.of(codec, codes, *scales))
         except ValueError as error:
             raise QuantizeError(f"Layer {name}: {error}. Correct the scheme's `encode`.") from error
-        positive, negative = _floats(weight.positive_scale), _floats(weight.negative_scale)
-        assert positive is not None and negative is not None
-        return PackedLayer(name, kind, encoding, shape, packed, positive, negative)
 
     def _operand_weight(self, call: Call, site: Site) -> FrozenWeight | None:
         """The call's weight with output channels first; None if its scales run across them."""
@@ -189,9 +187,7 @@ class Freezer:
         frozen = self.quantization.input_quantizer(call.name).freeze()
         if frozen is None:
             return x, {}
-        return x.all_input_nodes[-1], {
-            "input_kind": frozen.kind,
-            "input_scale": _floats(frozen.scale),
-            "thresholds": _floats(frozen.thresholds),
-            "zero_point": frozen.zero_point,
-        }
+        arrays = {"input_scale": frozen.scale, "thresholds": frozen.thresholds}
+        fields = {role: _floats(array) for role, array in arrays.items() if array is not None}
+        kind = {"input_kind": frozen.kind, "zero_point": frozen.zero_point}
+        return x.all_input_nodes[-1], kind | fields

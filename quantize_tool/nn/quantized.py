@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quantize_tool.formats.weight_formats import Encoding
 from quantize_tool.schemes.presets import weight_quantizer
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError
@@ -17,7 +16,7 @@ _DEFAULT_SCHEMES = {"ternary": "ttq", "binary": "binary"}
 
 
 class _Quantized(nn.Module):
-    _encoding: ClassVar[Encoding]
+    _encoding: ClassVar[str]
     weight: Tensor
 
     def __init__(self, *args: Any, scheme: str | None = None, **kwargs: Any) -> None:

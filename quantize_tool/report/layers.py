@@ -12,7 +12,7 @@ from quantize_tool.graph.walk import latent_weights
 from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.wording import size_text
 from quantize_tool.schemes.presets import FLOAT
-from quantize_tool.search.widths import sizes_on_offer
+from quantize_tool.search.widths import layer_bytes, sizes_on_offer
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -76,11 +76,11 @@ def summary(model: QuantizedModel) -> Summary:
 def summarise(model: QuantizedModel) -> Summary:
     """`summary`, with notes that name flags."""
     quantization, captured = model.quantization, model.quantization.capture
-    measured = {name: _measure(model, name, weight) for name, weight in latent_weights(model)}
+    measured = {name: _zeros(model, name, weight) for name, weight in latent_weights(model)}
     layers = []
     for name, choice in quantization.plan.items():
         site = captured.sites[name]
-        zeros, size = measured.get(name, (None, 4 * site.size))
+        zeros, size = measured.get(name), layer_bytes(site, choice)
         layers.append(
             LayerSummary(
                 name, choice.scheme, choice.activations, choice.reason, site.size, zeros, size
@@ -101,7 +101,8 @@ def summarise(model: QuantizedModel) -> Summary:
         if name not in packed
         and not all(user in fused or op_name(user) == "batch_norm" for user in node.users)
     ]
-    stored = sum(size for _, size in measured.values()) + sum(state[name].nbytes for name in loose)
+    stored = sum(layer.bytes for layer in layers if layer.name in measured)
+    stored += sum(state[name].nbytes for name in loose)
     encodings = {quantization.weight_quantizer(name).encoding for name in measured}
     input_kinds = {layer.activations for layer in layers} - {FLOAT}
     functions = _WEIGHT_KIND_BYTES * len(encodings) + _INPUT_KIND_BYTES * len(input_kinds)
@@ -123,13 +124,9 @@ def summarise(model: QuantizedModel) -> Summary:
     )
 
 
-def _measure(model: QuantizedModel, name: str, weight: Tensor) -> tuple[float, int]:
-    quantizer = model.quantization.weight_quantizer(name)
-    codes, positive, negative = quantizer.freeze(weight)
-    has_bias = model.quantization.sites[name].kind in ("conv", "linear")
-    floats = 1 + (not torch.equal(positive, negative)) + has_bias
-    size = quantizer.format.layer_bytes(len(codes), codes.shape[1], floats)
-    return 1 - int(codes.count_nonzero()) / codes.numel(), size
+def _zeros(model: QuantizedModel, name: str, weight: Tensor) -> float:
+    codes = model.quantization.weight_quantizer(name).freeze(weight).codes
+    return 1 - int(codes.count_nonzero()) / codes.numel()
 
 
 LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")

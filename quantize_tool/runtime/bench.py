@@ -46,6 +46,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The files that were timed in one run."""
+
     results: list[Measurement]
     #: The network as onnxruntime's own tools quantize it, or else the reason why there is none.
     int8: Measurement | str
@@ -155,8 +157,6 @@ def _measurement(case: _Case, latency: float, threads: int, seconds: float) -> M
         stored_size(case.path),
         {name: list(x.shape) for name, x in case.feed.items()},
         latency,
-        loading.seconds,
-        loading.memory_bytes,
-        loading.peak_memory_bytes,
+        *loading,
         profile(case.path, case.feed, threads, case.kernels, seconds),
     )

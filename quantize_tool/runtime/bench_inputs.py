@@ -18,7 +18,7 @@ Feed = dict[str, NDArray[Any]]
 def choose_shapes(
     model: onnx.ModelProto, name: str, batch: int, known: Shapes, given: Sequence[int] | None
 ) -> dict[str, list[int]]:
-    """The batch is the size so named, or the first. Other free ones are from `given` or `known`."""
+    """A shape for each input, with its free sizes from `batch`, `given` or else `known`."""
     declared = read_input_shapes(model)
     if given and all(len(shape) != len(given) for shape in declared.values()):
         raise InputError(

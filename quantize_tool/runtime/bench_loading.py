@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +11,12 @@ import numpy as np
 from quantize_tool.runtime.session import create_session
 from quantize_tool.support.errors import QuantizeError
 
-
-@dataclass(frozen=True)
-class Loading:
-    seconds: float
-    #: What the session adds to the process after a run, and at its peak. None except on Linux.
-    memory_bytes: int | None
-    peak_memory_bytes: int | None
+#: Seconds to load, and the bytes that the session adds after a run and at its peak (Linux only).
+Loading = tuple[float, int | None, int | None]
 
 
 def measure_loading(path: Path, feed_file: Path, threads: int, kernels: bool) -> Loading:
-    """`feed_file` is an .npz of the inputs, in order."""
+    """Load and run the file in a new process. `feed_file` is an .npz of the inputs, in order."""
     request = json.dumps([str(path), str(feed_file), threads, kernels])
     # -P keeps the current folder, which may hold a module named like a library, off the path.
     done = subprocess.run(
@@ -31,7 +25,7 @@ def measure_loading(path: Path, feed_file: Path, threads: int, kernels: bool) ->
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or "it was stopped; is memory short?"
         raise QuantizeError(f"Loading {path} in a process of its own failed: {cause}")
-    return Loading(**json.loads(done.stdout))
+    return tuple(json.loads(done.stdout))
 
 
 def _status_bytes(key: str) -> int | None:
@@ -48,9 +42,9 @@ def _measure_here(path: str, feed_file: str, threads: int, kernels: bool) -> Loa
     session.run(None, {i.name: x for i, x in zip(session.get_inputs(), arrays, strict=True)})
     held, peak = _status_bytes("VmRSS"), _status_bytes("VmHWM")
     if before is None or held is None or peak is None:
-        return Loading(seconds, None, None)
-    return Loading(seconds, held - before, max(peak, held) - before)
+        return seconds, None, None
+    return seconds, held - before, max(peak, held) - before
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(_measure_here(*json.loads(sys.argv[1])))))
+    print(json.dumps(_measure_here(*json.loads(sys.argv[1]))))

@@ -3,6 +3,8 @@
 import onnx
 from onnx import helper
 
+from quantize_tool.formats.layers import QUANTIZED_INPUT
+
 
 def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
     """Edit a portable file's functions in place, so that folding constants leaves plain floats."""
@@ -35,8 +37,10 @@ def _whole_table(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 
 def _without_quantizer(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """A layer's function starts with the steps that define its quantized input `q`."""
+    """Drop the steps that a layer's function starts with, up to its quantized input."""
     for number, node in enumerate(nodes):
-        if "q" in node.output:
-            return [helper.make_node("Identity", ["x"], ["q"]), *nodes[number + 1 :]]
+        if QUANTIZED_INPUT in node.output:
+            shared = [earlier for earlier in nodes[:number] if earlier.op_type == "Constant"]
+            unchanged = helper.make_node("Identity", ["x"], node.output)
+            return [*shared, unchanged, *nodes[number + 1 :]]
     return nodes

@@ -186,7 +186,7 @@ def _quantize(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The tools give advice through the root logger."""
+    """Silence the root logger, through which the tools give advice."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

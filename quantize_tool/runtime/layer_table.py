@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import numpy_helper
 
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.packing import check_bytes
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.formats.whole_levels import LEVEL_STEPS, TABLE_KEY
-from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.runtime.stored_layers import checked_layer, read_array, reading_layer
+from quantize_tool.support.errors import InputError
 
 _NOT_FIELDS = ("arrays", "input", "rounds_output")
 
 
 def layer_table(model: onnx.ModelProto) -> list[dict[str, Any]]:
-    """Empty for a file of any other target."""
+    """The entry of each layer in a `standard` file; none for any other file."""
     text = next((entry.value for entry in model.metadata_props if entry.key == TABLE_KEY), "[]")
     try:
         return list(json.loads(text))
@@ -30,22 +29,11 @@ def layer_table(model: onnx.ModelProto) -> list[dict[str, Any]]:
 def table_layers(model: onnx.ModelProto, path: Path) -> list[PackedLayer]:
     """Each layer as the file at `path` holds it, from the arrays that its graph reads."""
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
-
-    def array(name: str) -> NDArray[Any]:
-        # Reading external data fills the tensor in, and the model would then hold it twice.
-        tensor = onnx.TensorProto()
-        tensor.CopyFrom(stored[name])
-        return numpy_helper.to_array(tensor, str(path.parent))
-
     layers = []
     for entry in layer_table(model):
-        try:
-            layers.append(_layer(entry, {role: array(n) for role, n in entry["arrays"].items()}))
-        except (LookupError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
-            raise InputError(
-                f"Layer {entry.get('name')} of {path} is damaged ({first_line(error)}). "
-                "Export it again."
-            ) from error
+        with reading_layer(entry.get("name"), path):
+            arrays = {role: read_array(stored[n], path) for role, n in entry["arrays"].items()}
+            layers.append(_layer(entry, arrays))
     return layers
 
 
@@ -56,9 +44,8 @@ def _layer(entry: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> PackedLaye
         if key not in _NOT_FIELDS
     }
     arrays["packed"] = arrays["packed"].view(np.uint8)
-    check_bytes(arrays["packed"], fields["encoding"])
     if "step" in arrays:
-        codes = WEIGHT_FORMATS[fields["encoding"]].levels
+        codes = CODECS[fields["encoding"]].levels
         alphabets = arrays.pop("alphabets", np.array([codes]))
         values = alphabets - 128.0 * (alphabets.dtype == np.uint8)
         values, step = values[arrays.pop("choice", np.zeros(1, int)).ravel()], arrays.pop("step")
@@ -68,5 +55,4 @@ def _layer(entry: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> PackedLaye
         arrays[role] = arrays[role].ravel()
     if "thresholds" in arrays:
         arrays["input_scale"] = np.asarray(arrays["input_scale"] * np.float32(LEVEL_STEPS))
-    fields |= arrays
-    return PackedLayer(**fields)
+    return checked_layer(**fields | arrays)

@@ -35,7 +35,7 @@ def can_fold(file: onnx.ModelProto) -> bool:
 def low_memory_session(
     source: Path | bytes, folder: Path, *, fold: bool, kernels: bool = False, optimize: bool = True
 ) -> onnxruntime.InferenceSession:
-    """`folder` holds any external data. The caller explains onnxruntime's errors."""
+    """Open a file whose external data is in `folder`. onnxruntime's errors pass through."""
     release_freed_memory()
     options = session_options(threads=None, kernels=kernels, optimize=optimize)
     options.log_severity_level = 4

@@ -1,36 +1,33 @@
 """Read the packed layers of an exported file back as arrays."""
 
 import json
-import math
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, get_args
 
-import numpy as np
 import onnx
-from onnx import numpy_helper
 
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import (
-    FORMAT_VERSION,
     KERNEL_DOMAIN,
     NODE_INPUTS,
     STANDARD_DOMAIN,
     Activation,
-    InputKind,
     LayerKind,
     PackedLayer,
 )
-from quantize_tool.formats.levels import INPUT_LEVELS, Pooling, Quantizer, kind_with
-from quantize_tool.formats.packing import check_bytes
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.levels import InputKind, Pooling, Quantizer, kind_with
+from quantize_tool.formats.versions import KERNEL_SLOTS, is_past_the_slots, newest_version
 from quantize_tool.runtime.layer_table import table_layers
 from quantize_tool.runtime.library import find_library
-from quantize_tool.support.errors import InputError, first_line
+from quantize_tool.runtime.stored_layers import checked_layer, read_array, reading_layer
+from quantize_tool.support.errors import InputError
 
 #: The fields that an `op_type` spells out, in order, and the words that each may be.
-_OP_TYPE_FIELDS = {
+_OP_TYPE_FIELDS: dict[str, Container[str]] = {
     "kind": get_args(LayerKind),
-    "encoding": tuple(WEIGHT_FORMATS),
+    "encoding": CODECS,
     "input_kind": (*get_args(InputKind), "levels"),
     "activation": get_args(Activation),
 }
@@ -63,10 +60,10 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
     own = (KERNEL_DOMAIN, STANDARD_DOMAIN)
     versions = [opset.version for opset in model.opset_import if opset.domain in own]
     versions += [a.i for n in _own_nodes(model) for a in n.attribute if a.name == "format_version"]
-    if (version := max(versions, default=0)) > FORMAT_VERSION:
+    if (version := max(versions, default=0)) > newest_version():
         raise InputError(
             f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade quantize-tool."
+            f"{newest_version()}. Upgrade quantize-tool."
         )
     return model
 
@@ -90,6 +87,17 @@ def uses_kernels(model: onnx.ModelProto) -> bool:
     return bool(find_library()) and any(node.domain == KERNEL_DOMAIN for node in model.graph.node)
 
 
+def kernel_notes(model: onnx.ModelProto) -> list[str]:
+    """A note on the layers that were meant for the kernel library but found no slot in it."""
+    names = [node.name for node in _own_nodes(model) if is_past_the_slots(node.op_type)]
+    note = (
+        f"The kernel library runs {KERNEL_SLOTS} variants of one type of layer in a file, and this "
+        f"one has more, so these layers run at float speed: {', '.join(names)}. Use fewer widths "
+        "or kinds of activations."
+    )
+    return [note] if names else []
+
+
 def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
     """Each packed layer of an exported file, in graph order, with its codes and scales.
 
@@ -110,19 +118,13 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     layers = []
     for node in layer_nodes(model):
-        try:
-            layer = _read_layer(node, stored, str(Path(path).parent))
-            _check_arrays(layer)
-            layers += layer.parts()
-        except (LookupError, TypeError, ValueError, OSError, onnx.checker.ValidationError) as error:
-            raise InputError(
-                f"Layer {node.name} of {path} is damaged ({first_line(error)}). Export it again."
-            ) from error
+        with reading_layer(node.name, Path(path)):
+            layers += _read_layer(node, stored, Path(path)).parts()
     return layers
 
 
 def _read_layer(
-    node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], folder: str
+    node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], path: Path
 ) -> PackedLayer:
     words = variant_of(node).split("_")
     fields: dict[str, Any] = dict(zip(_OP_TYPE_FIELDS, words, strict=False))
@@ -131,10 +133,7 @@ def _read_layer(
     roles = NODE_INPUTS[1:] if fields["kind"] == "Weight" else (*NODE_INPUTS, "output")
     for role, name in zip(roles, node.input, strict=False):
         if name and role not in ("x", "residual"):
-            # Reading external data fills the tensor in, and the model would then hold it twice.
-            tensor = onnx.TensorProto()
-            tensor.CopyFrom(stored[name])
-            fields[role] = numpy_helper.to_array(tensor, folder)
+            fields[role] = read_array(stored[name], path)
     attributes: dict[str, Any] = {a.name: tuple(a.ints) or a.i for a in node.attribute}
     fields |= {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
     merges = (name for a in node.attribute if a.name == "merges" for name in a.strings)
@@ -144,7 +143,7 @@ def _read_layer(
     if "addint8" in words:
         fields["residual_scale"] = {a.name: a.f for a in node.attribute}["residual_scale"]
         fields["residual_zero_point"] = attributes["residual_zero_point"]
-    return PackedLayer(node.name, has_residual="add" in words or "addint8" in words, **fields)
+    return checked_layer(name=node.name, has_residual=bool({"add", "addint8"} & {*words}), **fields)
 
 
 def _level_fields(
@@ -159,26 +158,6 @@ def _level_fields(
         kind = kind_with(attributes["output_levels"])
         found["output"] = Quantizer(kind, attributes["output_zero_point"], **rule)
     return found
-
-
-def _check_arrays(layer: PackedLayer) -> None:
-    channels, length = layer.weight_shape[0], math.prod(layer.weight_shape[1:])
-    shapes: dict[str, tuple[int, ...]] = {
-        "packed": (channels, layer.format.row_bytes(length)),
-        "input_scale": (),
-    }
-    if layer.thresholds is not None:
-        edges = 2 if layer.input_kind == "ternary" else 1
-        shapes["thresholds"] = (edges, layer.weight_shape[1] * layer.group)
-    arrays = layer.stored_arrays()
-    if layer.output:
-        rows, arrays["output"] = len(INPUT_LEVELS[layer.output.kind]) - 1, layer.output.array
-        shapes["output"] = () if layer.output.rule == "rounded" else (rows, channels)
-    for role, array in arrays.items():
-        dtype = np.uint8 if role == "packed" else np.float32
-        if array.shape != shapes.get(role, (channels,)) or array.dtype != dtype:
-            raise ValueError(f"`{role}` is {array.dtype} {list(array.shape)}")
-    check_bytes(layer.packed, layer.encoding)
 
 
 def read_metadata(model: onnx.ModelProto) -> dict[str, Any]:
@@ -204,14 +183,11 @@ def read_input_shapes(model: onnx.ModelProto) -> dict[str, list[int | str]]:
     }
 
 
-def external_files(model: onnx.ModelProto, folder: Path) -> list[Path]:
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
-    return sorted({folder / entry.value for entry in entries if entry.key == "location"})
-
-
 def stored_files(path: str | os.PathLike[str]) -> list[Path]:
     """The file, and the external data that it refers to."""
-    return [Path(path), *external_files(load_onnx(path), Path(path).parent)]
+    entries = (e for tensor in load_onnx(path).graph.initializer for e in tensor.external_data)
+    names = sorted({entry.value for entry in entries if entry.key == "location"})
+    return [Path(path), *(Path(path).parent / name for name in names)]
 
 
 def stored_size(path: str | os.PathLike[str]) -> int:

@@ -81,6 +81,6 @@ def create_session(
 
 
 def release_freed_memory() -> None:
-    """Unpacking weights at load frees many mid-sized blocks, which glibc keeps until asked."""
+    """Give back the blocks that unpacking weights has freed, which glibc keeps until asked."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

@@ -29,7 +29,7 @@ def latencies(
 def median_times(
     calls: Sequence[Callable[[], object]], seconds: float, threads: int
 ) -> list[float]:
-    """The calls take turns, so a change in the machine's load falls on all of them alike."""
+    """Each call's median seconds. They take turns, so the machine's load falls on all alike."""
     for call in calls:
         call()  # The first one allocates memory.
     samples: list[list[float]] = [[] for _ in calls]

@@ -54,7 +54,7 @@ class InputQuantizer(nn.Module):
         """Calibrate on `[rows, channels]`. With `rectify`, imitate the ReLU that was removed."""
 
     def freeze(self) -> FrozenInput | None:
-        """None if the node has no such input, and standard operators must do the work."""
+        """Its constants; None if no node has such an input, and standard operators do the work."""
         return None
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantize_tool.formats.weight_formats import WeightFormat
+from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.schemes.presets import FLOAT, weight_quantizer
 
 
@@ -21,6 +21,14 @@ class LayerConfig:
         return self.activations in ("int8", "int6")
 
     @property
-    def format(self) -> WeightFormat | None:
-        """None for float weights."""
-        return None if self.scheme == FLOAT else weight_quantizer(self.scheme, 1).format
+    def codec(self) -> Codec | None:
+        """What stores the weights; None for floats."""
+        return None if self.scheme == FLOAT else weight_quantizer(self.scheme, 1).codec
+
+    def stored_bytes(self, rows: int, length: int, has_bias: bool) -> int:
+        """The size in a file: the codes, each row's scales and its bias; or else the floats."""
+        if self.scheme == FLOAT:
+            return 4 * rows * length
+        quantizer = weight_quantizer(self.scheme, 1)
+        floats = 1 + quantizer.has_two_scales + has_bias
+        return quantizer.codec.size(rows, length) + 4 * rows * floats

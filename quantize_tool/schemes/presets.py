@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import widths
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
-from quantize_tool.schemes.uniform import Int4, Ternary2
+from quantize_tool.schemes.uniform import Uniform
 from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8, WeightQuantizer
 from quantize_tool.support.errors import InputError
 
@@ -40,10 +41,10 @@ class Scheme:
         """Make the name usable in `convert`, in recipes and in checkpoints."""
         if not re.fullmatch(r"[\w-]+", self.name):
             raise InputError(f"'{self.name}' cannot name a scheme. Use letters, digits, _ and -.")
-        if self.name == FLOAT or (self.name in _RESERVED and _PRESETS[self.name] != self):
+        if self.name == FLOAT or _PRESETS.get(self.name, self) != self:
             raise InputError(f"The scheme name '{self.name}' is built in. Choose another.")
         check_activations(self.activations)
-        _SCHEMES[self.name] = self
+        _REGISTERED[self.name] = self
         return self
 
 
@@ -56,16 +57,10 @@ _PRESETS = {
         Scheme("tnn", TWN, "ternary"),
         Scheme("binary", Binary),
         Scheme("xnor", Binary, "binary"),
-        Scheme("ternary2", Ternary2),
-        Scheme("int4", Int4),
         Scheme(INT8, Int8),
     )
 }
-_SCHEMES = dict(_PRESETS)
-#: Programs may have registered the other two names before they were built in; theirs then win.
-_RESERVED = _PRESETS.keys() - {"ternary2", "int4"}
-#: The scheme that `keep` and the choice of widths use for each format.
-WIDTH_SCHEMES: dict[str, str] = {name: name for name in WEIGHT_FORMATS} | {"ternary": "twn"}
+_REGISTERED: dict[str, Scheme] = {}
 _INPUT_QUANTIZERS: dict[str, Callable[..., inputs.InputQuantizer]] = {
     "int8": inputs.Int8Input,
     "int6": inputs.Int6Input,
@@ -103,8 +98,17 @@ def _build(factory: Callable[..., Built], first: Any, spec: str) -> Built:
         ) from error
 
 
+def width_schemes() -> dict[str, str]:
+    """By width, from narrow to wide: the scheme that a layer gets when only its width is chosen."""
+    return {width.name: width.name for width in widths()} | {"ternary": "twn"}
+
+
 def find_scheme(spec: str) -> Scheme:
-    return _SCHEMES[_name_in(spec, _SCHEMES, "scheme")]
+    """A registered scheme, a preset, or else the evenly spaced levels of a width of that name."""
+    plain = (name for name in width_schemes().values() if name not in _PRESETS)
+    schemes = _PRESETS | {name: Scheme(name, partial(Uniform, name)) for name in plain}
+    schemes |= _REGISTERED
+    return schemes[_name_in(spec, schemes, "scheme")]
 
 
 def weight_quantizer(spec: str, channels: int) -> WeightQuantizer:

@@ -13,9 +13,9 @@ import tomli_w
 from quantize_tool.schemes.presets import (
     FLOAT,
     INT8,
-    WIDTH_SCHEMES,
     check_activations,
     check_scheme,
+    width_schemes,
 )
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import replacing
@@ -59,17 +59,17 @@ class Recipe:
 
     def keeping(self, flags: Iterable[str]) -> "Recipe":
         """The recipe with `GLOB` layers at 8 bits, and `GLOB=WIDTH` layers at that width."""
-        layers = dict(self.layers)
+        layers, schemes = dict(self.layers), width_schemes()
         for flag in flags:
             pattern, equals, width = flag.partition("=")
             width = width if equals else INT8
-            if width not in (*WIDTH_SCHEMES, FLOAT):
+            if width not in (*schemes, FLOAT):
                 raise InputError(
                     f"Cannot keep '{flag}'. Write {pattern} or {pattern}=float, or give one of "
-                    f"the widths {', '.join(WIDTH_SCHEMES)}."
+                    f"the widths {', '.join(schemes)}."
                 )
             layers.pop(pattern, None)
-            layers[pattern] = {"weights": WIDTH_SCHEMES.get(width, FLOAT)}
+            layers[pattern] = {"weights": schemes.get(width, FLOAT)}
             if width in (INT8, FLOAT):
                 layers[pattern] = {"weights": width, "activations": FLOAT}
         return replace(self, layers=layers)

@@ -1,5 +1,6 @@
 """Trained ternary quantization (Zhu et al., 2017)."""
 
+import math
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ class TTQ(WeightQuantizer):
     come without the gain: `threshold` (t * max|w| of the layer) and `zeros` (a fixed share).
     """
 
+    threshold_in_steps: float | None = 0.5
+
     def __init__(
         self, channels: int, threshold: float | None = None, zeros: float | None = None
     ) -> None:
@@ -56,6 +59,8 @@ class TTQ(WeightQuantizer):
                 raise InputError(f"TTQ's `{name}` must be at least 0 and below 1, not {share}.")
         self.share_of_peak, self.share_of_zeros = threshold, zeros
         self.has_gain = threshold is None and zeros is None
+        if not self.has_gain:
+            self.threshold_in_steps = None
         self.log_scale.requires_grad_(self.has_gain)
         self.log_positive = nn.Parameter(torch.zeros(()))
         self.log_negative = nn.Parameter(torch.zeros(()))
@@ -78,6 +83,12 @@ class TTQ(WeightQuantizer):
             region = region if region.any() else codes != 0
             mean = (relative * region).sum() / region.sum() if region.any() else torch.ones(())
             log_scale.copy_(mean.clamp(min=SMALLEST_SCALE).log())
+
+    @torch.no_grad()
+    def set_step(self, step: Tensor, below: float = 1.0) -> None:
+        super().set_step(step)
+        self.log_positive.zero_()
+        self.log_negative.fill_(math.log(below))
 
     @torch.no_grad()
     def stop_tracking(self, weight: Tensor) -> None:

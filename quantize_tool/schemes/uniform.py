@@ -1,4 +1,4 @@
-"""Weights on evenly spaced levels: the widths between ternary and 8 bits."""
+"""Weights on evenly spaced levels: the scheme of each width that has no other."""
 
 import torch
 from torch import Tensor
@@ -24,21 +24,14 @@ def least_squares_step(weight: Tensor, top: int) -> Tensor:
 class Uniform(WeightQuantizer):
     """clip(round(w / step)), with each channel's least-squares step kept as its `threshold`."""
 
+    threshold_in_steps = 1
+
+    def __init__(self, encoding: str, channels: int) -> None:
+        super().__init__(channels)
+        self.encoding = encoding
+
     def threshold_for(self, weight: Tensor) -> Tensor:
-        return least_squares_step(weight, self.format.levels[-1])
+        return least_squares_step(weight, self.codec.top)
 
     def encode(self, weight: Tensor, threshold: Tensor) -> Tensor:
-        top = self.format.levels[-1]
-        return (weight / threshold).round_().clamp_(-top, top)
-
-
-class Ternary2(Uniform):
-    """Nine levels, stored as two ternary digits."""
-
-    encoding = "ternary2"
-
-
-class Int4(Uniform):
-    """Fifteen levels."""
-
-    encoding = "int4"
+        return (weight / threshold).round_().clamp_(-self.codec.top, self.codec.top)

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding, WeightFormat
+from quantize_tool.formats.codecs import CODECS
+from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.schemes.estimators import hard_sign
 
 #: The scale of an all-zero channel: positive, so that its logarithm is finite.
@@ -55,10 +56,18 @@ class WeightQuantizer(nn.Module):
         [[0, -1, 0, 1]]
     """
 
-    encoding: ClassVar[Encoding] = "ternary"
+    #: The name of the codec that stores its codes.
+    encoding: str = "ternary"
     #: False for one scale for the whole layer.
     per_channel: ClassVar[bool] = True
+    #: Where the codes are simply the nearest levels, the threshold in steps: the fit then chooses
+    #: them freely. None where the scheme's own rule is the point.
+    threshold_in_steps: float | None = None
     threshold: Tensor
+
+    def __init_subclass__(cls) -> None:
+        # A subclass may have another rule than its parent, so it does not inherit this.
+        cls.threshold_in_steps = vars(cls).get("threshold_in_steps")
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -67,8 +76,13 @@ class WeightQuantizer(nn.Module):
         self.register_buffer("threshold", torch.zeros(channels, 1))
 
     @property
-    def format(self) -> WeightFormat:
-        return WEIGHT_FORMATS[self.encoding]
+    def codec(self) -> Codec:
+        return CODECS[self.encoding]
+
+    @property
+    def has_two_scales(self) -> bool:
+        positive, negative = self.scales()
+        return positive is not negative
 
     def threshold_for(self, weight: Tensor) -> Tensor:
         """What `encode` compares with: a number, or one per row as `[rows, 1]`."""
@@ -91,6 +105,13 @@ class WeightQuantizer(nn.Module):
     @torch.no_grad()
     def fit_scale(self, weight: Tensor, codes: Tensor) -> None:
         self.log_scale.copy_(self.scale_for(weight, codes).clamp(min=SMALLEST_SCALE).log())
+
+    @torch.no_grad()
+    def set_step(self, step: Tensor, below: float = 1.0) -> None:
+        """Space the levels by `step`. With two scales, those under zero are `below` times it."""
+        assert self.threshold_in_steps is not None
+        self.log_scale.copy_(step.log())
+        self.threshold.copy_(step * self.threshold_in_steps)
 
     @torch.no_grad()
     def stop_tracking(self, weight: Tensor) -> None:
@@ -135,6 +156,8 @@ def mean_magnitude(weight: Tensor) -> Tensor:
 class TWN(WeightQuantizer):
     """Zero up to 0.7 * mean|w| of each channel, else the mean magnitude (Li et al., 2016)."""
 
+    threshold_in_steps = 0.5
+
     def threshold_for(self, weight: Tensor) -> Tensor:
         return 0.7 * mean_magnitude(weight)
 
@@ -143,6 +166,7 @@ class BitNet(WeightQuantizer):
     """s * clip(round(w / s), -1, 1), with s = mean|w| of the layer (Ma et al., 2024)."""
 
     per_channel = False
+    threshold_in_steps = 0.5
 
     def threshold_for(self, weight: Tensor) -> Tensor:
         return weight.abs().mean() / 2
@@ -155,6 +179,7 @@ class Binary(WeightQuantizer):
     """mean|w| * sign(w) for each channel, where sign(0) = +1 (Rastegari et al., 2016)."""
 
     encoding = "binary"
+    threshold_in_steps = 0
 
     def encode(self, weight: Tensor, threshold: Tensor) -> Tensor:
         return hard_sign(weight)
@@ -180,4 +205,4 @@ class Int8(WeightQuantizer):
         return self.threshold_for(weight)
 
     def stop_tracking(self, weight: Tensor) -> None:
-        """The range always follows the weights."""
+        """Do nothing, since the range always follows the weights."""

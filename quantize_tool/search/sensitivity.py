@@ -14,7 +14,7 @@ from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sa
 from quantize_tool.fitting.grid import Grid
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
-from quantize_tool.formats.weight_formats import WeightFormat
+from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of, with_plan
 from quantize_tool.graph.running import Runner
@@ -127,7 +127,7 @@ class Sensitivity:
         self, site: Site, configs: Sequence[LayerConfig], statistics: LayerStatistics | None
     ) -> tuple[QuantizedModel, list[float]]:
         """The model with this layer near ternary, and each width's error relative to that."""
-        formats = [config.format for config in configs]
+        formats = [config.codec for config in configs]
         gauge = min(range(len(configs)), key=lambda n: abs(_bits(formats[n]) - 1.6))
         state, bias = state_of(self.reference), self._bias(site.name)
         for name in (site.parameter, *([bias[0]] if bias else ())):
@@ -153,7 +153,7 @@ class Sensitivity:
         return model, [error / max(local[gauge], 1e-30) for error in local]
 
 
-def _bits(form: WeightFormat | None) -> float:
+def _bits(form: Codec | None) -> float:
     return 32 if form is None else form.bits
 
 
@@ -163,7 +163,7 @@ def _floored(energy: Tensor) -> Tensor:
 
 
 def _local_errors(
-    weight: Tensor, problem: tuple[Tensor, Tensor] | None, formats: Sequence[WeightFormat | None]
+    weight: Tensor, problem: tuple[Tensor, Tensor] | None, formats: Sequence[Codec | None]
 ) -> list[float]:
     """For each format, the mean share of a row's output that compensated rounding gets wrong."""
     grids = [form and Grid(form) for form in formats]

@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from quantize_tool.capture.site import Site
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import widths
 from quantize_tool.graph.integer_inputs import INT6, eight_bit_input
 from quantize_tool.graph.plan import Plan
 from quantize_tool.schemes.layer_config import LayerConfig
-from quantize_tool.schemes.presets import INT8, WIDTH_SCHEMES, is_coarse, weight_quantizer
-from quantize_tool.schemes.ttq import TTQ
+from quantize_tool.schemes.presets import INT8, is_coarse, width_schemes
 
 #: By layer, from narrow to wide.
 Options = Mapping[str, Sequence[LayerConfig]]
@@ -21,11 +20,8 @@ _STEPS = 1 << 15
 
 
 def layer_bytes(site: Site, config: LayerConfig) -> int:
-    """Codes and scales: all that the layer's width changes in a file."""
-    if config.format is None:
-        return 4 * site.size
-    scales = 1 + isinstance(weight_quantizer(config.scheme, 1), TTQ)
-    return config.format.layer_bytes(site.channels, site.size // site.channels, scales)
+    has_bias = site.kind in ("conv", "linear")
+    return config.stored_bytes(site.channels, site.size // site.channels, has_bias)
 
 
 def plan_bytes(sites: Mapping[str, Site], plan: Plan) -> int:
@@ -38,14 +34,14 @@ def width_options(
     """Each layer at every width. At its own it keeps its scheme. A pinned one has no other."""
     options = {}
     for name, config in plan.items():
-        options[name], own = [config], config.format
+        options[name], own = [config], config.codec
         if own is None or config.pinned:
             continue
         options[name] = [
             config
             if form is own
-            else _at_width(sites[name], config, WIDTH_SCHEMES[form.name], reason)
-            for form in WEIGHT_FORMATS.values()
+            else _at_width(sites[name], config, width_schemes()[form.name], reason)
+            for form in widths()
             if not only_wider or form.bits >= own.bits
         ]
     return options
@@ -64,7 +60,7 @@ def sizes_on_offer(sites: Mapping[str, Site], plan: Plan, file_bytes: int) -> di
     options, rest = width_options(sites, plan, ""), file_bytes - plan_bytes(sites, plan)
     return {
         width: rest + plan_bytes(sites, {n: c[min(at, len(c) - 1)] for n, c in options.items()})
-        for at, width in enumerate(WEIGHT_FORMATS)
+        for at, width in enumerate(width_schemes())
     }
 
 

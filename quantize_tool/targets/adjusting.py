@@ -35,7 +35,7 @@ class _FixedWeight(WeightQuantizer):
 
     def __init__(self, original: WeightQuantizer, frozen: FrozenWeight) -> None:
         super().__init__(len(frozen.codes))
-        vars(self)["encoding"] = original.encoding
+        self.encoding = original.encoding
         self.frozen = frozen
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def _with_whole_ratios(
         scales = torch.stack([positive, negative]).numpy()
         if np.array_equal(*scales) or not np.isfinite(scales).all():
             continue
-        factor = largest[name] // quantizer.format.levels[-1]
+        factor = largest[name] // quantizer.codec.top
         whole = whole_levels(scales[0], scales[1], factor).scales
         change = float((np.abs(whole - scales) / np.abs(scales).max(0).clip(1e-30)).max())
         if change > _MOST_CHANGE:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.versions import KERNEL_VERSION
 from quantize_tool.lowering.geometry import output_shape
 
 # With a float input, a narrower or shallower Linear spends longer on tables than it saves.
@@ -46,7 +47,7 @@ def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
     able = [
         layer
         for layer in layers
-        if layer.kind == "Conv2d" and layer.input_kind != "float" and _sums_fit(layer)
+        if layer.kind == "Conv2d" and layer.input_kind != "float" and _library_runs(layer)
     ]
     is_useful = len(able) > 1 or any(x.input_kind == "int6" or x.residual_scale for x in able)
     return {layer.name for layer in able} if is_useful else set()
@@ -64,7 +65,7 @@ def uses_kernel(
 
     `follows_kernel` says that the library computes its input or its residual.
     """
-    if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _sums_fit(layer):
+    if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _library_runs(layer):
         return False
     if layer.takes_levels or layer.input_kind == "int8":
         return True
@@ -84,10 +85,10 @@ def uses_kernel(
     return least_gain * _kernel_cycles(layer, image) < cycles
 
 
-def _sums_fit(layer: PackedLayer) -> bool:
-    """The library refuses rows so long that a sum could pass 32 bits."""
-    longest = min(1 << 21, (1 << 23) // (layer.format.levels[-1] + 1))
-    return math.prod(layer.weight_shape[1:]) <= longest
+def _library_runs(layer: PackedLayer) -> bool:
+    """It knows no later version, and refuses rows so long that a sum could pass 32 bits."""
+    longest = min(1 << 21, (1 << 23) // (layer.weight.codec.top + 1))
+    return layer.version <= KERNEL_VERSION and layer.weight.row_length <= longest
 
 
 def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:

@@ -1,27 +1,24 @@
 """The steps of a LayerGraph as nodes of an ONNX model."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import (
-    DOMAIN_VERSION,
-    KERNEL_DOMAIN,
-    NODE_INPUTS,
-    TAP_SUFFIX,
-    PackedLayer,
-)
+from quantize_tool.formats.builder import Body, define
+from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import LevelStep, Quantize
-from quantize_tool.formats.transformer import Attention, LayerNorm
+from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
+from quantize_tool.formats.versions import slot_name
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
-from quantize_tool.targets.functions import functions_for
-from quantize_tool.targets.level_functions import level_functions
-from quantize_tool.targets.transformer_functions import transformer_functions
+from quantize_tool.targets.functions import layer_body
+from quantize_tool.targets.level_functions import level_layer_body, level_step_body
+from quantize_tool.targets.transformer_functions import transformer_body
 
 
 class NodeWriter:
@@ -30,8 +27,8 @@ class NodeWriter:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
-        #: By signature, the number of each variant.
-        self._slots: dict[str, dict[str, int]] = {}
+        #: By signature and version, the number of each variant.
+        self._slots: dict[tuple[str, int], dict[str, int]] = {}
 
     def constant(self, array: NDArray[np.generic]) -> ir.Value:
         key = (array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest())
@@ -49,61 +46,58 @@ class NodeWriter:
         residual: ir.Value | None = None,
     ) -> ir.Node:
         """A node for the layer, not yet in the graph."""
-        op_type = layer.op_type
-        attributes = layer.attributes()
+        op_type, attributes = layer.op_type, layer.attributes()
         if domain == KERNEL_DOMAIN and layer.version > 1:
-            # Registering an op_type for every variant would cost each session some 15 MB.
-            slots = self._slots.setdefault(layer.signature, {})
+            slots = self._slots.setdefault((layer.signature, layer.version), {})
             variant = layer.op_type + "_merged" * bool(layer.merges)  # It has one more attribute.
-            op_type = f"{layer.signature}{slots.setdefault(variant, len(slots))}"
+            number = slots.setdefault(variant, len(slots))
+            op_type = slot_name(layer.signature, layer.version, number)
             attributes["variant"] = layer.op_type
+        body: Body = partial(level_layer_body if layer.takes_levels else layer_body, layer)
+        inputs = self.inputs(layer, x, residual)
+        outputs = ["y"] * layer.gives_floats + ["levels"] * bool(layer.output)
+        return self.operator(domain, op_type, layer.name, inputs, attributes, body, outputs)
 
-        def functions() -> list[onnx.FunctionProto]:
-            *helpers, own = (
-                level_functions(layer) if layer.takes_levels else functions_for(layer, domain)
-            )
-            own.name, own.attribute[:] = op_type, list(attributes)
-            return [*helpers, own]
-
-        self.define(domain, op_type, functions)
-        inputs, outputs = self.inputs(layer, x, residual), layer.gives_floats + bool(layer.output)
-        return ir.node(
-            op_type, inputs, attributes, domain=domain, name=layer.name, num_outputs=outputs
-        )
-
-    def level_node(self, step: LevelStep, x: ir.Value, name: str | None) -> ir.Node:
-        self.define(KERNEL_DOMAIN, step.op_type, lambda: level_functions(step))
-        rule = [self.constant(step.quantizer.array)] if isinstance(step, Quantize) else []
-        return ir.node(step.op_type, [x, *rule], step.attributes(), domain=KERNEL_DOMAIN, name=name)
-
-    def transformer_node(
-        self, step: Attention | LayerNorm, inputs: Sequence[ir.Value], name: str | None
+    def step_node(
+        self, step: LevelStep | Attention | LayerNorm, operands: list[ir.Value], name: str | None
     ) -> ir.Node:
-        self.define(KERNEL_DOMAIN, step.op_type, lambda: transformer_functions(step))
-        return ir.node(step.op_type, inputs, step.attributes(), domain=KERNEL_DOMAIN, name=name)
+        """A node without weights, not yet in the graph."""
+        if isinstance(step, Attention | LayerNorm):
+            names = [*OPERANDS, "mask"] if isinstance(step, Attention) else ["x", "gain", "bias"]
+            body: Body = partial(transformer_body, step)
+        else:
+            names, body = ["x", "rule"], partial(level_step_body, step)
+        rule = [self.constant(step.quantizer.array)] if isinstance(step, Quantize) else []
+        inputs = dict(zip(names, [*operands, *rule], strict=False))
+        return self.operator(KERNEL_DOMAIN, step.op_type, name, inputs, step.attributes(), body)
 
     def inputs(
         self, layer: PackedLayer, x: ir.Value | None, residual: ir.Value | None = None
-    ) -> list[ir.Value | None]:
-        named = {name: self.constant(array) for name, array in layer.stored_arrays().items()}
-        inputs = [x, *(named.get(name) for name in NODE_INPUTS[1:-1]), residual]
-        inputs.append(self.constant(layer.output.array) if layer.output else None)
-        while inputs[-1] is None:
-            inputs.pop()
-        return inputs[1:] if layer.kind == "Weight" else inputs
+    ) -> dict[str, ir.Value | None]:
+        """Each input of the layer's function by name, with None for one that the layer lacks."""
+        given = {name: self.constant(array) for name, array in layer.stored_arrays().items()}
+        names = {"Weight": NODE_INPUTS[1:4], "Embedding": NODE_INPUTS[:4]}.get(layer.kind)
+        inputs = {n: {"x": x, "residual": residual, **given}.get(n) for n in names or NODE_INPUTS}
+        return inputs | ({"rule": self.constant(layer.output.array)} if layer.output else {})
 
-    def define(
-        self, domain: str, op_type: str, build: Callable[[], Iterable[onnx.FunctionProto]]
-    ) -> None:
-        """Add an operator's function and its helpers, unless the model has them."""
-        if (domain, op_type, "") in self._model.functions:
-            return
-        self._model.graph.opset_imports[domain] = DOMAIN_VERSION
-        for proto in build():
-            function = ir.serde.deserialize_function(proto)
-            self._model.functions.setdefault(function.identifier(), function)
-            for used, version in function.opset_imports.items():
-                self._model.graph.opset_imports.setdefault(used, version)
+    def operator(
+        self,
+        domain: str,
+        op_type: str,
+        name: str | None,
+        inputs: Mapping[str, ir.Value | None],
+        attributes: Mapping[str, Any],
+        body: Body,
+        outputs: Sequence[str] = ("y",),
+    ) -> ir.Node:
+        """A node, not yet in the graph. The first of its type gives the model its function."""
+        define(self._model, domain, op_type, list(inputs), attributes, body, outputs)
+        given = list(inputs.values())
+        while given[-1] is None:
+            given.pop()
+        return ir.node(
+            op_type, given, attributes, domain=domain, name=name, num_outputs=len(outputs)
+        )
 
 
 def write_steps(
@@ -121,9 +115,7 @@ def write_steps(
             new = write_layer(writer, step, operands)
         elif isinstance(step, Tap):
             new = ir.node("Identity", operands, name=f"{step.call}{TAP_SUFFIX}")
-        elif isinstance(step, Attention | LayerNorm):
-            new = writer.transformer_node(step, operands, old.name)
         else:
-            new = writer.level_node(step, operands[0], old.name)
+            new = writer.step_node(step, operands, old.name)
         ir.convenience.replace_nodes_and_values(target, old, [old], [new], old.outputs, new.outputs)
     target.opset_imports.pop(markers.DOMAIN, None)

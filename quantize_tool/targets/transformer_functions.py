@@ -1,40 +1,24 @@
-"""The ONNX functions of the attention and LayerNorm nodes."""
+"""The bodies of the ONNX functions of the attention and LayerNorm nodes."""
 
-import onnx
+from onnx_ir import Value
 
-from quantize_tool.formats.layers import KERNEL_DOMAIN
+from quantize_tool.formats.builder import FunctionBuilder
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
-from quantize_tool.targets.functions import function
 
 
-def transformer_functions(step: Attention | LayerNorm) -> list[onnx.FunctionProto]:
-    if isinstance(step, Attention):
-        inputs, body = [*OPERANDS, *["mask"] * step.is_masked], _attention(step)
-    else:
-        inputs = ["x", "gain", "bias"]
-        body = ["y = LayerNormalization<epsilon: float = @epsilon>(x, gain, bias)"]
-    return [function(KERNEL_DOMAIN, step.op_type, inputs, step.attributes(), body)]
+def transformer_body(step: Attention | LayerNorm, op: FunctionBuilder, *inputs: Value) -> Value:
+    if isinstance(step, LayerNorm):
+        return op("LayerNormalization", *inputs, **op.references("epsilon"))
+    query, key, value = (_heads(op, name) for name in OPERANDS)
+    products = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
+    scores = op("Mul", products, op.read("scale"))
+    shares = op("Softmax", op("Add", scores, op.inputs["mask"]) if step.is_masked else scores)
+    if step.is_guarded:
+        shares = op("ThresholdedRelu", shares, alpha=0.0)
+    return op("Transpose", op("MatMul", shares, value), **op.references(perm="output_perm"))
 
 
-def _attention(step: Attention) -> list[str]:
-    lines = ["axis = Constant<value_ints = [1]>()"]
-    for name in OPERANDS:
-        lines.append(f"""{name}_range = Constant<value_ints: ints = @{name}_heads>()
-            {name}_first, {name}_end = Split<num_outputs = 2>({name}_range)
-            {name}_all = Transpose<perm: ints = @{name}_perm>({name})
-            {name}_own = Slice({name}_all, {name}_first, {name}_end, axis)""")
-    lines.append("""columns = Transpose<perm = [0, 1, 3, 2]>(key_own)
-        products = MatMul(query_own, columns)
-        factor = Constant<value_float: float = @scale>()
-        scores = Mul(products, factor)""")
-    lines.append(
-        "masked = Add(scores, mask) shares = Softmax(masked)"
-        if step.is_masked
-        else "shares = Softmax(scores)"
-    )
-    lines.append(
-        "known = ThresholdedRelu<alpha = 0.0>(shares) mixed = MatMul(known, value_own)"
-        if step.is_guarded
-        else "mixed = MatMul(shares, value_own)"
-    )
-    return [*lines, "y = Transpose<perm: ints = @output_perm>(mixed)"]
+def _heads(op: FunctionBuilder, name: str) -> Value:
+    first, end = op.outputs(2, "Split", op.read(f"{name}_heads"), num_outputs=2)
+    heads_first = op("Transpose", op.inputs[name], **op.references(perm=f"{name}_perm"))
+    return op("Slice", heads_first, first, end, [1])

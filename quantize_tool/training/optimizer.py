@@ -52,7 +52,7 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
         site, quantizer = quantization.sites[name], quantization.weight_quantizer(name)
         if quantizer.tracking or site.computed or site.parameter not in parameters:
             continue
-        rows, levels = site.as_rows(parameters[site.parameter]), quantizer.format.levels
+        rows, levels = site.as_rows(parameters[site.parameter]), quantizer.codec.levels
         step = torch.add(*quantizer.scales()).expand(len(rows), 1) / 2
         bound = rows.abs().amax(1, keepdim=True).maximum(step * (levels[-1] + levels.step / 2))
         shape = [size if axis == site.channel_axis else 1 for axis, size in enumerate(site.shape)]

@@ -109,7 +109,7 @@ def validate_file(
     target = reader.read_metadata(file)["target"]
     release_freed_memory()
     shapes = reader.read_input_shapes(file)
-    notes = fixed_sizes(model, shapes)
+    notes = fixed_sizes(model, shapes) + reader.kernel_notes(file)
     samples = make_samples(model, feed, shapes, BATCH_SIZES)
     has_kernels = reader.uses_kernels(file)
     fold = can_fold(file)

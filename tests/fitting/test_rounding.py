@@ -5,14 +5,14 @@ import torch
 
 from quantize_tool.fitting import rounding
 from quantize_tool.fitting.grid import Grid
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import CODECS
 
 
 def problem_of(encoding, rows=16, length=150):
     torch.manual_seed(0)
     x = torch.randn(4000, 20) @ torch.randn(20, length) + torch.randn(4000, length)
     gram = (x.T @ x / len(x))[None, None]
-    return rounding.Problem(torch.randn(1, 1, rows, length), gram, Grid(WEIGHT_FORMATS[encoding]))
+    return rounding.Problem(torch.randn(1, 1, rows, length), gram, Grid(CODECS[encoding]))
 
 
 def error(problem, found):
@@ -32,7 +32,7 @@ def test_each_stage_lowers_the_error(encoding):
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 2
     annealed = rounding.solve(problem, thorough=True)
     assert error(problem, annealed) < 0.95 * errors[-1]
-    assert set(annealed.levels.unique().tolist()) <= set(problem.grid.format.levels)
+    assert set(annealed.levels.unique().tolist()) <= set(problem.grid.codec.levels)
 
 
 def test_a_short_row_comes_close_to_the_best_of_all_codes():

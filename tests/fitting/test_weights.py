@@ -47,7 +47,7 @@ def test_the_fit_beats_plain_rounding_also_on_rows_in_blocks(scheme, longest, mo
 def test_latent_weights_start_inside_their_codes_intervals(scheme):
     quantizer, latent = fitted(scheme, torch.randn(8, 150), correlated())
     gaps = latent / quantizer.log_scale.exp() - quantizer.codes(latent)
-    assert 0.2 < gaps.abs().max() / quantizer.format.levels.step < 0.5
+    assert 0.2 < gaps.abs().max() / quantizer.codec.levels.step < 0.5
 
 
 def test_ttq_gives_each_sign_its_own_scale():

@@ -3,18 +3,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantize_tool.formats.packing import pack, unpack
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import CODECS
+from quantize_tool.formats.packed_weight import PackedWeight
 
 PER_BYTE = {"binary": 8, "ternary": 5, "ternary2": 5, "int4": 2, "int8": 1}
+
+
+def pack(codes, encoding):
+    ones = np.ones(len(codes), np.float32)
+    return PackedWeight.of(CODECS[encoding], codes, ones, ones).packed
+
+
+def unpack(packed, length, encoding):
+    return CODECS[encoding].unpack(packed, len(packed), length)
 
 
 @settings(deadline=None, max_examples=300)
 @given(st.sampled_from(list(PER_BYTE)), st.integers(0, 4), st.integers(0, 300), st.integers(0, 99))
 def test_unpack_inverts_pack_at_every_length(encoding, rows, length, seed):
-    codes = np.random.default_rng(seed).choice(WEIGHT_FORMATS[encoding].levels, (rows, length))
+    codes = np.random.default_rng(seed).choice(CODECS[encoding].levels, (rows, length))
     packed = pack(codes.astype(np.int8), encoding)
     assert packed.shape == (rows, (1 + (encoding == "ternary2")) * -(-length // PER_BYTE[encoding]))
+    assert packed.nbytes == CODECS[encoding].size(rows, length)
     np.testing.assert_array_equal(unpack(packed, length, encoding), codes)
 
 

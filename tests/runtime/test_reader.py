@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import numpy as np
 import onnx
 import pytest
@@ -27,7 +29,7 @@ def saved(tmp_path, layer, edit=lambda model: None):
 )
 def test_a_layer_reads_back_as_written(layer, tmp_path):
     (found,) = read_layers(saved(tmp_path, layer))
-    np.testing.assert_equal(vars(found), vars(layer))
+    np.testing.assert_equal(asdict(found), asdict(layer))
 
 
 @pytest.mark.parametrize("kind", ["int6", "ternary"])
@@ -37,8 +39,7 @@ def test_a_layer_on_levels_reads_back_as_written(kind, tmp_path):
         pooling=Pooling((3, 2), (2, 1), (1, 0, 1, 0), 1), output=random_quantizer(kind, 4),
     )  # fmt: skip
     (found,) = read_layers(saved(tmp_path, layer))
-    np.testing.assert_equal(vars(found.output), vars(layer.output))
-    np.testing.assert_equal(vars(found) | {"output": None}, vars(layer) | {"output": None})
+    np.testing.assert_equal(asdict(found), asdict(layer))
 
 
 def newer_opset(model):

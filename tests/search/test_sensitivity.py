@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.search.sensitivity import _local_errors
 
 
@@ -13,7 +13,7 @@ def test_dead_rows_do_not_change_how_widths_compare(has_inputs, dead):
 
     def errors(weight):
         problem = weight[None, None], (x.T @ x / len(x))[None, None]
-        found = _local_errors(weight, problem if has_inputs else None, [*WEIGHT_FORMATS.values()])
+        found = _local_errors(weight, problem if has_inputs else None, [*CODECS.values()])
         return [error / found[1] for error in found]
 
     assert errors(torch.cat([rows, dead * rows[:4]])) == pytest.approx(errors(rows), rel=0.01)

@@ -38,7 +38,7 @@ def measured():
 def test_bytes_go_to_the_layer_that_matters_and_a_kept_one_stays(measured):
     quantization, _, frontier = measured
     plan = frontier.within(plan_bytes(quantization.sites, quantization.plan))
-    assert plan["loud"].format.bits > 2 > plan["quiet"].format.bits
+    assert plan["loud"].codec.bits > 2 > plan["quiet"].codec.bits
     assert plan["first"].scheme == "int4"
 
 

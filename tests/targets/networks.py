@@ -1,7 +1,6 @@
 """Layers and networks with every case that the standard and qonnx targets treat apart."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,15 +9,15 @@ from torch import nn
 from torch.nn import functional
 
 import quantize_tool as qt
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import OPSET
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.runtime.session import create_session
 from quantize_tool.targets import qonnx, standard
 from quantize_tool.targets.functions import IR_VERSION
-from tests.layer_models import random_layer, single_layer_model
+from tests.layer_models import random_layer, single_layer_model, with_weight
 from tests.small_models import images, seeded
 
 
@@ -134,7 +133,7 @@ def every_layer():
     inputs = [("float", 0), ("int8", 0), ("int8", -127), ("int6", 0), ("int6", -32)]
     inputs += [(kind, zero_point) for kind in ("binary", "ternary") for zero_point in (0, -1)]
     shapes = {"Linear": (6, 11), "Conv1d": (6, 4, 3), "Conv2d": (6, 2, 3, 3)}
-    for encoding in WEIGHT_FORMATS:
+    for encoding in CODECS:
         layers = [random_layer(kind, encoding, (6, 11)) for kind in ("Embedding", "Weight")]
         for (kind, shape), (input_kind, zero_point) in itertools.product(shapes.items(), inputs):
             fields = {"pads": (1, 0, 1, 1), "group": 2} if kind == "Conv2d" else {}
@@ -145,4 +144,4 @@ def every_layer():
             ratio = np.float32(2 / 3 if number % 2 and encoding != "int8" else 1)
             if layer.input_kind == "ternary":  # Its quantizer keeps the two one step apart.
                 layer.thresholds[1] = layer.thresholds[0] + layer.input_scale
-            yield replace(layer, negative_scale=layer.negative_scale * ratio)
+            yield with_weight(layer, negative_scale=layer.negative_scale * ratio)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import CODECS
 from tests.layer_models import random_layer, single_layer_model
 
 
@@ -36,7 +36,7 @@ def quantized_input(layer, x):
     return ((level - layer.zero_point) * layer.input_scale).astype(np.float32)
 
 
-@pytest.mark.parametrize("encoding", WEIGHT_FORMATS)
+@pytest.mark.parametrize("encoding", CODECS)
 @pytest.mark.parametrize(
     ("input_kind", "zero_point"),
     [("float", 0), ("int8", 0), ("int8", -127), ("ternary", -1), ("binary", 0), ("binary", -1)],
@@ -66,7 +66,7 @@ def test_linear(input_kind, activation):
     np.testing.assert_allclose(run(layer, x=x), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("encoding", WEIGHT_FORMATS)
+@pytest.mark.parametrize("encoding", CODECS)
 def test_linear_in_every_format(encoding):
     layer = random_layer("Linear", encoding, (5, 13), negative_scale=np.arange(5, dtype="f"))
     x = torch.randn(4, 13).numpy()
@@ -80,7 +80,7 @@ def test_both_zeros_count_as_positive():
     np.testing.assert_array_equal(run(layer, x=zeros), run(layer, x=ones))
 
 
-@pytest.mark.parametrize("encoding", WEIGHT_FORMATS)
+@pytest.mark.parametrize("encoding", CODECS)
 @pytest.mark.parametrize("ids", [[[3, 0, 3]], np.zeros((0, 2))])
 def test_embedding(encoding, ids):
     layer, ids = random_layer("Embedding", encoding, (4, 11)), np.array(ids, np.int64)

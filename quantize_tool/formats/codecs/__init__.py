@@ -1,47 +1,23 @@
-"""The widths at which weights are stored. The kernel library mirrors this table."""
+"""Every way to store a weight's codes. A width is one row of `CODECS`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from quantize_tool.formats.codecs.codec import Codec, Width
+from quantize_tool.formats.codecs.digits import Digits, TwoPlanes, WholeBytes
 
-Encoding = Literal["binary", "ternary", "ternary2", "int4", "int8"]
+_TERNARY = Digits("ternary", range(-1, 2), version=1, base=3, digits_per_byte=5)
 
-
-@dataclass(frozen=True)
-class WeightFormat:
-    """A set of codes and their packing.
-
-    A code's position in `levels` is written as `planes` digits in `base`. A row holds one plane
-    after another, the least significant first, and each plane starts on a new byte.
-    """
-
-    name: Encoding
-    levels: range
-    base: int
-    digits_per_byte: int
-    planes: int = 1
-    #: The first version of the ONNX format that has it.
-    version: int = 1
-
-    @property
-    def bits(self) -> float:
-        return 8 * self.planes / self.digits_per_byte
-
-    def row_bytes(self, length: int) -> int:
-        return self.planes * -(-length // self.digits_per_byte)
-
-    def layer_bytes(self, rows: int, length: int, floats_per_row: int = 1) -> int:
-        """Packed codes, and each row's float32 scales and bias."""
-        return rows * (self.row_bytes(length) + 4 * floats_per_row)
-
-
-#: From narrow to wide. `int8` alone is stored in two's complement.
-WEIGHT_FORMATS: dict[Encoding, WeightFormat] = {
-    row.name: row
-    for row in (
-        WeightFormat("binary", range(-1, 2, 2), base=2, digits_per_byte=8),
-        WeightFormat("ternary", range(-1, 2), base=3, digits_per_byte=5),
-        WeightFormat("ternary2", range(-4, 5), base=3, digits_per_byte=5, planes=2, version=2),
-        WeightFormat("int4", range(-7, 8), base=16, digits_per_byte=2, version=2),
-        WeightFormat("int8", range(-127, 128), base=256, digits_per_byte=1),
+#: By the name that a file gives each, its encoding.
+CODECS: dict[str, Codec] = {
+    codec.name: codec
+    for codec in (
+        Digits("binary", range(-1, 2, 2), version=1, base=2, digits_per_byte=8),
+        _TERNARY,
+        TwoPlanes("ternary2", range(-4, 5), version=2, plane=_TERNARY),
+        Digits("int4", range(-7, 8), version=2, base=16, digits_per_byte=2),
+        WholeBytes("int8", range(-127, 128), version=1),
     )
 }
+
+
+def widths() -> list[Width]:
+    """The codecs among which a size or a budget chooses, from narrow to wide."""
+    return sorted((c for c in CODECS.values() if isinstance(c, Width)), key=lambda c: c.bits)

@@ -46,7 +46,7 @@ def _projection(graph: LayerGraph, operand: ir.Value) -> tuple[PackedLayer, ir.V
         return None
     # Any other quantizer has constants of its own, and unequal scales would cost a second product.
     can_merge = (layer.kind, layer.input_kind, layer.activation) == ("Linear", "int8", "none")
-    can_merge &= np.array_equal(layer.positive_scale, layer.negative_scale)
+    can_merge &= not layer.weight.has_two_scales
     is_alone = len(graph.readers(y)) == len(graph.readers(operand)) == 1
     is_cut = list(y.shape or ())[:-1] == list(operand.shape or ())[:2]
     if can_merge and is_alone and is_cut and not layer.has_residual:

@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from quantize_tool.formats.codecs import CODECS, widths
+from quantize_tool.formats.codecs.codec import Width
 from quantize_tool.formats.layers import Floats, PackedLayer
-from quantize_tool.formats.packing import pack
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS, Encoding
 from quantize_tool.targets.c.calls import Argument
+from quantize_tool.targets.c.library import definitions_for
 
-_ENCODINGS: list[Encoding | None] = [None, *WEIGHT_FORMATS]
+
+def _stored_width(encoding: str) -> Width:
+    """The narrowest width that has the encoding's codes and a C function to unpack it."""
+    codes = set(CODECS[encoding].levels)
+    able = (width for width in widths() if definitions_for({f"qt_unpack_{width.name}"}))
+    return next(width for width in able if codes <= set(width.levels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +26,7 @@ class Matrix:
     """Rows of codes with their scales, or of floats where there is no encoding."""
 
     rows: NDArray[Any]
-    encoding: Encoding | None
+    encoding: str | None
     positive: Floats
     negative: Floats
 
@@ -30,16 +36,16 @@ class Matrix:
 
     def members(self, gain: float = 1) -> dict[str, Argument]:
         """Those of a `qt_matrix`, with the scales multiplied by `gain`."""
-        encoding = self.encoding
-        rows = pack(self.rows.astype(np.int8), encoding) if encoding else self.rows.astype("f4")
+        width = _stored_width(self.encoding) if self.encoding else None
+        rows = width.pack(self.rows.astype(np.int8)) if width else self.rows.astype("f4")
         return {
-            "unpack": encoding and f"qt_unpack_{encoding}",
+            "unpack": width and f"qt_unpack_{width.name}",
             "rows": rows,
             "row_count": len(rows),
             "length": self.rows.shape[1],
             "row_bytes": rows[0].nbytes,
-            "positive": self.positive * np.float32(gain) if encoding else None,
-            "negative": self.negative * np.float32(gain) if encoding else None,
+            "positive": self.positive * np.float32(gain) if width else None,
+            "negative": self.negative * np.float32(gain) if width else None,
         }
 
 
@@ -58,7 +64,7 @@ class Weights(NamedTuple):
     def of_layer(layer: PackedLayer) -> "Weights":
         column = (-1,) + (1,) * (len(layer.weight_shape) - 1)
         scales = layer.positive_scale.reshape(column), layer.negative_scale.reshape(column)
-        number = np.int8(_ENCODINGS.index(layer.encoding))
+        number = np.int8([None, *CODECS].index(layer.encoding))
         return Weights(*np.broadcast_arrays(layer.codes.astype(np.float32), *scales, number))
 
     @staticmethod
@@ -79,4 +85,4 @@ class Weights(NamedTuple):
         has_row_scales = all((scale == scale[:, :1]).all() for scale in (positive, negative))
         if not has_row_scales or (encodings != encodings[0, 0]).any():
             return None
-        return Matrix(values, _ENCODINGS[encodings[0, 0]], positive[:, 0], negative[:, 0])
+        return Matrix(values, [None, *CODECS][encodings[0, 0]], positive[:, 0], negative[:, 0])

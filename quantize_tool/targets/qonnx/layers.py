@@ -13,7 +13,8 @@ from quantize_tool.formats.qonnx import WEIGHT_SUFFIX, integer_weights
 from quantize_tool.formats.whole_levels import levels_of
 from quantize_tool.lowering.layer_graph import LayerGraph, constant_of, inputs_of
 from quantize_tool.support.errors import InputError
-from quantize_tool.targets.operators import Operators, integers
+from quantize_tool.targets.functions import activate, row_steps
+from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.qonnx.inputs import Inputs, is_padded
 from quantize_tool.targets.qonnx.means import mean_as_convolution
 from quantize_tool.targets.qonnx.nodes import affine, define_functions, quant, scaled
@@ -116,7 +117,7 @@ class _Writer:
             gain = gain * np.float32(levels.unit)
             bias += levels.offset * gain.astype(np.float64) * sums
         elif layer.input_kind == "int8":
-            steps = op.row_steps(op("Identity", x, name=f"{layer.name}{TAP_SUFFIX}"))
+            steps = row_steps(op, op("Identity", x, name=f"{layer.name}{TAP_SUFFIX}"))
             x = quant(op, op("Div", x, steps), INPUT_LEVELS["int8"])
         total = op.product(layer, x, weight)
         if steps is not None:
@@ -130,7 +131,7 @@ class _Writer:
             total = op("Add", total, residual)
         if layer.activation in ("relu", "relu6"):
             return self._rectified(total, 6 if layer.activation == "relu6" else math.inf, node)
-        return op.activation(layer.activation, total)
+        return activate(op, layer.activation, total)
 
     def _rectified(self, x: ir.Value, ceiling: float, node: ir.Node) -> ir.Value:
         """The node's result, from Relu nodes alone, as hls4ml has no Clip."""
@@ -154,7 +155,7 @@ class _Writer:
         shape = node.outputs[0].shape
         if node.op_type in ("Squeeze", "Unsqueeze") and shape is not None and shape.is_static():
             # hls4ml has neither, and FINN drops one that is next to a BatchNormalization.
-            return self._op("Reshape", operands[0], integers(shape.numpy()))
+            return self._op("Reshape", operands[0], list(shape.numpy()))
         is_pool = node.op_type == "MaxPool" and not any(map(self._graph.readers, node.outputs[1:]))
         if is_pool and is_padded(node) and operands[0] in self._inputs.rectified:
             # hls4ml pads a maximum rightly only while its numbers have a sign.
@@ -165,6 +166,6 @@ class _Writer:
 
 
 def _weight_levels(layer: PackedLayer) -> range:
-    top = layer.format.levels[-1] * int(np.abs(levels_of(layer).factors).max())
+    top = layer.weight.codec.top * int(np.abs(levels_of(layer).factors).max())
     top = 2 ** top.bit_length() - 1
     return range(-1, 2, 2) if layer.encoding == "binary" and top == 1 else range(-top, top + 1)

@@ -6,54 +6,37 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from quantize_tool.formats.builder import FunctionBuilder, Operand, define
 from quantize_tool.formats.qonnx import QONNX_DOMAIN
-from quantize_tool.targets.functions import function
-from quantize_tool.targets.operators import Operand, Operators
+from quantize_tool.targets.operators import Operators
 
-#: Our definitions of the two operators, with which any onnxruntime runs the file too.
-_FUNCTIONS = {
-    "BipolarQuant": (
-        ["x", "scale"],
-        [],
-        """zero = Constant<value_float = 0.0>()
-        is_negative = Less(x, zero)
-        below = Neg(scale)
-        y = Where(is_negative, below, scale)""",
-    ),
-    "Quant": (
-        ["x", "scale", "zero_point", "bits"],
-        ["signed", "narrow", "rounding_mode"],
-        """signed_flag = Constant<value_int: int = @signed>()
-        narrow_flag = Constant<value_int: int = @narrow>()
-        is_signed = Cast<to = 1>(signed_flag)
-        is_narrow = Cast<to = 1>(narrow_flag)
-        one = Constant<value_float = 1.0>()
-        two = Constant<value_float = 2.0>()
-        magnitude_bits = Sub(bits, is_signed)
-        count = Pow(two, magnitude_bits)
-        lowest = Sub(is_narrow, count)
-        least = Mul(lowest, is_signed)
-        is_unsigned = Sub(one, is_signed)
-        spare = Mul(is_narrow, is_unsigned)
-        highest = Sub(count, one)
-        most = Sub(highest, spare)
-        ratio = Div(x, scale)
-        shifted = Add(ratio, zero_point)
-        clipped = Clip(shifted, least, most)
-        level = Round(clipped)
-        centred = Sub(level, zero_point)
-        y = Mul(centred, scale)""",
-    ),
-}
+
+def _bipolar_body(op: FunctionBuilder, x: ir.Value, scale: ir.Value) -> ir.Value:
+    return op("Where", op("Less", x, 0.0), op("Neg", scale), scale)
+
+
+def _quant_body(
+    op: FunctionBuilder, x: ir.Value, scale: ir.Value, zero_point: ir.Value, bits: ir.Value
+) -> ir.Value:
+    signed, narrow = (op("Cast", op.read(n), to=ir.DataType.FLOAT) for n in ("signed", "narrow"))
+    count = op("Pow", 2.0, op("Sub", bits, signed))
+    least = op("Mul", op("Sub", narrow, count), signed)
+    spare = op("Mul", narrow, op("Sub", 1.0, signed))
+    most = op("Sub", op("Sub", count, 1.0), spare)
+    level = op("Round", op("Clip", op("Add", op("Div", x, scale), zero_point), least, most))
+    return op("Mul", op("Sub", level, zero_point), scale)
 
 
 def define_functions(model: ir.Model) -> None:
+    """Define the two operators in standard ones, so that any onnxruntime runs the file too."""
     model.graph.opset_imports[QONNX_DOMAIN] = 1
-    for name in sorted(_FUNCTIONS.keys() & {node.op_type for node in model.graph}):
-        inputs, attributes, body = _FUNCTIONS[name]
-        proto = function(QONNX_DOMAIN, name, inputs, attributes, [body])
-        del proto.opset_import[1:]
-        model.functions[QONNX_DOMAIN, name, ""] = ir.serde.deserialize_function(proto)
+    used = {node.op_type for node in model.graph}
+    if "BipolarQuant" in used:
+        define(model, QONNX_DOMAIN, "BipolarQuant", ["x", "scale"], {}, _bipolar_body)
+    if "Quant" in used:
+        attributes = {"signed": 1, "narrow": 1, "rounding_mode": "ROUND"}
+        inputs = ["x", "scale", "zero_point", "bits"]
+        define(model, QONNX_DOMAIN, "Quant", inputs, attributes, _quant_body)
 
 
 def quant(op: Operators, x: Operand, levels: range, name: str = "") -> ir.Value:

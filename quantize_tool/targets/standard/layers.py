@@ -11,7 +11,8 @@ from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.lowering.ranges import Ranges
-from quantize_tool.targets.operators import Operators, integers
+from quantize_tool.targets.functions import activate, compared, row_steps
+from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid, residual_grid
 from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
 
@@ -98,7 +99,7 @@ class _Writer:
             total = self._op("Add", total, self._rounded(residual, grid), name=name)
         elif residual is not None:
             total = self._op("Add", total, residual)
-        return self._op.activation(layer.activation, total), arrays
+        return activate(self._op, layer.activation, total), arrays
 
     def _biased_product(self, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, Arrays]:
         assert layer.bias is not None
@@ -118,29 +119,25 @@ class _Writer:
             return op.product(layer, x, weight, bias), arrays
         if grid is not None or layer.input_kind == "float":
             return op("Add", op.product(layer, x, weight), bias), arrays
-        steps = op.row_steps(x)
+        steps = row_steps(op, x)
         product = op.product(layer, self._rounded(op("Div", x, steps), _WHOLE_NUMBERS), weight)
         return op("Add", op("Mul", product, steps), bias), arrays
 
     def _compared(self, layer: PackedLayer, x: ir.Value, thresholds: ir.Value) -> ir.Value:
         assert layer.input_scale is not None
         op = self._op
-        first, *others = (
+        values = (
             op.constant(np.float32(level - layer.zero_point) * layer.input_scale)
             for level in INPUT_LEVELS[layer.input_kind]
         )
-        chosen = first
-        for row, value in enumerate(others):
-            edges = op("Gather", thresholds, np.int64(row))
-            edges = op("Reshape", edges, integers([-1, *[1] * (len(layer.weight_shape) - 2)]))
-            chosen = op("Where", op("Less", x, edges), chosen, value)
-        return chosen
+        return compared(op, layer, x, thresholds, *values)
 
 
 def _fields(layer: PackedLayer) -> dict[str, Any]:
     """Those that are no arrays, and differ from their defaults."""
     values = {field: getattr(layer, field.name) for field in dataclasses.fields(layer)}
-    return {
+    first = {key: getattr(layer, key) for key in ("name", "kind", "encoding", "weight_shape")}
+    return first | {
         field.name: value
         for field, value in values.items()
         if isinstance(value, str | int | float | tuple) and value != field.default

@@ -1,16 +1,16 @@
 """Packed weights, and the operators that unpack them, which a runtime folds when it loads."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from quantize_tool.formats.codecs.codec import Bytes, Width, as_indices
+from quantize_tool.formats.codecs.digits import WholeBytes
 from quantize_tool.formats.layers import Floats, PackedLayer
-from quantize_tool.formats.weight_formats import WeightFormat
 from quantize_tool.formats.whole_levels import SAFE_LEVEL, least_step, levels_of
-from quantize_tool.targets.operators import Operand, Operators, integers
+from quantize_tool.targets.operators import Operators
 
 #: Times an input's step, a smaller one could vanish in float32.
 _SMALLEST_STEP = 1e-24
@@ -19,7 +19,7 @@ Arrays = dict[str, ir.Value]
 
 @dataclass(frozen=True)
 class _Alphabets:
-    """A row's integers are `values[choice[row]]`, indexed by a code's position in the format."""
+    """A row's integers are `values[choice[row]]`, indexed by a code's position in its levels."""
 
     values: NDArray[np.int8] | NDArray[np.uint8]
     choice: NDArray[np.intp]
@@ -29,7 +29,7 @@ class _Alphabets:
 
 def _alphabets(layer: PackedLayer) -> _Alphabets:
     """Steps are positive, as some runtimes demand, so a negative gain changes a row's alphabet."""
-    codes = np.array(layer.format.levels)
+    codes = np.array(layer.weight.codec.levels)
     factors, step = levels_of(layer)
     if layer.input_kind != "float":
         # Larger integers give the bias, which counts in their step, a finer one.
@@ -51,7 +51,7 @@ def dequantized(op: Operators, layer: PackedLayer) -> tuple[ir.Value, Arrays]:
     """The weight of a Conv or MatMul from a DequantizeLinear, and the arrays that it comes from."""
     alphabets = _alphabets(layer)
     arrays = {"packed": _packed(op, layer), "step": op.constant(alphabets.step)}
-    is_plain = alphabets.values.tolist() == [list(layer.format.levels)]
+    is_plain = alphabets.values.tolist() == [list(layer.weight.codec.levels)]
     if not is_plain:
         arrays["alphabets"] = op.constant(alphabets.values)
     if len(alphabets.values) > 1:
@@ -60,9 +60,9 @@ def dequantized(op: Operators, layer: PackedLayer) -> tuple[ir.Value, Arrays]:
     levels = _unpacked(op, layer, arrays["packed"], 1, arrays)
     if layer.kind == "Linear":
         # OpenVINO multiplies in float if a Transpose leads straight to the DequantizeLinear.
-        levels = op("Transpose", op("Unsqueeze", levels, integers([2])), perm=[2, 1, 0])
+        levels = op("Transpose", op("Unsqueeze", levels, [2]), perm=[2, 1, 0])
     shape = layer.weight_shape[:: -1 if layer.kind == "Linear" else 1]
-    levels = op("Reshape", levels, integers(shape))
+    levels = op("Reshape", levels, list(shape))
     zero_points = np.full(len(alphabets.step), alphabets.zero_point, alphabets.values.dtype)
     axis = int(layer.kind == "Linear")
     return op("DequantizeLinear", levels, arrays["step"], zero_points, axis=axis), arrays
@@ -73,77 +73,43 @@ def float_rows(op: Operators, layer: PackedLayer, ids: ir.Value | None) -> tuple
     arrays = {"packed": _packed(op, layer)}
     for role in ("positive_scale", "negative_scale"):
         arrays[role] = op.constant(getattr(layer, role)[:, None])
-    packed, positive, negative = (
-        x if ids is None else op("Gather", x, ids) for x in arrays.values()
-    )
-    rank = 1 if ids is None or ids.shape is None else len(ids.shape)
-    codes = op("Cast", _unpacked(op, layer, packed, rank, {}), to=ir.DataType.FLOAT)
+    picked = list(arrays.values())
+    if ids is not None and isinstance(layer.weight.codec, Width):
+        packed, positive, negative = (op("Gather", x, ids) for x in picked)
+        codes = _unpacked(op, layer, packed, 1 if ids.shape is None else len(ids.shape), {})
+    else:
+        picked[0] = _unpacked(op, layer, picked[0], 1, {})
+        codes, positive, negative = (x if ids is None else op("Gather", x, ids) for x in picked)
+    codes = op("Cast", codes, to=ir.DataType.FLOAT)
     if negative is not positive:
-        positive = op("Where", op("Greater", codes, np.float32(0)), positive, negative)
+        positive = op("Where", op("Greater", codes, 0.0), positive, negative)
     return op("Mul", codes, positive), arrays
 
 
 def _packed(op: Operators, layer: PackedLayer) -> ir.Value:
-    return op.constant(layer.packed.view(np.int8) if layer.encoding == "int8" else layer.packed)
+    is_codes = isinstance(layer.weight.codec, WholeBytes)
+    return op.constant(layer.codes.reshape(layer.packed.shape) if is_codes else layer.packed)
 
 
 def _unpacked(
     op: Operators, layer: PackedLayer, packed: ir.Value, rank: int, arrays: Arrays
 ) -> ir.Value:
-    """Bytes `[..., n]`, with `rank` leading axes, to codes or to their values in any alphabets.
-
-    No Cast may lead to a Mul or a Sub. OpenVINO takes that for dequantizing, and folds none of it.
-    """
-    form, length = layer.format, math.prod(layer.weight_shape[1:])
-    if form.name == "int8" and "alphabets" not in arrays:
+    """The codes, or their values in any alphabets, as rows with `rank` leading axes."""
+    codec = layer.weight.codec
+    if isinstance(codec, WholeBytes) and "alphabets" not in arrays:
         return packed
-    alphabets = arrays.get("alphabets") or op.constant(np.array([form.levels], np.int8))
-    plane_bytes, index = form.row_bytes(length) // form.planes, _indices(op, packed)
+    alphabets = arrays.get("alphabets") or op.constant(np.array([codec.levels], np.int8))
 
-    def look_up(table: ir.Value, index: ir.Value, entries: int) -> ir.Value:
-        """`table` has `entries` for each alphabet."""
+    def look_up(index: ir.Value, positions: Bytes | None) -> ir.Value:
+        if positions is None:
+            table, entries = op("Reshape", alphabets, [-1]), len(codec.levels)
+        else:
+            groups = op("Gather", alphabets, as_indices(op, positions), axis=1)
+            table, entries = op("Reshape", groups, [-1, positions.shape[1]]), len(positions)
         if "choice" in arrays:
             assert alphabets.const_value is not None
             starts = np.arange(len(alphabets.const_value.numpy()), dtype=np.int32) * entries
-            index = op("Add", index, op("Gather", starts, _indices(op, arrays["choice"])))
+            index = op("Add", index, op("Gather", starts, as_indices(op, arrays["choice"])))
         return op("Gather", table, index)
 
-    def as_rows(groups: ir.Value) -> ir.Value:
-        slots = plane_bytes * form.digits_per_byte
-        rows = op("Reshape", groups, integers([*[0] * rank, slots]))
-        return rows if slots == length else _part(op, rows, 0, length)
-
-    if form.name == "int8":
-        positions = op("Add", index, np.int32(-form.levels[0]))
-    elif form.planes == 1:
-        # One look-up gives all the values of a byte.
-        digits = _digits(form)
-        table = op("Gather", alphabets, _indices(op, digits), axis=1)
-        table = op("Reshape", table, integers([-1, form.digits_per_byte]))
-        return as_rows(look_up(table, index, len(digits)))
-    else:
-        shares = [
-            op(
-                "Gather",
-                _indices(op, _digits(form) * np.uint8(form.base**plane)),
-                _part(op, index, plane * plane_bytes, (plane + 1) * plane_bytes),
-            )
-            for plane in range(form.planes)
-        ]
-        positions = as_rows(op("Add", *shares))
-    return look_up(op("Reshape", alphabets, integers([-1])), positions, len(form.levels))
-
-
-def _indices(op: Operators, x: Operand) -> ir.Value:
-    return op("Cast", x, to=ir.DataType.INT32)
-
-
-def _part(op: Operators, x: ir.Value, start: int, end: int) -> ir.Value:
-    return op("Slice", x, integers([start]), integers([end]), integers([-1]))
-
-
-def _digits(form: WeightFormat) -> NDArray[np.uint8]:
-    """`[bytes, digits_per_byte]`. A digit that no code has, as int4's last, is lowered to one."""
-    places = form.base ** np.arange(form.digits_per_byte + 1)
-    digits = np.arange(places[-1])[:, None] // places[:-1] % form.base
-    return np.asarray(digits.clip(max=len(form.levels) - 1), np.uint8)
+    return codec.decode_values(op, packed, rank, layer.weight.row_length, look_up)

@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 from quantize_tool.formats.levels import Pooling, Quantizer
-from tests.layer_models import random_layer, random_quantizer
+from tests.layer_models import random_layer, random_quantizer, with_weight
 from tests.runtime.kernels.sessions import kernel_model, kernel_session, load, random_feed, run
 
 CONV = random_layer("Conv2d", "ternary", (4, 3, 3, 3), "ternary", has_residual=True)
@@ -106,7 +106,7 @@ def test_wrong_attribute_of_a_layer_on_levels(name, value, message):
 def test_invalid_code_or_short_row(encoding, byte):
     layer = random_layer("Linear", encoding, (4, 9), "int8")
     with pytest.raises(Exception, match="packed has shape"):
-        load(kernel_model(replace(layer, packed=layer.packed[:, :-1])))
+        load(kernel_model(with_weight(layer, packed=layer.packed[:, :-1])))
     layer.packed[-1, -1] = byte
     with pytest.raises(Exception, match=f"byte {byte}, which is not made of {encoding} codes"):
         load(kernel_model(layer))
@@ -153,8 +153,9 @@ def test_bytes_that_are_no_level_do_no_harm():
     ],
 )
 def test_wrong_array(fields, message):
+    change = with_weight if fields.keys() <= vars(CONV.weight).keys() else replace
     with pytest.raises(Exception, match=message):
-        load(kernel_model(replace(CONV, **fields)))
+        load(kernel_model(change(CONV, **fields)))
 
 
 def test_weight_buffer_shorter_than_its_shape():

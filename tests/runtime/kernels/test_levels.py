@@ -1,14 +1,13 @@
 """The layers that take and give levels, against their ONNX functions and the reference kernel."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE, Pooling
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
-from tests.layer_models import random_layer, random_quantizer
+from tests.layer_models import random_layer, random_quantizer, with_weight
 from tests.runtime.kernels.sessions import function_session, kernel_session, random_feed
 
 SHAPE = (2, 32, 7, 10)
@@ -29,8 +28,8 @@ def layer_on_levels(encoding, kind, zero_point=0, **fields):
         pads=(1, 1, 1, 1), **fields,
     )  # fmt: skip
     # Outputs of a few units, so that their levels are not all at the ends of the range.
-    scale = layer.positive_scale / np.float32(8 * layer.format.levels[-1])
-    return replace(layer, positive_scale=scale, negative_scale=scale)
+    scale = layer.positive_scale / np.float32(8 * layer.weight.codec.top)
+    return with_weight(layer, positive_scale=scale, negative_scale=scale)
 
 
 def assert_same(found, expected):
@@ -44,7 +43,7 @@ def assert_same(found, expected):
             np.testing.assert_allclose(value, wanted, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("encoding", WEIGHT_FORMATS)
+@pytest.mark.parametrize("encoding", CODECS)
 @pytest.mark.parametrize("kind", INPUT_LEVELS)
 def test_every_product_equals_its_function_and_the_reference(encoding, kind):
     for zero_point in (0, INPUT_LEVELS[kind][0]):

@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import KERNEL_DOMAIN
-from quantize_tool.formats.packing import pack
-from tests.layer_models import random_layer, single_layer_model
+from quantize_tool.formats.packed_weight import PackedWeight
+from tests.layer_models import random_layer, single_layer_model, with_weight
 from tests.runtime.kernels.sessions import (
     ENCODINGS,
     INPUT_KINDS,
@@ -47,7 +48,7 @@ def with_scales(layer, scales):
     positive[1] = 0
     other = np.linspace(-1, 2, len(positive), dtype=np.float32)
     negative = {"equal": positive, "common ratio": positive * np.float32(1.3), "arbitrary": other}
-    return replace(layer, positive_scale=positive, negative_scale=negative[scales])
+    return with_weight(layer, positive_scale=positive, negative_scale=negative[scales])
 
 
 @pytest.mark.parametrize("kind", SHAPES)
@@ -123,7 +124,7 @@ def test_extreme_inputs_do_not_overflow(instruction_set, input_kind, depth):
     ones, zero_point = np.ones(2, np.float32), 0 if input_kind == "int8" else -1
     layer = replace(
         random_layer("Linear", "ternary", codes.shape, input_kind, zero_point=zero_point),
-        packed=pack(codes, "ternary"), positive_scale=ones, negative_scale=ones, bias=0 * ones,
+        weight=PackedWeight.of(CODECS["ternary"], codes, ones, ones), bias=0 * ones,
     )  # fmt: skip
     value = 127 if input_kind == "int8" else 2 * 0.7
     found = run(kernel_session(layer, instruction_set), {"x": np.full((65, depth), 127, "f")})

@@ -27,7 +27,7 @@ def model_of(step, names, has_functions=False):
     inputs = [ir.val(name, ir.DataType.FLOAT) for name in names]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
-    graph.append(node := NodeWriter(model).transformer_node(step, inputs, "node"))
+    graph.append(node := NodeWriter(model).step_node(step, inputs, "node"))
     node.outputs[0].name, node.outputs[0].dtype = "y", ir.DataType.FLOAT
     graph.outputs.extend(node.outputs)
     if not has_functions:

@@ -1,21 +1,20 @@
 """Every format and kind of input in every inner loop, against the ONNX function of the layer."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from quantize_tool.formats.c_interface import Port
-from quantize_tool.formats.weight_formats import WEIGHT_FORMATS
+from quantize_tool.formats.codecs import CODECS
 from quantize_tool.lowering.geometry import output_shape
 from quantize_tool.runtime.session import create_session
 from quantize_tool.targets.c.program import Program, Unsupported, new_tensor
 from quantize_tool.targets.c.quantized import add_layer
 from quantize_tool.targets.c.writing import print_program, tensor_of
 from tests.c_programs import built
-from tests.layer_models import random_layer, single_layer_model
+from tests.layer_models import random_layer, single_layer_model, with_weight
 
 INPUTS = [("float", 0), ("int8", 0), ("int8", -127), ("int6", 0), ("int6", -32)]
 INPUTS += [("ternary", 0), ("ternary", -1), ("binary", 0), ("binary", -1)]
@@ -35,14 +34,14 @@ GEOMETRIES = [
 
 def cases():
     """Each input meets each geometry; formats and unequal scales take turns."""
-    encodings = itertools.cycle(WEIGHT_FORMATS)
+    encodings = itertools.cycle(CODECS)
     pairs = itertools.product(INPUTS, GEOMETRIES)
     for seed, ((levels, zero_point), (kind, weight, shape, fields)) in enumerate(pairs):
         zero_point *= (kind, levels) != ("Linear", "int8")
         layer = random_layer(
             kind, next(encodings), weight, levels, seed, zero_point=zero_point, **fields
         )
-        yield replace(layer, negative_scale=layer.negative_scale * (1 + seed % 2)), shape
+        yield with_weight(layer, negative_scale=layer.negative_scale * (1 + seed % 2)), shape
 
 
 def test_layers_compute_what_their_onnx_functions_do(tmp_path):
