@@ -55,4 +55,5 @@ def _layer(entry: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> PackedLaye
         arrays[role] = arrays[role].ravel()
     if "thresholds" in arrays:
         arrays["input_scale"] = np.asarray(arrays["input_scale"] * np.float32(LEVEL_STEPS))
-    return checked_layer(**fields | arrays)
+    fields |= arrays
+    return checked_layer(**fields)
