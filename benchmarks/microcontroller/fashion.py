@@ -14,7 +14,7 @@ import torch
 
 import quantize_tool as qt
 from benchmarks.accuracy.runs import print_row
-from quantize_tool.formats.c_interface import Interface, Port
+from quantize_tool.formats.c_interface import CInterface, Port
 from quantize_tool.runtime.session import create_session
 from quantize_tool.validation.compiled import CompiledSource
 from sample_models.cnn import ResidualCNN
@@ -23,7 +23,7 @@ _COMPILER = [
     *("cc", "-std=c99", "-O2", "-Wall", "-Wextra", "-Werror", "-pedantic"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
 ]
-_INTERFACE = Interface("net_run", [Port("x", "input", (1, 28, 28))], [Port("y", "output", (10,))])
+_INTERFACE = CInterface("net_run", [Port("x", "input", (1, 28, 28))], [Port("y", "output", (10,))])
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from quantize_tool.fitting.lockstep import Lockstep
 from quantize_tool.fitting.norms import Moments
 from quantize_tool.fitting.residuals import find_residual
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
-from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
+from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms, work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
@@ -243,8 +243,8 @@ class Calibration:
                 rows = fit_alone(quantizer, rows)
             else:
                 whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs
-                aims = Aims(self._anneals, not site.is_last, whole_ratio, outputs)
-                rows = fit_weights(quantizer, rows, *problem, aims)
+                options = FitOptions(self._anneals, not site.is_last, whole_ratio, outputs)
+                rows = fit_weights(quantizer, rows, *problem, options)
                 if statistics and statistics.is_underdetermined and not quantizer.tracking:
                     self._starved.append(site.name)
             weight.copy_(site.from_rows(rows))

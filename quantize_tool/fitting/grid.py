@@ -11,7 +11,7 @@ from quantize_tool.schemes.uniform import least_squares_step
 
 
 @dataclass(frozen=True)
-class Grid:
+class CodeGrid:
     """A codec's levels, with the step left open."""
 
     codec: Codec

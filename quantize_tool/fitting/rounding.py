@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantize_tool.fitting.grid import Grid
+from quantize_tool.fitting.grid import CodeGrid
 from quantize_tool.schemes.weights import SMALLEST_SCALE
 
 #: Compensation pushes the weights outwards, so the best step is larger than the plain one.
@@ -48,7 +48,7 @@ class Problem:
     target: Tensor
     #: Positive definite, `[groups, blocks, length, length]`.
     gram: Tensor
-    grid: Grid
+    grid: CodeGrid
     #: 0 where a weight was pruned, else 1; None if none was.
     free: Tensor | None = None
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting import rounding
-from quantize_tool.fitting.grid import Grid
+from quantize_tool.fitting.grid import CodeGrid
 from quantize_tool.fitting.rounding import Problem
 from quantize_tool.fitting.statistics import as_blocks, from_blocks
 from quantize_tool.schemes.pruning import pruned_mask
@@ -17,7 +17,7 @@ _INSIDE = 0.96
 
 
 @dataclass(frozen=True)
-class Aims:
+class FitOptions:
     """How to fit one layer."""
 
     #: Whether to anneal.
@@ -31,7 +31,7 @@ class Aims:
 
 
 def fit_weights(
-    quantizer: WeightQuantizer, weight: Tensor, target: Tensor, gram: Tensor, aims: Aims
+    quantizer: WeightQuantizer, weight: Tensor, target: Tensor, gram: Tensor, options: FitOptions
 ) -> Tensor:
     """Set the quantizer's scales, and give latent weights whose codes best match `target`.
 
@@ -42,11 +42,11 @@ def fit_weights(
         latent = from_blocks(target, length)
     elif quantizer.threshold_in_steps is not None:
         order = gram.diagonal(dim1=2, dim2=3).sum((0, 1)).argsort(descending=True, stable=True)
-        grid, free = Grid(quantizer.codec, quantizer.per_channel), None
+        grid, free = CodeGrid(quantizer.codec, quantizer.per_channel), None
         if pruned is not None and grid.has_zero:
             free = as_blocks((~pruned).float().view(len(gram), -1, length))[..., order]
         problem = Problem(target[..., order], gram[:, :, order][..., order], grid, free)
-        latent = from_blocks(_fit_codes(quantizer, problem, aims)[..., order.argsort()], length)
+        latent = from_blocks(_fit_codes(quantizer, problem, options)[..., order.argsort()], length)
     else:
         latent = _fit_by_own_rule(quantizer, target, gram, length)
     return latent if pruned is None or 0 not in quantizer.codec.levels else latent * ~pruned
@@ -56,7 +56,7 @@ def fit_alone(quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
     """`fit_weights` for weights with no known inputs, such as tables: take the nearest codes."""
     if quantizer.tracking or quantizer.threshold_in_steps is None:
         return weight
-    grid = Grid(quantizer.codec, quantizer.per_channel)
+    grid = CodeGrid(quantizer.codec, quantizer.per_channel)
     step = grid.plain_step(weight)
     quantizer.set_step(step)
     quantizer.fit_scale(weight, quantizer.codes(weight))
@@ -64,16 +64,16 @@ def fit_alone(quantizer: WeightQuantizer, weight: Tensor) -> Tensor:
     return weight.clamp(-reach, reach)
 
 
-def _fit_codes(quantizer: WeightQuantizer, problem: Problem, aims: Aims) -> Tensor:
+def _fit_codes(quantizer: WeightQuantizer, problem: Problem, options: FitOptions) -> Tensor:
     """Search freely for the best codes and steps, and give latent weights that encode to them."""
-    couples = aims.thorough and aims.outputs is not None and rounding.can_couple(problem)
-    found = rounding.solve(problem, thorough=aims.thorough and not couples)
+    couples = options.thorough and options.outputs is not None and rounding.can_couple(problem)
+    found = rounding.solve(problem, thorough=options.thorough and not couples)
     if quantizer.has_two_scales:
-        problem, found = rounding.with_two_scales(problem, found, aims.whole_ratio)
-    if couples and aims.outputs is not None:
-        found = rounding.anneal_coupled(problem, found.step, aims.outputs)
+        problem, found = rounding.with_two_scales(problem, found, options.whole_ratio)
+    if couples and options.outputs is not None:
+        found = rounding.anneal_coupled(problem, found.step, options.outputs)
     grid, slack = problem.grid, rounding.slack(problem, found)
-    found = rounding.with_full_spread(problem, found) if aims.full_spread else found
+    found = rounding.with_full_spread(problem, found) if options.full_spread else found
     quantizer.set_step(found.step.reshape(-1, 1), grid.below)
     codes = found.levels.sign() if grid.top == 1 else found.levels
     # A code that was a close call starts near its threshold, so that tuning flips it first.

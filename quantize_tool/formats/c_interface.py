@@ -40,7 +40,9 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Interface:
+class CInterface:
+    """The function that a source defines, and its ports."""
+
     function: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]

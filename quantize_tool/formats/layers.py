@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantize_tool.formats.codecs.codec import Bytes, Codes
-from quantize_tool.formats.levels import INPUT_LEVELS, Attributes, InputKind, Pooling, Quantizer
+from quantize_tool.formats.levels import INPUT_LEVELS, Attributes, InputKind, PoolWindow, Quantizer
 from quantize_tool.formats.levels import Floats as Floats
 from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.formats.versions import LEVELS_VERSION, TRANSFORMER_VERSION
@@ -66,7 +66,7 @@ class PackedLayer:
     #: Its input is already levels, and its tensors have their channels last. Only then can it pool,
     #: or give levels as well as floats or in their place.
     takes_levels: bool = False
-    pooling: Pooling | None = None
+    pooling: PoolWindow | None = None
     gives_floats: bool = True
     output: Quantizer | None = None
     #: The names of the Linear layers, of one shape, whose rows it holds in turn.

@@ -56,7 +56,7 @@ class Quantizer:
 
 
 @dataclass(frozen=True)
-class Pooling:
+class PoolWindow:
     """The window of a 2-D maximum, as in ONNX's MaxPool."""
 
     pool_shape: tuple[int, ...]
@@ -69,7 +69,7 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class Quantize:
+class QuantizeStep:
     """A node from an image of floats to levels with their channels last."""
 
     quantizer: Quantizer
@@ -88,7 +88,7 @@ class Quantize:
 class MaxPool:
     """A node that pools floats or levels with their channels last."""
 
-    pooling: Pooling
+    pooling: PoolWindow
     on_levels: bool = False
 
     @property
@@ -110,4 +110,4 @@ class ImageMean:
 
 
 #: The nodes without weights between layers that take levels.
-LevelStep = Quantize | MaxPool | ImageMean
+LevelStep = QuantizeStep | MaxPool | ImageMean

@@ -13,8 +13,8 @@ from quantize_tool.formats.levels import (
     TO_CHANNELS_LAST,
     LevelStep,
     MaxPool,
-    Quantize,
     Quantizer,
+    QuantizeStep,
 )
 from quantize_tool.formats.transformer import Attention, LayerNorm
 from quantize_tool.lowering import markers
@@ -32,7 +32,7 @@ class Tap:
 
 
 Step = PackedLayer | LevelStep | Attention | LayerNorm | Tap
-Kind = TypeVar("Kind", PackedLayer, Quantize, MaxPool, Attention, LayerNorm, Tap)
+Kind = TypeVar("Kind", PackedLayer, QuantizeStep, MaxPool, Attention, LayerNorm, Tap)
 
 
 @dataclass(frozen=True)

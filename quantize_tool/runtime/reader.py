@@ -17,7 +17,7 @@ from quantize_tool.formats.layers import (
     LayerKind,
     PackedLayer,
 )
-from quantize_tool.formats.levels import InputKind, Pooling, Quantizer, kind_with
+from quantize_tool.formats.levels import InputKind, PoolWindow, Quantizer, kind_with
 from quantize_tool.formats.versions import KERNEL_SLOTS, is_past_the_slots, newest_version
 from quantize_tool.runtime.layer_table import table_layers
 from quantize_tool.runtime.library import find_library
@@ -152,7 +152,8 @@ def _level_fields(
     found: dict[str, Any] = {"takes_levels": True, "gives_floats": "float" in ending}
     found["input_kind"] = kind_with(attributes["input_levels"])
     if "pool" in ending:
-        found["pooling"] = Pooling(*(attributes[name] for name in Pooling.__dataclass_fields__))
+        window = (attributes[name] for name in PoolWindow.__dataclass_fields__)
+        found["pooling"] = PoolWindow(*window)
     if "rounded" in ending or "compared" in ending:
         rule = {"scale" if "rounded" in ending else "thresholds": fields["output"]}
         kind = kind_with(attributes["output_levels"])

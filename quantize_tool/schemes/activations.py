@@ -65,7 +65,7 @@ def _levels(x: Tensor, edges: Tensor, scale: Tensor, zero_point: Tensor) -> Tens
     return passed.sub_((1 + zero_point).to(x.dtype)).mul_(scale.to(x.dtype))
 
 
-class _Levels(torch.autograd.Function):
+class _ToLevels(torch.autograd.Function):
     """Differentiates as scale * (f(u) - zero_point), u = (x - centre) / scale, f' the estimator."""
 
     @staticmethod
@@ -139,7 +139,7 @@ class LevelQuantizer(InputQuantizer):
         scale = self.log_scale.exp()
         centre = self.layout.along_channels(self.centre * scale, x)
         edges = self.thresholds().reshape(-1, *centre.shape)
-        value: Tensor = _Levels.apply(x, centre, scale, edges, self.zero_point, self.estimator)
+        value: Tensor = _ToLevels.apply(x, centre, scale, edges, self.zero_point, self.estimator)
         return value
 
     def freeze(self) -> FrozenInput:

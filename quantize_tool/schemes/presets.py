@@ -10,7 +10,7 @@ from quantize_tool.formats.codecs import widths
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
 from quantize_tool.schemes.uniform import Uniform
-from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8, WeightQuantizer
+from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8Weights, WeightQuantizer
 from quantize_tool.support.errors import InputError
 
 FLOAT = "float"
@@ -57,7 +57,7 @@ _PRESETS = {
         Scheme("tnn", TWN, "ternary"),
         Scheme("binary", Binary),
         Scheme("xnor", Binary, "binary"),
-        Scheme(INT8, Int8),
+        Scheme(INT8, Int8Weights),
     )
 }
 _REGISTERED: dict[str, Scheme] = {}

@@ -185,7 +185,7 @@ class Binary(WeightQuantizer):
         return hard_sign(weight)
 
 
-class Int8(WeightQuantizer):
+class Int8Weights(WeightQuantizer):
     """255 levels across each channel's range, for the layers kept out of a scheme."""
 
     encoding = "int8"

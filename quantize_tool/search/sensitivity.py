@@ -11,9 +11,9 @@ from quantize_tool.fitting import rounding
 from quantize_tool.fitting.calibration import bias_of, first_rows
 from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
-from quantize_tool.fitting.grid import Grid
+from quantize_tool.fitting.grid import CodeGrid
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
-from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
+from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.model import QuantizedModel, state_of, with_plan
@@ -145,7 +145,8 @@ class Sensitivity:
             if problem is None:
                 latent = fit_alone(quantizer, weight)
             else:
-                latent = fit_weights(quantizer, weight, *problem, Aims(False, not site.is_last))
+                quick = FitOptions(thorough=False, full_spread=not site.is_last)
+                latent = fit_weights(quantizer, weight, *problem, quick)
             state[site.parameter].copy_(site.from_rows(latent))
             if statistics and bias:
                 state[bias[0]] += bias[1] * statistics.bias_change(quantizer(latent))
@@ -166,12 +167,12 @@ def _local_errors(
     weight: Tensor, problem: tuple[Tensor, Tensor] | None, formats: Sequence[Codec | None]
 ) -> list[float]:
     """For each format, the mean share of a row's output that compensated rounding gets wrong."""
-    grids = [form and Grid(form) for form in formats]
+    grids = [form and CodeGrid(form) for form in formats]
     if problem is None:
         rows = weight[:: -(-len(weight) // (8 * _SAMPLED_ROWS))]
         energy = _floored(rows.square().sum(1))
 
-        def shares(grid: Grid) -> Tensor:
+        def shares(grid: CodeGrid) -> Tensor:
             step = grid.plain_step(rows)
             return (grid.nearest(rows / step) * step - rows).square().sum(1) / energy
 
@@ -181,7 +182,7 @@ def _local_errors(
         spread = rounding.spread_of(gram)
         energy = _floored((target @ gram * target).sum((1, 3)))
 
-        def shares(grid: Grid) -> Tensor:
+        def shares(grid: CodeGrid) -> Tensor:
             found = rounding.search_steps(rounding.Problem(target, gram, grid), spread, (1.0, 1.2))
             gap = found.levels * found.step - target
             return torch.sum(gap @ gram * gap, (1, 3)) / energy

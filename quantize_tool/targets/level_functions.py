@@ -21,7 +21,7 @@ from quantize_tool.formats.levels import (
     ImageMean,
     LevelStep,
     MaxPool,
-    Pooling,
+    PoolWindow,
     Quantizer,
 )
 from quantize_tool.targets.functions import activate, biased_product
@@ -169,5 +169,5 @@ def _pooled(op: FunctionBuilder, image: Value, has_nan: Value) -> Value:
         peak = op("MaxPool", x, **(window := _window(op)))
         return _if_nan(op, has_nan, lambda op: op("Identity", peak), patch)
 
-    attributes = op.references(*Pooling.__dataclass_fields__)
+    attributes = op.references(*PoolWindow.__dataclass_fields__)
     return op.call("Pool", body, attributes, x=image, has_nan=has_nan)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quantize_tool.formats.builder import Body, define
 from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, TAP_SUFFIX, PackedLayer
-from quantize_tool.formats.levels import LevelStep, Quantize
+from quantize_tool.formats.levels import LevelStep, QuantizeStep
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
 from quantize_tool.formats.versions import slot_name
 from quantize_tool.lowering import markers
@@ -67,7 +67,7 @@ class NodeWriter:
             body: Body = partial(transformer_body, step)
         else:
             names, body = ["x", "rule"], partial(level_step_body, step)
-        rule = [self.constant(step.quantizer.array)] if isinstance(step, Quantize) else []
+        rule = [self.constant(step.quantizer.array)] if isinstance(step, QuantizeStep) else []
         inputs = dict(zip(names, [*operands, *rule], strict=False))
         return self.operator(KERNEL_DOMAIN, step.op_type, name, inputs, step.attributes(), body)
 

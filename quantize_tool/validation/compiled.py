@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import Interface, Port, header_of
+from quantize_tool.formats.c_interface import CInterface, Port, header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.support.files import scratch_folder
@@ -57,7 +57,7 @@ def find_compiler() -> list[str] | None:
 class CompiledSource:
     """A source built into a program in `folder`. `command` is a compiler with its flags."""
 
-    def __init__(self, path: Path, interface: Interface, command: Sequence[str], folder: Path):
+    def __init__(self, path: Path, interface: CInterface, command: Sequence[str], folder: Path):
         self._interface, self._program = interface, folder / "harness.exe"
         sides = {"input": interface.inputs, "output": interface.outputs}
         pointers = [f"{side}s[{n}]" for side, ports in sides.items() for n in range(len(ports))]
@@ -122,7 +122,7 @@ def _run(command: Sequence[str | Path], given: bytes, failure: str) -> bytes:
 
 def validate_source(
     path: Path,
-    interface: Interface,
+    interface: CInterface,
     model: QuantizedModel,
     feed: Feed,
     *,

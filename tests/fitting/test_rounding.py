@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from quantize_tool.fitting import rounding
-from quantize_tool.fitting.grid import Grid
+from quantize_tool.fitting.grid import CodeGrid
 from quantize_tool.formats.codecs import CODECS
 
 
@@ -12,7 +12,7 @@ def problem_of(encoding, rows=16, length=150):
     torch.manual_seed(0)
     x = torch.randn(4000, 20) @ torch.randn(20, length) + torch.randn(4000, length)
     gram = (x.T @ x / len(x))[None, None]
-    return rounding.Problem(torch.randn(1, 1, rows, length), gram, Grid(CODECS[encoding]))
+    return rounding.Problem(torch.randn(1, 1, rows, length), gram, CodeGrid(CODECS[encoding]))
 
 
 def error(problem, found):

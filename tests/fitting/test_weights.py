@@ -3,7 +3,7 @@ import torch
 
 from quantize_tool.fitting import statistics
 from quantize_tool.fitting.statistics import LayerStatistics, Patches
-from quantize_tool.fitting.weights import Aims, fit_alone, fit_weights
+from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.schemes.presets import weight_quantizer
 
 SCHEMES = ["ttq", "ttq:threshold=0.2", "twn", "bitnet", "binary", "ternary2", "int4"]
@@ -20,11 +20,11 @@ def correlated(length=150):
     return torch.randn(4000, 20) @ torch.randn(20, length) + torch.randn(4000, length)
 
 
-def fitted(scheme, weight, x, **aims):
+def fitted(scheme, weight, x, **options):
     quantizer, found = weight_quantizer(scheme, len(weight)), LayerStatistics(weight, 1, False)
     for part in x.split(1000):
         found.add(Patches(part[None], torch.ones(len(part)), len(part)))
-    latent = fit_weights(quantizer, weight, *found.target_and_gram(), Aims(**aims))
+    latent = fit_weights(quantizer, weight, *found.target_and_gram(), FitOptions(**options))
     return quantizer, latent
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from quantize_tool.formats.levels import Pooling
+from quantize_tool.formats.levels import PoolWindow
 from quantize_tool.runtime import open_session, read_layers
 from quantize_tool.support.errors import InputError
 from tests.layer_models import random_layer, random_quantizer, single_layer_model
@@ -36,7 +36,7 @@ def test_a_layer_reads_back_as_written(layer, tmp_path):
 def test_a_layer_on_levels_reads_back_as_written(kind, tmp_path):
     layer = random_layer(
         "Conv2d", "int4", (4, 3, 3, 2), kind, takes_levels=True, gives_floats=kind == "int6",
-        pooling=Pooling((3, 2), (2, 1), (1, 0, 1, 0), 1), output=random_quantizer(kind, 4),
+        pooling=PoolWindow((3, 2), (2, 1), (1, 0, 1, 0), 1), output=random_quantizer(kind, 4),
     )  # fmt: skip
     (found,) = read_layers(saved(tmp_path, layer))
     np.testing.assert_equal(asdict(found), asdict(layer))

@@ -5,7 +5,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.lowering.ranges import measure_ranges
-from quantize_tool.schemes.weights import Int8
+from quantize_tool.schemes.weights import Int8Weights
 from quantize_tool.targets.adjusting import adjusted, for_int8_kernels
 from tests.small_models import images, seeded
 
@@ -50,7 +50,7 @@ def test_ranges_are_taken_before_the_residual_and_not_of_the_last_layer(model):
     assert ranges["second"][1] == pytest.approx(float(second.max()), rel=0.35)
 
 
-class Lopsided(Int8):
+class Lopsided(Int8Weights):
     def freeze(self, weight):
         frozen = super().freeze(weight)
         return frozen._replace(negative_scale=frozen.negative_scale * 0.7)

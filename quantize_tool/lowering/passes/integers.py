@@ -9,13 +9,13 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.levels import MaxPool, Quantize
+from quantize_tool.formats.levels import MaxPool, QuantizeStep
 from quantize_tool.lowering.layer_graph import LayerGraph, as_levels, inputs_of
 
 
 def keep_integers(graph: LayerGraph) -> None:
     _share_quantizers(graph)
-    pending = [node for node, _ in graph.steps(Quantize)]
+    pending = [node for node, _ in graph.steps(QuantizeStep)]
     while pending:
         pending = [node for quantize in pending for node in _move_up(graph, quantize)]
 
@@ -23,7 +23,7 @@ def keep_integers(graph: LayerGraph) -> None:
 def _share_quantizers(graph: LayerGraph) -> None:
     """Thresholds are left out: training moves them apart, and a file's size must not follow."""
     first: dict[tuple[ir.Value | None, str, int, float], ir.Value] = {}
-    for node, step in graph.steps(Quantize):
+    for node, step in graph.steps(QuantizeStep):
         quantizer, levels = step.quantizer, node.outputs[0]
         if quantizer.rule == "rounded":
             key = node.inputs[0], quantizer.kind, quantizer.zero_point, float(quantizer.array)
@@ -33,9 +33,9 @@ def _share_quantizers(graph: LayerGraph) -> None:
 
 
 def _move_up(graph: LayerGraph, node: ir.Node) -> list[ir.Node]:
-    """Move one Quantize node past its source, if it can. Return those that take its place."""
+    """Move one QuantizeStep node past its source, if it can. Return those that take its place."""
     quantize, (x,), levels = graph.step(node), inputs_of(node), node.outputs[0]
-    assert isinstance(quantize, Quantize)
+    assert isinstance(quantize, QuantizeStep)
     source, is_alone = x.producer(), graph.readers(x) == [node]
     if source is None or quantize.from_channels_first:
         return []

@@ -14,9 +14,9 @@ from quantize_tool.formats.levels import (
     TO_CHANNELS_LAST,
     ImageMean,
     MaxPool,
-    Pooling,
-    Quantize,
+    PoolWindow,
     Quantizer,
+    QuantizeStep,
 )
 from quantize_tool.lowering.layer_graph import (
     Edge,
@@ -35,7 +35,7 @@ _ELEMENTWISE = {
 
 
 def put_channels_last(graph: LayerGraph, layers: Container[str]) -> None:
-    """Make the named Conv2d layers take levels, each from a Quantize step of its own.
+    """Make the named Conv2d layers take levels, each from a QuantizeStep step of its own.
 
     Each moved node is followed by a Transpose back, which goes again if all its readers move too.
     """
@@ -106,7 +106,7 @@ class _Mover:
     def _levels(self, before: ir.Node, x: ir.Value, quantizer: Quantizer) -> ir.Value:
         source = self.twins.get(x, x)
         edge = as_levels(self.graph.edge(source), quantizer)
-        return self.graph.add(before, Quantize(quantizer, source is x), [source], edge)[0]
+        return self.graph.add(before, QuantizeStep(quantizer, source is x), [source], edge)[0]
 
     def _per_channel(self, array: NDArray[Any]) -> ir.Value:
         image = array.reshape((1,) * (4 - array.ndim) + array.shape)
@@ -143,7 +143,7 @@ class _Mover:
 
     def _max_pool(self, node: ir.Node) -> ir.Value | None:
         named = node.attributes
-        pooling = Pooling(
+        pooling = PoolWindow(
             tuple(named["kernel_shape"].as_ints()),
             tuple(named.get_ints("strides", (1, 1))),
             tuple(named.get_ints("pads", (0,) * 4)),

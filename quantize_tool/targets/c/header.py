@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from quantize_tool.formats.c_interface import Interface, Port
+from quantize_tool.formats.c_interface import CInterface, Port
 from quantize_tool.targets.c.names import comment_text, string_literal
 
 #: The first line of both files.
 BANNER = "/* Written by quantize-tool. Exporting again replaces this file, unless you edit it. */"
 
 
-def signature(interface: Interface) -> str:
+def signature(interface: CInterface) -> str:
     inputs = [f"const {port.element} *{port.parameter}" for port in interface.inputs]
     outputs = [f"{port.element} *{port.parameter}" for port in interface.outputs]
     return f"void {interface.function}({', '.join(inputs + outputs)})"
@@ -29,7 +29,7 @@ def _port(macro: str, port: Port) -> str:
 
 
 def print_header(
-    interface: Interface, prefix: str, flash: int, ram: int, metadata: Mapping[str, Any]
+    interface: CInterface, prefix: str, flash: int, ram: int, metadata: Mapping[str, Any]
 ) -> str:
     macro = prefix.upper()
     facts = [_port(macro, port) for port in (*interface.inputs, *interface.outputs)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.c_interface import Interface
+from quantize_tool.formats.c_interface import CInterface
 from quantize_tool.targets.c import library
 from quantize_tool.targets.c.arena import Arena
 from quantize_tool.targets.c.calls import Argument, Call, Structs
@@ -28,7 +28,7 @@ void {OBSERVE}(const void *data, size_t bytes);
 
 
 def print_source(
-    calls: Sequence[Call], arena: Arena, interface: Interface, header_name: str
+    calls: Sequence[Call], arena: Arena, interface: CInterface, header_name: str
 ) -> tuple[str, int]:
     """The text, and the bytes that its constants take on a 32-bit processor."""
     printer = _Printer(arena)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import Interface, Port
+from quantize_tool.formats.c_interface import CInterface, Port
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
@@ -31,7 +31,7 @@ from quantize_tool.targets.translation import translate
 class CSource:
     source: str
     header: str
-    interface: Interface
+    interface: CInterface
     #: The constants on a 32-bit processor, and the arena.
     flash_bytes: int
     ram_bytes: int
@@ -79,7 +79,7 @@ def print_program(
         program.copy(result, tensor_of(port))
     calls = optimize(program.operations)
     arena, prefix = plan_arena(calls), prefix_for(path.stem)
-    interface = Interface(f"{prefix}_run", inputs, list(outputs), program.observations)
+    interface = CInterface(f"{prefix}_run", inputs, list(outputs), program.observations)
     source, flash = print_source(calls, arena, interface, header_name or header_of(path).name)
     header = print_header(interface, prefix, flash, 4 * arena.words, metadata)
     return CSource(source, header, interface, flash, 4 * arena.words)

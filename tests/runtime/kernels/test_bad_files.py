@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from quantize_tool.formats.levels import Pooling, Quantizer
+from quantize_tool.formats.levels import PoolWindow, Quantizer
 from tests.layer_models import random_layer, random_quantizer, with_weight
 from tests.runtime.kernels.sessions import kernel_model, kernel_session, load, random_feed, run
 
@@ -14,7 +14,7 @@ CONV = random_layer("Conv2d", "ternary", (4, 3, 3, 3), "ternary", has_residual=T
 LINEAR = random_layer("Linear", "binary", (4, 9), "int8")
 ON_LEVELS = random_layer(
     "Conv2d", "int4", (4, 3, 3, 3), "int6", takes_levels=True,
-    pooling=Pooling((2, 2), (2, 2), (0,) * 4), output=random_quantizer("ternary", 4),
+    pooling=PoolWindow((2, 2), (2, 2), (0,) * 4), output=random_quantizer("ternary", 4),
 )  # fmt: skip
 ADDS_LEVELS = replace(ON_LEVELS, pooling=None, has_residual=True, residual_scale=0.1)
 

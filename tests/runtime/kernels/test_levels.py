@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantize_tool.formats.codecs import CODECS
-from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE, Pooling
+from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE, PoolWindow
 from tests.layer_models import random_layer, random_quantizer, with_weight
 from tests.runtime.kernels.sessions import function_session, kernel_session, random_feed
 
@@ -17,8 +17,8 @@ ENDINGS = [
     {"activation": "silu", "has_residual": True},
     {"activation": "relu", "has_residual": True, "residual_scale": 0.02},
     {"has_residual": True, "residual_scale": 0.01, "residual_zero_point": -127},
-    {"activation": "relu", "pooling": Pooling((3, 3), (2, 2), (1, 1, 1, 1))},
-    {"activation": "none", "pooling": Pooling((2, 3), (2, 2), (0, 0, 0, 0), ceil_mode=1)},
+    {"activation": "relu", "pooling": PoolWindow((3, 3), (2, 2), (1, 1, 1, 1))},
+    {"activation": "none", "pooling": PoolWindow((2, 3), (2, 2), (0, 0, 0, 0), ceil_mode=1)},
 ]
 
 
