@@ -10,10 +10,11 @@ from functools import partial
 
 from onnx_ir import DataType, Value
 
-from quantize_tool.formats.builder import Builder, FunctionBuilder
+from quantize_tool.formats.builder import Builder
 from quantize_tool.formats.codecs.codec import Codec, Width, as_indices, row_length
 from quantize_tool.formats.layers import QUANTIZED_INPUT, Activation, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
+from quantize_tool.targets.function_builder import FunctionBuilder
 
 #: onnxruntime 1.20 reads it.
 IR_VERSION = 9

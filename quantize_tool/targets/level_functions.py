@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Value
 
-from quantize_tool.formats.builder import Builder, FunctionBuilder
+from quantize_tool.formats.builder import Builder
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     INPUT_LEVELS,
@@ -24,6 +24,7 @@ from quantize_tool.formats.levels import (
     PoolWindow,
     Quantizer,
 )
+from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import activate, biased_product
 
 _INPUT = ("input_levels", "zero_point")

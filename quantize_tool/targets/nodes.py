@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from quantize_tool.formats.builder import Body, define
 from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import LevelStep, QuantizeStep
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
 from quantize_tool.formats.versions import slot_name
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
+from quantize_tool.targets.function_builder import Body, define
 from quantize_tool.targets.functions import layer_body
 from quantize_tool.targets.level_functions import level_layer_body, level_step_body
 from quantize_tool.targets.transformer_functions import transformer_body

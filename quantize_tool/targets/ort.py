@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantize_tool.formats.builder import FunctionBuilder
 from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.formats.codecs.digits import Digits
 from quantize_tool.formats.layers import STANDARD_DOMAIN, PackedLayer
 from quantize_tool.lowering.layer_graph import LayerGraph
+from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import codes_of, layer_body
 from quantize_tool.targets.nodes import NodeWriter, write_steps
 

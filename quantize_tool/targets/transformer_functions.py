@@ -2,8 +2,8 @@
 
 from onnx_ir import Value
 
-from quantize_tool.formats.builder import FunctionBuilder
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
+from quantize_tool.targets.function_builder import FunctionBuilder
 
 
 def transformer_body(step: Attention | LayerNorm, op: FunctionBuilder, *inputs: Value) -> Value:

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from quantize_tool.formats.builder import FunctionBuilder, Operand, define
+from quantize_tool.formats.builder import Operand
 from quantize_tool.formats.qonnx import QONNX_DOMAIN
+from quantize_tool.targets.function_builder import FunctionBuilder, define
 from quantize_tool.targets.operators import Operators
 
 
