@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from quantize_tool.validation.compiled import CompiledSource
+from quantize_tool.targets.c.validation import CompiledSource
 
 WARNINGS = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
 WARNINGS += ["-Wconversion", "-Wshadow", "-Wdouble-promotion"]

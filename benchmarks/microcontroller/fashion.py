@@ -14,9 +14,9 @@ import torch
 
 import quantize_tool as qt
 from benchmarks.accuracy.runs import print_row
-from quantize_tool.formats.c_interface import CInterface, Port
 from quantize_tool.runtime.session import create_session
-from quantize_tool.validation.compiled import CompiledSource
+from quantize_tool.targets.c.interface import CInterface, Port
+from quantize_tool.targets.c.validation import CompiledSource
 from sample_models.cnn import ResidualCNN
 
 _COMPILER = [

@@ -18,7 +18,7 @@ from quantize_tool.support.errors import QuantizeError, first_line
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.teacher import Teacher
-from quantize_tool.validation.replay import run_session
+from quantize_tool.validation.comparison import run_session
 
 
 def score_file(

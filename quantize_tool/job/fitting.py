@@ -26,7 +26,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.targets.qonnx_plan import with_fixed_ranges
+from quantize_tool.targets.qonnx.plan import with_fixed_ranges
 from quantize_tool.training.loop import History
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.training.tuning import Tuner, record_output_ranges, split_off

@@ -21,9 +21,9 @@ from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import Move, explaining_full_disk, move_together, scratch_folder
 from quantize_tool.support.folders import drafted_folder, free_folder
+from quantize_tool.targets.c.validation import SourceValidation
 from quantize_tool.targets.writing import TARGETS
 from quantize_tool.validation.checks import Validation
-from quantize_tool.validation.compiled import SourceValidation
 
 #: What describes one main file, and so goes with it.
 _PAGES: tuple[Role, ...] = ("report", "rows")

@@ -12,17 +12,18 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import build, on_cpu
 from quantize_tool.graph.model import QuantizedModel, check_feed
 from quantize_tool.lowering.ranges import RANGE_ROWS, Ranges, kept_ranges, measure_ranges
-from quantize_tool.outputs import c_source, onnx_files
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
+from quantize_tool.targets import onnx_target as onnx_files
+from quantize_tool.targets.c import target as c_source
+from quantize_tool.targets.c.validation import SourceValidation
 from quantize_tool.targets.standard import room_to_grow
 from quantize_tool.targets.writing import TARGETS, check_target
 from quantize_tool.validation.checks import BATCH_SIZES, Validation
-from quantize_tool.validation.compiled import SourceValidation
 
 
 def write_draft(

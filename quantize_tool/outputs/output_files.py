@@ -13,13 +13,13 @@ from typing import Literal
 
 import filelock
 
-from quantize_tool.outputs import c_source
 from quantize_tool.run.store import can_hold_state
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.files import check_writable, is_among
 from quantize_tool.support.options import Option
+from quantize_tool.targets.c import target as c_source
 from quantize_tool.targets.writing import TARGETS
 
 Role = Literal["header", "checkpoint", "recipe", "report", "rows"]

@@ -15,8 +15,8 @@ from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.verdict import Verdict
 from quantize_tool.report.wording import figure_cells, quality_rows, size_text, validation_text
 from quantize_tool.support.plain_text import escaped
+from quantize_tool.targets.c.validation import SourceValidation
 from quantize_tool.validation.checks import Validation
-from quantize_tool.validation.compiled import SourceValidation
 
 
 @dataclass(frozen=True)

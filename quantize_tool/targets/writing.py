@@ -18,12 +18,12 @@ from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
 from quantize_tool.lowering.passes.constants import narrow_constants, share_constants
 from quantize_tool.lowering.ranges import Ranges
+from quantize_tool.lowering.translation import translate
 from quantize_tool.support.errors import InputError
 from quantize_tool.targets import adjusting, ort, portable, qonnx, standard
 from quantize_tool.targets.adjusting import Adjustment
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.size_checks import add_size_checks
-from quantize_tool.targets.translation import translate
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from quantize_tool.runtime import reader
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.support.errors import InputError, ValidationError, first_line
-from quantize_tool.validation.contents import check_contents
-from quantize_tool.validation.replay import (
+from quantize_tool.validation.comparison import (
     Difference,
     expose_inputs,
     output_differences,
     replay,
     run_session,
 )
+from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.rounding import rounding_differences, without_rounding
 from quantize_tool.validation.samples import Probe, make_samples
 

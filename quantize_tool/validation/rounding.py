@@ -13,7 +13,7 @@ import torch
 from onnx import helper
 
 from quantize_tool.runtime.reader import layer_nodes
-from quantize_tool.validation.replay import Difference, difference, run_session
+from quantize_tool.validation.comparison import Difference, difference, run_session
 
 #: onnxruntime has one kernel for a single row and another for several.
 _ROWS = (1, 5)

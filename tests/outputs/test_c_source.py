@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.outputs import c_source
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.targets.c import target as c_source
 from quantize_tool.training.tuning import Tuner
 from tests.c_programs import WARNINGS
 

@@ -6,9 +6,9 @@ import pytest
 
 from quantize_tool.formats.layers import OPSET
 from quantize_tool.runtime.session import create_session
-from quantize_tool.targets import ort
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.nodes import NodeWriter
+from quantize_tool.targets.ort import writing as ort
 from tests.layer_models import random_layer, single_layer_model
 
 UNEQUAL = {"negative_scale": np.linspace(-1, 2, 7, dtype=np.float32)}

@@ -9,7 +9,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.api.exporting import export_quietly
-from quantize_tool.validation import qonnx as validation
+from quantize_tool.targets.qonnx import validation
 from tests.small_models import edited_copy
 from tests.targets import circuits, networks
 

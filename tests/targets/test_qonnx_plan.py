@@ -5,7 +5,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.capture.capture import capture
 from quantize_tool.graph.plan import make_plan
-from quantize_tool.targets.qonnx_plan import with_fixed_ranges
+from quantize_tool.targets.qonnx.plan import with_fixed_ranges
 
 
 @pytest.fixture(scope="module")

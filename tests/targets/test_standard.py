@@ -17,7 +17,7 @@ from quantize_tool.api.exporting import export_quietly
 from quantize_tool.lowering.ranges import measure_ranges
 from quantize_tool.outputs.exporting import export_feed
 from quantize_tool.runtime.layer_table import layer_table
-from quantize_tool.validation import standard
+from quantize_tool.targets.standard import validation as standard
 from tests.small_models import edited_copy
 from tests.targets import networks
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from quantize_tool.formats.c_interface import CInterface, Port
+from quantize_tool.targets.c.interface import CInterface, Port
 from quantize_tool.targets.c.names import comment_text, string_literal
 
 #: The first line of both files.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantize_tool.formats.c_interface import Observation
 from quantize_tool.targets.c.calls import Argument, Call, Map, Operation, loops
+from quantize_tool.targets.c.interface import Observation
 from quantize_tool.targets.c.tensors import Buffer, Element, Tensor
 
 #: The macro through which validation sees the input of each quantizer.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.c_interface import CInterface
 from quantize_tool.targets.c import library
 from quantize_tool.targets.c.arena import Arena
 from quantize_tool.targets.c.calls import Argument, Call, Structs
 from quantize_tool.targets.c.header import BANNER, signature
+from quantize_tool.targets.c.interface import CInterface
 from quantize_tool.targets.c.names import comment_text
 from quantize_tool.targets.c.program import OBSERVE
 from quantize_tool.targets.c.tensors import Tensor

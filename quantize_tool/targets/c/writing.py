@@ -10,21 +10,21 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import CInterface, Port
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.lowering.translation import translate
 from quantize_tool.targets.c.arena import plan_arena
 from quantize_tool.targets.c.building import build
 from quantize_tool.targets.c.fusion import optimize
 from quantize_tool.targets.c.header import print_header
+from quantize_tool.targets.c.interface import CInterface, Port
 from quantize_tool.targets.c.names import parameters_for, prefix_for
 from quantize_tool.targets.c.places import describe
 from quantize_tool.targets.c.program import Program
 from quantize_tool.targets.c.source import print_source
 from quantize_tool.targets.c.tensors import Buffer, Tensor
 from quantize_tool.targets.c.whole_numbers import exact_values, takes_64_bits
-from quantize_tool.targets.translation import translate
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import onnx_ir.passes.common
 
 from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
-from quantize_tool.formats.qonnx import WEIGHT_SUFFIX, integer_weights
 from quantize_tool.formats.whole_levels import levels_of
 from quantize_tool.lowering.layer_graph import LayerGraph, constant_of, inputs_of
 from quantize_tool.support.errors import InputError
@@ -18,6 +17,7 @@ from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.qonnx.inputs import Inputs, is_padded
 from quantize_tool.targets.qonnx.means import mean_as_convolution
 from quantize_tool.targets.qonnx.nodes import affine, define_functions, quant, scaled
+from quantize_tool.targets.qonnx.weights import WEIGHT_SUFFIX, integer_weights
 
 _TURNED = ("Conv", "BatchNormalization", "MaxPool")
 _MOST_WEIGHTS = 500_000_000

@@ -7,9 +7,9 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from quantize_tool.formats.builder import Operand
-from quantize_tool.formats.qonnx import QONNX_DOMAIN
 from quantize_tool.targets.function_builder import FunctionBuilder, define
 from quantize_tool.targets.operators import Operators
+from quantize_tool.targets.qonnx.weights import QONNX_DOMAIN
 
 
 def _bipolar_body(op: FunctionBuilder, x: ir.Value, scale: ir.Value) -> ir.Value:

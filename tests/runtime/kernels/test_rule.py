@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantize_tool.targets.kernel_rule import layers_on_levels, uses_kernel
+from quantize_tool.targets.portable.kernel_rule import layers_on_levels, uses_kernel
 from tests.layer_models import random_layer
 
 

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.outputs import c_source
-from quantize_tool.validation.compiled import validate_source
+from quantize_tool.targets.c import target as c_source
+from quantize_tool.targets.c.validation import validate_source
 from tests.c_programs import built
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from quantize_tool.formats.c_interface import Port
 from quantize_tool.formats.codecs import CODECS
 from quantize_tool.lowering.geometry import output_shape
 from quantize_tool.runtime.session import create_session
+from quantize_tool.targets.c.interface import Port
 from quantize_tool.targets.c.program import Program, Unsupported, new_tensor
 from quantize_tool.targets.c.quantized import add_layer
 from quantize_tool.targets.c.writing import print_program, tensor_of

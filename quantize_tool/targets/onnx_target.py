@@ -23,10 +23,10 @@ from quantize_tool.support.errors import InputError, QuantizeError, ValidationEr
 from quantize_tool.support.options import Option
 from quantize_tool.targets import writing
 from quantize_tool.targets.adjusting import adjusted
+from quantize_tool.targets.qonnx.validation import validate_qonnx
+from quantize_tool.targets.standard.validation import validate_standard
 from quantize_tool.targets.writing import TARGETS, Target
 from quantize_tool.validation.checks import Validation, target_of, validate_file
-from quantize_tool.validation.qonnx import validate_qonnx
-from quantize_tool.validation.standard import validate_standard
 
 #: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
 _PUBLISHED = ("class_names", "preprocessing", "audio")

@@ -18,7 +18,7 @@ from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.support.errors import ValidationError
-from quantize_tool.validation.replay import with_shape
+from quantize_tool.validation.comparison import with_shape
 from quantize_tool.validation.samples import Probe
 
 #: The error that added roundings may always cause in a layer's input, as a share of its RMS.

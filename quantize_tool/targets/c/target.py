@@ -4,15 +4,15 @@ import re
 from pathlib import Path
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.options import Option
 from quantize_tool.support.seals import write_sealed
+from quantize_tool.targets.c import validation as compiled
+from quantize_tool.targets.c.interface import header_of
+from quantize_tool.targets.c.validation import SourceValidation
 from quantize_tool.targets.c.writing import CSource, to_c
-from quantize_tool.validation import compiled
-from quantize_tool.validation.compiled import SourceValidation
 from quantize_tool.validation.samples import single_rows
 
 #: What C leaves undefined in an #include, trigraphs, and the bytes of a name that is no UTF-8.

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.c_interface import CInterface, Port, header_of
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.support.files import scratch_folder
+from quantize_tool.targets.c.interface import CInterface, Port, header_of
 from quantize_tool.validation.checks import TOLERANCE, Validation, compare
 from quantize_tool.validation.samples import Probe, single_rows
 

@@ -16,13 +16,13 @@ from torch import Tensor
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
-from quantize_tool.formats.qonnx import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
 from quantize_tool.support.errors import InputError, ValidationError, first_line
+from quantize_tool.targets.qonnx.weights import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
 from quantize_tool.validation import checks
 from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
-from quantize_tool.validation.replay import difference, expose_inputs, run_session
+from quantize_tool.validation.comparison import difference, expose_inputs, run_session
 from quantize_tool.validation.samples import Probe, make_samples, single_rows
 
 Run = Callable[[Feed], Mapping[str, Tensor]]

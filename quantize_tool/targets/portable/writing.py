@@ -13,8 +13,12 @@ from quantize_tool.lowering.passes.integers import keep_integers
 from quantize_tool.lowering.passes.layer_norms import take_layer_norms
 from quantize_tool.lowering.passes.layouts import put_channels_last
 from quantize_tool.lowering.passes.projections import merge_projections
-from quantize_tool.targets.kernel_rule import fuses_attention, layers_on_levels, uses_kernel
 from quantize_tool.targets.nodes import NodeWriter, write_steps
+from quantize_tool.targets.portable.kernel_rule import (
+    fuses_attention,
+    layers_on_levels,
+    uses_kernel,
+)
 
 
 def write(graph: LayerGraph) -> None:

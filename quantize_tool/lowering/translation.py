@@ -13,9 +13,9 @@ from quantize_tool.capture.nodes import op_name, source_line
 from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.capture.tracing import FreeAxes, dynamic_shapes, quiet_export
 from quantize_tool.formats.layers import OPSET
+from quantize_tool.lowering.complex_values import with_complex_steps_split
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.support.errors import InputError, first_line
-from quantize_tool.targets.complex_values import with_complex_steps_split
 
 
 class _Variadic(nn.Module):

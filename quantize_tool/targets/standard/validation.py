@@ -28,10 +28,11 @@ from quantize_tool.runtime import reader
 from quantize_tool.runtime.layer_table import layer_table, table_layers
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options
 from quantize_tool.support.errors import ValidationError
-from quantize_tool.validation import checks, ranges
+from quantize_tool.targets.standard import range_checks as ranges
+from quantize_tool.validation import checks
 from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
+from quantize_tool.validation.comparison import Difference, difference, expose_inputs, run_session
 from quantize_tool.validation.contents import check_contents
-from quantize_tool.validation.replay import Difference, difference, expose_inputs, run_session
 from quantize_tool.validation.samples import Probe, make_samples
 
 #: The share of a layer's outputs above their range from which the user is told.
