@@ -199,7 +199,7 @@ def test_bad_input(model, options, message):
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(presets, "_SCHEMES", dict(presets._SCHEMES))
+    monkeypatch.setattr(presets, "_REGISTERED", {})
     torch.manual_seed(0)
     scope = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
