@@ -24,7 +24,7 @@ from quantize_tool.outputs.checkpoint_file import (
     write_checkpoint,
 )
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.wrappers import unwrapped
+from quantize_tool.support.modules import unwrapped
 
 _ADVICE = "Give the architecture that was converted, with the same constructor arguments."
 

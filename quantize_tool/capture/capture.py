@@ -26,7 +26,7 @@ from quantize_tool.capture.skeleton import Skeleton
 from quantize_tool.capture.tracer_patches import SeparateViews, plain_attention
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.seeding import forked_generators
-from quantize_tool.support.wrappers import unwrapped
+from quantize_tool.support.modules import unwrapped
 
 __all__ = ["Capture", "Mode", "capture"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, fx
 
-from quantize_tool.fitting.replay import MEMORY_BYTES, Replay
+from quantize_tool.fitting.paused_walks import MEMORY_BYTES, Replay
 from quantize_tool.fitting.residuals import shortcuts_first
 from quantize_tool.graph.architecture import widest_input
 from quantize_tool.graph.model import QuantizedModel

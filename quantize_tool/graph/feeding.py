@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
-from quantize_tool.graph.sharding import start_epoch, whole_and_shard
+from quantize_tool.graph.loaders import start_epoch, whole_and_shard
 from quantize_tool.run import distributed
 from quantize_tool.support.batches import (
     PADDING_MASK,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool import inputs
-from quantize_tool.capture.layout import as_model_takes
+from quantize_tool.capture.sequence_first import as_model_takes
 from quantize_tool.capture.structure import map_leaves
 from quantize_tool.inputs import Split, limits
 from quantize_tool.job.sources import Sources

@@ -13,7 +13,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.support.size_limit import SizeLimit
+from quantize_tool.support.max_size import SizeLimit
 
 _STAGE = "Choosing widths"
 _REASON = "chosen for the size"

@@ -21,7 +21,7 @@ from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, st
 from quantize_tool.graph.running import Result, Runner
 from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.wrappers import unwrapped
+from quantize_tool.support.modules import unwrapped
 
 _CACHE_BYTES = 1 << 30
 

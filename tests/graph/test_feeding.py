@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 
 import quantize_tool as qt
-from quantize_tool.capture.layout import as_model_takes
+from quantize_tool.capture.sequence_first import as_model_takes
 from quantize_tool.graph import feeding
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.run import distributed

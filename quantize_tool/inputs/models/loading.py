@@ -28,7 +28,7 @@ from quantize_tool.inputs.user_code import UserObject, import_object, names_pyth
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 from quantize_tool.support.torchscript import refuse_torchscript
-from quantize_tool.support.wrappers import unwrapped
+from quantize_tool.support.modules import unwrapped
 
 
 def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:

@@ -13,7 +13,7 @@ from quantize_tool.inputs.models.sentence_transformers import check_supported
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvision_task
 from quantize_tool.support.torchscript import refuse_torchscript
-from quantize_tool.support.wrappers import unwrapped
+from quantize_tool.support.modules import unwrapped
 
 
 def loaded_from(

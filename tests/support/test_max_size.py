@@ -1,7 +1,7 @@
 import pytest
 
 from quantize_tool import InputError
-from quantize_tool.support.size_limit import SizeLimit
+from quantize_tool.support.max_size import SizeLimit
 
 
 @pytest.mark.parametrize(
