@@ -74,7 +74,7 @@ def measure(architecture: Architecture, path: Path, scheme: str = SCHEME) -> dic
     for name, choice in converted.quantization.plan.items():
         weights[choice.scheme] += converted.quantization.sites[name].size
     trace = captured.evaluation.trace
-    used = [n for n, node in zip(trace.state_names, trace.state_nodes, strict=True) if node.users]
+    used = [n for node, n in trace.state_nodes.items() if node.users]
     shape = onnx.load(path).graph.input[0].type.tensor_type.shape.dim
     return {
         "parameters": sum(p.numel() for name, p in converted.named_parameters() if name in used),

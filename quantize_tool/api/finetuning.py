@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.graph.feeding import LoaderRows
+from quantize_tool.graph.loaders import LoaderRows
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.run.run import Run
 from quantize_tool.support.batches import Data

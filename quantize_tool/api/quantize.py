@@ -37,8 +37,8 @@ from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import explaining_memory
 from quantize_tool.support.files import explaining_full_disk
 from quantize_tool.support.listener import Listener, RecordingListener
-from quantize_tool.support.options import spelled_by
 from quantize_tool.support.max_size import SizeLimit
+from quantize_tool.support.options import spelled_by
 from quantize_tool.training.settings import Settings
 
 

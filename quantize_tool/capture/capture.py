@@ -11,7 +11,7 @@ from quantize_tool.capture.adapting import OwnQuantizer, adapted_copy
 from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.copying import other_precisions
 from quantize_tool.capture.frozen import settle_frozen, thaw
-from quantize_tool.capture.interface import ModelInterface
+from quantize_tool.capture.interface import InputSpec, ModelInterface
 from quantize_tool.capture.lasting_state import refuse_lasting_state
 from quantize_tool.capture.left_alone import unquantizable
 from quantize_tool.capture.modes import Mode, ModeTracer
@@ -19,16 +19,14 @@ from quantize_tool.capture.overwriting import protect_saved_values
 from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.programs import is_program, saved_ranges
 from quantize_tool.capture.randomness import allow_recurrent_backward, remove_randomness
-from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
+from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.site_finding import find_sites
 from quantize_tool.capture.skeleton import Skeleton
 from quantize_tool.capture.tracer_patches import SeparateViews, plain_attention
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.seeding import forked_generators
 from quantize_tool.support.modules import unwrapped
-
-__all__ = ["Capture", "Mode", "capture"]
+from quantize_tool.support.seeding import forked_generators
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from quantize_tool.capture.holdings import CONTAINERS, closure_of, globals_of, held_by, is_copyable
 from quantize_tool.support.errors import InputError, first_line
-from quantize_tool.support.torchscript import refuse_torchscript
+from quantize_tool.support.modules import refuse_torchscript
 
 
 def other_precisions(model: nn.Module) -> frozenset[torch.dtype]:

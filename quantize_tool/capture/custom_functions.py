@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import source_frames
+from quantize_tool.capture.nodes import reachable, source_frames
 from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import tensors_in
@@ -18,14 +18,9 @@ def used_by(probe: ModelProbe, feed: Feed) -> list[type]:
     # Nothing is kept for a backward pass: only the shape of the autograd graph matters.
     forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
     with torch.enable_grad(), probe.restoring(), forgetting:
-        pending = [tensor.grad_fn for tensor in tensors_in(probe.call(feed))]
-    seen = set()
-    while pending:
-        step = pending.pop()
-        if step is not None and step not in seen:
-            seen.add(step)
-            pending += [source for source, _ in step.next_functions]
-    classes = {vars(type(step)).get("_forward_cls") for step in seen}
+        ends = [tensor.grad_fn for tensor in tensors_in(probe.call(feed))]
+    steps = reachable(ends, lambda step: (s for s, _ in step.next_functions) if step else ())
+    classes = {vars(type(step)).get("_forward_cls") for step in steps}
     return sorted((found for found in classes if found), key=lambda found: found.__name__)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.capture.nodes import arguments, op_name
+from quantize_tool.capture.nodes import bias_argument, op_name
 from quantize_tool.capture.site import Call, Site
 
 #: More frozen layers than this are a backbone.
@@ -35,7 +35,7 @@ def _looks_designed(weight: Tensor, call: Call) -> bool:
 
 def _is_bare(call: Call) -> bool:
     """A learned layer nearly always has a bias, or a normalisation in its place."""
-    has_bias = op_name(call.node) == "addmm" or arguments(call.node).get("bias") is not None
+    has_bias = bias_argument(call.node) is not None
     is_normalised = any(op_name(user).endswith("_norm") for user in call.node.users)
     return not (has_bias or is_normalised or call.role.kind == "recurrent")
 

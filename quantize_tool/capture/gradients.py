@@ -50,7 +50,7 @@ def reached_nodes(graph: fx.Graph) -> set[fx.Node]:
 def trainable_parameters(trace: Trace, state: Mapping[str, Tensor]) -> dict[fx.Node, str]:
     return {
         node: name
-        for node, name in zip(trace.state_nodes, trace.state_names, strict=True)
+        for node, name in trace.state_nodes.items()
         if isinstance(state[name], nn.Parameter) and state[name].requires_grad
     }
 

@@ -4,12 +4,48 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from quantize_tool.capture.batch_axis import BatchAxes
 from quantize_tool.capture.conditions import Axis
-from quantize_tool.capture.signature import CallSignature, Feed, InputSpec
+from quantize_tool.capture.signature import CallSignature, Feed
 from quantize_tool.capture.size_limits import SizeLimit
 from quantize_tool.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An input's type, example shape and free axes, with enough statistics to make up values."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    dynamic: tuple[int, ...]
+    #: Mean and deviation of floats; lowest and highest of integers.
+    statistics: tuple[float, float]
+
+    @classmethod
+    def of(cls, name: str, example: Tensor, dynamic: Sequence[int]) -> "InputSpec":
+        values = example.detach().flatten().cpu().double()
+        if example.is_floating_point() and values.isfinite().all():
+            pair = values.mean(), values.std(correction=0)
+        elif example.is_floating_point():
+            pair = values.new_zeros(()), values.new_zeros(())  # an additive mask
+        elif values.min() >= 0 and values.max() <= 1:
+            pair = values[0], values[0]  # a mask: random ones could hide a whole row
+        else:
+            pair = values.min(), values.max()
+        dtype = str(example.dtype).removeprefix("torch.")
+        return cls(
+            name, dtype, tuple(example.shape), tuple(dynamic), (float(pair[0]), float(pair[1]))
+        )
+
+    def sample(self, generator: torch.Generator | None = None) -> Tensor:
+        dtype = getattr(torch, self.dtype)
+        first, second = self.statistics
+        if dtype.is_floating_point:
+            return (torch.randn(self.shape, generator=generator) * second + first).to(dtype)
+        return torch.randint(int(first), int(second) + 1, self.shape, generator=generator).to(dtype)
 
 
 @dataclass(frozen=True)

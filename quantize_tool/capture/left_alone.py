@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, fx, nn
 
-from quantize_tool.capture.nodes import op_name, reachable, tensor_of
+from quantize_tool.capture.nodes import ancestors, op_name, reachable, tensor_of
 from quantize_tool.capture.operators import weight_operands
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.site_finding import find_calls, is_view, layer_name
@@ -19,10 +19,10 @@ def unquantizable(
     calls = [call for call in find_calls(trace, sizes) if call.role.kind != "elementwise"]
     # What only goes into a computed weight, such as a low-rank update, is quantized with it.
     roots = [call.root for call in calls if call.site in sites]
-    taken = reachable(roots, lambda node: node.all_input_nodes)
+    taken = ancestors(roots)
     in_several_forms = {call.parameter for call in calls if call.site not in sites}
     found = {}
-    for name, node in zip(trace.state_names, trace.state_nodes, strict=True):
+    for node, name in trace.state_nodes.items():
         tensor = state[name]
         is_matrix = tensor.is_floating_point() and sum(size > 1 for size in tensor.shape) > 1
         if name in in_several_forms:

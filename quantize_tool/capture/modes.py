@@ -256,8 +256,8 @@ def _can_stand_in(other: Trace, trace: Trace, state: Mapping[str, torch.Tensor])
     """Whether it uses each parameter as often, and has nothing that the example leaves empty."""
 
     def uses(of: Trace) -> dict[str, int]:
-        nodes = zip(of.state_names, of.state_nodes, strict=True)
-        return {n: len(node.users) for n, node in nodes if isinstance(state[n], torch.nn.Parameter)}
+        nodes = of.state_nodes.items()
+        return {n: len(node.users) for node, n in nodes if isinstance(state[n], torch.nn.Parameter)}
 
     tensors = (node for node in other.module.graph.nodes if tensor_of(node) is not None)
     return uses(other) == uses(trace) and not any(0 in example_shape(node) for node in tensors)

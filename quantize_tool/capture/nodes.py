@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
+
+_T = TypeVar("_T")
 
 
 def op_name(node: Any) -> str:
@@ -65,9 +67,8 @@ def source_line(node: fx.Node) -> str:
     return "".join(f" at {Path(file).name}:{line}" for file, line in source_frames(node)[-1:])
 
 
-def reachable(
-    starts: Iterable[fx.Node], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
-) -> set[fx.Node]:
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    """The starts, and all that `neighbours` leads to from them."""
     found, pending = set(), list(starts)
     while pending:
         node = pending.pop()
@@ -75,6 +76,11 @@ def reachable(
             found.add(node)
             pending.extend(neighbours(node))
     return found
+
+
+def ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes, and all that they are computed from."""
+    return reachable(nodes, lambda node: node.all_input_nodes)
 
 
 def aliases_of(node: fx.Node) -> set[fx.Node]:

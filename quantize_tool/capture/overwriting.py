@@ -32,7 +32,7 @@ def protect_saved_values(probe: ModelProbe, trace: Trace, feed: Feed) -> None:
     if not any(map(mutates, trace.module.graph.nodes)):
         return
     state = dict(probe.state)
-    for name, node in zip(trace.state_names, trace.state_nodes, strict=True):
+    for node, name in trace.state_nodes.items():
         is_weight = isinstance(state[name], nn.Parameter) and state[name].is_floating_point()
         if is_weight and not writers_of(node):
             state[name] = state[name].detach().requires_grad_()

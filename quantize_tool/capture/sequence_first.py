@@ -12,8 +12,8 @@ from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.signature import CallSignature
 from quantize_tool.capture.tracer_patches import plain_attention
 from quantize_tool.support.batches import Batch
-from quantize_tool.support.seeding import forked_generators
 from quantize_tool.support.modules import unwrapped
+from quantize_tool.support.seeding import forked_generators
 
 
 @torch.inference_mode(False)

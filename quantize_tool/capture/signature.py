@@ -1,8 +1,7 @@
-"""How a model is called: which arguments are tensors, and what such tensors look like."""
+"""How a model is called: which arguments are tensors, and which are fixed."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -155,41 +154,6 @@ class CallSignature:
                 break
         with substitutes or Substitutes(self.widened):
             return model(*args, **named)
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """An input's type, example shape and free axes, with enough statistics to make up values."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    dynamic: tuple[int, ...]
-    #: Mean and deviation of floats; lowest and highest of integers.
-    statistics: tuple[float, float]
-
-    @classmethod
-    def of(cls, name: str, example: Tensor, dynamic: Sequence[int]) -> "InputSpec":
-        values = example.detach().flatten().cpu().double()
-        if example.is_floating_point() and values.isfinite().all():
-            pair = values.mean(), values.std(correction=0)
-        elif example.is_floating_point():
-            pair = values.new_zeros(()), values.new_zeros(())  # an additive mask
-        elif values.min() >= 0 and values.max() <= 1:
-            pair = values[0], values[0]  # a mask: random ones could hide a whole row
-        else:
-            pair = values.min(), values.max()
-        dtype = str(example.dtype).removeprefix("torch.")
-        return cls(
-            name, dtype, tuple(example.shape), tuple(dynamic), (float(pair[0]), float(pair[1]))
-        )
-
-    def sample(self, generator: torch.Generator | None = None) -> Tensor:
-        dtype = getattr(torch, self.dtype)
-        first, second = self.statistics
-        if dtype.is_floating_point:
-            return (torch.randn(self.shape, generator=generator) * second + first).to(dtype)
-        return torch.randint(int(first), int(second) + 1, self.shape, generator=generator).to(dtype)
 
 
 def resize(tensor: Tensor, axis: int, size: int) -> Tensor:

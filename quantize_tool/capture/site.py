@@ -37,8 +37,6 @@ class Site:
     is_fixed: bool = False
     #: True for a fixed table that 8 bits hold exactly.
     fits_int8: bool = False
-    #: The buffer that `torch.nn.utils.prune` multiplies the parameter by, if it does.
-    mask: str | None = None
 
     @property
     def size(self) -> int:

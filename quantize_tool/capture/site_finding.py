@@ -8,7 +8,14 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from quantize_tool.capture.frozen import exact_step, fixed_tables
-from quantize_tool.capture.nodes import arguments, example_shape, op_name, reachable, value_users
+from quantize_tool.capture.nodes import (
+    ancestors,
+    arguments,
+    example_shape,
+    op_name,
+    reachable,
+    value_users,
+)
 from quantize_tool.capture.operators import PICKS, VIEWS, Role, weight_operands
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.capture.tracing import Trace
@@ -24,7 +31,7 @@ def layer_name(parameter: str) -> str:
 def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
     """`parameters` gives the size of each tensor that may be a weight."""
     graph = trace.module.graph
-    names = dict(zip(trace.state_nodes, trace.state_names, strict=True))
+    names = trace.state_nodes
     varying = reachable(trace.input_nodes, lambda node: node.users)
     calls: list[Call] = []
     counts: Counter[str] = Counter()
@@ -37,10 +44,10 @@ def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
         # A position table of fixed length is looked up without a glance at the inputs.
         if node in varying or role.kind == "embedding"
     ]
-    inside_weights = reachable([found[3] for found in operands], lambda n: n.all_input_nodes)
+    inside_weights = ancestors([found[3] for found in operands])
     for node, role, operand, root in operands:
         if node not in inside_weights:
-            sources = {names.get(n) for n in reachable([root], lambda n: n.all_input_nodes)}
+            sources = {names.get(n) for n in ancestors([root])}
             candidates = [name for name in parameters if name in sources]
             if not candidates or (role.kind == "elementwise" and root not in names):
                 continue
@@ -96,8 +103,6 @@ def find_sites(
         parameter_names = [alias for alias, first in aliases.items() if first == main.parameter]
         stack = list(main.node.meta.get("nn_module_stack", {}).values())
         computed, is_fixed = main.root.op != "placeholder", main.parameter in fixed
-        mask = f"{main.parameter.removesuffix('_orig')}_mask"
-        is_pruned = main.parameter.endswith("_orig") and op_name(main.root) == "mul"
         sites[name] = Site(
             name,
             main.parameter,
@@ -115,7 +120,6 @@ def find_sites(
             owner_class=str(stack[-1][1]) if stack else "",
             is_fixed=is_fixed,
             fits_int8=is_fixed and not computed and exact_step(state[main.parameter]) is not None,
-            mask=mask if is_pruned and mask in state else None,
         )
     return sites
 

@@ -192,9 +192,8 @@ def _edge(sweep: _Sweep, conditions: Sequence[Condition], way: int, finding: Fin
         for size in sweep.trials(c, breaches)[::way][:2]
         if size > 1 and (nearest is None or way * size <= way * nearest)
     ]
-    finding.telling += [size for size in sorted(telling)[::way] if sweep.result(size) == "same"][
-        -1:
-    ]
+    passed = [size for size in sorted(telling)[::way] if sweep.result(size) == "same"]
+    finding.telling += passed[-1:]
     finding.causes += [cause for size, cause in edges if cause and size == nearest]
     return nearest
 

@@ -6,6 +6,7 @@ import itertools
 import traceback
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -107,19 +108,14 @@ def plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-@contextlib.contextmanager
-def symbolic_len() -> Iterator[None]:
+def symbolic_len() -> contextlib.AbstractContextManager[Any]:
     """The built-in `len` insists on an int, which fixes the batch. Torch treats `max` likewise."""
     plain = builtins.len
 
     def length(value: Any, /) -> Any:
         return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain(value)
 
-    builtins.len = length
-    try:
-        yield
-    finally:
-        builtins.len = plain
+    return mock.patch.object(builtins, "len", length)
 
 
 def recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]:
@@ -133,15 +129,10 @@ def recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]
 @contextlib.contextmanager
 def free_recurrent_length() -> Iterator[None]:
     """Torch finds a recurrent layer's shapes by unrolling it: slow, and it fixes the length."""
-    operators = [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
-    saved = [dict(operator.py_kernels) for operator in operators]
-    for operator in operators:
-        operator.py_kernels[_COMPOSITE] = recurrent_shapes
-        operator._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for operator, kernels in zip(operators, saved, strict=True):
-            operator.py_kernels.clear()
-            operator.py_kernels.update(kernels)
+    with contextlib.ExitStack() as stack:
+        for operator in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(operator.py_kernels))
+            operator.py_kernels[_COMPOSITE] = recurrent_shapes
             operator._dispatch_cache.clear()
+        yield

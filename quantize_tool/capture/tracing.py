@@ -34,17 +34,16 @@ class Trace:
     state_names: tuple[str, ...]
 
     @property
-    def state_nodes(self) -> list[fx.Node]:
-        return self._placeholders()[: len(self.state_names)]
+    def state_nodes(self) -> dict[fx.Node, str]:
+        """The state placeholders, each with the name of its tensor."""
+        return dict(zip(self._placeholders(), self.state_names, strict=False))
 
     @property
     def input_nodes(self) -> list[fx.Node]:
         return self._placeholders()[len(self.state_names) :]
 
     def _placeholders(self) -> list[fx.Node]:
-        return [node for node in self.module.graph.nodes if node.op == "placeholder"][
-            len(CONTEXT) :
-        ]
+        return list(self.module.graph.find_nodes(op="placeholder"))[len(CONTEXT) :]
 
     def operands(self, state: Mapping[str, Tensor], feed: Feed, quantization: Any) -> list[Any]:
         tensors = [state[name] for name in self.state_names]

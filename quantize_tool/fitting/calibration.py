@@ -4,82 +4,39 @@ Both models walk the same batches in step. At each layer the quantized model's r
 all the errors made so far, are fitted to the float model's outputs.
 """
 
-import math
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import arguments, bias_argument, example_shape, op_name
 from quantize_tool.capture.site import Call, Site
-from quantize_tool.fitting.error_weights import ErrorWeights, OutputError, measure_error_weights
-from quantize_tool.fitting.float_inputs import float_statistics, is_lookup, problem_for, sampler_for
+from quantize_tool.fitting.error_weights import ErrorWeights
+from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
-from quantize_tool.fitting.norms import Moments
+from quantize_tool.fitting.norms import correct_norm
 from quantize_tool.fitting.residuals import find_residual
 from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
-from quantize_tool.graph.architecture import tracked_norms, work_per_row
+from quantize_tool.graph.architecture import tracked_norms
+from quantize_tool.graph.feeding import first_rows
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import FeedBatch
 
 _STAGE = "Calibrating"
-_LEAST_PATCHES, _PATCHES_PER_COLUMN = 32768, 24
+_LEAST_PATCHES, PATCHES_PER_COLUMN = 32768, 24
 #: Ranges and thresholds are a few numbers for each channel, which this many batches settle.
 _RANGE_BATCHES = 16
-#: Multiply-adds of forward passes on which to take gradients.
-_GRADIENT_BUDGET = 1e11
-MOST_GRADIENT_ROWS = 512
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
 
 
 def patches_wanted(site: Site) -> int:
-    return max(_LEAST_PATCHES, _PATCHES_PER_COLUMN * min(site.size // site.channels, LONGEST_BLOCK))
-
-
-def lacks_patches(model: QuantizedModel, rows: int) -> bool:
-    """Whether some convolution sees fewer patches in so many images than its fit can use."""
-    quantization = model.quantization
-    for call in quantization.eval_graph.calls:
-        site = quantization.sites[call.site]
-        if call.role.kind == "conv" and call.site in quantization.quantized_sites:
-            patches = rows * math.prod(example_shape(call.node)[2:])
-            if patches < _PATCHES_PER_COLUMN / 2 * site.size / site.channels:
-                return True
-    return False
-
-
-def error_weights(
-    reference: QuantizedModel, batches: Iterable[FeedBatch], error: OutputError
-) -> dict[str, ErrorWeights]:
-    """By the name of each layer's node, from the first rows of `batches`."""
-    quantization = reference.quantization
-    if not quantization.interface.is_batch_first:
-        return {}
-    axes = {
-        call.node.name: 1 if "conv" in call.role.kind else -1
-        for call in quantization.eval_graph.calls
-        if is_lookup(call) or sampler_for(call, quantization.sites[call.site])
-    }
-    rows = min(max(_GRADIENT_BUDGET / work_per_row(reference), 64), MOST_GRADIENT_ROWS)
-    return measure_error_weights(reference, axes, first_rows(batches, rows), error)
-
-
-def first_rows(
-    batches: Iterable[FeedBatch], rows: float, run: Run | None = None
-) -> Iterator[FeedBatch]:
-    """Yield batches until `rows` or the run's deadline is reached, and always the first."""
-    for batch in batches:
-        yield batch
-        if (rows := rows - len(batch)) <= 0 or (run and run.is_late):
-            return
+    return max(_LEAST_PATCHES, PATCHES_PER_COLUMN * min(site.size // site.channels, LONGEST_BLOCK))
 
 
 def bias_of(call: Call) -> tuple[fx.Node, int] | None:
@@ -105,7 +62,7 @@ class Calibration:
     reference: QuantizedModel
     #: Gives the same batches each time that it is called.
     batches: Callable[[], Iterable[FeedBatch]]
-    #: From `error_weights`. Without them, errors at all positions count alike.
+    #: From `measure_error_weights`. Without them, errors at all positions count alike.
     weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
     thorough: bool = True
@@ -130,7 +87,7 @@ class Calibration:
         """`after_step` hears how many steps are done, so that a later run can go on from there."""
         self.run.listener.progress(_STAGE, 0)
         names = {node.name for node in self._layers}
-        self._walks = Lockstep(self.model, self.reference, names, Path(tempfile.gettempdir()))
+        self._walks = Lockstep(self.model, self.reference, names)
         try:
             if note := self._walks.load(self.batches(), self.run.for_stage(Stage.READING_ROWS)):
                 self.run.listener.note(note)
@@ -174,22 +131,20 @@ class Calibration:
         self._walks.count = self._pace.affordable(self._walks.count)
 
     def _report(self) -> None:
-        walks = self._walks
+        walks, note = self._walks, self.run.listener.note
         cut = "The time limit cut calibration short: the last layers were"
         if self.run.is_late:
-            self.run.listener.note(f"{cut} fitted on few rows, or plainly rounded.")
+            note(f"{cut} fitted on few rows, or plainly rounded.")
         elif walks.count < len(walks.rows):
-            self.run.listener.note(
-                f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows."
-            )
+            note(f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows.")
         elif self.thorough and not self._anneals:
-            self.run.listener.note(f"{cut} fitted without annealing.")
+            note(f"{cut} fitted without annealing.")
         if walks.are_too_alike:
-            self.run.listener.note(
+            note(
                 "The rows are too few or too alike for a good fit. Give a few hundred varied ones."
             )
         elif self._starved:
-            self.run.listener.note(
+            note(
                 "The rows are too few or too alike to fit "
                 f"{len(self._starved)} layer(s) well, such as {self._starved[0]}. Those stay close "
                 "to plain rounding; more varied rows would help."
@@ -201,7 +156,7 @@ class Calibration:
         elif node in self._layers:
             self._fit_layer(self._layers[node])
         else:
-            self._correct_norm(node)
+            correct_norm(self._walks, node)
 
     def _fit_input(self, node: fx.Node) -> None:
         quantization, call = self.model.quantization, str(node.args[1])
@@ -290,26 +245,3 @@ class Calibration:
             )
         if shift is not None:
             self._walks.student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
-
-    def _correct_norm(self, node: fx.Node) -> None:
-        """Make a BatchNorm's output match the float one in mean and spread.
-
-        Unlike a fresh estimate, this holds even if the batches are few or unlike the training data.
-        """
-        named, twin = arguments(node), arguments(self._walks.twin(node))
-        found, expected = Moments(), Moments()
-        for student, teacher in self._walks.paused_before(node):
-            found.add(student.value(named["input"]), 1)
-            expected.add(teacher.value(twin["input"]), 1)
-        if not (found.count and expected.count):
-            return
-        mean, variance = (
-            self._walks.student.state(named[k]) for k in ("running_mean", "running_var")
-        )
-        float_mean, float_variance = (
-            self._walks.teacher.state(twin[key]) for key in ("running_mean", "running_var")
-        )
-        eps = named["eps"]
-        ratio = ((found.variance + eps) / (expected.variance + eps)).sqrt()
-        mean.copy_(found.mean - (expected.mean - float_mean) * ratio)
-        variance.copy_(((float_variance + eps) * ratio**2 - eps).clamp(min=0))

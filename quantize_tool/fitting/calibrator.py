@@ -1,28 +1,26 @@
 """The gradient-free fit: gives `Calibration` its rows, and saves it now and then."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
+from quantize_tool.capture.nodes import example_shape
 from quantize_tool.fitting.augmenting import is_image, mirrored
-from quantize_tool.fitting.calibration import (
-    MOST_GRADIENT_ROWS,
-    Calibration,
-    error_weights,
-    lacks_patches,
-)
-from quantize_tool.fitting.error_weights import ErrorWeights
+from quantize_tool.fitting.calibration import PATCHES_PER_COLUMN, Calibration
+from quantize_tool.fitting.error_weights import ErrorWeights, measure_error_weights
+from quantize_tool.fitting.float_inputs import is_lookup, sampler_for
 from quantize_tool.fitting.synthesis import SyntheticRows
-from quantize_tool.graph.feeding import Feeder
+from quantize_tool.graph.architecture import work_per_row
+from quantize_tool.graph.feeding import Feeder, first_rows
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
-from quantize_tool.support.batches import FeedBatch, Rows, SubsetRows
+from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.losses import TEMPERATURE
 from quantize_tool.tasks.task import Outputs, Task
@@ -31,6 +29,9 @@ SAVE_SECONDS = 60
 _QUICK_ROWS = 256
 #: Gradients are taken at every layer, so these batches are small.
 _PROBE_BATCH = 16
+#: Multiply-adds of forward passes on which to take gradients.
+_GRADIENT_BUDGET = 1e11
+_MOST_GRADIENT_ROWS = 512
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Calibrator:
             mirrors = (
                 any(map(is_image, feeder.first.feed.values()))
                 and not isinstance(feeder.data, SyntheticRows)
-                and lacks_patches(model, min(rows, feeder.row_count))
+                and _lacks_patches(model, min(rows, feeder.row_count))
             )
             Calibration(
                 model.eval(),
@@ -88,19 +89,42 @@ class Calibrator:
     def probe_batches(self) -> Iterator[FeedBatch]:
         feeder = self.feeder
         small = Feeder(feeder.model, feeder.data, min(feeder.batch_size, _PROBE_BATCH))
-        return small.draw(MOST_GRADIENT_ROWS, self.seed)
+        return small.draw(_MOST_GRADIENT_ROWS, self.seed)
 
     @cached_property
     def error_weights(self) -> dict[str, ErrorWeights]:
+        """What errors matter at each layer, by the name of its node, from the first rows."""
+        reference = self.feeder.model
+        quantization = reference.quantization
+        if not quantization.interface.is_batch_first:
+            return {}
+        axes = {
+            call.node.name: 1 if "conv" in call.role.kind else -1
+            for call in quantization.eval_graph.calls
+            if is_lookup(call) or sampler_for(call, quantization.sites[call.site])
+        }
+        rows = min(max(_GRADIENT_BUDGET / work_per_row(reference), 64), _MOST_GRADIENT_ROWS)
         with own_randomness(self.seed):
-            return error_weights(self.feeder.model, self.probe_batches(), self.output_error)
+            batches = first_rows(self.probe_batches(), rows)
+            return measure_error_weights(reference, axes, batches, self.output_error)
 
     def _batches(self, rows: int, mirrors: bool) -> Iterator[FeedBatch]:
         data, batches = self.feeder.data, self.feeder.draw(rows, self.seed)
         if isinstance(data, Rows) and distributed.world_size() == 1:
             # An epoch groups texts by length, which saves the work on padding.
-            order = torch.randperm(len(data), generator=torch.Generator().manual_seed(self.seed))
-            chosen = self.feeder.with_data(SubsetRows(data, order[:rows].tolist()))
+            chosen = self.feeder.subset(rows, self.seed)
             batches = itertools.islice(chosen.shuffled(self.seed), chosen.batches_per_epoch)
         for batch in batches:
             yield from (batch, mirrored(batch)) if mirrors else (batch,)
+
+
+def _lacks_patches(model: QuantizedModel, rows: int) -> bool:
+    """Whether some convolution sees fewer patches in so many images than its fit can use."""
+    quantization = model.quantization
+    for call in quantization.eval_graph.calls:
+        site = quantization.sites[call.site]
+        if call.role.kind == "conv" and call.site in quantization.quantized_sites:
+            patches = rows * math.prod(example_shape(call.node)[2:])
+            if patches < PATCHES_PER_COLUMN / 2 * site.size / site.channels:
+                return True
+    return False

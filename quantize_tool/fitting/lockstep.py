@@ -1,8 +1,8 @@
 """The batches of a fit, which the quantized and the float model walk in step."""
 
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 from torch import Tensor, fx
 
@@ -19,22 +19,18 @@ _ENOUGH_ROWS = 32
 
 
 class Lockstep:
-    """`layers` names the nodes that are fitted. Paused batches wait in `folder`."""
+    """Both models' paused walks of the same batches. `layers` names the nodes that are fitted."""
 
     def __init__(
-        self,
-        model: QuantizedModel,
-        reference: QuantizedModel,
-        layers: Collection[str],
-        folder: Path,
+        self, model: QuantizedModel, reference: QuantizedModel, layers: Collection[str]
     ) -> None:
         def order(of: QuantizedModel) -> list[fx.Node]:
             trace = of.quantization.eval_graph.trace
             return shortcuts_first(trace, {n for n in trace.module.graph.nodes if n.name in layers})
 
         self.order = order(model)
-        self.student = Replay(model, self.order, folder)
-        self.teacher = Replay(reference, order(reference), folder)
+        self.student = Replay(model, self.order)
+        self.teacher = Replay(reference, order(reference))
         #: By batch.
         self.rows: list[int] = []
         self.masks: list[Tensor | None] = []
@@ -42,7 +38,8 @@ class Lockstep:
         self.count = 0
         self._axes = model.quantization.interface.batch_axes
         self._distinct: set[int] = set()
-        self._room = min(shutil.disk_usage(folder).free / 2, MOST_DISK_BYTES) + MEMORY_BYTES
+        free = shutil.disk_usage(tempfile.gettempdir()).free
+        self._room = min(free / 2, MOST_DISK_BYTES) + MEMORY_BYTES
         # Each model holds about two tensors of four bytes a value for a paused row.
         self._most_rows = self._room / (16 * widest_input(model))
 

@@ -4,7 +4,6 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,16 +27,15 @@ _SPILL_FILE_BYTES = 1 << 28
 class _SpillFile:
     """A file without a name, which is gone once nothing refers to it, or the process ends."""
 
-    def __init__(self, folder: Path) -> None:
-        self.stream = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+    def __init__(self) -> None:
+        self.stream = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self.stream.close)
 
 
 class _Shelf:
     """Each paused batch's values, by node name."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         self._spilled: dict[int, tuple[_SpillFile, int]] = {}
         self._held: dict[int, tuple[int, dict[str, Any]]] = {}
 
@@ -49,14 +47,14 @@ class _Shelf:
         try:
             file = next((file for file, _ in reversed(self._spilled.values())), None)
             if file is None or file.stream.seek(0, os.SEEK_END) >= _SPILL_FILE_BYTES:
-                file = _SpillFile(self._folder)
+                file = _SpillFile()
             self._spilled[number] = file, file.stream.tell()
             # The older format computes no checksums. Either keeps views of one tensor as views.
             torch.save(values, file.stream, _use_new_zipfile_serialization=False)
         except (OSError, RuntimeError) as error:
             raise WriteError(
-                f"The fit ran out of room in {self._folder} ({first_line(error)}). Set TMPDIR to a "
-                "folder with more, or give fewer rows."
+                f"The fit ran out of room in {tempfile.gettempdir()} ({first_line(error)}). Set "
+                "TMPDIR to a folder with more, or give fewer rows."
             ) from error
 
     def take(self, number: int) -> dict[str, Any]:
@@ -71,8 +69,8 @@ class _Shelf:
 class Replay:
     """`order` lists the graph's steps, in any order that is valid."""
 
-    def __init__(self, model: QuantizedModel, order: Sequence[fx.Node], folder: Path) -> None:
-        self._walk, self._runner, self._shelf = Walk(model, {}), Runner(model), _Shelf(folder)
+    def __init__(self, model: QuantizedModel, order: Sequence[fx.Node]) -> None:
+        self._walk, self._runner, self._shelf = Walk(model, {}), Runner(model), _Shelf()
         trace, specs = graph_of(model).trace, model.quantization.interface.inputs
         self._inputs = {
             spec.name: node for spec, node in zip(specs, trace.input_nodes, strict=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import (
+    ancestors,
     arguments,
     mutates,
     op_name,
@@ -79,7 +80,7 @@ def shortcuts_first(trace: Trace, layers: Collection[fx.Node]) -> list[fx.Node]:
         if residual is None or layer in moved:
             continue
         place = order.index(layer)
-        needed = reachable([residual.shortcut], lambda node: node.all_input_nodes)
+        needed = ancestors([residual.shortcut])
         late = [node for node in order[place:] if node in needed]
         if not late or layer in needed:
             continue

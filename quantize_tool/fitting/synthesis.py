@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.capture.interface import ModelInterface
+from quantize_tool.capture.interface import InputSpec, ModelInterface
 from quantize_tool.capture.nodes import arguments, reachable
-from quantize_tool.capture.signature import Feed, InputSpec
+from quantize_tool.capture.signature import Feed
 from quantize_tool.fitting.augmenting import is_image, shifted
 from quantize_tool.fitting.drawing import drawn_images, mosaics
 from quantize_tool.graph.architecture import default_batch_size, tracked_norms, work_per_row

@@ -18,19 +18,7 @@ from quantize_tool.graph.walk import Walk, latent_weights
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for the block; each submodule then gets its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    for module in modes:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+from quantize_tool.support.modules import evaluating
 
 
 @torch.inference_mode(False)

@@ -1,26 +1,21 @@
 """Batches for one model: on its device, under its input names, in a repeatable order."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import (
-    DataLoader,
     Dataset,
     IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    TensorDataset,
-    default_collate,
 )
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
 from quantize_tool.graph.loaders import start_epoch, whole_and_shard
+from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
 from quantize_tool.run import distributed
+from quantize_tool.run.run import Run
 from quantize_tool.support.batches import (
     PADDING_MASK,
     Batch,
@@ -28,12 +23,10 @@ from quantize_tool.support.batches import (
     FeedBatch,
     Rows,
     SubsetRows,
-    as_batch,
     in_order,
 )
-from quantize_tool.support.collating import can_be_batched
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.seeding import own_randomness, seed_everything, seed_for
+from quantize_tool.support.seeding import own_randomness, random_order, seed_everything, seed_for
 
 #: Batches whose rows are sorted by length among themselves.
 _POOL = 16
@@ -156,7 +149,7 @@ class Feeder:
         rank, ranks = (distributed.rank(), distributed.world_size()) if shard else (0, 1)
         count = self.batches_per_epoch
         if isinstance(self.data, Rows):
-            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
+            order = random_order(len(self.data), seed)
             share = order[rank % len(order) :: ranks]
             for number, rows in list(enumerate(self._batches(share, count, seed)))[skip:]:
                 seed_everything(seed_for(seed, number, rank))
@@ -188,7 +181,7 @@ class Feeder:
         for pool in pools:
             pooled = torch.cat(pool)
             batches += pooled[self._lengths[pooled].argsort(stable=True)].tensor_split(len(pool))
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+        order = random_order(count, seed)
         return [batches[index] for index in order]
 
     @cached_property
@@ -200,49 +193,36 @@ class Feeder:
 
     def draw(self, rows: int, seed: int) -> Iterator[FeedBatch]:
         """About `rows` rows from all over the data, the same in every process."""
-        samples: Any = self._epoch(seed_for(seed, "some"), 0, shard=False)
         if isinstance(self.data, Rows):
-            order = torch.randperm(len(self.data), generator=torch.Generator().manual_seed(seed))
             seed_everything(seed)
-            samples = self.with_data(SubsetRows(self.data, order[:rows].tolist()))
-        for sample in samples:
-            yield sample
-            if (rows := rows - len(sample)) <= 0:
-                return
+            yield from first_rows(self.subset(rows, seed), rows)
+        else:
+            yield from first_rows(self._epoch(seed_for(seed, "some"), 0, shard=False), rows)
+
+    def subset(self, rows: int, seed: int) -> "Feeder":
+        """A feeder of at most `rows` random rows, for data with random access."""
+        assert isinstance(self.data, Rows)
+        chosen = random_order(len(self.data), seed)[:rows]
+        return self.with_data(SubsetRows(self.data, chosen.tolist()))
 
 
 def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:
     """The rows to train on, and those on which to choose the best epoch, if any can be spared."""
+    if isinstance(data, list | tuple) and len(data) >= 4:
+        spare = max(1, len(data) // 20)
+        return data[:-spare], data[-spare:]
     if not isinstance(data, Rows) or len(data) < 100:
         return data, None
-    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed)).tolist()
+    order = random_order(len(data), seed).tolist()
     count = min(max(len(data) // 20, 10), 1000)
     return SubsetRows(data, order[count:]), SubsetRows(data, sorted(order[:count]))
 
 
-class LoaderRows(Rows):
-    """The rows behind a plain DataLoader, so that some can be held out."""
-
-    def __init__(self, loader: DataLoader[Any], input_count: int) -> None:
-        self._loader, self._input_count = loader, input_count
-        self.repeatable = (
-            type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
-        )
-
-    @staticmethod
-    def fits(data: Any) -> bool:
-        """A sampler or workers of the user's own choosing are theirs to keep."""
-        if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
-            return False
-        is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)
-        if not is_plain or len(data.sampler) != len(data.dataset):  # type: ignore[arg-type]
-            return False
-        keys = range(len(data.dataset))  # type: ignore[arg-type]
-        return can_be_batched(data.dataset, keys, data.collate_fn)
-
-    def __len__(self) -> int:
-        return len(self._loader.dataset)  # type: ignore[arg-type]
-
-    def take(self, indices: Sequence[int]) -> Batch:
-        items = [self._loader.dataset[index] for index in indices]
-        return as_batch(self._loader.collate_fn(items), self._input_count)
+def first_rows(
+    batches: Iterable[FeedBatch], rows: float, run: Run | None = None
+) -> Iterator[FeedBatch]:
+    """Yield batches until `rows` or the run's deadline is reached, and always the first."""
+    for batch in batches:
+        yield batch
+        if (rows := rows - len(batch)) <= 0 or (run and run.is_late):
+            return

@@ -1,11 +1,24 @@
-"""Loaders that already give each process its own share of the rows."""
+"""What lies behind a user's DataLoader: its rows, and each process's share of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from quantize_tool.run import distributed
-from quantize_tool.support.batches import Data
+from quantize_tool.support.batches import (
+    Batch,
+    Data,
+    Rows,
+    as_batch,
+    can_be_batched,
+)
 
 #: What torch's and timm's samplers, and accelerate's, call the number of shares.
 _SHARE_COUNTS = ("num_replicas", "num_processes")
@@ -41,3 +54,31 @@ def start_epoch(shard: DataLoader[Any] | None, epoch: int) -> None:
     for part in () if shard is None else (shard, *_samplers(shard)):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
+
+
+class LoaderRows(Rows):
+    """The rows behind a plain DataLoader, so that some can be held out."""
+
+    def __init__(self, loader: DataLoader[Any], input_count: int) -> None:
+        self._loader, self._input_count = loader, input_count
+        self.repeatable = (
+            type(loader.dataset) is TensorDataset and loader.collate_fn is default_collate
+        )
+
+    @staticmethod
+    def fits(data: Any) -> bool:
+        """A sampler or workers of the user's own choosing are theirs to keep."""
+        if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
+            return False
+        is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)
+        if not is_plain or len(data.sampler) != len(data.dataset):  # type: ignore[arg-type]
+            return False
+        keys = range(len(data.dataset))  # type: ignore[arg-type]
+        return can_be_batched(data.dataset, keys, data.collate_fn)
+
+    def __len__(self) -> int:
+        return len(self._loader.dataset)  # type: ignore[arg-type]
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        items = [self._loader.dataset[index] for index in indices]
+        return as_batch(self._loader.collate_fn(items), self._input_count)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.capture.capture import Capture, Mode, capture
+from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.interface import ModelInterface
+from quantize_tool.capture.modes import Mode
 from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.structure import fill_tensors

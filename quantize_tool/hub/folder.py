@@ -172,7 +172,7 @@ def _sentence_files(
 ) -> Files:
     """sentence-transformers runs the file's token states through steps of its own."""
     head = loaded.sentence_head or inputs.SentenceHead()
-    described = sentence_embedding.describe(head)
+    described = head.as_json()
     if metadata.get(sentence_embedding.METADATA_KEY, described) != described:
         notify(
             "The checkpoint pools its tokens in another way than the given model, so the saved "

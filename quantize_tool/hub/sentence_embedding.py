@@ -14,14 +14,9 @@ from quantize_tool.inputs import LoadedModel
 from quantize_tool.inputs.models import poolers
 from quantize_tool.inputs.models.sentence_head import (
     ACTIVATIONS,
-    POOLINGS,
-    Dense,
-    LayerNorm,
-    Normalize,
     SentenceHead,
 )
 from quantize_tool.support.batches import PADDING_MASK
-from quantize_tool.support.errors import InputError
 
 OUTPUT, SCORES = "sentence_embedding", "scores"
 #: The keys under which a checkpoint's metadata describes the head, or names the activation.
@@ -38,7 +33,7 @@ def with_own_output(
         return loaded, {}
     head = loaded.sentence_head or SentenceHead()
     loaded = replace(loaded, module=with_head(loaded.module, head), sentence_head=head)
-    return loaded, {METADATA_KEY: describe(head)}
+    return loaded, {METADATA_KEY: head.as_json()}
 
 
 def as_saved(model: nn.Module, metadata: Mapping[str, Any], tensors: Collection[str]) -> nn.Module:
@@ -47,7 +42,9 @@ def as_saved(model: nn.Module, metadata: Mapping[str, Any], tensors: Collection[
         model = poolers.without_pooler(model)
     if (name := str(metadata.get(_ACTIVATION_KEY))) in ACTIVATIONS:
         model = _with_scores(model, name)
-    return with_saved_head(model, metadata)
+    if metadata.get(METADATA_KEY) is None or hasattr(model, METADATA_KEY):
+        return model
+    return with_head(model, SentenceHead.from_json(metadata[METADATA_KEY]))
 
 
 def _with_scores(model: nn.Module, activation: str) -> nn.Module:
@@ -82,42 +79,3 @@ def _add_embedding(model: nn.Module, args: Any, kwargs: dict[str, Any], outputs:
     extended = outputs if isinstance(outputs, MutableMapping) else named
     extended[OUTPUT] = model.get_submodule(METADATA_KEY)(states, mask)
     return extended
-
-
-def describe(head: SentenceHead) -> dict[str, Any]:
-    """The head's architecture as JSON. Its weights are saved with the model's."""
-
-    def layer(module: nn.Module) -> Any:
-        if isinstance(module, LayerNorm):
-            return module.norm.normalized_shape[0]
-        if not isinstance(module, Dense):
-            return type(module).__name__
-        linear, has_bias = module.linear, module.linear.bias is not None
-        return [linear.in_features, linear.out_features, has_bias, layer(module.activation)]
-
-    described = {"poolings": list(head.poolings), "layers": list(map(layer, head.layers))}
-    return described | {key: size for key in ("skipped", "width") if (size := getattr(head, key))}
-
-
-def with_saved_head(model: nn.Module, metadata: Mapping[str, Any]) -> nn.Module:
-    """The architecture with the head that a checkpoint's metadata describes, if it has one."""
-    saved = metadata.get(METADATA_KEY)
-    if saved is None or hasattr(model, METADATA_KEY):
-        return model
-
-    def layer(described: Any) -> nn.Module:
-        if isinstance(described, str):
-            return Normalize() if described == Normalize.__name__ else ACTIVATIONS[described]()
-        if isinstance(described, int):
-            return LayerNorm(described)
-        inputs, outputs, has_bias, activation = described
-        return Dense(nn.Linear(inputs, outputs, has_bias), layer(activation))
-
-    try:
-        if not set(saved["poolings"]) <= POOLINGS.keys():
-            raise KeyError(saved["poolings"])
-        sizes = {key: int(saved[key]) for key in ("skipped", "width") if key in saved}
-        head = SentenceHead(saved["poolings"], list(map(layer, saved["layers"])), **sizes)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError("The checkpoint's sentence head is damaged. Convert again.") from error
-    return with_head(model, head)

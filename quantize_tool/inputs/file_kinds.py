@@ -1,6 +1,7 @@
 """Tell what a file holds from its content, since extensions such as .pt and .bin say little."""
 
 import zipfile
+from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class FileKind(Enum):
     HDF5 = "an HDF5 or Keras file"
     ARCHIVE = "a compressed archive that needs unpacking"
     OTHER = "in no known format"
+
+
+def explaining_damage(path: Path) -> AbstractContextManager[None]:
+    """Report whatever the block raises as damage to the file."""
+    return explained(f"{path} is truncated or damaged", FETCH_AGAIN)
 
 
 def file_kind(path: Path) -> FileKind:
@@ -72,8 +78,8 @@ def _refuse_placeholder(path: Path, head: bytes) -> None:
 
 
 def _zip_kind(path: Path) -> FileKind:
-    with explained(f"{path} is truncated or damaged", FETCH_AGAIN), zipfile.ZipFile(path) as zipped:
-        limits.check_archive(path, zipped)
+    with explaining_damage(path), zipfile.ZipFile(path) as zipped:
+        limits.check_expansion(path, sum(entry.file_size for entry in zipped.infolist()))
         names = zipped.namelist()
     # torch puts every record under one folder, named after the file as it was first saved.
     records = {name.partition("/")[2] for name in names}

@@ -1,7 +1,6 @@
 """Limits on input size, checked from headers before memory is spent."""
 
 import math
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,10 +26,6 @@ def check_expansion(path: Path, expanded_bytes: int) -> None:
             f"{limit / GIB:.1f} GiB for a file of its size. If it is genuine, save it "
             "uncompressed or in smaller parts."
         )
-
-
-def check_archive(path: Path, archive: zipfile.ZipFile) -> None:
-    check_expansion(path, sum(entry.file_size for entry in archive.infolist()))
 
 
 def check_tensor(name: str, shape: Sequence[int], item_bytes: int) -> None:

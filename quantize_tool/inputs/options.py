@@ -1,6 +1,7 @@
 """What a loaded model tells the readers of its data."""
 
 import inspect
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.models.source import LoadedModel
+from quantize_tool.support.modules import evaluating
 
 _Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
@@ -69,14 +71,9 @@ def token_limit(tokenizer: Any, module: nn.Module) -> int | None:
 @torch.no_grad()
 def _accepts(module: nn.Module, shape: tuple[int, ...]) -> bool:
     """In eval mode, so that the trial leaves no trace in a caller's own module."""
-    batch, modes = torch.zeros(shape), {each: each.training for each in module.modules()}
-    try:
-        for each in modes:
-            each.training = False
+    batch = torch.zeros(shape)
+    # A model refuses a shape in any way it likes.
+    with suppress(Exception), evaluating(module):
         module(batch.to(next(module.parameters(), batch)))
-    except Exception:  # A model refuses a shape in any way it likes.
-        return False
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
-    return True
+        return True
+    return False

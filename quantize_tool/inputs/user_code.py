@@ -5,13 +5,13 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from quantize_tool.inputs.messages import Notify, elide, explained
 from quantize_tool.support.errors import InputError
@@ -155,12 +155,6 @@ def _load(name: str, location: Path) -> None:
             raise
 
 
-@contextmanager
-def _as_library() -> Iterator[None]:
+def _as_library() -> AbstractContextManager[Any]:
     """Hide our flags from a script's argument parser, and leave no __pycache__ beside it."""
-    saved = sys.argv, sys.dont_write_bytecode
-    sys.argv, sys.dont_write_bytecode = sys.argv[:1], True
-    try:
-        yield
-    finally:
-        sys.argv, sys.dont_write_bytecode = saved
+    return mock.patch.multiple(sys, argv=sys.argv[:1], dont_write_bytecode=True)

@@ -23,7 +23,6 @@ _SIDES = (28, 32, 224, 64, 96, 128, 48, 16, 8, 256, 299, 384)
 _LENGTHS = (128, 256, 512, 1024, 100, 1000, 16000, *range(2, 512))
 _STEPS = 32
 _ROWS = 2
-Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _EXAMPLE_ROWS = 8
 
 

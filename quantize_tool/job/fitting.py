@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from quantize_tool.graph.architecture import default_batch_size
-from quantize_tool.graph.feeding import Feeder
+from quantize_tool.graph.feeding import Feeder, hold_out
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan, make_plan
 from quantize_tool.inputs import Split
@@ -29,7 +29,7 @@ from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.qonnx.plan import with_fixed_ranges
 from quantize_tool.training.loop import History
 from quantize_tool.training.teacher import Teacher
-from quantize_tool.training.tuning import Tuner, record_output_ranges, split_off
+from quantize_tool.training.tuning import Tuner, record_output_ranges
 
 #: The final export, the float baseline and their measurement, in trial exports.
 _CLOSING_COST = 2.5
@@ -92,7 +92,7 @@ def _tuner(model: QuantizedModel, job: Job, request: Request, run: Run) -> Tuner
     settings = request.settings
     tuner = Tuner.prepare(model, job.loaded.module, data, validation, settings, run, job.task)
     if request.max_drop is not None and tuner.held_out is None:
-        tuner.data, tuner.held_out = split_off(tuner.data, settings.seed)
+        tuner.data, tuner.held_out = hold_out(tuner.data, settings.seed)
     return tuner
 
 

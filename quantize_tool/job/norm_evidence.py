@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from quantize_tool.capture.nodes import arguments
 from quantize_tool.capture.signature import Feed
+from quantize_tool.fitting.norms import Moments
 from quantize_tool.graph.architecture import tracked_norms
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
@@ -49,17 +50,13 @@ class FirstNorm:
 
         Rows like those of training give under 0.4, and values twice too large about 0.8.
         """
-        sums, count = torch.zeros(2, len(self.mean), dtype=torch.float64), 0
+        found = Moments()
         for feed in feeds:
             walk = Walk(self.model, {name: x.clone() for name, x in feed.items()})
             source = next(arguments(node)["input"] for node in walk if node is self.node)
-            values = walk.value(source).transpose(0, 1).flatten(1)
-            spread, centre = (x.double() for x in torch.var_mean(values, 1, correction=0))
-            sums += values.shape[1] * torch.stack([centre, spread + centre.square()])
-            count += values.shape[1]
-        mean, squares = sums / count
-        variance = self.leftover + (1 - self.leftover) * (squares - mean.square()).clamp(min=0)
+            found.add(walk.value(source), 1)
+        variance = self.leftover + (1 - self.leftover) * found.variance
         floor = 1e-4 * self.variance.median() + 1e-30
-        shift = ((1 - self.leftover) * mean - self.mean) / (self.variance + floor).sqrt()
+        shift = ((1 - self.leftover) * found.mean - self.mean) / (self.variance + floor).sqrt()
         stretch = ((variance + floor) / (self.variance + floor)).log() / 2
         return float(shift.asinh().hypot(stretch).nan_to_num(torch.inf).median())

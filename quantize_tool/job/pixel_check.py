@@ -239,11 +239,8 @@ class PixelCheck:
         if not layers:
             return False
         change = first_input(2 * x) - first_input(x.clone())
-        return (
-            1 / 400
-            < float(change.norm() / x.norm() * math.sqrt(x.numel() / change.numel()))
-            < 1 / 40
-        )
+        gain = float(change.norm() / x.norm() * math.sqrt(x.numel() / change.numel()))
+        return 1 / 400 < gain < 1 / 40
 
     def _sees_only_raw_pixels(self) -> bool:
         """Whether a trained classifier tells the images apart in 0..255, and hardly does now."""

@@ -10,8 +10,8 @@ from quantize_tool.inputs import Split
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.sources import Sources
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.options import Option
 from quantize_tool.support.max_size import SizeLimit
+from quantize_tool.support.options import Option
 from quantize_tool.targets.writing import check_target
 from quantize_tool.tasks.guessing import task_type
 from quantize_tool.training.settings import Settings

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantize_tool.graph.feeding import hold_out
 from quantize_tool.inputs import Split
 from quantize_tool.job.job import Job
 from quantize_tool.report.verdict import RowKind
 from quantize_tool.support.batches import Data, Rows, SubsetRows
-from quantize_tool.training.tuning import Tuner, split_off
+from quantize_tool.training.tuning import Tuner
 
 _TRAINING_ROWS_TO_SCORE = 1000
 
@@ -41,9 +42,7 @@ def rows_beside_the_fit(job: Job, tuner: Tuner) -> ScoredRows:
         rows_of_ours = _some_of(data) if held_out is None else held_out
         return ScoredRows(rows_of_ours, "synthetic inputs", "synthetic")
     if held_out is not None and whole is not job.rows(Split.TRAINING):
-        held_out = split_off(whole, tuner.settings.seed)[
-            1
-        ]  # The same seed holds out the same rows.
+        held_out = hold_out(whole, tuner.settings.seed)[1]  # The same seed holds out the same rows.
     if held_out is None:
         return ScoredRows(_some_of(whole), "training rows", "fitted")
     return ScoredRows(held_out, "held-out training rows", "unseen")

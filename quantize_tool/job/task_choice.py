@@ -19,7 +19,7 @@ from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.tasks.guessing import Hints, choose_task
 from quantize_tool.tasks.task import Task
 
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS, _TRIED_ROWS = 32, 4
 
 
 @torch.no_grad()
@@ -84,14 +84,15 @@ def spread_sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch
     return sample
 
 
-def _first_rows(reference: QuantizedModel, sample: FeedBatch, count: int = 4) -> FeedBatch:
+def _first_rows(reference: QuantizedModel, sample: FeedBatch) -> FeedBatch:
     """A smaller batch, where its rows are on the first axis."""
     labels = sample.labels
     is_simple = labels is None or len(labels) == len(sample)
     if not (reference.quantization.interface.is_batch_first and is_simple):
         return sample
-    feed = {name: x[:count] for name, x in sample.feed.items()}
-    return FeedBatch(feed, None if labels is None else labels[:count], sample.rows[:count])
+    first = slice(_TRIED_ROWS)
+    feed = {name: x[first] for name, x in sample.feed.items()}
+    return FeedBatch(feed, None if labels is None else labels[first], sample.rows[first])
 
 
 def _try_labels(reference: QuantizedModel, task: Task, sample: FeedBatch) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.interface import InputSpec
 from quantize_tool.capture.nodes import arguments, op_name
-from quantize_tool.capture.signature import InputSpec
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
 from quantize_tool.graph.model import QuantizedModel

@@ -92,9 +92,7 @@ def summarise(model: QuantizedModel) -> Summary:
     state, trace = state_of(model), quantization.eval_graph.trace
     packed = {captured.sites[name].parameter for name in measured}
     fused = {call.node for call in quantization.eval_graph.calls if call.site in measured}
-    used = {
-        n: node for n, node in zip(trace.state_names, trace.state_nodes, strict=True) if node.users
-    }
+    used = {n: node for node, n in trace.state_nodes.items() if node.users}
     loose = [
         name
         for name, node in used.items()

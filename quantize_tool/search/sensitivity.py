@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantize_tool.capture.site import Site
 from quantize_tool.fitting import rounding
-from quantize_tool.fitting.calibration import bias_of, first_rows
+from quantize_tool.fitting.calibration import bias_of
 from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
 from quantize_tool.fitting.grid import CodeGrid
@@ -16,6 +16,7 @@ from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
 from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.graph.architecture import work_per_row
+from quantize_tool.graph.feeding import first_rows
 from quantize_tool.graph.model import QuantizedModel, state_of, with_plan
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import latent_weights
@@ -121,7 +122,7 @@ class Sensitivity:
         if len(calls) > 1 or not sampler_for(calls[0], quantization.sites[site]):
             return None
         trace, found = quantization.eval_graph.trace, bias_of(calls[0])
-        return found and (trace.state_names[trace.state_nodes.index(found[0])], found[1])
+        return found and (trace.state_nodes[found[0]], found[1])
 
     def _quantized_alone(
         self, site: Site, configs: Sequence[LayerConfig], statistics: LayerStatistics | None

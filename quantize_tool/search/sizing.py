@@ -11,9 +11,9 @@ from quantize_tool.schemes.presets import INT8
 from quantize_tool.search.widths import Frontier, layer_bytes, plan_bytes, width_options
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
+from quantize_tool.support.max_size import SizeLimit
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.support.max_size import SizeLimit
 
 _STAGE = "Choosing widths"
 _REASON = "chosen for the size"

@@ -1,7 +1,7 @@
 """The form in which data passes from readers to training and scoring."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.seeding import own_randomness
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
 #: What PyTorch's cross-entropy skips, in labels for each token or pixel.
@@ -132,3 +133,14 @@ def in_order(data: Data, batch_size: int, input_count: int = 1) -> Iterator[Batc
     else:
         for item in data:
             yield as_batch(item, input_count)
+
+
+def can_be_batched(dataset: Any, keys: Sequence[Any], collate: Callable[[list[Any]], Any]) -> bool:
+    """False if a spread of a dataset's rows can each be collated alone, but not together."""
+    with own_randomness(0):
+        items = [dataset[key] for key in keys[:: len(keys) // 32 + 1]]
+        try:
+            return not items or collate(items) is not None
+        except (RuntimeError, ValueError):
+            collate(items[:1])
+            return False

@@ -104,10 +104,7 @@ def _written_before(folder: Path) -> dict[str, str]:
                 earlier: Any = others.get("earlier", {})
                 return {
                     name: checksum
-                    for name, checksum in (
-                        *dict(earlier).items(),
-                        *checksums.items(),
-                    )
+                    for name, checksum in (*dict(earlier).items(), *checksums.items())
                     if checksum is not None and _checksum(folder / name) == checksum
                 }
     raise FolderTaken(

@@ -54,3 +54,8 @@ def own_randomness(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def random_order(count: int, seed: int) -> torch.Tensor:
+    """The numbers below `count`, shuffled without drawing from the global generator."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))

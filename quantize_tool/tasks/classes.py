@@ -13,7 +13,13 @@ from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues, padding_mask, without_ones
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers, misfit, refuse_labels
-from quantize_tool.tasks.losses import LOWEST_LOGIT, cross_entropies, divergences, masked_mean
+from quantize_tool.tasks.losses import (
+    LOWEST_LOGIT,
+    as_two_classes,
+    cross_entropies,
+    divergences,
+    masked_mean,
+)
 from quantize_tool.tasks.measures import (
     AGREEMENT,
     Measure,
@@ -119,7 +125,7 @@ class Classes(Task):
         """The values as logits, with the classes last."""
         if self.class_axis is None:
             odds = values.float().logit(1e-6) if self.gives_probabilities else values
-            return torch.stack([torch.zeros_like(odds), odds], -1).reshape(-1, 2)
+            return as_two_classes(odds).reshape(-1, 2)
         logits = values.movedim(self.class_axis, -1)
         logits = logits.float().clamp(min=1e-12).log() if self.gives_probabilities else logits
         if self.has_positions:

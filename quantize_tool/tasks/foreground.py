@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 from quantize_tool.tasks.clues import Clues
-from quantize_tool.tasks.measures import (
-    Measure,
-    percent,
-    points,
-    weighted_r_squared,
-    with_common_spread,
-)
+from quantize_tool.tasks.measures import Measure, percent, points
+from quantize_tool.tasks.r_squared import weighted_r_squared, with_common_spread
 
 _BACKGROUND_SHARE = 0.85
 _FEWEST_POSITIONS = 16

@@ -27,16 +27,9 @@ from quantize_tool.tasks.untrained import untrained_outputs
 
 #: Outputs that are the main one wherever they stand, the best first.
 _MAIN_NAMES = ("sentence_embedding", "logits", "out")
-_MOVES = (
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "permute",
-    "transpose",
-    "contiguous",
-)
+#: Steps that only move values.
+_MOVES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
+_MOVES |= {"permute", "transpose", "contiguous"}
 _PROBLEM_TYPES = {"multi_label_classification": "multilabel", "regression": "regression"}
 #: The weight of the token states, where a sentence encoder's own pooling makes the main output.
 _BEFORE_POOLING = 0.01

@@ -60,8 +60,7 @@ def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
 
 def binary_divergences(logits: Tensor, expected: Tensor, temperature: float = 1.0) -> Tensor:
     """`divergences` for outputs that are each a yes or a no."""
-    found, wanted = (torch.stack([torch.zeros_like(x), x], -1) for x in (logits, expected))
-    return divergences(found, wanted, temperature)
+    return divergences(as_two_classes(logits), as_two_classes(expected), temperature)
 
 
 def _by_position(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, other: Tensor) -> Tensor:
@@ -74,3 +73,8 @@ def _by_position(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, other
     else:
         parts = [loss(*chunk) for chunk in chunks]
     return torch.cat(parts).reshape(logits.shape[:-1])
+
+
+def as_two_classes(odds: Tensor) -> Tensor:
+    """The logit of a yes as the logits of no and yes, on a new last axis."""
+    return torch.stack([torch.zeros_like(odds), odds], -1)

@@ -145,41 +145,5 @@ def row_means(values: Tensor, counted: Tensor | None = None) -> Tensor:
     return sums[:, 0] / sums[:, 1].clamp(min=1)
 
 
-def r_squared_sums(values: Tensor, targets: Tensor, counted: Tensor | None, columns: int) -> Tensor:
-    """For each row and column: the count, the squared error, the targets' sum and their squares."""
-    counted = targets.isfinite() if counted is None else targets.isfinite() & counted
-    values, targets, counted = (
-        x.cpu().reshape(len(x), -1, columns) for x in (values, targets, counted)
-    )
-    errors, targets = (values - targets).where(counted, 0), targets.where(counted, 0).double()
-    parts = counted, errors.double().square(), targets, targets.square()
-    return torch.stack([part.sum(1, dtype=torch.float64) for part in parts], 1)
-
-
-def with_common_spread(statistics: Tensor) -> Tensor:
-    """`r_squared_sums` as if each row's targets varied as those of all rows do."""
-    counts, totals = statistics[:, :1], statistics.sum(0)
-    return torch.cat([statistics[:, :2], counts * totals[2:] / totals[0].clamp(min=1)], 1)
-
-
-def _errors_and_spreads(statistics: Tensor) -> tuple[Tensor, Tensor]:
-    count, error, total, squares = statistics.sum(0)
-    spread = squares - total.square() / count.clamp(min=1)
-    varies = spread > 1e-12 * squares
-    return error[varies], spread[varies]
-
-
-def r_squared(statistics: Tensor) -> float:
-    """R² times 100: the mean over the columns that vary."""
-    error, spread = _errors_and_spreads(statistics)
-    return 100 * float((1 - error / spread).mean())
-
-
-def weighted_r_squared(statistics: Tensor) -> float:
-    """R² times 100, with each column weighed by its variance."""
-    error, spread = _errors_and_spreads(statistics)
-    return 100 * float(1 - error.sum() / spread.sum())
-
-
 def is_near_chance(reading: Reading, chance: float | None) -> bool:
     return chance is not None and reading.float_model < chance + 0.15 * (100 - chance)

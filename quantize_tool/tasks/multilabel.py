@@ -72,28 +72,26 @@ class Multilabel(Task):
         refuse_labels(labels, ~known, rows, "each of several labels is 0 or 1. Correct it.")
         return labels.float()
 
-    def _real(self, values: Tensor, batch: FeedBatch) -> Tensor:
-        real = self.unpadded(values, batch)
-        if real is None:
-            return torch.ones_like(values, dtype=torch.bool)
-        return real.reshape(*real.shape, *[1] * (values.ndim - 2)).expand_as(values)
-
     def loss(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
         targets = targets.reshape(values.shape)
         losses = F.binary_cross_entropy_with_logits(self.logits(values), targets, reduction="none")
-        return masked_mean(losses, self._real(values, batch) & (targets != IGNORED_LABEL))
+        return masked_mean(losses, self.is_real(values, batch) & (targets != IGNORED_LABEL))
 
     def distance(
         self, values: Tensor, expected: Tensor, batch: FeedBatch, temperature: float
     ) -> Tensor:
         """Summed for each positive, as a mean would vanish among many labels that are absent."""
-        found, wanted, real = self.logits(values), self.logits(expected), self._real(values, batch)
+        found, wanted, real = (
+            self.logits(values),
+            self.logits(expected),
+            self.is_real(values, batch),
+        )
         total = binary_divergences(found, wanted, temperature).where(real, 0).sum()
         return total / ((wanted > 0) & real).sum().clamp(min=len(values))
 
     def against_labels(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Statistics:
         targets = targets.reshape(values.shape)
-        counted = self._real(values, batch) & (targets != IGNORED_LABEL)
+        counted = self.is_real(values, batch) & (targets != IGNORED_LABEL)
         # What does not count becomes a negative that ranks last.
         pairs = values.float().where(counted, -torch.inf), targets.where(counted, 0)
         width = values.shape[-1] if values.ndim > 1 else 1
@@ -102,7 +100,7 @@ class Multilabel(Task):
     def hits(
         self, values: Tensor, expected: Tensor, targets: Tensor | None, batch: FeedBatch
     ) -> Hits:
-        counted, truth = self._real(values, batch), self.logits(expected) > 0
+        counted, truth = self.is_real(values, batch), self.logits(expected) > 0
         if targets is not None:
             targets = targets.reshape(values.shape)
             counted, truth = counted & (targets != IGNORED_LABEL), targets >= 0.5
@@ -128,4 +126,4 @@ class Multilabel(Task):
 
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         found, wanted = self.logits(values) > 0, self.logits(expected) > 0
-        return {POSITIVES: row_sums(found & wanted, (found | wanted) & self._real(values, batch))}
+        return {POSITIVES: row_sums(found & wanted, (found | wanted) & self.is_real(values, batch))}

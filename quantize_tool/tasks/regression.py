@@ -18,9 +18,11 @@ from quantize_tool.tasks.measures import (
     by_row,
     mean_of,
     points,
+    row_sums,
+)
+from quantize_tool.tasks.r_squared import (
     r_squared,
     r_squared_sums,
-    row_sums,
     weighted_r_squared,
     with_common_spread,
 )
@@ -143,7 +145,7 @@ class Regression(Task):
 
     def against_labels(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Statistics:
         targets = self._shaped(targets, values)
-        sums = self._sums(values, targets, batch)
+        sums = r_squared_sums(values, targets, self.is_real(values, batch), self.columns)
         if self.form == "numbers":
             return {R_SQUARED: sums}
         signal = PSNR if self.form == "image" else SI_SDR
@@ -152,7 +154,8 @@ class Regression(Task):
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         # Columns that a guessed task's output barely uses must not weigh as much as the others.
         agreement = R_SQUARED_AGREEMENT if self.is_certain else _WEIGHTED_AGREEMENT
-        statistics = {agreement: self._sums(values, expected, batch)}
+        real = self.is_real(values, batch)
+        statistics = {agreement: r_squared_sums(values, expected, real, self.columns)}
         if self.form != "numbers":
             signal = PSNR_AGAINST_FLOAT if self.form == "image" else SI_SDR_AGAINST_FLOAT
             statistics[signal] = self._signal(values, expected)
@@ -169,12 +172,6 @@ class Regression(Task):
         if self.form == "image":
             return values[0], expected[0]
         return super().shown(values, expected, batch, name_of)
-
-    def _sums(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
-        real = self.unpadded(values, batch)
-        if real is not None:
-            real = real.reshape(*real.shape, *[1] * (values.ndim - 2))
-        return r_squared_sums(values, targets, real, self.columns)
 
     def _signal(self, values: Tensor, targets: Tensor) -> Tensor:
         if self.form == "waveform":

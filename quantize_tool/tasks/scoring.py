@@ -11,10 +11,11 @@ from torch import Tensor
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.foreground import FOREGROUND_AGREEMENT, FOREGROUND_R_SQUARED, at_positions
-from quantize_tool.tasks.measures import AGREEMENT, Measure, Reading, r_squared_sums, read, row_sums
+from quantize_tool.tasks.measures import AGREEMENT, Measure, Reading, read, row_sums
 from quantize_tool.tasks.own_metric import Metric, MetricTally
 from quantize_tool.tasks.part_tally import PartTally
 from quantize_tool.tasks.parts import Parts
+from quantize_tool.tasks.r_squared import r_squared_sums
 from quantize_tool.tasks.row_groups import RowReading
 from quantize_tool.tasks.task import Outputs, Task
 

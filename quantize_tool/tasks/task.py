@@ -20,11 +20,9 @@ Outputs = Mapping[str, Tensor]
 Shown = str | Tensor
 
 
-def first_values(x: Tensor, most: int = 6) -> str:
-    values = x.flatten()
-    return ", ".join(f"{value:.3g}" for value in values[:most].tolist()) + ", …" * (
-        len(values) > most
-    )
+def first_values(x: Tensor) -> str:
+    shown = ", ".join(f"{value:.3g}" for value in x.flatten()[:6].tolist())
+    return shown + ", …" * (x.numel() > 6)
 
 
 @dataclass(frozen=True)
@@ -155,6 +153,13 @@ class Task(ABC):
         """True at the real tokens, of shape [rows, tokens]; None if there is no padding."""
         mask = padding_mask(batch) if self.follows_tokens else None
         return mask if mask is not None and mask.shape == values.shape[:2] else None
+
+    def is_real(self, values: Tensor, batch: FeedBatch) -> Tensor:
+        """`unpadded`, in the shape of `values`."""
+        real = self.unpadded(values, batch)
+        if real is None:
+            return torch.ones_like(values, dtype=torch.bool)
+        return real.reshape(*real.shape, *[1] * (values.ndim - 2)).expand_as(values)
 
     def values(self, outputs: Outputs, batch: FeedBatch) -> Tensor:
         # In train mode a model may add outputs, which renames the first.

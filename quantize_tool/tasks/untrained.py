@@ -21,9 +21,7 @@ def untrained_outputs(model: QuantizedModel, outputs: Mapping[str, fx.Node]) -> 
         return set()
     quantization, state = model.quantization, state_of(model)
     trace, sites = quantization.eval_graph.trace, quantization.sites
-    tensors = {
-        n.name: state[name] for n, name in zip(trace.state_nodes, trace.state_names, strict=True)
-    }
+    tensors = {n.name: state[name] for n, name in trace.state_nodes.items()}
     layers = {call.node.name: call for call in quantization.eval_graph.calls}
 
     def weights_before(output: fx.Node) -> list[tuple[Tensor, Tensor | None]]:

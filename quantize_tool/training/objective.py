@@ -13,6 +13,9 @@ from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.tasks.losses import TEMPERATURE, relative_error
 from quantize_tool.tasks.task import Task
 
+#: High, as fitting the outputs alone to a small set forgets what the float model learnt.
+_FEATURE_WEIGHT = 10.0
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -21,8 +24,6 @@ class Objective:
     teacher_weight: float
     #: The operators whose values are matched with the teacher's.
     features: tuple[str, ...] = ()
-    #: High, as fitting the outputs alone to a small set forgets what the float model learnt.
-    feature_weight: float = 10.0
     user_loss: Callable[[Any, Tensor], Tensor] | None = None
 
     def __call__(
@@ -43,7 +44,7 @@ class Objective:
             if student.features and len(student.features) == len(teacher.features):
                 pairs = zip(student.features, teacher.features, strict=True)
                 errors = [relative_error(*_unpadded(pair, sample)) for pair in pairs]
-                terms.append(self.feature_weight * torch.stack(errors).mean())
+                terms.append(_FEATURE_WEIGHT * torch.stack(errors).mean())
         return torch.stack(terms).sum()
 
 

@@ -65,7 +65,7 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
 def _output_spreads(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
     """For each bias, the root mean square of the values that it is added to."""
     trace, found = model.quantization.eval_graph.trace, {}
-    names = dict(zip(trace.state_nodes, trace.state_names, strict=True))
+    names = trace.state_nodes
     walk = Walk(model, Runner(model).prepare(feed))
     for node in walk:
         bias = bias_argument(node)

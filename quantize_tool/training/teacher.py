@@ -15,13 +15,12 @@ from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.programs import is_program
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
-from quantize_tool.graph.conversion import evaluating
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
 from quantize_tool.graph.running import Result, Runner
 from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.modules import unwrapped
+from quantize_tool.support.modules import evaluating, unwrapped
 
 _CACHE_BYTES = 1 << 30
 
@@ -45,9 +44,9 @@ class Teacher:
             return cls(model)
         if model is student or not isinstance(model, nn.Module | None):
             raise InputError("The teacher must be the float model that you passed to convert.")
-        model = None if model is None else unwrapped(model)
         if model is None:
             return cls(float_view(captured, copy_state(state)))
+        model = unwrapped(model)
         original = _matching_state(model, student)
         if original and (is_program(model) or _follows_graphs(model, captured, original, sample)):
             return cls(float_view(captured, original))
@@ -121,7 +120,7 @@ def _matching_state(model: nn.Module, student: QuantizedModel) -> dict[str, Tens
     """
     original = dict(model.named_buffers()) | dict(model.named_parameters())
     trace = student.quantization.capture.evaluation.trace
-    nodes = dict(zip(trace.state_names, trace.state_nodes, strict=True))
+    nodes = {name: node for node, name in trace.state_nodes.items()}
     matched = {}
     for name, tensor in state_of(student).items():
         found = tensor if name.startswith("quantization.") else original.get(name)

@@ -100,7 +100,7 @@ class Tuner:
             distils = float_model is not None or not learns_from_labels(task, settings, first)
         is_seen = validation is None
         if validation is None and settings.epochs != 0:
-            data, validation = split_off(data, settings.seed)
+            data, validation = hold_out(data, settings.seed)
         return cls(teacher, data, validation, task, settings, distils, run, is_seen)
 
     def feeder(self, model: QuantizedModel) -> Feeder:
@@ -228,14 +228,6 @@ def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
     with own_randomness(seed):
         batches = Feeder(model, data, _RANGE_BATCH).draw(RANGE_ROWS, seed)
         keep_ranges(model, measure_ranges(model, (b.feed for b in batches)))
-
-
-def split_off(data: Data, seed: int) -> tuple[Data, Data | None]:
-    """The data to train on, and that on which to choose the best state, if any can be spared."""
-    if isinstance(data, list | tuple) and len(data) >= 4:
-        spare = max(1, len(data) // 20)
-        return data[:-spare], data[-spare:]
-    return hold_out(data, seed)
 
 
 def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:

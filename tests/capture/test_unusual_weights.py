@@ -86,7 +86,6 @@ def test_a_wholly_frozen_model_trains_its_layers_and_not_its_constants():
 def test_pruned_zeros_stay_zero():
     prune.l1_unstructured((model := mlp())[2], "weight", 0.5)
     converted = qt.convert(model, (X,))
-    assert converted.quantization.sites["2"].mask == "2.weight_mask"
     qt.finetune(converted, [X], teacher=model, epochs=3)
     layer = converted.get_submodule("2")
     used = converted.quantization.quantize_weight("2", layer.weight_orig * layer.weight_mask)

@@ -17,7 +17,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.cli import main
-from quantize_tool.fitting import replay
+from quantize_tool.fitting import paused_walks
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="each run is a forked process")
 CONVERT = "convert net.pt --data rows.pt --epochs 0 --task classes"
@@ -97,7 +97,7 @@ def stop_and_run_again(line, folder):
         config = library.BertConfig(vocab_size=30, **sizes)
         library.BertForSequenceClassification(config).save_pretrained("bert")
     (temporary := folder / "temporary").mkdir()
-    tempfile.tempdir, replay.MEMORY_BYTES = str(temporary), 0
+    tempfile.tempdir, paused_walks.MEMORY_BYTES = str(temporary), 0
     # This also imports what the forks need.
     qt.quantize("net.pt", plain_rounding=True, output="first.onnx", listener=qt.Listener())
     mine = contents()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.fitting import calibration, lockstep, replay
+from quantize_tool.fitting import calibration, lockstep, paused_walks
 from quantize_tool.run import pace, run
 from tests.trained_models import loader, same_state, split, trained
 
@@ -109,7 +109,7 @@ def test_every_kind_of_layer_is_fitted(factory):
 def test_batches_on_disk_give_the_same_model(monkeypatch):
     model, batches = trained(), split("train")[0][:200].split(50)
     in_memory = calibrated(model, batches, "tnn")
-    monkeypatch.setattr(replay, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(paused_walks, "MEMORY_BYTES", 0)
     assert same_state(calibrated(model, batches, "tnn").state_dict(), in_memory.state_dict())
 
 

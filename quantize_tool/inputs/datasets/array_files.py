@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import SPLIT_NAMES, DataOptions, preferred_split
-from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
-from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind, explaining_damage
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.tensor_files import read_tensor_file
 from quantize_tool.support.errors import InputError
 
@@ -23,7 +23,7 @@ def read_arrays(
     path: Path, kind: FileKind, options: DataOptions, *, trust: bool, notify: Notify
 ) -> dict[str, Any]:
     if kind in (FileKind.NPZ, FileKind.NPY):
-        with explained(f"{path} is truncated or damaged", FETCH_AGAIN):
+        with explaining_damage(path):
             saved = _read_npz(path) if kind is FileKind.NPZ else _read_npy(path)
     else:
         saved = read_tensor_file(path, kind, trust=trust, notify=notify).value

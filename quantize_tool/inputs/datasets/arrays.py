@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.datasets.class_names import numbered
+from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.layout import arrange_axes, unflattened
 from quantize_tool.inputs.datasets.pixels import PixelRows, standard_layout, suited_to, white_level
@@ -109,10 +109,11 @@ def _labels(
             values = np.asarray(values)
         if values.dtype.kind in "US":
             names = values.astype(str).reshape(-1).tolist()
-            return numbered(names, options, source, notify)
+            return index_labels(names, options, source, notify)
     labels = _checked(values, f"the labels in {source}", notify)
     if options.has_numerals_for_classes and labels.numel() == len(labels):
-        return numbered([f"{n:.12g}" for n in labels.flatten().tolist()], options, source, notify)
+        names = [f"{n:.12g}" for n in labels.flatten().tolist()]
+        return index_labels(names, options, source, notify)
     return (labels if labels.is_floating_point() else labels.long()), None
 
 

@@ -18,37 +18,24 @@ _WORDNET_ID = r"n\d{8}"
 _IMAGENET_CLASSES = 1000
 
 
-def numbered(
-    labels: Sequence[str], options: DataOptions, source: str, notify: Notify
-) -> tuple[Tensor, list[str]]:
-    """`index_labels` for the model that the options describe."""
-    names, is_strict = options.class_names, options.are_classes_given
-    return index_labels(labels, names, source, notify, options.outputs, is_strict)
-
-
 def index_labels(
-    labels: Sequence[str],
-    model_names: list[str] | None,
-    source: str,
-    notify: Notify,
-    outputs: int | None = None,
-    is_strict: bool = False,
+    labels: Sequence[str], options: DataOptions, source: str, notify: Notify
 ) -> tuple[Tensor, list[str]]:
     """Each label's index, and the class names in index order.
 
-    `outputs` is the model's number of classes, where that is known. With `is_strict`, labels that
-    match none of its names are refused, and not numbered alphabetically.
+    Labels that match none of the model's names are numbered alphabetically, unless the user gave
+    those names.
     """
-    found = sorted(set(labels))
+    found, model_names = sorted(set(labels)), options.class_names
     indices = _match(found, model_names or [], source)
-    if not indices and _are_imagenet_ids(found, model_names, outputs):
+    if not indices and _are_imagenet_ids(found, model_names, options.outputs):
         with_ids = imagenet_names("imagenet-1k", f"Matching the WordNet IDs in {source}")
         if indices := _match(found, with_ids, source):
             model_names = model_names or with_ids
             notify(f"{source}: matched the WordNet IDs to ImageNet's {len(with_ids)} classes.")
     if model_names and len(indices) == len(found):
         names = model_names
-    elif model_names and (indices or is_strict):
+    elif model_names and (indices or options.are_classes_given):
         raise InputError(
             f"{source} has classes that the model does not: "
             f"{elide(repr(name) for name in found if name not in indices)}. Rename or remove "

@@ -8,14 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.class_names import numbered
-from quantize_tool.inputs.datasets.source import (
-    SPLIT_NAMES,
-    DataOptions,
-    content_digest,
-    fingerprint,
-    preferred_split,
-)
+from quantize_tool.inputs.datasets.class_names import index_labels
+from quantize_tool.inputs.datasets.fingerprints import content_digest, fingerprint
+from quantize_tool.inputs.datasets.source import SPLIT_NAMES, DataOptions, preferred_split
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
 
@@ -83,7 +78,7 @@ def _in_classes(
         notify(f"{folder}: the files are not sorted into classes, so they have no labels.")
         return Samples(folder, paths)
     classes = [path.relative_to(folder).parts[0] for path in paths]
-    return Samples(folder, paths, *numbered(classes, options, str(folder), notify))
+    return Samples(folder, paths, *index_labels(classes, options, str(folder), notify))
 
 
 def _paired(

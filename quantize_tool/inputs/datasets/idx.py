@@ -11,8 +11,8 @@ import numpy as np
 
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import DataOptions, Split
-from quantize_tool.inputs.file_kinds import FETCH_AGAIN
-from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.file_kinds import FETCH_AGAIN, explaining_damage
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.support.errors import InputError
 
 _IMAGES_FILE = re.compile(r"images([-.])idx\d(?=-ubyte(\.gz)?$)", re.IGNORECASE)
@@ -49,7 +49,7 @@ def read_idx_pair(images: Path, notify: Notify) -> tuple[dict[str, Any], tuple[P
 
 
 def _read_idx(path: Path) -> np.ndarray[Any, Any]:
-    with explained(f"{path} is truncated or damaged", FETCH_AGAIN), path.open("rb") as raw:
+    with explaining_damage(path), path.open("rb") as raw:
         # Browsers unpack a download and keep its name, so the name cannot be relied on.
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         zeros, type_code, rank = struct.unpack(">HBB", file.read(4))

@@ -10,12 +10,7 @@ from PIL import Image
 
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.folders import Samples
-from quantize_tool.inputs.datasets.image_files import (
-    ImageHeader,
-    ImageRows,
-    read_header,
-    read_image,
-)
+from quantize_tool.inputs.datasets.image_files import ImageHeader, read_header, read_image
 from quantize_tool.inputs.datasets.labels import PairedRows
 from quantize_tool.inputs.datasets.layout import image_channels
 from quantize_tool.inputs.datasets.masks import with_masks
@@ -37,7 +32,7 @@ def read_image_folder(samples: Samples, options: DataOptions, notify: Notify) ->
     if samples.answers and transform and (preprocessing.crop_ratio or not transform.is_exact):
         # Answers must be cut at the very pixels at which their images are.
         preprocessing = replace(preprocessing, library=None)
-    rows: Rows = ImageRows(samples.paths, preprocessing, options)
+    rows: Rows = image_files.ImageRows(samples.paths, preprocessing, options)
     notify(f"{samples.folder}: {len(headers)} images are {preprocessing.describe()}.")
     if not samples.answers:
         return LoadedData(rows, preprocessing=preprocessing)
@@ -125,5 +120,6 @@ def _with_targets(
     _note_depth(samples.folder, targets, notify)
     notify(f"{samples.folder}: the target images are {applied.describe()}.")
     return PairedRows(
-        rows, lambda chosen: torch.stack([read_image(targets[i].path, applied) for i in chosen])
+        rows,
+        lambda chosen: torch.stack([read_image(targets[i].path, applied) for i in chosen]),
     )

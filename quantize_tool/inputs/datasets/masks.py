@@ -56,9 +56,7 @@ def with_masks(
             classes[values == value] = meaning
         return preprocessing.centred(classes, IGNORED_LABEL)
 
-    classes = [value for value in first_rows if meanings.get(value) != IGNORED_LABEL] or [
-        *first_rows
-    ]
+    classes = [v for v in first_rows if meanings.get(v) != IGNORED_LABEL] or [*first_rows]
     return PairedRows(
         rows,
         lambda chosen: torch.stack([read_mask(samples.answers[index]) for index in chosen]),

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from quantize_tool.inputs.datasets.array_files import name_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
-from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, fingerprint
+from quantize_tool.inputs.datasets.fingerprints import bytes_of, fingerprint
+from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.datasets.user_datasets import rows_from_object
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.support.batches import Rows, SubsetRows, in_order
@@ -57,6 +58,5 @@ def _digest(rows: Rows) -> str:
     digest = hashlib.sha256(str(len(rows)).encode())
     spread = SubsetRows(rows, range(0, len(rows), max(1, len(rows) // _HASHED_ROWS)))
     for batch in in_order(spread, 16):
-        for tensor in (*batch.args, *batch.kwargs.values(), batch.labels):
-            digest.update(b"" if tensor is None else tensor.numpy().tobytes())
+        digest.update(bytes_of(batch))
     return digest.hexdigest()[:16]

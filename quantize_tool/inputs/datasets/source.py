@@ -1,7 +1,5 @@
 """What the readers need to know about the model, and what they return."""
 
-import hashlib
-import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -10,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from quantize_tool.inputs.file_kinds import ZIP_MAGIC
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import Data, Rows
 from quantize_tool.support.options import Option
@@ -37,7 +34,6 @@ _PREFERENCES: dict[Split, tuple[str, ...]] = {
 SPLIT_NAMES = _PREFERENCES[Split.TRAINING]
 #: Unless `max_length` says otherwise, fitting reads this much of a text, and scoring all of it.
 FITTED_TOKENS = 128
-_HASHED_BLOCKS, _BLOCK_BYTES = 64, 2**20
 
 
 @dataclass(frozen=True)
@@ -134,28 +130,3 @@ class LoadedData:
 def preferred_split(available: Iterable[str], options: DataOptions) -> str:
     """Choose among some of `SPLIT_NAMES`."""
     return min(available, key=_PREFERENCES[options.split].index)
-
-
-def fingerprint(facts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for fact in facts:
-        digest.update(repr(fact).encode())
-    return digest.hexdigest()[:16]
-
-
-def content_digest(path: Path) -> str:
-    """Of a zip file's checksums, or else of the bytes: all of them up to 64 MiB, then a spread."""
-    with path.open("rb") as file:
-        is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
-    if is_zip:
-        with zipfile.ZipFile(path) as archive:
-            # torch.save adds records that vary with the file's name.
-            entries = [entry for entry in archive.infolist() if "/." not in entry.filename]
-            return fingerprint((entry.CRC, entry.file_size) for entry in entries)
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(_BLOCK_BYTES, size // _HASHED_BLOCKS)):
-            file.seek(start)
-            digest.update(file.read(_BLOCK_BYTES))
-    return digest.hexdigest()

@@ -10,20 +10,14 @@ from typing import Any
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from quantize_tool.inputs.datasets.class_names import numbered
+from quantize_tool.inputs.datasets.class_names import index_labels
+from quantize_tool.inputs.datasets.fingerprints import bytes_of, content_digest, fingerprint
 from quantize_tool.inputs.datasets.labels import map_labels
-from quantize_tool.inputs.datasets.source import (
-    DataOptions,
-    LoadedData,
-    Split,
-    content_digest,
-    fingerprint,
-)
+from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, Split
 from quantize_tool.inputs.datasets.user_batches import BatchCleaner
 from quantize_tool.inputs.messages import Notify, explained
 from quantize_tool.inputs.user_code import import_object
-from quantize_tool.support.batches import Batch, Data, Rows
-from quantize_tool.support.collating import can_be_batched
+from quantize_tool.support.batches import Batch, Data, Rows, can_be_batched
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.seeding import own_randomness
 
@@ -75,7 +69,7 @@ def _in_model_order(
         return data, None
     names = [str(name) for name in classes]
     with suppress(*() if options.are_classes_given else (InputError,)):
-        indices, ordered = numbered(names, options, spec, lambda _: None)
+        indices, ordered = index_labels(names, options, spec, lambda _: None)
         if ordered == options.class_names != names:
             return map_labels(data, partial(_renumbered, indices)), ordered
     return data, names
@@ -180,6 +174,4 @@ def _sample_digest(data: Data, spec: str) -> str:
             batch = next(iter(data), None)
     if batch is None:
         raise InputError(f"{spec} gives no rows, or gives them only once. Check the dataset.")
-    tensors = (*batch.args, *batch.kwargs.values(), batch.labels)
-    content = b"".join(tensor.numpy().tobytes() for tensor in tensors if tensor is not None)
-    return hashlib.sha256(content).hexdigest()
+    return hashlib.sha256(bytes_of(batch)).hexdigest()

@@ -11,8 +11,8 @@ import torch
 from quantize_tool.inputs.file_kinds import file_kind
 from quantize_tool.inputs.libraries import download_fix, import_library
 from quantize_tool.inputs.messages import Notify, elide, explained, trust_fix
+from quantize_tool.inputs.models import poolers
 from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
-from quantize_tool.inputs.models.poolers import PREFIX, has_optional_pooler, without_pooler
 from quantize_tool.inputs.models.sentence_files import find_file, read_settings
 from quantize_tool.inputs.models.sentence_settings import ENCODER, SentenceSettings
 from quantize_tool.inputs.models.sentence_transformers import (
@@ -159,10 +159,11 @@ def _model_class(transformers: Any, config: Any, trust: bool) -> tuple[Any, dict
 def _completed(module: Any, name: str, report: Mapping[str, Any], notify: Notify) -> Any:
     """The module with no weight left random."""
     missing = list(report["missing_keys"])
-    if has_optional_pooler(module) and any(key.startswith(PREFIX) for key in missing):
+    of_pooler = [key for key in missing if key.startswith(poolers.PREFIX)]
+    if of_pooler and poolers.has_optional_pooler(module):
         notify(f"Left out pooler_output, as {name} has no weights for it.")
-        module = without_pooler(module)
-        missing = [key for key in missing if not key.startswith(PREFIX)]
+        module = poolers.without_pooler(module)
+        missing = [key for key in missing if key not in of_pooler]
     for key in [key for key in missing if key.endswith("masked_spec_embed")]:
         # A speech encoder reads it only in training, in place of the frames that it hides.
         notify(f"{name} has no {key}, so tuning hides no frames.")

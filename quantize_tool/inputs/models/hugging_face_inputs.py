@@ -27,6 +27,14 @@ def describe_inputs(
     """`processor` is a tokenizer or the like to use in place of the one that `name` has."""
     transformers = import_library("transformers")
     module: Any = loaded.module
+
+    def saved(what: str, reader: str) -> Any | None:
+        try:
+            return getattr(transformers, reader).from_pretrained(name, trust_remote_code=trust)
+        except Exception as error:  # Token IDs or features from an .npz file need none.
+            notify(f"{name} has no usable {what} ({first_line(error)}).")
+            return None
+
     if module.main_input_name == "pixel_values":
         preprocessing, processor = image_preprocessing(
             name, module.config, processor, trust=trust, notify=notify
@@ -36,26 +44,23 @@ def describe_inputs(
             loaded, example=example, preprocessing=preprocessing, image_processor=processor
         )
     if module.main_input_name == "input_ids":
-        tokenizer = processor or (_tokenizer(transformers, name, trust, notify) if name else None)
+        found = saved("tokenizer", "AutoTokenizer") if name and not processor else None
+        tokenizer = processor or _if_it_has_words(found)
         if tokenizer is not None:
             _agree_on_padding(tokenizer, module)
         shift = _decoder_inputs(module)
         example = _example_tokens(module.config, shift)
         return replace(loaded, example=example, tokenizer=tokenizer, decoder_inputs=shift)
     if module.main_input_name in ("input_values", "input_features"):
-        extractor = processor or _feature_extractor(transformers, name, trust, notify)
+        extractor = processor or saved("feature extractor", "AutoFeatureExtractor")
         return replace(loaded, feature_extractor=extractor)
     return loaded
 
 
-def _tokenizer(transformers: Any, name: str, trust: bool, notify: Notify) -> Any | None:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
-    except Exception as error:  # Token IDs from an .npz file need no tokenizer.
-        notify(f"{name} has no usable tokenizer ({first_line(error)}).")
-        return None
-    # Without vocabulary files, transformers builds a tokenizer that knows no word.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) + 1 else None
+def _if_it_has_words(tokenizer: Any | None) -> Any | None:
+    """The tokenizer, or None for the one that transformers builds without vocabulary files."""
+    is_empty = tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens) + 1
+    return None if is_empty else tokenizer
 
 
 def _agree_on_padding(tokenizer: Any, module: Any) -> None:
@@ -96,11 +101,3 @@ def _example_tokens(config: Any, decoder_inputs: Callable[[Tensor], Tensor] | No
             ids[:, -1] = end
         inputs["decoder_input_ids"] = decoder_inputs(ids)
     return Batch((), inputs)
-
-
-def _feature_extractor(transformers: Any, name: str, trust: bool, notify: Notify) -> Any | None:
-    try:
-        return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=trust)
-    except Exception as error:  # Features from an .npz file need no extractor.
-        notify(f"{name} has no usable feature extractor ({first_line(error)}).")
-        return None

@@ -11,31 +11,25 @@ from torch.optim.swa_utils import AveragedModel
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.models import poolers
 from quantize_tool.inputs.models.checkpoint_keys import find_weights
 from quantize_tool.inputs.models.definitions import instantiate, load_library_model
 from quantize_tool.inputs.models.hugging_face import load_hugging_face
-from quantize_tool.inputs.models.poolers import (
-    PREFIX,
-    has_optional_pooler,
-    without_idle_pooler,
-    without_pooler,
-)
 from quantize_tool.inputs.models.programs import load_program
 from quantize_tool.inputs.models.source import LoadedModel, ModelSource, names_library_model
 from quantize_tool.inputs.models.state_dicts import load_weights
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS, read_tensor_file
 from quantize_tool.inputs.user_code import UserObject, import_object, names_python_file
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.modules import refuse_torchscript, unwrapped
 from quantize_tool.support.options import Option
-from quantize_tool.support.torchscript import refuse_torchscript
-from quantize_tool.support.modules import unwrapped
 
 
 def load_model(source: ModelSource, *, trust: bool, notify: Notify) -> LoadedModel:
     loaded = _usable(source, trust, notify)
     if loaded.refusal:
         raise loaded.refusal
-    return without_idle_pooler(loaded, notify)
+    return poolers.without_idle_pooler(loaded, notify)
 
 
 def _usable(source: ModelSource, trust: bool, notify: Notify) -> LoadedModel:
@@ -115,9 +109,10 @@ def _read_file(path: Path, source: ModelSource, trust: bool, notify: Notify) -> 
             "timm:NAME, torchvision:NAME, hf:NAME)."
         )
     loaded = _build(source.definition, source, code, trust, notify)
-    if has_optional_pooler(loaded.module) and not any(PREFIX in key for key in weights):
+    saves_pooler = any(poolers.PREFIX in key for key in weights)
+    if poolers.has_optional_pooler(loaded.module) and not saves_pooler:
         notify(f"Left out pooler_output, as {path} has no weights for it.")
-        loaded.module = without_pooler(loaded.module)
+        loaded.module = poolers.without_pooler(loaded.module)
     load_weights(loaded.module.float(), weights, path, notify)
     return loaded
 

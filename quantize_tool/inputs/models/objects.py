@@ -12,8 +12,7 @@ from quantize_tool.inputs.models.sentence_settings import settings_of
 from quantize_tool.inputs.models.sentence_transformers import check_supported
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import describe_timm, torchvision_task
-from quantize_tool.support.torchscript import refuse_torchscript
-from quantize_tool.support.modules import unwrapped
+from quantize_tool.support.modules import refuse_torchscript, unwrapped
 
 
 def loaded_from(

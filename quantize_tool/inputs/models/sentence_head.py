@@ -1,10 +1,13 @@
 """What a sentence encoder does after its transformer: pooling, dense layers and normalisation."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from quantize_tool.support.errors import InputError
 
 
 def _weighted_mean(tokens: Tensor, weights: Tensor) -> Tensor:
@@ -55,6 +58,38 @@ class SentenceHead(nn.Module):
         pooled = [POOLINGS[name](token_embeddings, mask, self.skipped) for name in self.poolings]
         embedding: Tensor = self.layers(torch.cat(pooled, -1))
         return embedding if self.width is None else embedding[:, : self.width]
+
+    def as_json(self) -> dict[str, Any]:
+        """The architecture, for a checkpoint's metadata. The weights are saved with the model's."""
+
+        def layer(module: nn.Module) -> Any:
+            if isinstance(module, LayerNorm):
+                return module.norm.normalized_shape[0]
+            if not isinstance(module, Dense):
+                return type(module).__name__
+            linear, has_bias = module.linear, module.linear.bias is not None
+            return [linear.in_features, linear.out_features, has_bias, layer(module.activation)]
+
+        stored = {"poolings": list(self.poolings), "layers": list(map(layer, self.layers))}
+        return stored | {key: size for key in ("skipped", "width") if (size := getattr(self, key))}
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "SentenceHead":
+        def layer(entry: Any) -> nn.Module:
+            if isinstance(entry, str):
+                return Normalize() if entry == Normalize.__name__ else ACTIVATIONS[entry]()
+            if isinstance(entry, int):
+                return LayerNorm(entry)
+            inputs, outputs, has_bias, activation = entry
+            return Dense(nn.Linear(inputs, outputs, has_bias), layer(activation))
+
+        try:
+            if not set(stored["poolings"]) <= POOLINGS.keys():
+                raise KeyError(stored["poolings"])
+            sizes = {key: int(stored[key]) for key in ("skipped", "width") if key in stored}
+            return cls(stored["poolings"], list(map(layer, stored["layers"])), **sizes)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError("The checkpoint's sentence head is damaged. Convert again.") from error
 
 
 class Dense(nn.Module):

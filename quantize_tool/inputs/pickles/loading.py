@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import torch
 from torch._weights_only_unpickler import _get_allowed_globals
 
-from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind
-from quantize_tool.inputs.messages import Notify, explained, trust_fix
+from quantize_tool.inputs.file_kinds import FETCH_AGAIN, FileKind, explaining_damage
+from quantize_tool.inputs.messages import explained, trust_fix
 from quantize_tool.inputs.pickles.attribute_names import check_attribute_names
 from quantize_tool.inputs.pickles.classes import UserClasses, library_class
 from quantize_tool.inputs.pickles.plain_data import PLAIN_DATA, UNNAMED_TYPES
@@ -22,25 +21,8 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
 
-@dataclass(frozen=True)
-class Unpickled:
-    value: Any
-    imported_files: tuple[Path, ...]
-
-
-def read_torch_file(
-    path: Path, kind: FileKind, *, trust: bool, notify: Notify, definition: ModuleType | None = None
-) -> Unpickled:
-    """`definition` is the module that `model` names, where saved classes are looked for."""
-    user_classes = UserClasses(definition, notify)
-    value = (
-        _read_trusted(path, user_classes) if trust else _read_restricted(path, kind, user_classes)
-    )
-    return Unpickled(value, tuple(user_classes.imported))
-
-
-def _read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> Any:
-    with explained(f"{path} is truncated or damaged", FETCH_AGAIN):
+def read_restricted(path: Path, kind: FileKind, user_classes: UserClasses) -> Any:
+    with explaining_damage(path):
         scan = scan_checkpoint(path, kind)
     if scan.protocol > 2:
         raise InputError(
@@ -112,7 +94,7 @@ def _missing_class(path: Path, name: str) -> InputError:
     )
 
 
-def _read_trusted(path: Path, user_classes: UserClasses) -> Any:
+def read_trusted(path: Path, user_classes: UserClasses) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             full_name = f"{module}.{name}"

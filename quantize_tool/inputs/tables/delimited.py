@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -116,7 +117,7 @@ def _without_totals(piece: Piece, path: Path, notify: Notify) -> Piece:
     if len(found) != 1 or piece.text[found[0].end() :].strip(f' \n"{piece.delimiter}'):
         return piece
     notify(f"{path}: skipped line {piece.line_at(found[0].start())}, a row of totals.")
-    return piece.with_text(piece.text[: found[0].start()])
+    return replace(piece, text=piece.text[: found[0].start()])
 
 
 def _parse(piece: Piece, width: int, path: Path) -> Block:
@@ -162,4 +163,5 @@ def _evened(piece: Piece, ragged: dict[str, int], width: int, path: Path) -> Pie
         else:
             line = piece.line_at(f"\n{piece.text}".find(f"\n{row}\n"))
             raise ragged_row(path, line, count, width)
-    return piece.with_text("\n".join(repairs.get(line, line) for line in piece.text.split("\n")))
+    lines = piece.text.split("\n")
+    return replace(piece, text="\n".join(repairs.get(line, line) for line in lines))

@@ -33,7 +33,7 @@ def possible_marks(cell: str) -> list[str]:
 
 
 def looks_numeric(cell: str) -> bool:
-    return any(number_in(cell, mark) is not None for mark in _PATTERNS)
+    return bool(possible_marks(cell))
 
 
 def is_missing(cell: str) -> bool:

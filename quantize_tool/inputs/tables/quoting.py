@@ -31,9 +31,6 @@ class Piece:
     def line_at(self, position: int) -> int:
         return self.first_line + self.text.count("\n", 0, position)
 
-    def with_text(self, text: str) -> "Piece":
-        return replace(self, text=text)
-
     def from_line(self, line: int) -> "Piece":
         if line <= self.first_line:
             return self

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.class_names import numbered, unify_spellings
+from quantize_tool.inputs.datasets.class_names import index_labels, unify_spellings
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.support.batches import LABEL_KEYS
@@ -76,5 +76,5 @@ def read_class_names(
     )
     source = str(table.path)
     unified = unify_spellings(spellings.to_pylist(), source, table.notify)
-    indices, names = numbered(unified, options, source, table.notify)
+    indices, names = index_labels(unified, options, source, table.notify)
     return indices[torch.tensor(pc.index_in(cells, spellings).to_numpy())], names

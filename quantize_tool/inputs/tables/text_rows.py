@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Sequence
-from typing import overload
 
 import pyarrow as pa
 
@@ -15,7 +14,7 @@ from quantize_tool.support.options import Option
 _NO_LIMIT = 2**31 - 1
 
 
-class Texts(Sequence[str]):
+class Texts:
     """Columns of text in turns, row by row. They stay in Arrow's form, which is far smaller."""
 
     def __init__(self, *columns: pa.ChunkedArray) -> None:
@@ -24,13 +23,7 @@ class Texts(Sequence[str]):
     def __len__(self) -> int:
         return sum(map(len, self._columns))
 
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
+    def __getitem__(self, index: int) -> str:
         row, column = divmod(int(index), len(self._columns))
         # macOS stores an accent apart from its letter, and web pages leave no-break spaces. A
         # tokenizer would take both for other text.

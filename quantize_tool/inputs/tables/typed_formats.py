@@ -11,8 +11,8 @@ from pyarrow import json as arrow_json
 from pyarrow import parquet
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.file_kinds import FETCH_AGAIN
-from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.file_kinds import explaining_damage
+from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.tables.table import Block, Table, no_rows
 from quantize_tool.inputs.tables.text_files import TextFile
 from quantize_tool.support.errors import InputError
@@ -25,7 +25,7 @@ _JSON_FIX = (
 
 
 def read_parquet(path: Path, notify: Notify) -> Table:
-    with explained(f"{path} is truncated or damaged", FETCH_AGAIN), path.open("rb") as file:
+    with explaining_damage(path), path.open("rb") as file:
         stored = parquet.ParquetFile(file)
         names, facts = stored.schema_arrow.names, stored.metadata
         groups = [facts.row_group(index) for index in range(facts.num_row_groups)]
@@ -37,7 +37,7 @@ def read_parquet(path: Path, notify: Notify) -> Table:
 
     def read() -> Iterator[Block]:
         row = 1
-        with explained(f"{path} is truncated or damaged", FETCH_AGAIN), path.open("rb") as file:
+        with explaining_damage(path), path.open("rb") as file:
             stored = parquet.ParquetFile(file, buffer_size=2**16, pre_buffer=False)
             for batch in stored.iter_batches(batch_rows, use_threads=False):
                 yield Block(list(map(_decoded, batch.columns)), row + np.arange(batch.num_rows))

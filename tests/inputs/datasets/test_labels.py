@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantize_tool.inputs import map_labels
+from quantize_tool.inputs import DataOptions, map_labels
 from quantize_tool.inputs.datasets.class_names import index_labels
 from quantize_tool.inputs.datasets.labels import LabelledRows
 from quantize_tool.support.batches import Batch, TensorRows, in_order
@@ -42,16 +42,21 @@ NAMES = [
 ]
 
 
+def indices_of(labels, names, outputs=None):
+    options = DataOptions(class_names=names, outputs=outputs)
+    return index_labels(labels, options, "set", print)[0].tolist()
+
+
 def test_a_class_goes_by_its_own_name_before_anothers_synonym():
     found = ["harp", "Harp", "cardigan", "Cardigan", "mouth_organ", "n03126707"]
-    assert index_labels(found, NAMES, "set", print)[0].tolist() == [5, 5, 2, 1, 4, 3]
+    assert indices_of(found, NAMES) == [5, 5, 2, 1, 4, 3]
     with pytest.raises(InputError, match=r"'crane' in set may be class 0 .* or 3"):
-        index_labels(["crane"], NAMES, "set", print)
+        indices_of(["crane"], NAMES)
 
 
 def test_wordnet_ids_for_a_model_that_does_not_know_them():
     weights = pytest.importorskip("torchvision.models").ResNet18_Weights.DEFAULT
     found = ["n01440764", "n02102040", "n02979186"]
     for names, outputs in ((weights.meta["categories"], None), (None, 1000)):
-        assert index_labels(found, names, "set", print, outputs)[0].tolist() == [0, 217, 482]
-    assert index_labels(found, None, "set", print, 3)[0].tolist() == [0, 1, 2]
+        assert indices_of(found, names, outputs) == [0, 217, 482]
+    assert indices_of(found, None, 3) == [0, 1, 2]
