@@ -37,7 +37,7 @@ from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import explaining_memory
 from quantize_tool.support.files import explaining_full_disk
 from quantize_tool.support.listener import Listener, RecordingListener
-from quantize_tool.support.max_size import SizeLimit
+from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import spelled_by
 from quantize_tool.training.settings import Settings
 
@@ -212,7 +212,7 @@ def quantize(
             distributed.choose_device(str(device)),
             plain_rounding,
             max_drop,
-            None if size is None else SizeLimit.parse(size),
+            None if size is None else MaxSize.parse(size),
             resume,
             None if output is None else Path(output),
             target,

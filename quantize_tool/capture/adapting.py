@@ -87,7 +87,7 @@ def _frozen_norm(module: Any, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _is_plain_frozen_norm(module: Any) -> bool:
-    """Each library writes this layer anew, and some add an activation."""
+    """Whether it is BatchNorm alone: each library writes its own, and some add an activation."""
     try:
         channels = len(module.running_mean)
         x = torch.linspace(-9, 9, 4, device=module.running_mean.device).view(1, 1, 2, 2)

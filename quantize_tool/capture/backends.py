@@ -25,7 +25,7 @@ def _set_enabled(backend: Any, enabled: bool, *_: Any) -> tuple[bool]:
 
 @contextlib.contextmanager
 def plain_flags() -> Iterator[None]:
-    """`torch.export` turns backends off with `set_flags`, which also reads and sets precisions."""
+    """Make `set_flags`, which `torch.export` calls, switch a backend and leave precisions alone."""
     with contextlib.ExitStack() as stack:
         for backend in (_BACKENDS.cudnn, _BACKENDS.mkldnn):
             stack.enter_context(
@@ -41,7 +41,7 @@ def without_cudnn() -> Iterator[None]:
 
 
 def _restore(switch: Any, precision: str) -> None:
-    """A switch reads as the more general one that it follows, and should go on following it."""
+    """Set a switch back, to "none" if it only followed the more general one."""
     switch.fp32_precision = "none"
     if switch.fp32_precision != precision:
         switch.fp32_precision = precision
@@ -49,7 +49,7 @@ def _restore(switch: Any, precision: str) -> None:
 
 @contextlib.contextmanager
 def exact_float32(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32, whose three digits would fail the comparisons with the model."""
+    """Turn off autocast and TF32, whose three digits would fail the comparisons with the model."""
     with plain_flags(), contextlib.ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))

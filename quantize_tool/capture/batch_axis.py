@@ -23,7 +23,7 @@ def with_rows(feed: Feed, axes: BatchAxes, rows: int) -> Feed:
 
 
 def _guesses(feed: Feed, leader: str, axis: int) -> Iterator[dict[str, int]]:
-    """Another input's axis may have the leader's size by chance, so each is also tried without."""
+    """Batch axes to try. An input may have the leader's size by chance, so also none for it."""
     rows = feed[leader].shape[axis]
     options = {
         name: [*(a for a in (axis, 1 - axis) if a < x.ndim and x.shape[a] == rows), None]

@@ -52,7 +52,7 @@ def clean(module: fx.GraphModule) -> None:
 
 
 def _spell_out_clamp(node: fx.Node) -> None:
-    """The ONNX exporter would settle for good whether `x[:30]` cuts anything off a free axis."""
+    """Clamp a slice's bounds to a free axis, or ONNX export would settle whether `x[:30]` cuts."""
     named = arguments(node)
     source, axis, start, end = node.args[0], named["dim"], named["start"], named["end"]
     if (x := tensor_of(source)) is None or not isinstance(x.shape[axis], torch.SymInt):

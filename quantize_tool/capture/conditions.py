@@ -39,7 +39,7 @@ class Condition:
 
     @property
     def is_about_broadcasting(self) -> bool:
-        """Torch notes of each size on the way that it is not 1."""
+        """Whether it is only torch's note that a size on the way is not 1."""
         return self.branch is None and isinstance(self.formula, sympy.Ne)
 
     @cached_property
@@ -50,7 +50,7 @@ class Condition:
         return compiled
 
     def holds(self, axes: Collection[Axis], size: int) -> bool:
-        """With these axes at `size`, and the others as in the example."""
+        """Whether it is true with these axes at `size`, and the others as in the example."""
         try:
             return bool(
                 self._function(*(size if a in axes else n for a, n in self.symbols.values()))

@@ -56,7 +56,7 @@ def private_copy(model: nn.Module, tensors: Mapping[int, Tensor] | None = None) 
 
 
 def _needs_own_copy(tensor: Tensor, widened: frozenset[torch.dtype]) -> bool:
-    """Where deepcopy would take too much memory, keep an unusable kind of tensor, or refuse."""
+    """Whether deepcopy would take too much memory, keep an unusable kind of tensor, or refuse."""
     if isinstance(tensor, nn.Parameter) or is_lazy(tensor):
         return True
     return tensor.dtype in widened or tensor.is_inference() or not tensor.is_leaf
@@ -73,7 +73,7 @@ def _copied_tensor(tensor: Tensor, widened: frozenset[torch.dtype]) -> Tensor:
 
 
 def _is_store(value: Any) -> bool:
-    """A container for results, and not for parts of the model."""
+    """Whether it is a container for results, and not for parts of the model."""
     return isinstance(value, CONTAINERS) and not any(
         isinstance(part, nn.Module | nn.Parameter) for part in held_by(value).values()
     )
@@ -115,7 +115,7 @@ class _Rebound:
 
 
 def _finish_lazy(module: Any) -> None:
-    """A lazy layer that got its weights from a state dict stays lazy until its first call."""
+    """Make a lazy layer with loaded weights an ordinary one, as its first call would."""
     if "_initialize_hook" in vars(module) and not module.has_uninitialized_params():
         for name in ("_initialize_hook", "_load_hook"):
             vars(module).pop(name).remove()

@@ -27,14 +27,14 @@ def exact_step(values: Tensor) -> Tensor | None:
 
 
 def _looks_designed(weight: Tensor, call: Call) -> bool:
-    """Training leaves no weight on a grid, and no filter its own mirror image."""
+    """Whether a weight is on a grid or is its own mirror image, which training never leaves."""
     has_window = "conv" in call.role.kind and weight.shape[-1] > 1
     is_mirrored = has_window and torch.allclose(weight.abs(), weight.abs().flip(-1), rtol=1e-4)
     return bool(weight.any()) and (is_mirrored or exact_step(weight) is not None)
 
 
 def _is_bare(call: Call) -> bool:
-    """A learned layer nearly always has a bias, or a normalisation in its place."""
+    """Whether a layer lacks both a bias and a normalisation, as a learned one seldom does."""
     has_bias = bias_argument(call.node) is not None
     is_normalised = any(op_name(user).endswith("_norm") for user in call.node.users)
     return not (has_bias or is_normalised or call.role.kind == "recurrent")

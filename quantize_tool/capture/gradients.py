@@ -37,7 +37,7 @@ def differentiable_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 def gradient_sources(node: fx.Node) -> list[fx.Node]:
-    """A write into a view, as in `out[:, t] = h`, passes gradient though its result is unused."""
+    """The nodes that its gradient goes to, with writes into its views, as in `out[:, t] = h`."""
     views = aliases_of(node) - {node}
     writers = [w for view in views for w in view.users if mutates(w) and w.args[0] is view]
     return [*differentiable_inputs(node), *writers]

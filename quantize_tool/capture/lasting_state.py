@@ -37,7 +37,7 @@ _EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def _other_values(feed: Feed) -> Feed:
-    """Tokens change places; other integers may be lengths or offsets, and stay."""
+    """Other valid inputs: floats halved and tokens reversed. Lengths and offsets stay."""
     return {
         name: x * 0.5 if x.is_floating_point() else x.flip(-1) if x.ndim > 1 else x
         for name, x in feed.items()
@@ -46,7 +46,7 @@ def _other_values(feed: Feed) -> Feed:
 
 @torch.no_grad()
 def refuse_lasting_state(probe: ModelProbe, feed: Feed) -> None:
-    """Other inputs go between the two calls, as the state may be just the last input."""
+    """Raise if a call gives another result after one on other inputs."""
     with probe.restoring():
         first = [x.clone() for x in tensors_in(probe.call(feed))]
         try:

@@ -18,13 +18,13 @@ from quantize_tool.capture.probing import ModelProbe
 from quantize_tool.capture.randomness import without_regularisers
 from quantize_tool.capture.refusals import explain_failure, place_in
 from quantize_tool.capture.signature import Feed, resize
-from quantize_tool.capture.size_limits import Finding, SizeLimit, find_limit, name_axes
+from quantize_tool.capture.size_limits import SizeFinding, SizeLimit, find_limit, name_axes
 from quantize_tool.capture.structure import Slot, map_leaves, take_tensors
 from quantize_tool.capture.tracing import FreeAxes, Patch, Trace, export_program, trace_of
 from quantize_tool.support.errors import InputError
 
-Ranges = Mapping[str, Sequence[tuple[int, int | None]]]
-Findings = dict[dynamic.FreeSize, Finding]
+SavedSizes = Mapping[str, Sequence[tuple[int, int | None]]]
+Findings = dict[dynamic.FreeSize, SizeFinding]
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Mode:
 
 
 class ModeTracer:
-    """`evaluation` comes first: it settles the free axes that `training` uses."""
+    """Traces each mode of one model. Call `evaluation` first: it settles the free axes."""
 
-    def __init__(self, probe: ModelProbe, feed: Feed, notes: list[str], ranges: Ranges) -> None:
+    def __init__(self, probe: ModelProbe, feed: Feed, notes: list[str], ranges: SavedSizes) -> None:
         """`ranges` are those of an exported program, whose graph no longer shows its branches."""
         self.probe, self.notes, self._ranges = probe, notes, ranges
         self.batch_axes, self.output_axes = find_batch_axes(feed, probe.outputs)
@@ -66,7 +66,7 @@ class ModeTracer:
                 yield other
 
     def evaluation(self) -> Mode:
-        """`len(x)` fixes the batch in silence, so a graph that fails its check is traced again."""
+        """The checked eval graph. A failed one is traced again, as `len(x)` may fix the batch."""
         for free_len in (False, True):
             if free_len:
                 self._patches.append(lambda _: patches.symbolic_len())
@@ -93,7 +93,7 @@ class ModeTracer:
         return {n: [self.batch_axes[n]] if n in self.batch_axes else [] for n in self.feed}
 
     def _freest_trace(self) -> Trace:
-        """With every axis free, or else the batch alone."""
+        """A trace with every axis free, or else the batch alone."""
         batch_only = self._batch_only()
         everything = {
             name: [axis for axis, size in enumerate(x.shape) if size > 1]
@@ -167,7 +167,7 @@ class ModeTracer:
             raise InputError("The model returns no tensor. Return its result from forward.")
         return Mode(trace, template, tuple(outputs))
 
-    def _examine(self, trace: Trace, size: dynamic.FreeSize) -> Finding:
+    def _examine(self, trace: Trace, size: dynamic.FreeSize) -> SizeFinding:
         captured = partial(self.probe.trace_outputs, trace)
         return find_limit(size, self._conditions, self.feed, self.probe.outputs, captured)
 
@@ -203,7 +203,7 @@ class ModeTracer:
         return None
 
     def _with_branches_kept(self, trace: Trace, findings: Findings) -> tuple[Trace, Findings]:
-        """The branch for long inputs often serves short ones too, as a window's mask does."""
+        """The trace of the branch for long inputs if it serves short ones too, else this one."""
         self._reversed = {
             cause.formula
             for size, found in findings.items()

@@ -8,14 +8,14 @@ from torch import fx
 
 from quantize_tool.capture.nodes import arguments, op_name, tensor_of
 
-Kind = Literal["linear", "conv", "transposed conv", "embedding", "recurrent", "elementwise"]
+LayerKind = Literal["linear", "conv", "transposed conv", "embedding", "recurrent", "elementwise"]
 
 
 @dataclass(frozen=True)
 class Role:
     """Schema names of an operator's weight and input, and the weight's output-channel axis."""
 
-    kind: Kind
+    kind: LayerKind
     weight: str
     input: str | None = None
     channel_axis: int = 0

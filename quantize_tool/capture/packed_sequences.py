@@ -42,16 +42,16 @@ for _kind in RECURRENT:
     _LIBRARY.impl(_kind, partial(_run_packed, _kind), "CompositeImplicitAutograd")
 
 
-def pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    """In place of the operator inside `pack_padded_sequence`."""
+def pack_padded(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The padded batch and its mask, in place of the operator inside `pack_padded_sequence`."""
     x = x.transpose(0, 1) if batch_first else x
     return x, torch.arange(x.shape[0], device=lengths.device)[:, None] < lengths.clamp(min=1)
 
 
-def unpack(
+def pad_packed(
     x: Tensor, mask: Tensor, batch_first: bool, padding: float, steps: int
 ) -> tuple[Tensor, Tensor]:
-    """In place of the operator inside `pad_packed_sequence`."""
+    """The batch and its lengths, in place of the operator inside `pad_packed_sequence`."""
     lengths = mask.sum(0)
     x = torch.where(mask.to(x.device)[(..., *[None] * (x.ndim - 2))], x, padding)
     if _total_length() is None:
@@ -65,7 +65,7 @@ def unpack(
 
 
 def _total_length() -> int | None:
-    """The operator is not told whether its caller was given a length to pad to."""
+    """The length that `pad_packed_sequence` was asked for, which its operator is not told."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     caller = next(frame for frame in frames if frame.f_code is pad_packed_sequence.__code__)
     length: int | None = caller.f_locals["total_length"]

@@ -25,7 +25,7 @@ class _Operator:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _TensorFacts:
     """What is known of a tensor's value: its sizes for the example, its strides and its type."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ def _example_value(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value if isinstance(value, int | float) else None
     shape, strides = (tuple(map(_example_value, sizes)) for sizes in (value.shape, value.stride()))
-    return _Layout(shape, strides, value.dtype)
+    return _TensorFacts(shape, strides, value.dtype)
 
 
 def _stored(value: Any) -> Any:
@@ -80,7 +80,7 @@ def restore(stored: StoredGraph) -> fx.GraphModule:
     def restored(value: Any) -> Any:
         if isinstance(value, _Operator):
             return functools.reduce(getattr, value.path.split("."), torch.ops)
-        if isinstance(value, _Layout):
+        if isinstance(value, _TensorFacts):
             return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
         return nodes[value.name] if isinstance(value, _NodeName) else value
 

@@ -1,4 +1,4 @@
-"""An eval graph must draw no random numbers, or no file could be validated against it."""
+"""Take random numbers out of an eval graph, as no file could be validated against them."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def remove_randomness(trace: Trace) -> list[str]:
 
 
 def allow_recurrent_backward(trace: Trace) -> None:
-    """cuDNN differentiates only in train mode, which without dropout computes the same."""
+    """Put recurrent layers in train mode without dropout, as cuDNN differentiates no other."""
     for node in trace.module.graph.nodes:
         if op_name(node) in RECURRENT and not arguments(node)["train"]:
             set_argument(node, "dropout", 0.0)

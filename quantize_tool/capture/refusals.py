@@ -103,7 +103,7 @@ def _raise_detector_error(*_: Any) -> None:
 
 
 def explain_run(error: Exception, shapes: str) -> InputError:
-    """For an error of the model itself, on inputs of these shapes."""
+    """The refusal for an error of the model itself, on inputs of these shapes."""
     where = place_of(error)
     if isinstance(error, DetectorError):
         return InputError(
@@ -127,7 +127,7 @@ def explain_run(error: Exception, shapes: str) -> InputError:
 
 
 def explain_substitute(function: str, frames: Sequence[traceback.FrameSummary]) -> InputError:
-    """For a model that computes something else once `function` has been replaced."""
+    """The refusal of a model that computes something else once `function` has been replaced."""
     if function == "pack_padded_sequence":
         return InputError(
             f"The result of pack_padded_sequence{place_in(frames)} is used in a way that depends "
@@ -141,7 +141,7 @@ def explain_substitute(function: str, frames: Sequence[traceback.FrameSummary]) 
 
 
 def explain_failure(error: Exception) -> InputError:
-    """For an error of `torch.export`."""
+    """The refusal for an error of `torch.export`."""
     where = place_of(error)
     if isinstance(error, patches.IntricateSizeError):
         return InputError(f"The sizes computed{where} are too intricate to keep free.")

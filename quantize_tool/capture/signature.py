@@ -73,7 +73,7 @@ class CallSignature:
         return [name for name in unused if "label" in name or name in _ANSWER_SPAN]
 
     def _split(self, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A list or dict that cannot be the arguments is the one argument, if forward has one."""
+        """Forward's arguments. A list or dict that cannot be those is its one argument."""
         args, kwargs = split_example(example)
         required = [p.name for p in self.forward.parameters.values() if _is_required(p)]
         if len(required) == 1 and len(args) != 1 and required[0] not in kwargs:

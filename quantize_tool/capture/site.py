@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from quantize_tool.capture.operators import Kind, Role
+from quantize_tool.capture.operators import LayerKind, Role
 from quantize_tool.schemes.activations import InputLayout
 
 
@@ -18,7 +18,7 @@ class Site:
     parameter: str
     #: Every name that a pattern may match: those of all tied layers and of their parameters.
     aliases: tuple[str, ...]
-    kind: Kind
+    kind: LayerKind
     shape: tuple[int, ...]
     #: None where one scale serves the whole weight.
     channel_axis: int | None

@@ -29,7 +29,7 @@ def layer_name(parameter: str) -> str:
 
 
 def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
-    """`parameters` gives the size of each tensor that may be a weight."""
+    """Each use of a weight in the graph. `parameters` gives the size of each possible weight."""
     graph = trace.module.graph
     names = trace.state_nodes
     varying = reachable(trace.input_nodes, lambda node: node.users)
@@ -79,7 +79,7 @@ def is_view(node: fx.Node) -> bool:
 def find_sites(
     trace: Trace, state: Mapping[str, Tensor], aliases: Mapping[str, str], frozen: Collection[str]
 ) -> dict[str, Site]:
-    """`frozen` names the parameters that may be fixed tables."""
+    """Each weight that can be quantized, by layer. `frozen` names the possible fixed tables."""
     sizes = {name: t.numel() for name, t in state.items() if isinstance(t, nn.Parameter)}
     calls = find_calls(trace, sizes)
     from_input = reachable(trace.input_nodes, value_users)
@@ -125,7 +125,7 @@ def find_sites(
 
 
 def _computes_the_same(left: Any, right: Any) -> bool:
-    """Each call of a layer under weight_norm computes the weight anew, by the same steps."""
+    """Whether both come from the same steps, as a weight under weight_norm does at each call."""
     if isinstance(left, fx.Node) and isinstance(right, fx.Node) and left is not right:
         return left.target == right.target and _computes_the_same(
             (*left.args, *left.kwargs.values()), (*right.args, *right.kwargs.values())
@@ -140,7 +140,7 @@ def _value_sources(node: fx.Node) -> list[fx.Node]:
 
 
 def _reads_input(call: Call) -> bool:
-    """Of a recurrent layer's matrices, only the lowest input matrix sees the layer's input."""
+    """Whether the weight meets the layer's input. Of a recurrent layer's, only the lowest does."""
     if call.role.kind != "recurrent":
         return True
     return call.operand is next(weight_operands(call.node))[1] or "ih_l0" in call.site

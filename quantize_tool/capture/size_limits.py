@@ -54,7 +54,7 @@ def name_axes(axes: Sequence[Axis]) -> str:
 
 
 @dataclass
-class Finding:
+class SizeFinding:
     limit: SizeLimit
     #: The conditions that the limit stems from.
     causes: list[Condition] = field(default_factory=list)
@@ -129,7 +129,7 @@ class _Sweep:
         return not condition.holds(self.size.axes, size)
 
     def trials(self, condition: Condition, breaches: Sequence[int]) -> list[int]:
-        """A branch may show only far past its threshold, as a window of attention does."""
+        """The sizes to run, also far past a threshold, where a window of attention first shows."""
         example, first = self.size.example, breaches[0]
         if first < example:
             further = [example >> shift for shift in range(1, example.bit_length())]
@@ -145,9 +145,9 @@ class _Sweep:
 
 def find_limit(
     size: FreeSize, conditions: Sequence[Condition], feed: Feed, original: Forward, graph: Forward
-) -> Finding:
+) -> SizeFinding:
     conditions = [found for found in conditions if not found.axes.isdisjoint(size.axes)]
-    sweep, finding = _Sweep(size, feed, original, graph), Finding(SizeLimit(size.axes))
+    sweep, finding = _Sweep(size, feed, original, graph), SizeFinding(SizeLimit(size.axes))
     lowest, highest = (_edge(sweep, conditions, way, finding) for way in (-1, 1))
     finding.limit = SizeLimit(size.axes, lowest or 1, highest)
     comparing = [c for c in conditions if c.branch is not None and len(c.axes & {*size.axes}) > 1]
@@ -168,7 +168,9 @@ def _differs(sweep: _Sweep, condition: Condition, lowest: int, highest: int) -> 
     return any(sweep.result(n) == "different" for n in sizes if max(lowest, 2) <= n <= highest)
 
 
-def _edge(sweep: _Sweep, conditions: Sequence[Condition], way: int, finding: Finding) -> int | None:
+def _edge(
+    sweep: _Sweep, conditions: Sequence[Condition], way: int, finding: SizeFinding
+) -> int | None:
     """The furthest size on one side of the example's up to which the graph is right."""
     example = sweep.size.example
     broken = [(c, *found) for c in conditions if (found := sweep.breaches(c, way))[0]]

@@ -26,7 +26,7 @@ class Skeleton:
         return private_copy(self._model, {id(hollow[name]): state[name] for name in hollow})
 
     def __getstate__(self) -> dict[str, Any]:
-        """The graphs need none of the user's code, so code that cannot be pickled stays behind."""
+        """The state without code that cannot be pickled, since the graphs need none of it."""
         try:
             pickle.dumps(self._model)
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):

@@ -133,8 +133,8 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.istft.default: istft,
     aten.embedding_bag.default: _program_embedding_bag,
     aten.embedding_bag.padding_idx: _program_embedding_bag,
-    torch._pack_padded_sequence: packed_sequences.pack,
-    torch._pad_packed_sequence: packed_sequences.unpack,
+    torch._pack_padded_sequence: packed_sequences.pack_padded,
+    torch._pad_packed_sequence: packed_sequences.pad_packed,
 }
 #: By name, as transformers defines one of them only when it is imported.
 _GROUPED_PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")

@@ -23,7 +23,7 @@ class DataAssignmentError(Exception):
 
 
 class DataAsDetach(TorchFunctionMode):
-    """The tracer loses track of `x.data`, which hand-written quantizers often use."""
+    """Reads `x.data` as `x.detach()`. Hand-written quantizers use it, and the tracer loses it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is not Tensor.data:
@@ -38,7 +38,7 @@ class IntricateSizeError(Exception):
 
 
 class SimpleSizes(TorchFunctionMode):
-    """Padding computed from the size triples the formula at each stride, and the time with it."""
+    """Stops a trace whose sizes grow intricate, as padding computed at each stride makes them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -53,7 +53,7 @@ def _terms(formula: Any) -> int:
 
 
 class SeparateViews(TorchFunctionMode):
-    """Autograd refuses a write into one of a split's results, but not into a slice."""
+    """Gives a split's results as slices, since autograd refuses a write into the former."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         parts, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
@@ -99,7 +99,7 @@ class LineFinder(TorchFunctionMode):
 
 @contextlib.contextmanager
 def plain_attention() -> Iterator[None]:
-    """Without gradients, attention takes a fused path that hides its layers."""
+    """Turn off attention's fused path, which hides its layers when there are no gradients."""
     enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -109,7 +109,7 @@ def plain_attention() -> Iterator[None]:
 
 
 def symbolic_len() -> contextlib.AbstractContextManager[Any]:
-    """The built-in `len` insists on an int, which fixes the batch. Torch treats `max` likewise."""
+    """Let `len` of a tensor be a symbol. The built-in insists on an int, which fixes the batch."""
     plain = builtins.len
 
     def length(value: Any, /) -> Any:
@@ -128,7 +128,7 @@ def recurrent_shapes(x: Tensor, state: Any, *options: Any) -> tuple[Tensor, ...]
 
 @contextlib.contextmanager
 def free_recurrent_length() -> Iterator[None]:
-    """Torch finds a recurrent layer's shapes by unrolling it: slow, and it fixes the length."""
+    """Give recurrent layers a rule for shapes. Torch unrolls them, which fixes the length."""
     with contextlib.ExitStack() as stack:
         for operator in (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input):
             stack.callback(operator._dispatch_cache.clear)

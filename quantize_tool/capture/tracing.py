@@ -93,7 +93,11 @@ def dynamic_shapes(feed: Feed, free: FreeAxes) -> tuple[Any, ...]:
 
 
 def export_program(
-    model: nn.Module, signature: CallSignature, feed: Feed, free: FreeAxes, extra: Sequence[Patch]
+    model: nn.Module,
+    signature: CallSignature,
+    feed: Feed,
+    free: FreeAxes,
+    extra: Sequence[Patch],
 ) -> torch.export.ExportedProgram:
     # Fresh tensors, since export marks its inputs and merges those that are one object.
     tensors = tuple(tensor.clone() for tensor in feed.values())

@@ -1,1 +1,1 @@
-"""The gradient-free fit, synthetic inputs and the choice of widths."""
+"""The gradient-free fit, and synthetic inputs for it."""

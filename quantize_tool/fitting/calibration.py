@@ -84,7 +84,7 @@ class Calibration:
 
     @torch.no_grad()
     def fit(self, done: int = 0, after_step: Callable[[int], None] = lambda done: None) -> None:
-        """`after_step` hears how many steps are done, so that a later run can go on from there."""
+        """Fit all steps after the first `done`. `after_step` hears how many are done, to resume."""
         self.run.listener.progress(_STAGE, 0)
         names = {node.name for node in self._layers}
         self._walks = Lockstep(self.model, self.reference, names)
@@ -107,7 +107,7 @@ class Calibration:
         self.run.listener.progress(_STAGE, 1)
 
     def _fitted_sites(self) -> list[str]:
-        """Fixed tables, and layers that were trained with their quantizer, stay as they are."""
+        """The quantized sites, but for fixed tables and layers trained with their quantizer."""
         quantization = self.model.quantization
         return [
             name
@@ -125,7 +125,7 @@ class Calibration:
         ]
 
     def _keep_pace(self, steps_left: int) -> None:
-        """Annealing goes first, as it costs most and gains least."""
+        """Do less when behind time. Annealing goes first, as it costs most and gains least."""
         if self._anneals and self._pace.is_behind:
             self._anneals, self._pace = False, self.run.pace(steps_left)
         self._walks.count = self._pace.affordable(self._walks.count)
@@ -167,7 +167,7 @@ class Calibration:
             quantizer.fit(rows, call in quantization.eval_graph.rectifying)
 
     def _fit_others(self) -> None:
-        """Tables, and shared and recurrent weights, on what the float model multiplies them by."""
+        """Fit tables, and shared and recurrent weights, on their inputs in the float model."""
         in_step = {call.site for call in self._layers.values()}
         others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
         others = [site for site in others if not site.computed]
@@ -186,7 +186,7 @@ class Calibration:
     def _fit_codes(
         self, site: Site, statistics: LayerStatistics | None, outputs: Tensor | None = None
     ) -> Tensor:
-        """Returns the rows that the layer now multiplies by."""
+        """Fit one site's codes, and return the rows that the layer now multiplies by."""
         weight = state_of(self.model)[site.parameter]
         rows = site.as_rows(weight).float().contiguous()
         if site.name not in self.model.quantization.quantized_sites:

@@ -16,7 +16,7 @@ _PALETTE = 8
 
 
 def drawn_images(count: int, channels: int, height: int, width: int) -> Tensor:
-    """Values from 0 to 1."""
+    """Random pictures with values from 0 to 1."""
     chance = random.Random(int(torch.randint(1 << 62, ())))
     regions = torch.stack([_regions(chance, height, width) for _ in range(count)])
     # Colours in a photograph differ more in brightness than in hue.

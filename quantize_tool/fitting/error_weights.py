@@ -39,7 +39,7 @@ class ErrorWeights:
         self._roots: dict[tuple[int, int], Tensor] = {}
 
     def add(self, gradient: Tensor) -> None:
-        """`gradient` is `[rows, *positions, channels]`. Each row counts alike."""
+        """Count a gradient of shape `[rows, *positions, channels]`. Each row counts alike."""
         axes = range(1, gradient.ndim - 1)
         gradient = gradient.float().nan_to_num(0, 0, 0)
         if self._with_channels and gradient.shape[-1] <= _MOST_CHANNELS:
@@ -99,7 +99,7 @@ def measure_error_weights(
     batches: Iterable[FeedBatch],
     error: OutputError,
 ) -> dict[str, ErrorWeights]:
-    """For the float graph's nodes with these names, whose outputs have channels on these axes."""
+    """The weights of the float graph's named nodes, whose outputs have channels on these axes."""
     found = {name: ErrorWeights(with_channels=axis == -1) for name, axis in channel_axes.items()}
     names, runner = reference.quantization.interface.output_names, Runner(reference)
     for batch in batches:
@@ -126,5 +126,5 @@ def measure_error_weights(
 def _nudged(output: Tensor) -> Tensor:
     if not output.is_floating_point():
         return output
-    spread = output.nan_to_num(0, 0, 0).std(correction=0)
-    return torch.randn_like(output).mul_(_NUDGE * spread).add_(output)
+    deviation = output.nan_to_num(0, 0, 0).std(correction=0)
+    return torch.randn_like(output).mul_(_NUDGE * deviation).add_(output)

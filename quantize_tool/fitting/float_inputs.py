@@ -21,7 +21,7 @@ from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 
 
 def sampler_for(call: Call, site: Site, weights: ErrorWeights | None = None) -> Sampler | None:
-    """None unless the call multiplies patches of its input by the site's rows, as they are."""
+    """A sampler of the call's input, if it multiplies patches by the site's rows as they are."""
     named, shape = arguments(call.node), example_shape(call.operand)
     is_transposed = call.role.kind == "transposed conv"
     is_whole = shape in (site.shape, site.shape[::-1]) and site.channel_axis is not None
@@ -70,7 +70,7 @@ def float_statistics(
     weights: Mapping[str, ErrorWeights],
     centred: Collection[str] = (),
 ) -> dict[str, LayerStatistics]:
-    """By site, for those of `names` whose inputs can be told."""
+    """The statistics of the float model's inputs, for each of `names` whose inputs can be told."""
     quantization, runner, state = reference.quantization, Runner(reference), state_of(reference)
     sites, generator = quantization.sites, torch.Generator().manual_seed(0)
     calls: dict[Any, list[Call]] = {}

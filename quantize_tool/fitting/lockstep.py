@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, fx
 
-from quantize_tool.fitting.paused_walks import MEMORY_BYTES, Replay
+from quantize_tool.fitting.paused_walks import MEMORY_BYTES, PausedWalks
 from quantize_tool.fitting.residuals import shortcuts_first
 from quantize_tool.graph.architecture import widest_input
 from quantize_tool.graph.model import QuantizedModel
@@ -29,8 +29,8 @@ class Lockstep:
             return shortcuts_first(trace, {n for n in trace.module.graph.nodes if n.name in layers})
 
         self.order = order(model)
-        self.student = Replay(model, self.order)
-        self.teacher = Replay(reference, order(reference))
+        self.student = PausedWalks(model, self.order)
+        self.teacher = PausedWalks(reference, order(reference))
         #: By batch.
         self.rows: list[int] = []
         self.masks: list[Tensor | None] = []

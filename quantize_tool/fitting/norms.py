@@ -55,7 +55,7 @@ def correct_norm(walks: Lockstep, node: fx.Node) -> None:
 
 @torch.no_grad()
 def reestimate_norms(model: QuantizedModel, feeds: Iterable[Feed]) -> None:
-    """On the eval graph, so that dropout adds no noise. Frozen BatchNorm layers stay frozen."""
+    """Measure the statistics of unfrozen BatchNorm layers anew, on the eval graph: no dropout."""
     model.train()
     updated = {
         arguments(node)["running_mean"].name

@@ -29,7 +29,7 @@ class _Pick:
 
 @dataclass(frozen=True)
 class Sampler:
-    """For a layer whose weight has the shape `kernel` after its two channel axes."""
+    """Samples the patches of a layer whose weight has the shape `kernel` after its channel axes."""
 
     kernel: tuple[int, ...]
     #: The operator's arguments.
@@ -114,7 +114,7 @@ class Sampler:
         return F.pad(x, pads)
 
     def _windows(self, x: Tensor, axis: int) -> Tensor:
-        """With each position's taps along this axis on a new last axis."""
+        """The input with each position's taps along this axis on a new last axis."""
         if not self.kernel:
             return x
         stride = 1 if self.transposed else self._along("stride", axis)

@@ -66,8 +66,8 @@ class _Shelf:
         return values
 
 
-class Replay:
-    """`order` lists the graph's steps, in any order that is valid."""
+class PausedWalks:
+    """One model's walks of many batches. `order` lists the graph's steps, in any valid order."""
 
     def __init__(self, model: QuantizedModel, order: Sequence[fx.Node]) -> None:
         self._walk, self._runner, self._shelf = Walk(model, {}), Runner(model), _Shelf()

@@ -66,7 +66,7 @@ class Problem:
         return levels if self.free is None else levels.mul_(self.free)
 
     def with_best_step(self, levels: Tensor) -> Rounded:
-        """The error is that of the best step, less that of all-zero weights."""
+        """The levels with their best step, and its error less that of all-zero weights."""
         projected = levels @ self.gram
         overlap = self.by_step(projected * self.target).clamp(min=0)
         power = self.by_step(projected.mul_(levels)).clamp(min=1e-30)
@@ -85,18 +85,18 @@ def _columns(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-def spread_of(gram: Tensor) -> Tensor:
-    """How each column's error is best spread over the later ones: unit upper triangular."""
+def error_carry(gram: Tensor) -> Tensor:
+    """How each column's error is best carried over to the later ones: unit upper triangular."""
     # Factoring in reverse order gives the inverse's Cholesky factor without forming the inverse.
     upper = torch.linalg.cholesky(gram.flatten(0, 1).flip(1, 2)).flip(1, 2)
     upper = upper / upper.diagonal(dim1=1, dim2=2)[:, None]
     identity = torch.eye(gram.shape[-1], device=gram.device)
-    spread: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)
-    return spread
+    carry: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)
+    return carry
 
 
 def compensate(
-    rows: Tensor, spread: Tensor, round_column: Callable[[Tensor, int], Tensor]
+    rows: Tensor, carry: Tensor, round_column: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
     """Round column by column (GPTQ; Frantar et al., 2022), while later columns absorb the error.
 
@@ -105,24 +105,24 @@ def compensate(
     columns = _columns(rows)
     for start in range(0, columns.shape[1], _BLOCK):
         end, errors = start + _BLOCK, []
-        block, shares = columns[:, start:end], spread[:, start:end, start:end].mT.contiguous()
+        block, shares = columns[:, start:end], carry[:, start:end, start:end].mT.contiguous()
         for index in range(block.shape[1]):
             column = block[:, index : index + 1]
             errors.append(column - round_column(column, start + index))
             later = shares[:, index + 1 :, index : index + 1]
             block[:, index + 1 :].addcmul_(later, errors[-1], value=-1)
-        columns[:, end:].baddbmm_(spread[:, start:end, end:].mT, torch.cat(errors, 1), alpha=-1)
+        columns[:, end:].baddbmm_(carry[:, start:end, end:].mT, torch.cat(errors, 1), alpha=-1)
     return columns.mT.reshape(rows.shape)
 
 
-def search_steps(problem: Problem, spread: Tensor, factors: tuple[float, ...]) -> Rounded:
+def search_steps(problem: Problem, carry: Tensor, factors: tuple[float, ...]) -> Rounded:
     """Compensated rounding at several multiples of the plain step; each row keeps its best."""
     plain, best = problem.target / problem.plain_step(), None
     at_once = max(1, _MOST_STACKED // plain.numel())
     for start in range(0, len(factors), at_once):
         chosen = factors[start : start + at_once]
         stacked = torch.cat([plain / factor for factor in chosen], 2)
-        stacked = compensate(stacked, spread, problem.column_rounder(len(chosen)))
+        stacked = compensate(stacked, carry, problem.column_rounder(len(chosen)))
         for values in stacked.chunk(len(chosen), 2):
             found = problem.with_best_step(problem.nearest(values))
             best = found if best is None else best.or_better(found)
@@ -250,7 +250,7 @@ def with_two_scales(problem: Problem, found: Rounded, whole: bool) -> tuple[Prob
     return problem, found
 
 
-def with_full_spread(problem: Problem, found: Rounded) -> Rounded:
+def with_full_variance(problem: Problem, found: Rounded) -> Rounded:
     """Widen each step until the outputs vary as much as the target's.
 
     Least squares shrinks them, and an activation after the layer would then fire too seldom.
@@ -260,8 +260,8 @@ def with_full_spread(problem: Problem, found: Rounded) -> Rounded:
 
 
 def solve(problem: Problem, *, thorough: bool) -> Rounded:
-    """Annealing, which `thorough` adds, takes several times as long as all the rest."""
-    found = search_steps(problem, spread_of(problem.gram), STEP_FACTORS)
+    """The best codes and steps found. `thorough` adds annealing, which takes most of the time."""
+    found = search_steps(problem, error_carry(problem.gram), STEP_FACTORS)
     if thorough:
         found = sweep(problem, found).or_better(anneal(problem, found.step))
     for _ in range(_SWEEPS - thorough):

@@ -36,12 +36,12 @@ def as_blocks(rows: Tensor) -> Tensor:
 
 
 def from_blocks(blocks: Tensor, length: int) -> Tensor:
-    """`[groups * rows, length]`."""
+    """Blocks as `[groups * rows, length]` again."""
     return blocks.transpose(1, 2).flatten(2).flatten(0, 1)[:, :length]
 
 
 class LayerStatistics:
-    """With `centred`, a bias will take up the mean error, so no codes are spent on it."""
+    """The sums for one layer. With `centred`, a bias takes up the mean error, and no codes do."""
 
     def __init__(self, weight: Tensor, groups: int, centred: bool) -> None:
         self.weight = weight.detach().float().reshape(groups, -1, weight.shape[1]).clone()

@@ -148,7 +148,7 @@ def _vocabularies(model: QuantizedModel) -> dict[str, int]:
 
 @torch.no_grad()
 def _resample_tokens(runner: Runner, task: Task, feed: Feed, tables: Mapping[str, int]) -> Feed:
-    """A language model rewrites the random tokens with its own predictions; others keep them."""
+    """Rewrite random tokens with a language model's own predictions. Other models keep them."""
     name, vocabulary = next(iter(tables.items()))
     for _ in range(_RESAMPLINGS):
         for rows in torch.arange(len(feed[name])).split(4):

@@ -22,8 +22,8 @@ class FitOptions:
 
     #: Whether to anneal.
     thorough: bool = True
-    #: False for a last layer, after which nothing depends on the spread of the outputs.
-    full_spread: bool = True
+    #: False for a last layer, after which nothing depends on the variance of the outputs.
+    full_variance: bool = True
     #: Whether TTQ's two scales must stand in a ratio of small whole numbers.
     whole_ratio: bool = False
     #: From `ErrorWeights.channels`, to let the errors of different rows cancel.
@@ -73,7 +73,7 @@ def _fit_codes(quantizer: WeightQuantizer, problem: Problem, options: FitOptions
     if couples and options.outputs is not None:
         found = rounding.anneal_coupled(problem, found.step, options.outputs)
     grid, slack = problem.grid, rounding.slack(problem, found)
-    found = rounding.with_full_spread(problem, found) if options.full_spread else found
+    found = rounding.with_full_variance(problem, found) if options.full_variance else found
     quantizer.set_step(found.step.reshape(-1, 1), grid.below)
     codes = found.levels.sign() if grid.top == 1 else found.levels
     # A code that was a close call starts near its threshold, so that tuning flips it first.
@@ -108,7 +108,7 @@ def _fit_by_own_rule(
 
     candidates = [refit(plain)]
     try:
-        compensated = rounding.compensate(target, rounding.spread_of(gram), round_column)
+        compensated = rounding.compensate(target, rounding.error_carry(gram), round_column)
         candidates.append(refit(from_blocks(compensated, length)))
     except (RuntimeError, IndexError):
         pass  # Codes that depend on whole rows cannot be steered column by column.

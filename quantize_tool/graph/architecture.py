@@ -24,7 +24,7 @@ def tracked_norms(model: QuantizedModel) -> list[fx.Node]:
 
 
 def is_transformer(model: QuantizedModel) -> bool:
-    """Attention, or the LayerNorm stack of a network that is trained like one."""
+    """Whether it has attention, or the LayerNorm stack of a network that is trained like one."""
     has_attention = bool(nodes_named(model, "scaled_dot_product_attention"))
     return has_attention or len(nodes_named(model, *LAYER_NORMS)) > max(
         1, len(tracked_norms(model))
@@ -62,7 +62,7 @@ def default_batch_size(model: QuantizedModel) -> int:
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:
-    """That layout trains convolutions a quarter faster, but strided views need the usual one."""
+    """Whether it has convolutions, which train a quarter faster so, and no strided views."""
     graphs = model.quantization.eval_graph, model.quantization.train_graph
     names = {op_name(node) for graph in graphs for node in graph.trace.module.graph.nodes}
     return "conv2d" in names and not names & {"view", "view_as", "as_strided"}

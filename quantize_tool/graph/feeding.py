@@ -35,7 +35,7 @@ _USUAL_TOKENS = 128
 
 
 def on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """In a form that the device has and that autograd takes."""
+    """The tensor on the device, in a form that the device has and that autograd takes."""
     if device.type == "mps" and tensor.dtype == torch.float64:
         tensor = tensor.float()
     return tensor.to(device, copy=tensor.is_inference())
@@ -120,7 +120,7 @@ class Feeder:
 
     @cached_property
     def batches_per_epoch(self) -> int:
-        """For each process. Spare rows are spread over the batches, so that none is tiny."""
+        """Each process's count. Spare rows are shared among the batches, so that none is tiny."""
         if isinstance(self.data, Rows):
             return max(1, len(self.data) // (self.batch_size * distributed.world_size()))
         if self._shard is not None:
@@ -133,7 +133,7 @@ class Feeder:
 
     @property
     def row_count(self) -> int:
-        """Exact for rows, an estimate for a loader."""
+        """The number of rows: exact for `Rows`, an estimate for a loader."""
         if isinstance(self.data, Rows):
             return len(self.data)
         return self.batches_per_epoch * distributed.world_size() * len(self.first)
@@ -172,7 +172,7 @@ class Feeder:
                 yield self.sample(batch)
 
     def _batches(self, rows: Tensor, count: int, seed: int) -> list[Tensor]:
-        """Texts of like length go together, which about halves the work spent on padding."""
+        """The rows in `count` batches. Texts of like length go together, which saves padding."""
         batches = list(rows.tensor_split(count))
         if self._lengths is None:
             return batches

@@ -15,7 +15,7 @@ def keep_ranges(model: QuantizedModel, ranges: Ranges) -> None:
 
 
 def kept_ranges(model: QuantizedModel) -> Ranges:
-    """Empty once the model has changed, as in the user's own training loop."""
+    """The kept ranges, or none once the model has changed, as in the user's own training loop."""
     ranges, checksum = model.quantization.output_ranges
     return ranges if ranges and checksum == _checksum(model) else {}
 

@@ -50,7 +50,7 @@ def whole_and_shard(data: Data) -> tuple[Data, DataLoader[Any] | None]:
 
 
 def start_epoch(shard: DataLoader[Any] | None, epoch: int) -> None:
-    """Such a sampler repeats its order until it is told the epoch."""
+    """Tell a shard's samplers the epoch, without which they repeat their order."""
     for part in () if shard is None else (shard, *_samplers(shard)):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
@@ -67,7 +67,7 @@ class LoaderRows(Rows):
 
     @staticmethod
     def fits(data: Any) -> bool:
-        """A sampler or workers of the user's own choosing are theirs to keep."""
+        """Whether it is a plain loader. One with the user's own sampler or workers is kept."""
         if type(data) is not DataLoader or data.batch_size is None or data.num_workers:
             return False
         is_plain = type(data.sampler) in (RandomSampler, SequentialSampler)

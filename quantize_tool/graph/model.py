@@ -25,7 +25,7 @@ from quantize_tool.support.errors import InputError
 
 
 def _key(name: str) -> str:
-    """A module's name may hold no dot, and must not be one of ModuleDict's own attributes."""
+    """The name as a key of a ModuleDict, which may hold no dot and be none of its attributes."""
     return "/" + name.replace(".", "/")
 
 
@@ -200,7 +200,7 @@ def _call(model: QuantizedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _route_for(model: QuantizedModel, arguments: Mapping[str, Any]) -> _Route:
-    """The graphs from conversion take no labels, so the model's own loss is captured on demand."""
+    """The graphs for this call. Those that take labels and give a loss are captured on demand."""
     quantization = model.quantization
     converted = quantization.capture
     if converted.skeleton is None or arguments.keys().isdisjoint(

@@ -70,7 +70,7 @@ def rewrite(
     may_rectify: frozenset[str] | None,
     may_shortcut: frozenset[str] | None,
 ) -> Rewritten:
-    """The last two limit `rectifying` and `shortcuts`, as to those of the other mode's graph."""
+    """A copy of the trace with quantizers. The last two limit `rectifying` and `shortcuts`."""
     trace = Trace(copy_module(source.module), source.state_names)
     graph = trace.module.graph
     context = next(iter(graph.nodes))

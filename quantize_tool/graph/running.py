@@ -16,7 +16,7 @@ from quantize_tool.graph.walk import Walk
 
 
 @dataclass
-class Result:
+class ForwardPass:
     """One forward pass: outputs by name, and the values of the operators asked for."""
 
     outputs: dict[str, Tensor]
@@ -31,7 +31,7 @@ class Runner:
         self._channels_last = suits_channels_last(model)
 
     def prepare(self, feed: Feed) -> Feed:
-        """A copy, since a model may write to its input."""
+        """A copy of the feed in that layout. A model may write to its input."""
 
         def copied(x: Tensor) -> Tensor:
             if self._channels_last and x.ndim == 4:
@@ -40,14 +40,14 @@ class Runner:
 
         return {name: copied(x) for name, x in feed.items()}
 
-    def __call__(self, feed: Feed, features: tuple[str, ...] = ()) -> Result:
+    def __call__(self, feed: Feed, features: tuple[str, ...] = ()) -> ForwardPass:
         names = mode_of(self.model).output_names
         if not features:
-            return Result(dict(zip(names, run(self.model, self.prepare(feed)), strict=True)))
+            return ForwardPass(dict(zip(names, run(self.model, self.prepare(feed)), strict=True)))
         walk = Walk(self.model, self.prepare(feed))
         # Copies, as the next step may work in place.
         found = [walk.result(node).clone() for node in walk if op_name(node) in features]
-        return Result(dict(zip(names, walk.outputs, strict=True)), found)
+        return ForwardPass(dict(zip(names, walk.outputs, strict=True)), found)
 
 
 def structured(model: QuantizedModel, outputs: Mapping[str, Tensor]) -> Any:

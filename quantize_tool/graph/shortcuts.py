@@ -17,7 +17,7 @@ _FOLDED = {"batch_norm", "dropout", "feature_dropout"}
 def round_shortcuts(
     quantizers: Mapping[fx.Node, InputQuantizer], allowed: Container[str] | None
 ) -> frozenset[str]:
-    """Returns the calls whose quantized input is now a shortcut too.
+    """Route shortcuts through input quantizers, and return the calls whose quantizer they share.
 
     `quantizers` is by the node that applies each. `allowed` is what the eval graph gave: a train
     graph follows it, although it has further steps such as stochastic depth.

@@ -20,7 +20,7 @@ def _views_of(node: fx.Node) -> list[fx.Node]:
 
 
 class Walk:
-    """Iterating yields each node just before it runs; `values[node] = ...` stands in for it.
+    """One run of a graph. It yields each node before it runs; `values[node] = ...` stands in.
 
     Quantized weights are computed when a layer asks, so a change to the quantizer is seen at once.
     """

@@ -56,7 +56,7 @@ def check_kind(module: Any) -> None:
 
 
 def check_free_length(shapes: Mapping[str, Sequence[int | str]]) -> None:
-    """The clients pad a batch to its longest row, and to no other length."""
+    """Refuse a fixed length, since the clients pad a batch to its longest row and no further."""
     for name in ("input_ids", "input_values"):
         shape = shapes.get(name, ())
         if len(shape) == 2 and isinstance(shape[1], int):
@@ -85,7 +85,7 @@ class ClientView:
     def if_needed(
         cls, loaded: inputs.LoadedModel, converted: Capture, metadata: Mapping[str, Any]
     ) -> "ClientView | None":
-        """None if the converted model already takes and gives what the clients expect."""
+        """The view, or None if the converted model already takes and gives what clients expect."""
         module = sentence_embedding.as_saved(loaded.module, metadata, converted.saved_names)
         new_head = (
             None if hasattr(module, sentence_embedding.METADATA_KEY) else loaded.sentence_head
@@ -152,6 +152,6 @@ def _client_example(loaded: inputs.LoadedModel, converted: Capture) -> Feed:
 
 
 def _tells_segments_apart(module: nn.Module, tokenizer: Any) -> bool:
-    """A file without token_type_ids would read a pair of texts as one, and no client would warn."""
+    """Whether the model needs token_type_ids, without which a pair of texts would read as one."""
     has_segments = (getattr(module.config, "type_vocab_size", 0) or 0) > 1
     return has_segments and (tokenizer is None or "token_type_ids" in tokenizer.model_input_names)

@@ -51,7 +51,7 @@ _PROCESSOR_FILE = "preprocessor_config.json"
 def check_request(
     folder: Path, loaded: inputs.LoadedModel, target: str, outputs: Iterable[Path] = ()
 ) -> None:
-    """What can be refused before the data is read. `outputs` are the run's other files."""
+    """Refuse what can be refused before the data is read. `outputs` are the run's other files."""
     if target not in TARGETS:
         raise refusal(
             f"the clients cannot run the target {target}", f"Choose from {', '.join(TARGETS)}."
@@ -85,7 +85,7 @@ class PretrainedFolder:
         metadata: Mapping[str, Any],
         notify: Notify,
     ) -> "PretrainedFolder":
-        """After `check_request`. `converted` and `metadata` are those of the quantized model."""
+        """The folder for a model with this capture and metadata. Call `check_request` first."""
         client_view = ClientView.if_needed(loaded, converted, metadata)
         captured = client_view.captured if client_view else converted
         images = ImageProcessor.of(loaded, metadata)
@@ -140,7 +140,7 @@ class PretrainedFolder:
 def _reader_files(
     loaded: inputs.LoadedModel, images: ImageProcessor | None, notify: Notify
 ) -> Files:
-    """Of whatever turns a text, an image or a sound into the model's inputs."""
+    """The files of whatever turns a text, an image or a sound into the model's inputs."""
     if images:
         return {_PROCESSOR_FILE: as_json(images.settings)}
     if loaded.feature_extractor is not None:
@@ -170,7 +170,7 @@ def _reader_files(
 def _sentence_files(
     loaded: inputs.LoadedModel, metadata: Mapping[str, Any], notify: Notify
 ) -> Files:
-    """sentence-transformers runs the file's token states through steps of its own."""
+    """The files by which sentence-transformers runs the token states through its own steps."""
     head = loaded.sentence_head or inputs.SentenceHead()
     described = head.as_json()
     if metadata.get(sentence_embedding.METADATA_KEY, described) != described:

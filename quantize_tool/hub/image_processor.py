@@ -57,7 +57,7 @@ def _sides(size: Sequence[int]) -> dict[str, int]:
 
 
 def _general_settings(used: Mapping[str, Any]) -> dict[str, Any]:
-    """For BiT's processor, which both clients have and which follows its settings to the letter."""
+    """Settings for BiT's processor, which both clients have and which follows them exactly."""
     size, ratio, channels = used["size"], used["crop_ratio"], used["channels"] or 3
     fit = used.get("fit", "cover") if size and ratio else "stretch"
     if used.get("bgr") or fit in ("pad", "other") or (fit == "cover" and size[0] != size[1]):

@@ -36,7 +36,7 @@ def class_file(given: object) -> Path | None:
 
 
 def read_classes(given: Any, outputs: int | None, notify: Notify) -> list[str]:
-    """`given` is a list, a dict of names and numbers, a text with commas, or a file."""
+    """The names in a list, a dict of names and numbers, a text with commas, or a file."""
     path = class_file(given)
     source = f"{Option('classes', path)}" if path else str(Option("classes"))
     with explained(f"Cannot read {source}", _FIX):
@@ -108,7 +108,7 @@ def _unquoted(name: str) -> str:
 
 
 def _in_order(names: Mapping[Any, Any]) -> list[Any]:
-    """From numbers to names, or from names to numbers."""
+    """The names in order, from a dict of numbers to names or of names to numbers."""
     if all(isinstance(value, int) for value in names.values()):
         names = {number: name for name, number in names.items()}
     numbered = {int(number): name for number, name in names.items()}

@@ -37,7 +37,7 @@ def explaining_damage(path: Path) -> AbstractContextManager[None]:
 
 
 def file_kind(path: Path) -> FileKind:
-    """Raises for a file that is missing, empty, cut short or only a stand-in for the real one."""
+    """The file's kind. Raises if it is missing, empty, cut short or a stand-in for the real one."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if not path.is_file():

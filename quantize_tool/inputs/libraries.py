@@ -13,7 +13,7 @@ def import_library(name: str, needed_by: str = "This model") -> Any:
 
 
 def imagenet_names(subset: str, needed_by: str = "This model") -> list[str]:
-    """Each with the WordNet ID by which its folder is named, which no reader would know alone."""
+    """ImageNet's class names, each after the WordNet ID by which its folder is named."""
     info = import_library("timm", needed_by).data.ImageNetInfo(subset)
     return [f"{id_} {info.label_name_to_description(id_)}" for id_ in info.label_names()]
 

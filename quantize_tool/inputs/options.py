@@ -20,7 +20,7 @@ def options_for(
     sample_shape: tuple[int, ...] | None = None,
     dtype: torch.dtype | None = None,
 ) -> DataOptions:
-    """`sample_shape` and `dtype` are those of one row of the first input, if the user gave them."""
+    """How to read data for the model. The others describe a row of its first input, if known."""
     module = loaded.module
     parameters = inspect.signature(module.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -70,7 +70,7 @@ def token_limit(tokenizer: Any, module: nn.Module) -> int | None:
 
 @torch.no_grad()
 def _accepts(module: nn.Module, shape: tuple[int, ...]) -> bool:
-    """In eval mode, so that the trial leaves no trace in a caller's own module."""
+    """Whether the module runs on this shape, tried in eval mode so as to leave no trace."""
     batch = torch.zeros(shape)
     # A model refuses a shape in any way it likes.
     with suppress(Exception), evaluating(module):

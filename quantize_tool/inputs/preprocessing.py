@@ -20,7 +20,7 @@ class LibraryTransform:
     """What timm, torchvision or transformers itself does to an image for one model."""
 
     apply: Callable[[Image.Image], Tensor]
-    #: The same in our terms. Once a flag changes those, the transform no longer applies.
+    #: The same in our terms. Once an option changes those, the transform no longer applies.
     described: "ImagePreprocessing"
     #: False if our terms only come near it, as when it pads on one side.
     is_exact: bool = True
@@ -56,7 +56,7 @@ class ImagePreprocessing:
 
     @property
     def transform(self) -> LibraryTransform | None:
-        """The library's own, unless a flag has overridden part of it."""
+        """The library's own, unless an option has overridden part of it."""
         return self.library if self.library and self.library.described == self else None
 
     @property
@@ -64,10 +64,10 @@ class ImagePreprocessing:
         return any(self.mean) or any(value != 1 for value in self.std)
 
     def for_channels(self, channels: int) -> "ImagePreprocessing":
-        for flag, values in ((str(Option("mean")), self.mean), (str(Option("std")), self.std)):
+        for option, values in ((str(Option("mean")), self.mean), (str(Option("std")), self.std)):
             if len(values) not in (1, channels):
                 raise InputError(
-                    f"{flag} has {len(values)} values but the images have {channels} channel(s). "
+                    f"{option} has {len(values)} values but the images have {channels} channel(s). "
                     "Give one value, or one per channel."
                 )
         return replace(self, channels=channels)
@@ -96,13 +96,13 @@ class ImagePreprocessing:
         return functional.pad(images, margins, value=fill) if any(margins) else images
 
     def normalise(self, images: Tensor) -> Tensor:
-        """`images` is (rows, channels, ...), in 0..1."""
+        """Subtract the mean and divide by `std`. `images` is (rows, channels, ...), in 0..1."""
         shape = (-1, *[1] * (images.dim() - 2))
         images = images.flip(1) if self.bgr else images
         return (images - torch.tensor(self.mean).view(shape)) / torch.tensor(self.std).view(shape)
 
     def metadata(self) -> dict[str, Any]:
-        """As JSON, for the ONNX file and the checkpoint. Two keys appear only where needed."""
+        """The fields as JSON, for the ONNX file and the checkpoint. Two appear only if needed."""
         keys = "size", "mean", "std", "channels", "crop_ratio", "interpolation"
         fields = {key: getattr(self, key) for key in keys}
         if self.transform and not self.transform.is_exact:

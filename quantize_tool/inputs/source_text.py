@@ -119,7 +119,7 @@ def _is_in_library(parts: list[str]) -> bool:
 
 
 def _star_gives(package: list[str], name: str) -> bool:
-    """A library's source is not read, so it is asked; other packages' text is read later."""
+    """Whether `import *` may give the name. Only a library is asked; other source is read later."""
     return not _is_in_library(package) or hasattr(import_module(".".join(package)), name)
 
 

@@ -24,7 +24,7 @@ _LOCATION_WORDS = {"path", "dir", "folder", "subfolder", "file", "url", "cfg", "
 
 
 def is_module_class(value: object) -> bool:
-    """Graph and script modules do not count: their state is source code."""
+    """Whether it is a module class, other than graph and script modules, whose state is code."""
     return (
         isinstance(value, type)
         and issubclass(value, nn.Module)

@@ -125,7 +125,7 @@ def _leads_to(name: str, file: Path) -> bool:
 
 
 def _import_under_private_name(file: Path, root: Path) -> ModuleType:
-    """For a file whose usual name is taken or cannot be spelled: `code.py`, `net-1.0/model.py`."""
+    """Import a file whose name is taken or cannot be spelled: `code.py`, `net-1.0/model.py`."""
     name, location = "", root
     for part in file.relative_to(root).parts:
         parent, location = name, location / part

@@ -49,7 +49,7 @@ def _of_each_class(feeder: Feeder) -> Iterable[FeedBatch]:
 
 
 def _moves(counts: Tensor) -> dict[int, int]:
-    """`counts` has a row for each label and a column for each output.
+    """The output of each misplaced label, from `counts` of each label (row) and output (column).
 
     A label belongs to the output that it calls up more than any other label does. A model that
     merely favours a common class therefore moves nothing.
@@ -58,12 +58,12 @@ def _moves(counts: Tensor) -> dict[int, int]:
     rates = counts / sizes[:, None].clamp(min=1)
     (first, second), (owners, rivals) = rates.topk(2, dim=0)
     leads = torch.zeros_like(rates).scatter_(0, owners[None], (first - second)[None])
-    moves, clear, spread = {}, [], 0
+    moves, clear, strong = {}, [], 0
     for label in sizes.nonzero().flatten().tolist():
         lead, output = float(leads[label].max()), int(leads[label].argmax())
         if lead < 0.25 or output == label:
             continue
-        moves[label], spread = output, spread + (lead >= 0.5)
+        moves[label], strong = output, strong + (lead >= 0.5)
         rate, rows = float(first[output] + second[output]) / 2, float(sizes[label])
         rival_rows = float(sizes[rivals[output]]) if second[output] else float(sizes.sum()) - rows
         error = math.sqrt(rate * (1 - rate) * (1 / rows + 1 / (rival_rows or rows)))
@@ -74,12 +74,12 @@ def _moves(counts: Tensor) -> dict[int, int]:
     if any(won - lost > 2 * math.sqrt(won + lost) for won, lost in totals):
         return moves
     # With a row or two of each of many classes, only the whole can show it.
-    is_scrambled = spread >= max(8, int((sizes > 0).sum()) / 2) and counts.trace() < sizes.sum() / 4
+    is_scrambled = strong >= max(8, int((sizes > 0).sum()) / 2) and counts.trace() < sizes.sum() / 4
     return moves if is_scrambled else {}
 
 
 def describe_moves(moves: dict[int, int], names: Sequence[str], classes: int) -> tuple[str, str]:
-    """What was seen, and the flag for the order that fits."""
+    """What was seen, and the option for the order that fits."""
     named = {label: output for label, output in moves.items() if label < len(names)}
     seen = elide((f"'{names[a]}' as output {b}, not {a}" for a, b in named.items()), 4)
     order = {output: names[label] for label, output in named.items()}

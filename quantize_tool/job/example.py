@@ -59,9 +59,9 @@ def _accepts(model: nn.Module, *inputs: Tensor) -> bool:
     return True
 
 
-def example_from_flags(model: nn.Module, flags: Sequence[str]) -> tuple[Tensor, ...]:
-    """An input with no stated type is float32, unless the model only runs on integers there."""
-    parsed = [parse_shape(flag) for flag in flags]
+def example_of_shapes(model: nn.Module, shapes: Sequence[str]) -> tuple[Tensor, ...]:
+    """Random inputs. One with no stated type is float32, unless the model needs integers there."""
+    parsed = [parse_shape(text) for text in shapes]
     options = [[dtype] if dtype else [torch.float32, torch.int64] for _, dtype in parsed]
     examples = [
         tuple(
@@ -93,7 +93,7 @@ def _candidates(layer: nn.Module) -> Iterator[tuple[tuple[int, ...], torch.dtype
 
 
 def infer_example(model: nn.Module) -> Tensor:
-    """Layers may be declared in any order, so try a few of them as the first."""
+    """An input that the model runs on. Several layers are tried as its first, in case of order."""
     layers = [layer for layer in model.modules() if next(_candidates(layer), None)]
     tried = set()
     for layer in layers[:8] + layers[-2:]:
@@ -140,7 +140,7 @@ def choose_example(
             )
         return batch
     if sources.input_shapes:
-        return Batch(example_from_flags(loaded.module, sources.input_shapes))
+        return Batch(example_of_shapes(loaded.module, sources.input_shapes))
     if loaded.example is not None:
         return loaded.example
     example = infer_example(loaded.module)
@@ -152,7 +152,7 @@ def choose_example(
 
 
 def _on_cpu_in_float32(_: str, value: Any) -> Any:
-    """As the job's copy of the model is, wherever the caller's own lives."""
+    """The value where the job's copy of the model is, wherever the caller's own lives."""
     if not isinstance(value, torch.Tensor):
         return value
     return value.cpu().float() if value.dtype in (torch.half, torch.bfloat16) else value.cpu()

@@ -47,7 +47,7 @@ class Scaling:
         return pixels.flip(1) if self.bgr else pixels
 
     @property
-    def flags(self) -> str:
+    def as_options(self) -> str:
         mean, std = (",".join(f"{v:.6g}" for v in values) for values in (self.mean, self.std))
         return (
             f"{Option('mean', mean)} {Option('std', std)}"
@@ -61,7 +61,7 @@ _USUAL_IN_COLOUR = Scaling(_IMAGENET_MEAN, _IMAGENET_STD), Scaling(_IMAGENET_MEA
 
 
 @dataclass(frozen=True)
-class Finding:
+class PixelFinding:
     #: The scalings that fit better than the one applied, the best first.
     better: Sequence[Scaling]
     evidence: str
@@ -77,7 +77,7 @@ class Finding:
 
 @dataclass
 class PixelCheck:
-    """For a model of one input. `applied` is what the rows of `data` have been through."""
+    """The check for a model of one input. `applied` is what was done to the rows of `data`."""
 
     model: QuantizedModel
     task: Task
@@ -89,8 +89,8 @@ class PixelCheck:
     knows_order: bool
 
     @torch.no_grad()
-    def finding(self, by_norm_alone: bool = False) -> Finding | None:
-        """None if nothing speaks against the scaling applied."""
+    def finding(self, by_norm_alone: bool = False) -> PixelFinding | None:
+        """What speaks against the scaling applied, if anything does."""
         misfits = self._misfits()
         least = min(misfits.values(), default=math.inf)
         if least < _FITS and misfits[self.applied] > max(_FITS, _WORSE * least):
@@ -102,13 +102,13 @@ class PixelCheck:
             return self._by_labels(self._orders(self.applied))
         if not self.knows_scale and self._shrinks_its_input():
             raw = self._orders(replace(RAW, bgr=self.applied.bgr))
-            found = self._by_labels(raw) or Finding(raw[:1], "")
-            return Finding(found.better, "the model divides its input itself")
+            found = self._by_labels(raw) or PixelFinding(raw[:1], "")
+            return PixelFinding(found.better, "the model divides its input itself")
         if self._has_labels:
             return self._by_labels(self._candidates)
         if not self.knows_scale and self._sees_only_raw_pixels():
             raw_pixels = replace(RAW, bgr=self.applied.bgr)
-            return Finding([raw_pixels], "the float model gives every image the same answer")
+            return PixelFinding([raw_pixels], "the float model gives every image the same answer")
         return None
 
     @cached_property
@@ -150,7 +150,7 @@ class PixelCheck:
         return list(dict.fromkeys(s for each in (self.applied, *usual) for s in self._orders(each)))
 
     def _misfits(self) -> dict[Scaling, float]:
-        """Of every candidate, unless the scaling applied fits."""
+        """BatchNorm's misfit for every candidate, unless the scaling applied fits."""
         if (norm := self.norm) is None:
             return {}
 
@@ -161,18 +161,18 @@ class PixelCheck:
             return {self.applied: own}
         return {scaling: misfit(scaling) for scaling in self._candidates}
 
-    def _by_norm(self, fitting: list[Scaling], misfit: float) -> Finding | None:
-        """The labels can overrule BatchNorm, and choose among the scalings that it allows."""
+    def _by_norm(self, fitting: list[Scaling], misfit: float) -> PixelFinding | None:
+        """BatchNorm's finding. The labels can overrule it, and choose among what it allows."""
         evidence = "BatchNorm's statistics do not match them"
         if not self._has_labels:
-            return Finding(self._one_order(fitting), evidence, misfit > GROSS_MISFIT)
+            return PixelFinding(self._one_order(fitting), evidence, misfit > GROSS_MISFIT)
         readings = {scaling: self._reading(scaling) for scaling in fitting}
         if not (kept := [s for s in _leaders(readings) if not _is_worse(readings[s])]):
             return None
         is_strong = misfit > GROSS_MISFIT or self._is_gain(readings[kept[0]])
-        return Finding(self._one_order(kept), evidence, is_strong)
+        return PixelFinding(self._one_order(kept), evidence, is_strong)
 
-    def _by_labels(self, candidates: Sequence[Scaling]) -> Finding | None:
+    def _by_labels(self, candidates: Sequence[Scaling]) -> PixelFinding | None:
         others = [scaling for scaling in candidates if scaling != self.applied]
         if not (others and self._has_labels):
             return None
@@ -190,10 +190,10 @@ class PixelCheck:
         if -best.drop < _SURE_GAIN and better[0] not in self._orders(self.applied):
             better = [replace(scaling, is_estimate=True) for scaling in better]
         scores = f"{now.float_model:.1f} on them, where it could be {best.quantized:.1f}"
-        return Finding(better, f"the float model's {best.measure.name} is {scores}")
+        return PixelFinding(better, f"the float model's {best.measure.name} is {scores}")
 
     def _one_order(self, scalings: list[Scaling]) -> list[Scaling]:
-        """Where both orders of the channels fit, the one applied stays."""
+        """The scalings with the order of channels that was applied, or else all."""
         return [s for s in scalings if s.bgr == self.applied.bgr] or scalings
 
     @property
@@ -269,7 +269,7 @@ def _is_worse(found: Reading) -> bool:
 
 
 def _leaders(readings: dict[Scaling, Reading]) -> list[Scaling]:
-    """Those that the labels cannot tell from the best."""
+    """The scalings that the labels cannot tell from the best."""
     best = min(readings.values(), key=lambda found: found.drop)
     margin = max(_GAIN, 1.5 * best.standard_error)
     return [scaling for scaling, found in readings.items() if found.drop <= best.drop + margin]

@@ -8,7 +8,7 @@ from quantize_tool.job.class_order import describe_moves, misplaced_classes
 from quantize_tool.job.job import Job
 from quantize_tool.job.norm_evidence import GROSS_MISFIT, FirstNorm
 from quantize_tool.job.overlap import shares_rows
-from quantize_tool.job.task_choice import spread_sample
+from quantize_tool.job.task_choice import spaced_sample
 from quantize_tool.job.user_functions import try_functions
 from quantize_tool.support.batches import FeedBatch, SubsetRows
 from quantize_tool.support.errors import InputError
@@ -36,7 +36,7 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> None:
 
     def sample(split: Split | None) -> FeedBatch | None:
         data = job.rows(split) if split else None
-        return None if data is None else spread_sample(reference, data, str(split))
+        return None if data is None else spaced_sample(reference, data, str(split))
 
     with own_randomness(0):
         if settings.metric or settings.loss:
@@ -64,7 +64,7 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> None:
 
 
 def _check_whole_texts(job: Job, split: Split) -> None:
-    """So that a length that the file will refuse stops the run now, and not after tuning."""
+    """Refuse a length that the file will refuse, now and not after tuning."""
     if (rows := job.data[split].whole) is None or job.data[split].long_rows:
         return
     try:
@@ -95,21 +95,21 @@ def _check_class_order(job: Job, task: Task, split: Split, listener: Listener) -
     if names == job.loaded.class_names and not is_given:
         return
     if moves := misplaced_classes(task, job.feeder(job.data[split].data)):
-        seen, flag = describe_moves(moves, names, task.classes)
+        seen, option = describe_moves(moves, names, task.classes)
         doubt = f"On {job.sources.data_name(split)} the float model gives {seen}."
         if not is_given:
             raise InputError(
                 f"{doubt} The classes are in another order than the model's. Give its order, "
-                f"which seems to be {flag}"
+                f"which seems to be {option}"
             )
-        listener.note(f"{doubt} The order given is kept, but a better fit is {flag}")
+        listener.note(f"{doubt} The order given is kept, but a better fit is {option}")
 
 
 @torch.no_grad()
 def _check_inputs(
     job: Job, task: Task, split: Split, settings: Settings, listener: Listener
 ) -> None:
-    """Inputs of any kind, by the float model's score on them and by its BatchNorm."""
+    """Check inputs of any kind, by the float model's score on them and by its BatchNorm."""
     reference, chance = job.reference, task.chance()
     norm = FirstNorm.of(reference, job.loaded.module)
     if chance is None and norm is None:

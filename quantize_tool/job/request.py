@@ -10,7 +10,7 @@ from quantize_tool.inputs import Split
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.sources import Sources
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.max_size import SizeLimit
+from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import Option
 from quantize_tool.targets.writing import check_target
 from quantize_tool.tasks.guessing import task_type
@@ -27,7 +27,7 @@ class Request:
     device: torch.device
     plain_rounding: bool = False
     max_drop: float | None = None
-    max_size: SizeLimit | None = None
+    max_size: MaxSize | None = None
     resume: bool = False
     output: Path | None = None
     target: str = "portable"

@@ -3,14 +3,14 @@
 from quantize_tool.job.job import Job
 from quantize_tool.job.norm_evidence import FirstNorm
 from quantize_tool.job.pixel_check import RAW, PixelCheck, Scaling
-from quantize_tool.job.task_choice import spread_sample
+from quantize_tool.job.task_choice import spaced_sample
 from quantize_tool.support.batches import Data
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 
 
 def better_scaling(job: Job, listener: Listener) -> Scaling | None:
-    """The one to read the pixels with instead. Stops if theirs is wrong and none is certain."""
+    """The scaling to read the pixels with instead. Stops if theirs is wrong and none is certain."""
     sources, task, specs = job.sources, job.scoring_task, job.interface.inputs
     if task is None or len(specs) != 1 or not job.interface.is_batch_first:
         return None
@@ -41,23 +41,23 @@ def better_scaling(job: Job, listener: Listener) -> Scaling | None:
         keeps_scale = best and (best.mean, best.std) == (applied.mean, applied.std)
         # Later rows are for choosing and scoring, and must not decide what is fitted.
         if best and read and is_first and (keeps_scale or not is_stated):
-            listener.note(f"{doubt} They are read again, as with {best.flags}.")
+            listener.note(f"{doubt} They are read again, as with {best.as_options}.")
             return best
-        fits = " or ".join(scaling.flags for scaling in finding.better[:3])
+        fits = " or ".join(scaling.as_options for scaling in finding.better[:3])
         if not finding.is_strong and (is_stated or not is_first):
             listener.note(f"{name} is unlike the training data, or wrongly scaled: {fits} fits.")
             continue
         raise InputError(
             f"{doubt} Give the preprocessing of training. What fits these rows is {fits}."
             + " Floats from a Dataset are used as they are, so do it there." * (read is None)
-            + f" To keep them as they are, give {applied.flags}." * (not is_stated)
+            + f" To keep them as they are, give {applied.as_options}." * (not is_stated)
         )
     return None
 
 
 def _stored_pixels(job: Job, data: Data) -> tuple[Scaling, int] | None:
     """The scaling and the channels of floats that were taken as ready, if they look like pixels."""
-    (x,) = spread_sample(job.reference, data, "The data").feed.values()
+    (x,) = spaced_sample(job.reference, data, "The data").feed.values()
     if x.ndim != 4 or x.shape[1] not in (1, 3) or not x.is_floating_point() or x.min() < 0:
         return None
     is_raw = 1 < x.max() <= 255 and not (x % 1).any()

@@ -36,7 +36,7 @@ def settle_task(
     `data` are put into the task's form.
     """
     samples = {
-        split: spread_sample(reference, found.data, sources.data_name(split))
+        split: spaced_sample(reference, found.data, sources.data_name(split))
         for split, found in data.items()
     }
     made_up = Feeder(reference, [], 1).sample(example)
@@ -68,7 +68,7 @@ def settle_task(
     return fitting_task, task
 
 
-def spread_sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
+def spaced_sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch:
     """Rows from all over the data, as a folder's first ones are all of one class."""
     feeder = Feeder(reference, data, _SAMPLE_ROWS)
     try:
@@ -103,7 +103,7 @@ def _try_labels(reference: QuantizedModel, task: Task, sample: FeedBatch) -> Non
 
 
 def _with_targets(data: Data, task: Task, name: str, stay_as_given: bool) -> Data:
-    """The user's own loss or metric gets the labels as they were stored."""
+    """The data with labels in the task's form, or as stored for the user's own loss or metric."""
 
     def convert(labels: Tensor, rows: Sequence[int]) -> Tensor:
         if not isinstance(data, Rows) and task.layout.axis:

@@ -37,7 +37,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _checked(
-    flag: str,
+    option: str,
     given: Function | str | None,
     is_valid: Callable[[Any], bool],
     wanted: str,
@@ -46,7 +46,7 @@ def _checked(
     if given is None:
         return None
     function = import_object(given, listener.note).value if isinstance(given, str) else given
-    name = f"{flag} {given}" if isinstance(given, str) else flag
+    name = f"{option} {given}" if isinstance(given, str) else option
     if not callable(function) or isinstance(function, type):
         raise InputError(f"{name} is no function. Give one that takes (outputs, labels).")
 

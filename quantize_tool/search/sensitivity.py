@@ -146,7 +146,7 @@ class Sensitivity:
             if problem is None:
                 latent = fit_alone(quantizer, weight)
             else:
-                quick = FitOptions(thorough=False, full_spread=not site.is_last)
+                quick = FitOptions(thorough=False, full_variance=not site.is_last)
                 latent = fit_weights(quantizer, weight, *problem, quick)
             state[site.parameter].copy_(site.from_rows(latent))
             if statistics and bias:
@@ -180,11 +180,11 @@ def _local_errors(
     else:
         target, gram = problem
         target = target[:, :, :: -(-target.shape[2] // _SAMPLED_ROWS)]
-        spread = rounding.spread_of(gram)
+        carry = rounding.error_carry(gram)
         energy = _floored((target @ gram * target).sum((1, 3)))
 
         def shares(grid: CodeGrid) -> Tensor:
-            found = rounding.search_steps(rounding.Problem(target, gram, grid), spread, (1.0, 1.2))
+            found = rounding.search_steps(rounding.Problem(target, gram, grid), carry, (1.0, 1.2))
             gap = found.levels * found.step - target
             return torch.sum(gap @ gram * gap, (1, 3)) / energy
 

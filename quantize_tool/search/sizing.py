@@ -11,7 +11,7 @@ from quantize_tool.schemes.presets import INT8
 from quantize_tool.search.widths import Frontier, layer_bytes, plan_bytes, width_options
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
-from quantize_tool.support.max_size import SizeLimit
+from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
 
@@ -33,7 +33,7 @@ class SizeSearch:
         self,
         sites: Mapping[str, Site],
         plan: Plan,
-        limit: SizeLimit,
+        limit: MaxSize,
         build: Callable[[Plan], QuantizedModel],
         file_bytes: Callable[[QuantizedModel], int],
         float_bytes: int,

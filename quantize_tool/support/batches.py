@@ -136,7 +136,7 @@ def in_order(data: Data, batch_size: int, input_count: int = 1) -> Iterator[Batc
 
 
 def can_be_batched(dataset: Any, keys: Sequence[Any], collate: Callable[[list[Any]], Any]) -> bool:
-    """False if a spread of a dataset's rows can each be collated alone, but not together."""
+    """False if rows from all over a dataset can each be collated alone, but not together."""
     with own_randomness(0):
         items = [dataset[key] for key in keys[:: len(keys) // 32 + 1]]
         try:

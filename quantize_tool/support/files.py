@@ -128,7 +128,7 @@ def _finish(draft: Path, destination: Path) -> None:
 
 
 def _move(draft: Path, destination: Path, earlier: Path, undo: ExitStack) -> None:
-    """Each undoing is registered before its step, as Ctrl-C can come between the two."""
+    """Move one draft. Each undoing is registered before its step, as Ctrl-C can come between."""
     for folder in reversed(destination.parents):
         if not folder.exists():
             undo.callback(_remove_folder, folder)
@@ -144,7 +144,7 @@ def _move(draft: Path, destination: Path, earlier: Path, undo: ExitStack) -> Non
 
 
 def _linked(file: Path, second_name: Path) -> bool:
-    """With a second name for the earlier file, its first one is never without a file."""
+    """Give a file a second name if possible, so that its first is never without a file."""
     try:
         os.link(file, second_name, follow_symlinks=False)
     except (OSError, NotImplementedError):
@@ -184,7 +184,7 @@ class WriteError(QuantizeError):
 
 
 def write_failure(folder: Path | None, cause: Exception | str) -> WriteError:
-    """None stands for the temporary folder."""
+    """The error for a failed write. None stands for the temporary folder."""
     words = getattr(cause, "strerror", None) or str(cause)
     if folder is None:
         return WriteError(

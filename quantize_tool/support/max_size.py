@@ -10,14 +10,14 @@ _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2*
 
 
 @dataclass(frozen=True)
-class SizeLimit:
+class MaxSize:
     text: str
     #: Bytes, or with `is_ratio` how many times smaller than the float file.
     amount: float
     is_ratio: bool
 
     @classmethod
-    def parse(cls, text: str) -> "SizeLimit":
+    def parse(cls, text: str) -> "MaxSize":
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z\u00d7]+)\s*", str(text).lower())
         number, unit = (float(match[1]), match[2]) if match else (0, "")
         is_ratio = unit in ("x", "\u00d7")

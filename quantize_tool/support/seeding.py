@@ -10,12 +10,12 @@ import torch
 
 
 def seed_for(*parts: object) -> int:
-    """Randomness depends on the position in the run alone, so a resume has none to restore."""
+    """A seed from the position in the run alone, so that a resume has no state to restore."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
 def _gpus_in_use() -> list[int]:
-    """Those that hold tensors. Asking does not start CUDA."""
+    """The GPUs that hold tensors. Asking does not start CUDA."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [index for index in range(count) if torch.cuda.memory_reserved(index)]
 
@@ -28,7 +28,7 @@ def forked_generators() -> AbstractContextManager[None]:
 
 
 def seed_torch(seed: int) -> None:
-    """Unlike `torch.manual_seed`, it leaves alone the GPUs that are not in use."""
+    """Seed torch. Unlike `torch.manual_seed`, it leaves alone the GPUs that are not in use."""
     torch.default_generator.manual_seed(seed)
     for index in _gpus_in_use():
         torch.cuda.default_generators[index].manual_seed(seed)
@@ -37,7 +37,7 @@ def seed_torch(seed: int) -> None:
 
 
 def seed_everything(seed: int) -> None:
-    """A user's Dataset may draw from any of the three global generators."""
+    """Seed torch, NumPy and Python, as a user's Dataset may draw from any of them."""
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)

@@ -12,7 +12,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues, padding_mask, without_ones
 from quantize_tool.tasks.foreground import find_foreground
-from quantize_tool.tasks.labels import class_numbers, misfit, refuse_labels
+from quantize_tool.tasks.labels import bad_shape, class_numbers, refuse_labels
 from quantize_tool.tasks.losses import (
     LOWEST_LOGIT,
     as_two_classes,
@@ -47,7 +47,7 @@ def _if_skewed(statistics: Tensor) -> Tensor | None:
 
 
 def _mean_recall(statistics: Tensor) -> float:
-    """From each decision's (label, whether it is right)."""
+    """The mean recall of the classes, from each decision's (label, whether it is right)."""
     labels = statistics[:, 0].long()
     return 100 * float((labels.bincount(statistics[:, 1]) / labels.bincount()).nanmean())
 
@@ -103,7 +103,7 @@ class Classes(Task):
         shape = without_ones(clues.row_shape)
         axis = _class_axis(clues) if shape else None
         if shape and axis is None:
-            raise misfit(clues.label_shape, clues.row_shape, "class numbers")
+            raise bad_shape(clues.label_shape, clues.row_shape, "class numbers")
         if clues.labels_match and shape and not _are_one_hot(clues):
             raise InputError(
                 "The labels have a value for each class, but are not one-hot. Give class numbers, "
@@ -155,7 +155,7 @@ class Classes(Task):
                 )
                 labels = labels.float().argmax(1, keepdim=True)
             if labels.shape[1] != 1:
-                raise misfit(labels.shape[1:], (self.classes,), "class numbers")
+                raise bad_shape(labels.shape[1:], (self.classes,), "class numbers")
             labels = labels[:, 0]
         if self.follows_tokens and not self.has_positions:
             return labels.long()
@@ -165,7 +165,7 @@ class Classes(Task):
         """The logits, and one target for each of their positions, with padding ignored."""
         logits = self.logits(values, batch)
         if targets.numel() != logits.shape[:-1].numel():
-            raise misfit(targets.shape[1:], values.shape[1:], "a class for each position")
+            raise bad_shape(targets.shape[1:], values.shape[1:], "a class for each position")
         targets, real = targets.reshape(logits.shape[:-1]), self._real(logits, batch)
         return logits, targets if real is None else targets.where(real, IGNORED_LABEL)
 

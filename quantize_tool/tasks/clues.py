@@ -22,7 +22,7 @@ def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Clues:
-    """Every tensor but those of `batch` has its rows on the first axis."""
+    """One output on a sample. Every tensor but those of `batch` has its rows on the first axis."""
 
     name: str
     values: Tensor
@@ -80,7 +80,7 @@ class Clues:
 
     @property
     def looks_like_logits(self) -> bool:
-        """Confident logits are far larger than normalised pixels or signals."""
+        """Whether values are as large as confident logits, far beyond normalised signals."""
         return bool(self.values.abs().median() > 2 and self.values.min() < -2)
 
     @property
@@ -102,7 +102,7 @@ class Clues:
 
     @property
     def has_yes_or_no_labels(self) -> bool:
-        """Labels of 0 and 1 suit a regression too, but its output stays near them."""
+        """Whether labels are 0 and 1, and no regression's, whose output would stay near them."""
         if self.all_labels is None or not self.labels_are_among(0, 1):
             return False
         strays = bool(self.values.min() < -0.5 or self.values.max() > 1.5)

@@ -65,7 +65,7 @@ COSINE = Measure("cosine", percent, points(10, 30), "", judges_one_row=True)
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Task):
-    """Labels are (pair number, score), the same for the two rows of a pair."""
+    """A vector a row. Labels are (pair number, score), the same for the two rows of a pair."""
 
     name = "embedding"
     trains_on_labels = False
@@ -123,8 +123,8 @@ class Embedding(Task):
     ) -> Tensor:
         found, wanted = self.vectors(values, batch), self.vectors(expected, batch)
         # Vectors share a large mean, and only what sets them apart decides their neighbours.
-        spread = wanted.var(0, correction=0).mean() + 0.05 * wanted.square().mean()
-        error = F.mse_loss(found, wanted) / spread.clamp(min=1e-12)
+        variance = wanted.var(0, correction=0).mean() + 0.05 * wanted.square().mean()
+        error = F.mse_loss(found, wanted) / variance.clamp(min=1e-12)
         if values.ndim == 2:
             return error
         return error + _TOKEN_WEIGHT * super().distance(values, expected, batch, temperature)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.measures import Measure, percent, points
-from quantize_tool.tasks.r_squared import weighted_r_squared, with_common_spread
+from quantize_tool.tasks.r_squared import weighted_r_squared, with_common_variance
 
 _BACKGROUND_SHARE = 0.85
 _FEWEST_POSITIONS = 16
@@ -19,7 +19,11 @@ _VALUE_NAMES = ("box", "bbox", "offset", "landmark", "hidden", "embed", "feature
 
 FOREGROUND_AGREEMENT = Measure("agreement on the foreground", percent, points(10, 40))
 FOREGROUND_R_SQUARED = Measure(
-    "R² on the foreground", weighted_r_squared, points(2, 20), "", for_some_rows=with_common_spread
+    "R² on the foreground",
+    weighted_r_squared,
+    points(2, 20),
+    "",
+    for_some_rows=with_common_variance,
 )
 
 

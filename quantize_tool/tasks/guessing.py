@@ -21,8 +21,8 @@ from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.embedding import Embedding
 from quantize_tool.tasks.foreground import find_foreground
-from quantize_tool.tasks.labels import misfit
-from quantize_tool.tasks.task import Layout, Outputs, Task
+from quantize_tool.tasks.labels import bad_shape
+from quantize_tool.tasks.task import Outputs, RowLayout, Task
 from quantize_tool.tasks.untrained import untrained_outputs
 
 #: Outputs that are the main one wherever they stand, the best first.
@@ -172,14 +172,14 @@ def _likeliest(clues: Clues) -> Task:
     kind = max(likelihoods, key=likelihoods.__getitem__)
     if not likelihoods[kind]:
         wanted = "class numbers or targets shaped like the output"
-        raise misfit(clues.label_shape, clues.row_shape, wanted)
+        raise bad_shape(clues.label_shape, clues.row_shape, wanted)
     is_certain = clues.labels is not None or likelihoods[kind] >= 1
     return replace(kind.for_output(clues), is_certain=is_certain)
 
 
 def _gather(
     model: QuantizedModel, sample: FeedBatch, hints: Hints, run: Callable[[Feed], Outputs]
-) -> list[tuple[Clues, Layout]]:
+) -> list[tuple[Clues, RowLayout]]:
     """The clues of each floating-point output, the main one first."""
     captured = model.quantization.capture
     axes, mode = captured.interface.batch_axes, captured.evaluation
@@ -195,8 +195,8 @@ def _gather(
     tables = frozenset(s.shape[0] for s in captured.sites.values() if s.kind == "embedding")
     untrained = untrained_outputs(model, {n: nodes[n] for n in outputs if n in nodes})
 
-    def clues_of(name: str, is_main: bool) -> tuple[Clues, Layout]:
-        layout = Layout(_batch_axis(two[name], three[name]), next(iter(axes.values())) == 1)
+    def clues_of(name: str, is_main: bool) -> tuple[Clues, RowLayout]:
+        layout = RowLayout(_batch_axis(two[name], three[name]), next(iter(axes.values())) == 1)
 
         def rerun(inputs: Feed) -> Tensor:
             feed = {n: x.movedim(0, axes.get(n, 0)).to(device) for n, x in inputs.items()}

@@ -12,10 +12,10 @@ from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.classes import Classes
 from quantize_tool.tasks.clues import Clues, padding_mask
-from quantize_tool.tasks.labels import misfit
+from quantize_tool.tasks.labels import bad_shape
 from quantize_tool.tasks.losses import cross_entropies
 from quantize_tool.tasks.measures import AGREEMENT, Measure, Statistics, mean_of, row_sums, shares
-from quantize_tool.tasks.task import Layout
+from quantize_tool.tasks.task import RowLayout
 
 
 def _perplexity(statistics: Tensor) -> float:
@@ -27,7 +27,7 @@ PERPLEXITY = Measure("perplexity", _perplexity, shares(0.05, 1.0), "", lower_is_
 
 @dataclass(frozen=True, kw_only=True)
 class LanguageModel(Classes):
-    """Labels are the tokens themselves, as Hugging Face has them, or already the next ones."""
+    """The next token. Labels are the tokens, as Hugging Face has them, or already the next ones."""
 
     name = "language-model"
     predicts_tokens = True
@@ -55,7 +55,7 @@ class LanguageModel(Classes):
         if not _is_causal(clues, tokens):
             raise InputError("The model reads later tokens too, so it has no perplexity.")
         if clues.labels is not None and clues.label_shape != clues.row_shape[:1]:
-            raise misfit(clues.label_shape, clues.row_shape, "a label for each token")
+            raise bad_shape(clues.label_shape, clues.row_shape, "a label for each token")
         return cls(
             output=clues.name,
             classes=clues.values.shape[-1],
@@ -79,13 +79,13 @@ class LanguageModel(Classes):
         """For each position the token that follows it. Without labels, the text gives them."""
         if not self.reads_labels:
             return None
-        tokens = Layout(int(self.layout.steps_first)).rows_first(
+        tokens = RowLayout(int(self.layout.steps_first)).rows_first(
             batch.feed[self.tokens], len(batch)
         )
         labels = super().targets_of(batch)
         labels = tokens.long() if labels is None else labels
         if labels.shape != tokens.shape:
-            raise misfit(labels.shape[1:], tokens.shape[1:], "a label for each token")
+            raise bad_shape(labels.shape[1:], tokens.shape[1:], "a label for each token")
         real = self.unpadded(tokens, batch)
         labels = labels if real is None else labels.where(real, IGNORED_LABEL)
         if not ((labels == tokens) | (labels == IGNORED_LABEL)).all():

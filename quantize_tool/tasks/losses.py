@@ -25,8 +25,8 @@ def relative_error(found: Tensor, expected: Tensor) -> Tensor:
         found, expected = found[expected.isfinite()], expected[expected.isfinite()]
     if not expected.numel():
         return found.sum()
-    spread = expected.var(correction=0) + 1e-3 * expected.square().mean()
-    return F.mse_loss(found, expected) / torch.clamp(spread, min=1e-12)
+    variance = expected.var(correction=0) + 1e-3 * expected.square().mean()
+    return F.mse_loss(found, expected) / torch.clamp(variance, min=1e-12)
 
 
 def masked_mean(values: Tensor, counted: Tensor | None) -> Tensor:

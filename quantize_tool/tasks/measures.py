@@ -104,7 +104,7 @@ class Reading:
 
 
 def read(output: str, measure: Measure, sides: list[Tensor]) -> Reading | None:
-    """From the file's statistics and, on labels, the float model's. None if it is not defined."""
+    """A reading from the file's statistics and, on labels, the float model's. None if undefined."""
 
     def values(rows: Tensor | slice) -> tuple[float, float]:
         found = [measure.value(side[rows]) for side in sides]

@@ -12,7 +12,7 @@ from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues, without_ones
 from quantize_tool.tasks.foreground import find_foreground
-from quantize_tool.tasks.labels import misfit, refuse_labels
+from quantize_tool.tasks.labels import bad_shape, refuse_labels
 from quantize_tool.tasks.losses import binary_divergences, masked_mean
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
 from quantize_tool.tasks.rare import LABELS, Hits, label_overlaps
@@ -20,7 +20,7 @@ from quantize_tool.tasks.task import Shown, Task
 
 
 def _mean_average_precision(statistics: Tensor) -> float:
-    """From [decisions, labels, (score, target)], over the labels that have a positive."""
+    """The mean over the labels that have a positive, from [decisions, labels, (score, target)]."""
     scores, order = (-statistics[..., 0].T).contiguous().sort(1)
     positive = (statistics[..., 1].T.gather(1, order) >= 0.5).double()
     # Equal scores pass a threshold together, so each takes the precision at the last of them.
@@ -58,7 +58,7 @@ class Multilabel(Task):
         if clues.softmax_axis is not None:
             raise InputError("The output is a softmax, so its classes exclude each other.")
         if clues.labels is not None and not clues.labels_match:
-            raise misfit(clues.label_shape, clues.row_shape, "a 0 or a 1 for each output")
+            raise bad_shape(clues.label_shape, clues.row_shape, "a 0 or a 1 for each output")
         foreground = find_foreground(clues)
         are_chances = bool(foreground and foreground.threshold) or clues.gives_probabilities
         axis = foreground.axis if foreground else -1
@@ -80,7 +80,7 @@ class Multilabel(Task):
     def distance(
         self, values: Tensor, expected: Tensor, batch: FeedBatch, temperature: float
     ) -> Tensor:
-        """Summed for each positive, as a mean would vanish among many labels that are absent."""
+        """The divergence for each positive, as a mean would vanish among many absent labels."""
         found, wanted, real = (
             self.logits(values),
             self.logits(expected),

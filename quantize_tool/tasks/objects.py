@@ -6,10 +6,10 @@ Small objects hold few of a class's pixels, so that its IoU hardly moves when al
 import torch
 from torch import Tensor
 
-from quantize_tool.tasks.rare import Kind
+from quantize_tool.tasks.rare import PartKind
 
 _AREAS = tuple(4**power for power in range(1, 8))
-OBJECTS = Kind(
+OBJECTS = PartKind(
     "objects of up to",
     names=tuple(f"{area:,} pixels" for area in _AREAS),
     measures=("recall of", "recall of"),

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.parts import Parts
-from quantize_tool.tasks.rare import CLASSES, Hits, Kind, Tally, class_overlaps
+from quantize_tool.tasks.rare import CLASSES, Hits, PartKind, Tally, class_overlaps
 from quantize_tool.tasks.row_groups import RowReading, gross_errors, long_rows, row_sizes
 from quantize_tool.tasks.task import Outputs, Task
 
-_MARKED_CLASSES = Kind("marked class", "marked classes")
+_MARKED_CLASSES = PartKind("marked class", "marked classes")
 
 
 class PartTally:
     def __init__(self, task: Task) -> None:
         self._task, self._sizes = task, list[Tensor]()
-        self._tallies: dict[tuple[str, Kind, bool], Tally] = {}
+        self._tallies: dict[tuple[str, PartKind, bool], Tally] = {}
         self._outputs = {part.output for part in (task, *task.others) if part.weight >= 1}
 
     def add(
@@ -44,7 +44,7 @@ class PartTally:
             self._tallies.setdefault(key, Tally(*key)).add(*sides)
 
     def parts(self, readings: Sequence[RowReading], has_labels: bool) -> Parts:
-        """`has_labels` says that the main output was scored on labels, by whatever measure."""
+        """The parts that dropped. `has_labels`: the main output was scored on labels."""
         task, sizes = self._task, torch.cat(self._sizes)
         suspects, main_tallies = [], []
         for tally in self._tallies.values():

@@ -15,26 +15,26 @@ def r_squared_sums(values: Tensor, targets: Tensor, counted: Tensor, columns: in
     return torch.stack([part.sum(1, dtype=torch.float64) for part in parts], 1)
 
 
-def with_common_spread(statistics: Tensor) -> Tensor:
+def with_common_variance(statistics: Tensor) -> Tensor:
     """`r_squared_sums` as if each row's targets varied as those of all rows do."""
     counts, totals = statistics[:, :1], statistics.sum(0)
     return torch.cat([statistics[:, :2], counts * totals[2:] / totals[0].clamp(min=1)], 1)
 
 
-def _errors_and_spreads(statistics: Tensor) -> tuple[Tensor, Tensor]:
+def _errors_and_variations(statistics: Tensor) -> tuple[Tensor, Tensor]:
     count, error, total, squares = statistics.sum(0)
-    spread = squares - total.square() / count.clamp(min=1)
-    varies = spread > 1e-12 * squares
-    return error[varies], spread[varies]
+    variation = squares - total.square() / count.clamp(min=1)
+    varies = variation > 1e-12 * squares
+    return error[varies], variation[varies]
 
 
 def r_squared(statistics: Tensor) -> float:
     """R² times 100: the mean over the columns that vary."""
-    error, spread = _errors_and_spreads(statistics)
-    return 100 * float((1 - error / spread).mean())
+    error, variation = _errors_and_variations(statistics)
+    return 100 * float((1 - error / variation).mean())
 
 
 def weighted_r_squared(statistics: Tensor) -> float:
     """R² times 100, with each column weighed by its variance."""
-    error, spread = _errors_and_spreads(statistics)
-    return 100 * float(1 - error.sum() / spread.sum())
+    error, variation = _errors_and_variations(statistics)
+    return 100 * float(1 - error.sum() / variation.sum())

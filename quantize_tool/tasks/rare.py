@@ -19,7 +19,7 @@ _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Kind:
+class PartKind:
     """What is told apart."""
 
     noun: str
@@ -31,12 +31,12 @@ class Kind:
     measures: tuple[str, str] = ("agreement on", "IoU of")
 
 
-CLASSES, LABELS = Kind("class", "classes"), Kind("label", "labels")
+CLASSES, LABELS = PartKind("class", "classes"), PartKind("label", "labels")
 #: Values above 0 in an output that looks like logits, and whose task is only a guess.
-POSITIVE_VALUES = Kind("positive values in column")
+POSITIVE_VALUES = PartKind("positive values in column")
 
 #: For the quantized and the float model: [rows, (hits, chances to hit), members].
-Hits = dict[Kind, tuple[Tensor, Tensor]]
+Hits = dict[PartKind, tuple[Tensor, Tensor]]
 
 
 def class_overlaps(found: Tensor, wanted: Tensor, classes: int) -> Tensor:
@@ -68,7 +68,7 @@ class Tally:
     """The hits of one kind in one output, summed over the batches."""
 
     output: str
-    kind: Kind
+    kind: PartKind
     against_float: bool
     #: By member: both models' hits and chances, then the products of each row's for the file.
     _sums: Tensor = field(default_factory=lambda: torch.zeros(7, 0, dtype=torch.float64))
@@ -102,15 +102,15 @@ class Tally:
         return f"{self.kind.noun} {names[number] if names else number}"
 
     def suspects(self, class_names: Sequence[str], is_graded: bool, is_lenient: bool) -> list[Part]:
-        """`is_lenient` lets only a broken part count, where labels speak for the model."""
+        """The members that dropped. `is_lenient` counts only broken ones, where labels speak."""
         found, tried, limit = [], self.occurring, _BROKEN if is_lenient else _CLOSE
         for number, (share, float_share, error, count) in enumerate(self._figures().T.tolist()):
             if not count:
                 continue
             loss = 1 - share / float_share
             # Rows that each lose a like share of their pixels show it sooner than a count does.
-            by_spread = chance_of_excess(loss - limit, error / float_share, int(count))
-            luck = tried * min(chance_of_share(loss, limit, count), max(by_spread, _ALIKE**count))
+            by_variance = chance_of_excess(loss - limit, error / float_share, int(count))
+            luck = tried * min(chance_of_share(loss, limit, count), max(by_variance, _ALIKE**count))
             if luck < 1:
                 name = self.kind.measures[not self.against_float]
                 name = f"{name} {self._name(number, class_names)}"

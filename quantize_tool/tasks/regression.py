@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.clues import Clues
-from quantize_tool.tasks.labels import misfit
+from quantize_tool.tasks.labels import bad_shape
 from quantize_tool.tasks.measures import (
     Limits,
     Measure,
@@ -24,7 +24,7 @@ from quantize_tool.tasks.r_squared import (
     r_squared,
     r_squared_sums,
     weighted_r_squared,
-    with_common_spread,
+    with_common_variance,
 )
 from quantize_tool.tasks.rare import Hits, sign_hits
 from quantize_tool.tasks.task import Shown, Task
@@ -36,7 +36,7 @@ _SHORTEST_WAVEFORM = 256
 
 
 def _psnr(statistics: Tensor) -> float:
-    """From each row's (squared error, count, lowest target, highest target)."""
+    """The PSNR, from each row's (squared error, count, lowest target, highest target)."""
     low, high = float(statistics[:, 2].min()), float(statistics[:, 3].max())
     peak = high - low
     for start, end in ((0, 1), (-1, 1), (0, 255)):
@@ -68,9 +68,9 @@ def _at_least(close: float, broken: float) -> Limits:
     return points(_MOST_DECIBELS - close, _MOST_DECIBELS - broken)
 
 
-R_SQUARED = Measure("R²", r_squared, unit="", for_some_rows=with_common_spread)
+R_SQUARED = Measure("R²", r_squared, unit="", for_some_rows=with_common_variance)
 R_SQUARED_AGREEMENT = Measure(
-    "agreement", r_squared, points(2, 20), for_some_rows=with_common_spread, judges_one_row=True
+    "agreement", r_squared, points(2, 20), for_some_rows=with_common_variance, judges_one_row=True
 )
 PSNR = Measure("PSNR", _psnr, points(0.5, 3), " dB", for_some_rows=_with_common_peak)
 SI_SDR = Measure("SI-SDR", mean_of, points(0.5, 3), " dB")
@@ -111,7 +111,7 @@ class Regression(Task):
     @classmethod
     def for_output(cls, clues: Clues) -> Self:
         if clues.labels is not None and not clues.labels_match:
-            raise misfit(clues.label_shape, clues.row_shape, "targets shaped like the output")
+            raise bad_shape(clues.label_shape, clues.row_shape, "targets shaped like the output")
         shape = clues.row_shape
         if len(shape) == 3 and shape[0] in (1, 3, 4) and min(shape[1:]) >= 8:
             return cls(output=clues.name, form="image")
@@ -137,7 +137,7 @@ class Regression(Task):
 
     def _shaped(self, targets: Tensor, values: Tensor) -> Tensor:
         if targets.numel() != values.numel():
-            raise misfit(targets.shape[1:], values.shape[1:], "targets shaped like the output")
+            raise bad_shape(targets.shape[1:], values.shape[1:], "targets shaped like the output")
         return targets.reshape(values.shape)
 
     def loss(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:

@@ -166,7 +166,7 @@ def _worst_output(readings: Iterable[Reading]) -> Reading | None:
 def _reading(
     output: str, measure: Measure, student: list[Tensor], teacher: list[Tensor] | None = None
 ) -> RowReading | None:
-    """None if the measure is not defined on these rows."""
+    """The measure's reading, or None if it is not defined on these rows."""
     joined = [torch.cat(parts) for parts in (student, teacher) if parts]
     sides = [found for found in map(measure.prepare, joined) if found is not None]
     if len(sides) < len(joined) or not len(sides[0]) or not (found := read(output, measure, sides)):

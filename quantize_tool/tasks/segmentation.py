@@ -27,7 +27,7 @@ _SURE_MARGIN = 0.5
 
 
 def _mean_iou(statistics: Tensor) -> float:
-    """From each row's (intersection, union) by class, over the classes that occur."""
+    """The mean over the classes that occur, from each row's (intersection, union) by class."""
     intersection, union = statistics.sum(0)
     return 100 * float((intersection / union).nanmean())
 
@@ -47,7 +47,7 @@ _PIXELS = replace(AGREEMENT, limits=None, is_coarse=False)
 
 @dataclass(frozen=True, kw_only=True)
 class Segmentation(Task):
-    """Channels compete as classes, or each is a mask of its own, as a single channel is."""
+    """Masks. Channels compete as classes, or each is a mask of its own, as a single one is."""
 
     name = "segmentation"
     tolerates_bf16 = True
@@ -246,7 +246,7 @@ def _are_one_hot(clues: Clues, axis: int | None) -> bool:
 
 
 def _channels_oppose(clues: Clues) -> bool:
-    """Where one class rises the others fall, while the colours of a picture move together."""
+    """Whether one channel rises where others fall, as classes do and a picture's colours do not."""
     values = clues.values
     if values.ndim < 4 or values.shape[1] < 2:
         return False

@@ -26,7 +26,7 @@ def first_values(x: Tensor) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Where a tensor has its rows."""
 
     #: None if it has no batch, as a loss has none.
@@ -66,7 +66,7 @@ class Task(ABC):
     counts_background: ClassVar[bool] = True
 
     output: str
-    layout: Layout = Layout()
+    layout: RowLayout = RowLayout()
     #: False if nothing but the look of the output speaks for this task.
     is_certain: bool = True
     #: False if the data's labels are for the user's own loss or metric alone.

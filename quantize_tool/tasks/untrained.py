@@ -16,7 +16,7 @@ _USUAL_DEVIATION = 0.02
 
 
 def untrained_outputs(model: QuantizedModel, outputs: Mapping[str, fx.Node]) -> set[str]:
-    """Those that come from untrained layers, in a model whose other outputs were trained."""
+    """The outputs that come from untrained layers, in a model whose other outputs were trained."""
     if len(outputs) < 2:
         return set()
     quantization, state = model.quantization, state_of(model)
@@ -51,7 +51,7 @@ def _may_be_as_drawn(rows: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_as_drawn(rows: Tensor, bias: Tensor | None) -> bool:
-    """Only on proof, as fine-tuning may move a head's weights by very little.
+    """Whether the weights are provably as drawn. Fine-tuning may move a head's by very little.
 
     Any step moves a bias from 0, and a weight off the grid on which uniform numbers are drawn.
     """

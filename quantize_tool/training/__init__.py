@@ -1,1 +1,1 @@
-"""Calibration, fine-tuning, distillation and the search for a precision that meets a budget."""
+"""Fine-tuning and distillation."""

@@ -65,7 +65,7 @@ def choose_schedule(
     distils: bool,
     features: bool,
 ) -> Schedule:
-    """`distils` says that there is a teacher, and `features` that its insides can be matched."""
+    """The run's schedule. `distils`: there is a teacher. `features`: its insides can be matched."""
     labelled = learns_from_labels(task, settings, feeder.first)
     per_epoch = math.ceil(feeder.batches_per_epoch / settings.accumulate)
     is_few = feeder.row_count < FEW_ROWS and distils

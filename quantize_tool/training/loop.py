@@ -181,7 +181,7 @@ class Trainer:
         self.teacher.remember(None)
 
     def _weigh_teacher(self, step_loss: _StepLoss, done: float) -> None:
-        """Where the labels know more than the float model, its outputs hold the student back."""
+        """Lower the teacher's weight where the labels know more, as it holds the student back."""
         shares, objective = self._history.teacher_shares, self.schedule.objective
         if self.weigh is not None and len(shares) < sum(done >= at for at in _WEIGHINGS):
             shares.append(distributed.from_first(self.weigh()))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.running import Result, structured
+from quantize_tool.graph.running import ForwardPass, structured
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.tasks.losses import TEMPERATURE, relative_error
 from quantize_tool.tasks.task import Task
@@ -27,7 +27,11 @@ class Objective:
     user_loss: Callable[[Any, Tensor], Tensor] | None = None
 
     def __call__(
-        self, model: QuantizedModel, sample: FeedBatch, student: Result, teacher: Result | None
+        self,
+        model: QuantizedModel,
+        sample: FeedBatch,
+        student: ForwardPass,
+        teacher: ForwardPass | None,
     ) -> Tensor:
         terms = []
         if self.label_weight and sample.labels is not None:

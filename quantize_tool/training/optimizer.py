@@ -39,12 +39,12 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
     """`unit/NAME`: the size of a large change in each parameter. `bound/NAME`: a latent's limit.
 
     A code flips when its latent weight has moved by about a step, and a bias matters when it has
-    moved by the spread of its layer's output, whatever the scale of either.
+    moved by the size of its layer's output, whatever the scale of either.
     """
     quantization, parameters = model.quantization, dict(model.named_parameters())
-    spreads, found = _output_spreads(model, feed), {}
+    output_sizes, found = _output_sizes(model, feed), {}
     for name, parameter in parameters.items():
-        unit = spreads.get(name, _magnitude(parameter)).nan_to_num(0, 0, 0)
+        unit = output_sizes.get(name, _magnitude(parameter)).nan_to_num(0, 0, 0)
         if name.startswith("quantization."):
             unit = torch.full_like(unit, _THRESHOLD_FACTOR if ".inputs." in name else 1)
         found[f"unit/{name}"] = unit if unit > 0 else torch.full_like(unit, 0.1)
@@ -62,7 +62,7 @@ def parameter_units(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
     return found
 
 
-def _output_spreads(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
+def _output_sizes(model: QuantizedModel, feed: Feed) -> dict[str, Tensor]:
     """For each bias, the root mean square of the values that it is added to."""
     trace, found = model.quantization.eval_graph.trace, {}
     names = trace.state_nodes
@@ -127,8 +127,8 @@ class UnitAdam(torch.optim.Optimizer):
             state["mean"].lerp_(gradient, 1 - _BETAS[0])
             state["square"].mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
             rate = group["lr"] * math.sqrt(1 - _BETAS[1] ** count) / (1 - _BETAS[0] ** count)
-            spread = state["square"].sqrt().div_(group["unit"]).add_(_EPSILON / group["unit"] ** 2)
-            parameter.addcdiv_(state["mean"], spread, value=-rate)
+            scale = state["square"].sqrt().div_(group["unit"]).add_(_EPSILON / group["unit"] ** 2)
+            parameter.addcdiv_(state["mean"], scale, value=-rate)
             if group["bound"] is not None:
                 parameter.clamp_(-group["bound"], group["bound"])
             if group["pruned"] is not None:

@@ -15,7 +15,7 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves a choice to the tool."""
+    """The options of a fine-tuning run. None leaves a choice to the tool."""
 
     epochs: int | None = None
     learning_rate: float | None = None

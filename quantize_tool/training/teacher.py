@@ -17,7 +17,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import take_tensors
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, copy_state, float_view, state_of
-from quantize_tool.graph.running import Result, Runner
+from quantize_tool.graph.running import ForwardPass, Runner
 from quantize_tool.support.batches import FeedBatch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.modules import evaluating, unwrapped
@@ -26,7 +26,7 @@ _CACHE_BYTES = 1 << 30
 
 
 class Teacher:
-    """`reference` is always the student's own graphs in float, for calibration to compare with.
+    """Gives target outputs. `reference`, the student's graphs in float, serves calibration.
 
     It also gives the targets, unless the teacher is another network or there is none.
     """
@@ -58,14 +58,15 @@ class Teacher:
         return self._other is None
 
     @torch.no_grad()
-    def __call__(self, sample: FeedBatch, features: tuple[str, ...] = ()) -> Result:
+    def __call__(self, sample: FeedBatch, features: tuple[str, ...] = ()) -> ForwardPass:
         if self._cache and sample.rows and not features:
-            return Result({name: table[list(sample.rows)] for name, table in self._cache.items()})
+            rows = list(sample.rows)
+            return ForwardPass({name: table[rows] for name, table in self._cache.items()})
         if self._other is None:
             return self._runner(sample.feed, features)
         device = next(iter(sample.feed.values())).device
         outputs = _direct_outputs(self._other, sample.feed)
-        return Result({name: output.to(device) for name, output in outputs.items()})
+        return ForwardPass({name: output.to(device) for name, output in outputs.items()})
 
     def remember(self, feeder: Feeder | None) -> None:
         """Compute the outputs for all rows once, in an order that a resumed run repeats."""

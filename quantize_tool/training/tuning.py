@@ -64,7 +64,7 @@ class Tuner:
         run: Run,
         task: Task | str | None = None,
     ) -> "Tuner":
-        """`task` may be a name. Without one, it is guessed from the data and the float model."""
+        """A tuner. `task` may be a name, or None to guess it from the data and the float model."""
         with own_randomness(settings.seed):
             if data is None:
                 specs = model.quantization.interface.inputs
@@ -158,7 +158,7 @@ class Tuner:
     def _judge(
         self, model: QuantizedModel, objective: Objective
     ) -> Callable[[], tuple[float, float]]:
-        """With no rows to spare, training rows still show a run that does harm."""
+        """The call that scores the model: on held-out rows, or else on training rows."""
         rows = self.held_out
         if rows is None:
             with own_randomness(self.settings.seed):
@@ -224,7 +224,7 @@ class Tuner:
 
 
 def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
-    """While there are rows, since a later export for another target has none."""
+    """Measure and keep the ranges now, since a later export for another target has no rows."""
     with own_randomness(seed):
         batches = Feeder(model, data, _RANGE_BATCH).draw(RANGE_ROWS, seed)
         keep_ranges(model, measure_ranges(model, (b.feed for b in batches)))

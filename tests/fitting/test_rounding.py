@@ -23,10 +23,10 @@ def error(problem, found):
 @pytest.mark.parametrize("encoding", ["binary", "ternary", "ternary2", "int4"])
 def test_each_stage_lowers_the_error(encoding):
     problem = problem_of(encoding)
-    spread = rounding.spread_of(problem.gram)
+    carry = rounding.error_carry(problem.gram)
     plain = problem.with_best_step(problem.nearest(problem.target / problem.plain_step()))
-    compensated = rounding.search_steps(problem, spread, (1.0,))
-    searched = rounding.search_steps(problem, spread, (1.0, *rounding.STEP_FACTORS))
+    compensated = rounding.search_steps(problem, carry, (1.0,))
+    searched = rounding.search_steps(problem, carry, (1.0, *rounding.STEP_FACTORS))
     stages = plain, compensated, searched, rounding.sweep(problem, searched)
     errors = [error(problem, found) for found in stages]
     assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 2

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from quantize_tool.job.example import example_from_flags, infer_example
+from quantize_tool.job.example import example_of_shapes, infer_example
 
 
 class DeclaredBackwards(nn.Module):
@@ -34,4 +34,4 @@ def test_inferred_inputs(model, shape, dtype):
 
 
 def test_a_shape_without_a_type_becomes_integers_for_an_embedding():
-    assert example_from_flags(nn.Embedding(5, 2), ["1,9"])[0].dtype == torch.int64
+    assert example_of_shapes(nn.Embedding(5, 2), ["1,9"])[0].dtype == torch.int64

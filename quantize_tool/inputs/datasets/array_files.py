@@ -31,7 +31,7 @@ def read_arrays(
 
 
 def name_arrays(saved: object, options: DataOptions, source: str) -> dict[str, Any]:
-    """Arrays without names are the model's inputs in order, and then the labels."""
+    """The arrays by name. Those without are the model's inputs in order, and then the labels."""
     if isinstance(saved, Mapping):
         return {str(name): value for name, value in saved.items()}
     if isinstance(saved, TensorDataset):

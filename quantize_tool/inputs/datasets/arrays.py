@@ -46,7 +46,7 @@ def assign_roles(
 
 
 def is_positional(inputs: list[str], options: DataOptions) -> bool:
-    """A single input is passed by position, unless it is named after a later argument."""
+    """Whether there is a single input, and it is not named after a later argument."""
     return len(inputs) == 1 and inputs[0] not in options.input_names[1:]
 
 
@@ -118,7 +118,7 @@ def _labels(
 
 
 def _checked(values: Any, name: str, notify: Notify) -> Tensor:
-    """As a finite tensor of one or more rows, whose floats are float32."""
+    """The values as a finite tensor of one or more rows, whose floats are float32."""
     with explained(f"Cannot read {name} as numbers", "Store a plain numeric array."):
         if not isinstance(values, Tensor):
             array = np.asarray(values)
@@ -139,7 +139,7 @@ def _checked(values: Any, name: str, notify: Notify) -> Tensor:
 
 
 def check_finite(tensor: Tensor, name: str, rows: Sequence[int] | None = None) -> None:
-    """`rows` gives the row numbers, where the tensor is a batch drawn from a larger set."""
+    """Refuse NaN and infinity. `rows` numbers the rows of a batch drawn from a larger set."""
     # The extremes show any NaN or infinity without a mask as large as the data.
     if tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax()):
         return

@@ -51,7 +51,7 @@ def index_labels(
 
 
 def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[str]:
-    """Typed by hand, one class may be both Spam and spam. The commonest spelling stands for all."""
+    """The labels with each class in its commonest spelling, as one may be both Spam and spam."""
     labels = [unicodedata.normalize("NFC", label) for label in labels]
     usual: dict[str, str] = {}
     counted = Counter(labels).most_common()
@@ -62,7 +62,7 @@ def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[
 
 
 def _are_imagenet_ids(found: list[str], model_names: list[str] | None, outputs: int | None) -> bool:
-    """Only timm's models know the IDs. With all of them present, their order is the right one."""
+    """Whether the labels are some of ImageNet's WordNet IDs. All of them would sort rightly."""
     is_imagenet = (len(model_names) if model_names else outputs) == _IMAGENET_CLASSES
     if not is_imagenet or len(found) == _IMAGENET_CLASSES:
         return False
@@ -71,7 +71,7 @@ def _are_imagenet_ids(found: list[str], model_names: list[str] | None, outputs: 
 
 
 def _match(found: list[str], model_names: list[str], source: str) -> dict[str, int]:
-    """A class's whole name counts before its first synonym, and that before the others."""
+    """The index of each name that the model has: by whole name, first synonym, then the others."""
     ranks: list[dict[str, set[int]]] = [{} for _ in range(5)]
     for index, name in enumerate(model_names):
         # ImageNet classes go by "n01440764 tench, Tinca tinca", or by any part of that.

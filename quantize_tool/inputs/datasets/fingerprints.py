@@ -19,7 +19,7 @@ def fingerprint(facts: Iterable[object]) -> str:
 
 
 def content_digest(path: Path) -> str:
-    """Of a zip file's checksums, or else of the bytes: all of them up to 64 MiB, then a spread."""
+    """A digest of a zip file's checksums, or else of up to 64 MiB from all over the file."""
     with path.open("rb") as file:
         is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     if is_zip:

@@ -43,7 +43,7 @@ class Samples:
 def find_samples(
     folder: Path, kinds: Sequence[tuple[str, ...]], options: DataOptions, notify: Notify
 ) -> Samples:
-    """`kinds` are the suffixes of each kind of sample. The commonest kind is taken."""
+    """The folder's samples of the commonest kind. `kinds` are the suffixes of each kind."""
     folder = _one_split(folder, options, notify)
     files, hidden = _list_files(folder)
     paths = max(([f for f in files if f.suffix.lower() in kind] for kind in kinds), key=len)
@@ -136,7 +136,7 @@ def _by_name(root: Path, paths: list[Path]) -> dict[str, Path]:
 
 
 def _one_split(folder: Path, options: DataOptions, notify: Notify) -> Path:
-    """Folders called train and test are parts of a set, not two classes."""
+    """The subfolder for the split, where subfolders have names like train and test."""
     visible = (path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name))
     inner = {path.name.lower(): path for path in visible}
     if not inner or not set(inner) <= set(SPLIT_NAMES):

@@ -33,7 +33,7 @@ _BITS_TAG, _ORIENTATION_TAG, _SIDEWAYS = 0x0102, 0x0112, (5, 6, 7, 8)
 
 @contextmanager
 def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Reads only the header until pixels are asked for."""
+    """The image, of which only the header is read until pixels are asked for."""
     with (
         explained(f"Cannot read the image {path}", "Remove or replace it."),
         warnings.catch_warnings(action="ignore"),
@@ -85,7 +85,7 @@ def read_header(path: Path) -> ImageHeader:
 
 
 def read_image(path: Path, preprocessing: ImagePreprocessing) -> Tensor:
-    """As the model takes it, (channels, height, width)."""
+    """The image as the model takes it: (channels, height, width)."""
     with opened(path) as stored:
         white, image = _white_of(stored, path), ImageOps.exif_transpose(stored)
         if white > 255:  # Pillow would clip it at 255, and libraries' transforms go through that.

@@ -75,7 +75,7 @@ class _Groups:
 
 
 def map_labels(data: Data, convert: _Conversion) -> Data:
-    """Converts now what labels it can, so that a bad one stops the run before training."""
+    """The data with converted labels. Some are converted now, so that a bad one stops the run."""
     if isinstance(data, LabelledRows):
         return LabelledRows(data.inputs, convert(data.labels, range(len(data))))
     labels, rows = _some_labels(data)
@@ -89,8 +89,8 @@ def map_labels(data: Data, convert: _Conversion) -> Data:
 
 def _some_labels(data: Data) -> tuple[Tensor | None, Sequence[int]]:
     if isinstance(data, Rows):
-        spread = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
-        rows = data.rows_to_check if isinstance(data, PairedRows) else spread
+        spaced = range(0, len(data), max(1, len(data) // _SAMPLE_ROWS))
+        rows = data.rows_to_check if isinstance(data, PairedRows) else spaced
         return data.take(rows).labels, rows
     labels = next((as_batch(item).labels for item in data), None)
     return labels, range(0 if labels is None else len(labels))

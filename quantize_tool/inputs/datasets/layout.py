@@ -63,12 +63,12 @@ def unflattened(rows: Tensor, options: DataOptions) -> Tensor:
 def _runs_only_as_stored(
     shape: tuple[int, ...], other: tuple[int, ...], options: DataOptions
 ) -> bool:
-    """As a model does that moves or adds the channels itself."""
+    """Whether the model takes only the stored shape, as if it moves or adds the channels itself."""
     accepts = options.accepts
     return bool(accepts and accepts((2, *shape)) and not accepts((2, *other)))
 
 
 def _only_regrouped(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Only flattening, unflattening and axes of size 1 keep the values in order."""
+    """Whether the shapes differ only by flattening and axes of size 1, which keep the order."""
     sizes, wanted_sizes = ([size for size in each if size != 1] for each in (shape, wanted))
     return sizes == wanted_sizes or len(sizes) <= 1 or len(wanted_sizes) <= 1

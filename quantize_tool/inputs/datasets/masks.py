@@ -29,7 +29,7 @@ def with_masks(
     preprocessing: ImagePreprocessing,
     notify: Notify,
 ) -> Rows:
-    """Reads every mask, since what 255 means depends on all of them."""
+    """The rows with their masks as labels. All are read, since what 255 means depends on all."""
     first_rows: dict[int, int] = {}
     for row, (image, path) in enumerate(zip(images, samples.answers, strict=True)):
         mask = _stored_mask(path)

@@ -24,7 +24,7 @@ _HASHED_ROWS = 256
 def data_from(
     value: Any, options: DataOptions, notify: Notify, name: str = "the data"
 ) -> LoadedData:
-    """`value` is a tensor, a tuple or dict of whole columns, a Dataset, a DataLoader, or a list.
+    """Read a tensor, a tuple or dict of whole columns, a Dataset, a DataLoader, or a list.
 
     A list holds batches or texts. `name` is what messages call it.
     """
@@ -56,7 +56,7 @@ def _texts(texts: list[str], options: DataOptions, notify: Notify, name: str) ->
 
 def _digest(rows: Rows) -> str:
     digest = hashlib.sha256(str(len(rows)).encode())
-    spread = SubsetRows(rows, range(0, len(rows), max(1, len(rows) // _HASHED_ROWS)))
-    for batch in in_order(spread, 16):
+    spaced = SubsetRows(rows, range(0, len(rows), max(1, len(rows) // _HASHED_ROWS)))
+    for batch in in_order(spaced, 16):
         digest.update(bytes_of(batch))
     return digest.hexdigest()[:16]

@@ -27,7 +27,7 @@ def white_level(values: Tensor, options: DataOptions) -> int | None:
 
 
 def suited_to(labels: Tensor | None, options: DataOptions) -> DataOptions:
-    """Pixels are not cropped if their labels are masks or images, which would no longer line up."""
+    """The options without a crop if the labels are masks or images, which would not line up."""
     if labels is None or labels.dim() < 3 or options.preprocessing is None:
         return options
     return replace(options, preprocessing=replace(options.preprocessing, crop_ratio=None))
@@ -69,5 +69,5 @@ class PixelRows(Rows):
 
 
 def standard_layout(tensor: Tensor) -> Tensor:
-    """`contiguous` would leave a one-channel image with channels-last strides."""
+    """The tensor with standard strides, which `contiguous` does not give a one-channel image."""
     return tensor.contiguous().view(-1).view(tensor.shape)

@@ -18,7 +18,7 @@ from quantize_tool.support.errors import InputError
 
 
 class BatchCleaner:
-    """Goes by types and shapes, never by values, so that every batch is treated alike."""
+    """Makes a `Batch` of each item, by types and shapes alone, so that all are treated alike."""
 
     def __init__(self, options: DataOptions, source: str, notify: Notify) -> None:
         self._options, self._source, self._notify = options, source, notify

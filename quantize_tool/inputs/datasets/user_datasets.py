@@ -38,7 +38,7 @@ def read_user_data(spec: str, options: DataOptions, notify: Notify) -> LoadedDat
 def rows_from_object(
     value: Any, spec: str, options: DataOptions, notify: Notify, *, is_batched: bool = False
 ) -> LoadedData:
-    """`value` is a Dataset or a DataLoader or, with `is_batched`, any collection of batches."""
+    """Read a Dataset or a DataLoader or, with `is_batched`, any collection of batches."""
     clean = BatchCleaner(options, spec, notify)
     with explained(f"Cannot read {spec}", _READ_FIX):
         data = (
@@ -61,7 +61,7 @@ def rows_from_object(
 def _in_model_order(
     data: Data, value: Any, options: DataOptions, spec: str
 ) -> tuple[Data, list[str] | None]:
-    """A dataset such as ImageFolder numbers its `classes` itself. Returns their names too."""
+    """The data, renumbered if it has `classes` of its own as ImageFolder does, and their names."""
     while isinstance(value, torch_data.DataLoader | torch_data.Subset):
         value = value.dataset
     classes = getattr(value, "classes", None)
@@ -114,7 +114,7 @@ def _as_data(
 
 
 def _runs_on_each(rows: Rows, options: DataOptions) -> bool:
-    """As far as can be tried, which is for a model of one floating-point input."""
+    """Whether the model runs on each size of row. Only one floating-point input can be tried."""
     with own_randomness(0):
         alone = [rows.take([row]).args for row in range(0, len(rows), len(rows) // 8 + 1)]
     shapes = {tuple(args[0].shape) for args in alone if args and args[0].is_floating_point()}
@@ -122,7 +122,7 @@ def _runs_on_each(rows: Rows, options: DataOptions) -> bool:
 
 
 def _sampled_keys(loader: Any) -> Sequence[Any]:
-    """A sampler may be all that keeps the validation rows out of a training loader."""
+    """The keys that a loader draws. Its sampler may be all that keeps validation rows out."""
     batches = loader.batch_sampler
     if type(batches) is not torch_data.BatchSampler:
         return sorted({key for batch in batches for key in batch})

@@ -55,7 +55,7 @@ def find_weights(
 def _chosen(
     found: _Candidates, wanted_key: str, path: Path, notify: Notify
 ) -> nn.Module | Mapping[str, Any]:
-    """`wanted_key` is a key of the checkpoint, a prefix of the weights' names, or both in a row."""
+    """The weights under a key of the checkpoint, a prefix of their names, or both in a row."""
     wanted = wanted_key.rstrip(".") + "."
     places = {"".join(f"{key}." for key in keys): weights for keys, weights in found.items()}
     matches = [weights for place, weights in places.items() if place.startswith(wanted)]

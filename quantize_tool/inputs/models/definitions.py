@@ -34,7 +34,7 @@ def load_library_model(
 
 
 def instantiate(spec: str, found: UserObject, arguments: Mapping[str, Any]) -> LoadedModel:
-    """`found` is a class, a function that builds a model, or a model."""
+    """The model from a class, from a function that builds one, or as it is."""
     module = found.value
     if isinstance(module, nn.Module):
         if arguments:

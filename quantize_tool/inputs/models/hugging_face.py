@@ -16,9 +16,9 @@ from quantize_tool.inputs.models.hugging_face_inputs import describe_inputs
 from quantize_tool.inputs.models.sentence_files import find_file, read_settings
 from quantize_tool.inputs.models.sentence_settings import ENCODER, SentenceSettings
 from quantize_tool.inputs.models.sentence_transformers import (
-    Unsupported,
+    UnsupportedSetting,
     check_supported,
-    following,
+    with_settings,
 )
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
@@ -34,7 +34,7 @@ _PROBLEM_TYPES = {
 def load_hugging_face(
     name: str, arguments: Mapping[str, Any], *, pretrained: bool, trust: bool, notify: Notify
 ) -> LoadedModel:
-    """`arguments` override fields of the model's config."""
+    """A model from the hub or a folder. `arguments` override fields of its config."""
     transformers = import_library("transformers")
     folder = Path(name)
     files = tuple(file for file in folder.iterdir() if file.is_file()) if folder.is_dir() else ()
@@ -49,7 +49,7 @@ def load_hugging_face(
         try:
             if settings:
                 check_supported(settings)
-        except Unsupported as error:
+        except UnsupportedSetting as error:
             if not find_file(name, "", "config.json"):
                 raise
             settings, refusal = None, error
@@ -76,8 +76,8 @@ def load_hugging_face(
             module = build(config, **options)
         loaded = replace(_described(module, name, trust, notify), files=tuple(dict.fromkeys(files)))
         try:
-            return replace(following(loaded, settings, notify), refusal=refusal)
-        except Unsupported as error:
+            return replace(with_settings(loaded, settings, notify), refusal=refusal)
+        except UnsupportedSetting as error:
             return replace(loaded, refusal=error)
 
 
@@ -90,11 +90,11 @@ def describe_hugging_face(
     with _quiet(import_library("transformers")), explained(f"Cannot read {name}", download_fix()):
         if settings is None and (settings := _own_settings(module, name, notify)):
             check_supported(settings)
-        return following(_described(module, name, False, notify, processor), settings, notify)
+        return with_settings(_described(module, name, False, notify, processor), settings, notify)
 
 
 def _own_settings(module: Any, name: str, notify: Notify) -> SentenceSettings | None:
-    """None if the folder's model has since been given another head."""
+    """The folder's sentence settings, or None if its model has since been given another head."""
     with suppress(OSError):  # The folder may be gone.
         if settings := read_settings(name, notify) if name else None:
             is_bare = module.base_model is module and not module.can_generate()
@@ -133,7 +133,7 @@ def _read_config(transformers: Any, name: str, arguments: Mapping[str, Any], tru
 
 
 def _names_remote_kernel(fields: Mapping[str, Any]) -> bool:
-    """transformers downloads and imports an implementation given as `owner/repository`."""
+    """Whether a config names an `owner/repository`, which transformers would download and run."""
     return any(
         ("implementation" in key and "/" in str(value))
         or (isinstance(value, Mapping) and _names_remote_kernel(value))
@@ -202,7 +202,7 @@ def _class_names(config: Any) -> list[str] | None:
 
 @contextmanager
 def _quiet(transformers: Any) -> Iterator[None]:
-    """What its log and progress bars would say is reported through `notify` or as an error."""
+    """Silence the library's log and bars. What they would say goes to `notify` or into an error."""
     log = transformers.logging
     verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()

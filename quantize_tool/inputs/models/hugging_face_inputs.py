@@ -24,7 +24,7 @@ _EXAMPLE_TOKENS = 16
 def describe_inputs(
     loaded: LoadedModel, name: str, processor: Any, *, trust: bool, notify: Notify
 ) -> LoadedModel:
-    """`processor` is a tokenizer or the like to use in place of the one that `name` has."""
+    """The model with its reader and an example. `processor` stands in for the one of `name`."""
     transformers = import_library("transformers")
     module: Any = loaded.module
 
@@ -64,7 +64,7 @@ def _if_it_has_words(tokenizer: Any | None) -> Any | None:
 
 
 def _agree_on_padding(tokenizer: Any, module: Any) -> None:
-    """A decoder's classification head finds each row's last token by the config's pad token."""
+    """Give tokenizer and config one pad token, by which a decoder's head finds a row's end."""
     config = module.config.get_text_config()
     named = getattr(config, "pad_token_id", None)
     if named not in range(len(tokenizer)):

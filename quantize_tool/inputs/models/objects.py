@@ -18,7 +18,7 @@ from quantize_tool.support.modules import refuse_torchscript, unwrapped
 def loaded_from(
     module: nn.Module, notify: Notify = lambda _: None, processor: Any = None
 ) -> LoadedModel:
-    """The caller's module is not changed, so it keeps its device, its type and its mode.
+    """Describe a module without changing it, so that it keeps its device, type and mode.
 
     `processor` is a Hugging Face model's tokenizer or the like, if not the one saved with it.
     """

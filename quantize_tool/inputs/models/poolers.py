@@ -13,7 +13,7 @@ PREFIX = "pooler."
 
 
 def has_optional_pooler(model: nn.Module) -> bool:
-    """One with weights, in a model that also runs without it."""
+    """Whether it has a pooler with weights, and also runs without it."""
     pooler = getattr(model, "pooler", None)
     is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
     return is_optional and isinstance(pooler, nn.Module) and bool(list(pooler.parameters()))
@@ -50,7 +50,7 @@ def without_idle_pooler(loaded: LoadedModel, notify: Notify) -> LoadedModel:
 
 
 def _is_untrained(model: nn.Module) -> bool:
-    """transformers starts a bias at zero, and any training moves it."""
+    """Whether only the pooler's bias is still zero, where transformers starts it."""
     moved: dict[bool, list[bool]] = {True: [], False: []}
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear) and layer.bias is not None:

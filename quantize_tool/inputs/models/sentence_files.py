@@ -13,7 +13,7 @@ from quantize_tool.inputs.models.sentence_settings import (
     TRANSFORMER_FILES,
     WITH_WEIGHTS,
     SentenceSettings,
-    Step,
+    SentenceStep,
     kind_of,
 )
 from quantize_tool.inputs.tensor_files import read_tensor_file
@@ -21,7 +21,7 @@ from quantize_tool.support.errors import InputError
 
 
 def read_settings(name: str, notify: Notify) -> SentenceSettings | None:
-    """Of a folder or a repository on the hub. None if it has no modules.json."""
+    """The settings of a folder or a repository on the hub. None if it has no modules.json."""
     read: list[Path] = []
 
     def first_of(folder: str, *names: str) -> Path | None:
@@ -35,20 +35,20 @@ def read_settings(name: str, notify: Notify) -> SentenceSettings | None:
         file = first_of(folder, *names)
         return file and json.loads(file.read_bytes())
 
-    def step(listed: dict[str, Any]) -> Step:
+    def step(listed: dict[str, Any]) -> SentenceStep:
         kind, folder = kind_of(str(listed["type"])), listed["path"]
         if kind == "Transformer":
             place = {"subfolder": folder} if folder else {}
-            return Step(kind, (parsed(folder, *TRANSFORMER_FILES) or {}) | place)
+            return SentenceStep(kind, (parsed(folder, *TRANSFORMER_FILES) or {}) | place)
         config = parsed(folder, "config.json")
         if config is None and kind in ("Pooling", *WITH_WEIGHTS):
             raise _incomplete(name, folder, "config.json")
         if kind not in WITH_WEIGHTS:
-            return Step(kind, config or {})
+            return SentenceStep(kind, config or {})
         if (file := first_of(folder, "model.safetensors", "pytorch_model.bin")) is None:
             raise _incomplete(name, folder, "weights")
         saved = read_tensor_file(file, file_kind(file), trust=False, notify=notify)
-        return Step(kind, config, saved.value)
+        return SentenceStep(kind, config, saved.value)
 
     if not (steps := tuple(map(step, parsed("", "modules.json") or ()))):
         return None

@@ -63,7 +63,7 @@ class SentenceHead(nn.Module):
         """The architecture, for a checkpoint's metadata. The weights are saved with the model's."""
 
         def layer(module: nn.Module) -> Any:
-            if isinstance(module, LayerNorm):
+            if isinstance(module, HeadNorm):
                 return module.norm.normalized_shape[0]
             if not isinstance(module, Dense):
                 return type(module).__name__
@@ -79,7 +79,7 @@ class SentenceHead(nn.Module):
             if isinstance(entry, str):
                 return Normalize() if entry == Normalize.__name__ else ACTIVATIONS[entry]()
             if isinstance(entry, int):
-                return LayerNorm(entry)
+                return HeadNorm(entry)
             inputs, outputs, has_bias, activation = entry
             return Dense(nn.Linear(inputs, outputs, has_bias), layer(activation))
 
@@ -102,7 +102,7 @@ class Dense(nn.Module):
         return activated
 
 
-class LayerNorm(nn.Module):
+class HeadNorm(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)

@@ -29,7 +29,7 @@ WITH_WEIGHTS = ("Dense", "LayerNorm")
 
 
 @dataclass(frozen=True)
-class Step:
+class SentenceStep:
     #: The bare name of one of the library's classes, or the full name of any other.
     kind: str
     config: dict[str, Any] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class Step:
 class SentenceSettings:
     #: What config_sentence_transformers.json holds.
     config: dict[str, Any] = field(default_factory=dict)
-    steps: tuple[Step, ...] = (Step("Transformer"), Step("Pooling"))
+    steps: tuple[SentenceStep, ...] = (SentenceStep("Transformer"), SentenceStep("Pooling"))
     #: Those that were read.
     files: tuple[Path, ...] = ()
 
@@ -55,7 +55,7 @@ class SentenceSettings:
         return str(self.config.get("model_type", ENCODER))
 
     def as_files(self, width: int, length: int | None) -> dict[str, bytes]:
-        """In the oldest form, which every release reads. `width` is that of a token's state."""
+        """The files, in the oldest form, which all releases read. `width` is a token state's."""
         first, *rest = self.steps
         kept = ("do_lower_case", "query_length", "document_length")
         transformer = {key: first.config[key] for key in kept if first.config.get(key)}
@@ -84,7 +84,7 @@ class SentenceSettings:
         }
 
 
-def _pooling_config(step: Step, width: int) -> dict[str, Any]:
+def _pooling_config(step: SentenceStep, width: int) -> dict[str, Any]:
     config: dict[str, Any] = {"word_embedding_dimension": width}
     if step.poolings == [name for name in POOLINGS if name in step.poolings]:
         config |= {switch: name in step.poolings for name, switch in _SWITCHES.items()}
@@ -94,7 +94,7 @@ def _pooling_config(step: Step, width: int) -> dict[str, Any]:
 
 
 def settings_of(model: Any) -> SentenceSettings:
-    """Of the library's own object, which may have changed since it was loaded."""
+    """The settings of the library's own object, which may have changed since it was loaded."""
     steps = []
     for module in model:
         kind = kind_of(_class_name(module))
@@ -104,7 +104,8 @@ def settings_of(model: Any) -> SentenceSettings:
         if kind == "Dense":
             config["activation_function"] = _activation_name(module.activation_function)
         state = module.state_dict() if kind in WITH_WEIGHTS else {}
-        steps.append(Step(kind, config, {name: x.cpu().clone() for name, x in state.items()}))
+        weights = {name: x.cpu().clone() for name, x in state.items()}
+        steps.append(SentenceStep(kind, config, weights))
     names = ("model_type", "prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name")
     config = {name: value for name in names if (value := getattr(model, name, None)) is not None}
     if hasattr(model, "activation_fn"):
@@ -117,11 +118,11 @@ def _class_name(value: object) -> str:
 
 
 def _activation_name(activation: Any) -> str:
-    """A function, or a layer with arguments of its own, gets a name that no table has."""
+    """The class name. A function, or a layer with arguments, gets a name that no table has."""
     is_plain = repr(activation).endswith(("()", "(approximate='none')", "(inplace=True)"))
     return _class_name(activation) if is_plain else repr(activation)
 
 
 def kind_of(class_name: str) -> str:
-    """The class's own name stays when the library moves it between its modules."""
+    """A step's kind: for the library's classes the bare name, which stays when they move."""
     return class_name.rpartition(".")[2] if class_name.startswith(f"{_LIBRARY}.") else class_name

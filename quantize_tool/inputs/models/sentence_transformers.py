@@ -15,7 +15,7 @@ from quantize_tool.inputs.models.sentence_head import (
     ACTIVATIONS,
     POOLINGS,
     Dense,
-    LayerNorm,
+    HeadNorm,
     Normalize,
     SentenceHead,
 )
@@ -23,7 +23,7 @@ from quantize_tool.inputs.models.sentence_settings import (
     CROSS_ENCODER,
     ENCODER,
     SentenceSettings,
-    Step,
+    SentenceStep,
 )
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.support.errors import InputError
@@ -48,7 +48,7 @@ _TRANSFORMER_KEYS = (
 _ON_THE_EMBEDDING = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 
 
-class Unsupported(InputError):
+class UnsupportedSetting(InputError):
     def __init__(self, setting: str, value: object) -> None:
         super().__init__(
             f"The sentence-transformers setting {ascii(setting)[1:-1]} = {value!a} is not "
@@ -60,18 +60,18 @@ class Unsupported(InputError):
 
 def check_supported(settings: SentenceSettings) -> None:
     if settings.kind not in _TASKS:
-        raise Unsupported("model_type", settings.kind)
+        raise UnsupportedSetting("model_type", settings.kind)
     first, *rest = settings.steps
     if first.kind != "Transformer":
-        raise Unsupported("modules[0]", first.kind)
+        raise UnsupportedSetting("modules[0]", first.kind)
     _check_transformer(first.config, *_TASKS[settings.kind])
     for at, step in enumerate(rest, 1):
         if settings.kind == CROSS_ENCODER or (step.kind == "Pooling") != (at == 1):
-            raise Unsupported(f"modules[{at}]", step.kind)
+            raise UnsupportedSetting(f"modules[{at}]", step.kind)
         if at > 1:
             _layer(step, at)
         elif not set(step.poolings) <= POOLINGS.keys():
-            raise Unsupported("pooling_mode", step.poolings)
+            raise UnsupportedSetting("pooling_mode", step.poolings)
     _activation("activation_fn", settings.config.get("activation_fn") or "torch.nn.Identity")
 
 
@@ -91,10 +91,10 @@ def _check_transformer(config: Mapping[str, Any], task: str, output: str, name: 
 def _check_keys(
     prefix: str, config: Mapping[str, Any], known: Collection[str], fixed: Mapping[str, Any]
 ) -> None:
-    """`known` keys may have any value, and `fixed` ones only that."""
+    """Refuse any setting but the `known` keys, and the `fixed` ones at that value."""
     for key, value in config.items():
         if key not in known and value is not None and value != fixed.get(key):
-            raise Unsupported(prefix + key, value)
+            raise UnsupportedSetting(prefix + key, value)
 
 
 def _call_options(transformer: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _call_options(transformer: Mapping[str, Any]) -> dict[str, Any]:
     return {**groups.get("text", {}), **groups.get("common", {})}
 
 
-def _layer(step: Step, at: int) -> nn.Module:
+def _layer(step: SentenceStep, at: int) -> nn.Module:
     config, layer = step.config, nn.Module()
     known = ("in_features", "out_features", "bias", "activation_function", "dimension", "dropout")
     match step.kind:
@@ -112,11 +112,11 @@ def _layer(step: Step, at: int) -> nn.Module:
             sizes = config["in_features"], config["out_features"], config.get("bias", True)
             layer = Dense(nn.Linear(*sizes), _activation("activation_function", name))
         case "LayerNorm":
-            layer = LayerNorm(config["dimension"])
+            layer = HeadNorm(config["dimension"])
         case "Normalize" | "Dropout":
             layer = Normalize() if step.kind == "Normalize" else nn.Identity()
         case _:
-            raise Unsupported(f"modules[{at}]", step.kind)
+            raise UnsupportedSetting(f"modules[{at}]", step.kind)
     _check_keys(f"{step.kind}.", config, known, {**_ON_THE_EMBEDDING, "use_residual": False})
     layer.load_state_dict(step.weights)
     return layer
@@ -125,14 +125,14 @@ def _layer(step: Step, at: int) -> nn.Module:
 def _activation(setting: str, name: str) -> nn.Module:
     build = ACTIVATIONS.get(name.rpartition(".")[2])
     if build is None or not name.startswith("torch.nn."):
-        raise Unsupported(setting, name)
+        raise UnsupportedSetting(setting, name)
     return build()
 
 
-def following(
+def with_settings(
     loaded: LoadedModel, settings: SentenceSettings | None, notify: Notify
 ) -> LoadedModel:
-    """After `check_supported`. The model's tokenizer and config are changed."""
+    """The model following settings that `check_supported` passed. Changes tokenizer and config."""
     config: Any = loaded.module.config
     if settings is None or settings.kind == CROSS_ENCODER:
         loaded = replace(loaded, score_activation=_score_activation(loaded.module, settings))
@@ -164,7 +164,7 @@ def following(
 
 
 def _score_activation(module: Any, settings: SentenceSettings | None) -> str | None:
-    """A cross-encoder's. It is put into the config, where every release of the library looks."""
+    """A cross-encoder's activation. It also goes into the config, where all releases look."""
     if not type(module).__name__.endswith("ForSequenceClassification"):
         return None
     config = module.config
@@ -200,7 +200,7 @@ def _configure(tokenizer: Any, transformer: Mapping[str, Any], config: Any) -> N
 
 
 def _prompt_length(tokenizer: Any, prompt: str) -> int:
-    """With the tokens that open a text, and without the one that ends it."""
+    """The prompt's tokens, with those that open a text and without the one that ends it."""
     if tokenizer is None:
         raise InputError("include_prompt = False needs the model's tokenizer. Save it beside it.")
     ids = tokenizer(prompt, truncation=True)["input_ids"]

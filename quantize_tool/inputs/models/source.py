@@ -84,14 +84,14 @@ class LoadedModel:
     is_program: bool = False
 
 
-def parse_model_arguments(flags: Sequence[str]) -> dict[str, Any]:
+def parse_model_arguments(pairs: Sequence[str]) -> dict[str, Any]:
     """Read KEY=VALUE texts. Values are Python literals, else strings."""
     arguments: dict[str, Any] = {}
-    for flag in flags:
-        key, equals, text = (part.strip() for part in flag.partition("="))
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
         if not equals or not key.isidentifier():
             raise InputError(
-                f"{Option('model_arg')} takes KEY=VALUE, such as num_classes=10, not '{flag}'."
+                f"{Option('model_arg')} takes KEY=VALUE, such as num_classes=10, not '{pair}'."
             )
         if key in arguments:
             raise InputError(f"{Option('model_arg', key)} is given twice. Keep one.")

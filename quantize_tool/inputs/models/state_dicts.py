@@ -75,7 +75,7 @@ def _check_shapes(weights: Mapping[str, Any], expected: Mapping[str, Any], path:
 
 
 def _record_lazy_sizes(module: nn.Module) -> None:
-    """A lazy layer takes its weights from a state dict, but goes on stating 0 inputs."""
+    """Set the input sizes of lazy layers, which go on stating 0 after they get their weights."""
     for layer in module.modules():
         if not isinstance(layer, LazyModuleMixin) or layer.has_uninitialized_params():
             continue
@@ -99,7 +99,7 @@ def _undo_compile(weights: Any, expected: Collection[str], notify: Notify) -> No
 def _apply_pruning_masks(
     weights: dict[str, Any], expected: Collection[str], path: Path, notify: Notify
 ) -> None:
-    """torch.nn.utils.prune saves a weight as NAME_orig and NAME_mask."""
+    """Multiply each NAME_orig by its NAME_mask, as torch.nn.utils.prune saves a weight."""
     masks_in_model = tuple(f".{key}" for key in expected if key.endswith("_mask"))
     names = [key.removesuffix("_orig") for key in weights if key.endswith("_orig")]
     pruned = [

@@ -70,7 +70,7 @@ def timm_preprocessing(config: Mapping[str, Any]) -> ImagePreprocessing:
 
 
 def _per_channel(values: Iterable[float], channels: int) -> tuple[float, ...]:
-    """A config describes RGB even when the model is built for another number of channels."""
+    """The values, or their mean if the model is built for other channels than its config's RGB."""
     given = tuple(values)
     return given if len(given) == channels else (sum(given) / len(given),)
 
@@ -117,7 +117,7 @@ def load_torchvision(
 
 
 def _torchvision_preprocessing(transform: Any) -> ImagePreprocessing | None:
-    """Detection, video and flow models take inputs of other kinds."""
+    """The transform in our terms. None for detection, video and flow, whose inputs differ."""
     if type(transform).__name__ not in ("ImageClassification", "SemanticSegmentation"):
         return None
     resized = transform.resize_size[0]

@@ -54,7 +54,7 @@ class UserClasses:
         self.imported: dict[Path, ModuleType] = {}
 
     def has(self, full_name: str) -> bool:
-        """Imports nothing, so a file can be refused before any of the user's code has run."""
+        """Whether the user has the class. It imports nothing, so a refusal runs no code."""
         return bool(self.from_definition(full_name)) or self.defines(full_name)
 
     def defines(self, full_name: str) -> bool:
@@ -72,7 +72,7 @@ class UserClasses:
         return getattr(self.imported[file], name, None)
 
     def from_definition(self, full_name: str) -> object:
-        """By bare name, for a class saved from `__main__` or from a file since renamed."""
+        """The class of this bare name, for one saved from `__main__` or a file since renamed."""
         found = getattr(self._definition, full_name.rpartition(".")[2], None)
         return found if is_module_class(found) else None
 

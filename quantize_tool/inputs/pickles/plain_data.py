@@ -29,7 +29,7 @@ _TORCH_FUNCTION_OWNER = object()
 
 
 def _restricted_getattr(owner: object, name: str) -> object:
-    """Pickle spells `torch.tanh`, and on some Pythons an enum member, as a call to getattr."""
+    """getattr for enum members and functions such as `torch.tanh`, which pickle spells so."""
     if owner is _TORCH_FUNCTION_OWNER and name in _TENSOR_FUNCTIONS:
         return getattr(torch, name)
     if isinstance(owner, EnumMeta):
@@ -41,7 +41,7 @@ def _restricted_getattr(owner: object, name: str) -> object:
 
 
 class _Dtype:
-    """NumPy's own dtype state can describe raw pointers. This takes numbers and text only."""
+    """A dtype for numbers and text only. NumPy's own state can describe raw pointers."""
 
     def __init__(self, code: str, *_flags: object) -> None:
         if not re.fullmatch(r"[biufcSU]\d+", code):
@@ -68,7 +68,7 @@ class _Array(np.ndarray[Any, Any]):
 
 
 def _array_constructor(*_arguments: object) -> NoReturn:
-    """An honest pickle only names ndarray. Called, it can lay an object array over raw bytes."""
+    """Refuse a call of ndarray, which can lay objects over raw bytes. Honest files only name it."""
     raise InputError(f"The file calls numpy.ndarray itself, so it was refused. {trust_fix()}")
 
 
@@ -81,7 +81,7 @@ def _scalar(dtype: object, content: bytes) -> object:
 
 
 def _plain_dict(*_default_factory: object) -> dict[object, object]:
-    """torch's unpickler fills only plain dicts."""
+    """A plain dict in place of a defaultdict, which torch's unpickler cannot fill."""
     return {}
 
 

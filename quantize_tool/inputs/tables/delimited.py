@@ -32,7 +32,7 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?')
 def read_delimited(
     file: TextFile, delimiter: str | None, known_names: Collection[str], notify: Notify
 ) -> Table:
-    """`known_names` are lower-case words that mark a row as the header."""
+    """The file as a table. `known_names` are lower-case words that mark a row as the header."""
     stated = _EXCEL_HINT.fullmatch("".join(file.first_lines(1)))
     delimiter = stated[1] if stated else delimiter or SPACES
     head = next(pieces(file, delimiter), None)
@@ -46,7 +46,7 @@ def read_delimited(
 
 
 def find_delimiter(lines: list[str]) -> str | None:
-    """The one that gives most lines the same number of cells."""
+    """The delimiter that gives most lines the same number of cells."""
     shares = {}
     for delimiter in DELIMITERS:
         widths = Counter(map(len, split_lines(lines, delimiter)))
@@ -58,7 +58,7 @@ def find_delimiter(lines: list[str]) -> str | None:
 
 
 def split_lines(lines: list[str], delimiter: str) -> list[list[str]]:
-    """A trial, in which bad quoting is no error."""
+    """The lines' cells, for a trial in which bad quoting is no error."""
     quote = None if delimiter == "\t" else '"'
     with _any_cell_length():
         return list(csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True))
@@ -151,7 +151,7 @@ def _parse(piece: Piece, width: int, path: Path) -> Block:
 
 
 def _evened(piece: Piece, ragged: dict[str, int], width: int, path: Path) -> Piece:
-    """Blank rows, and empty cells at a row's end, are no fault. Any other ragged row is."""
+    """The piece without blank rows and empty cells at a row's end. Other ragged rows raise."""
     repairs = {}
     for row, count in ragged.items():
         last_line = row.rpartition("\n")[2]

@@ -20,7 +20,7 @@ class Record:
 
     @property
     def width(self) -> int:
-        """Without the empty cells that spreadsheets add at the end of a row."""
+        """The cells, less the empty ones that spreadsheets add at the end of a row."""
         return next(size for size in range(len(self.cells), 0, -1) if self.cells[size - 1])
 
 
@@ -35,7 +35,7 @@ class TableLayout:
 def find_layout(
     records: list[Record], known_names: Collection[str], path: Path, notify: Notify
 ) -> TableLayout:
-    """`records` are the file's first that are not blank. `known_names` mark a row as the header."""
+    """The layout, from the first records that are not blank. `known_names` mark the header."""
     width = _usual_width(records)
     start = _title_rows(records, width, known_names)
     if start:
@@ -66,7 +66,7 @@ def _usual_width(records: list[Record]) -> int:
 
 
 def _title_rows(records: list[Record], width: int, known_names: Collection[str]) -> int:
-    """A row that may be data is never called a title unless a header follows it."""
+    """How many rows are titles. One that may be data is none unless a header follows it."""
     count = 0
     while count < min(_MAX_TITLE_ROWS, len(records) - 1) and records[count].width != width:
         count += 1
@@ -103,7 +103,7 @@ def _is_header(rows: list[Record], known_names: Collection[str]) -> bool:
 
 
 def _is_pandas_header(first: list[str], below: list[list[str]]) -> bool:
-    """pandas calls unnamed columns 0, 1, 2. So does data that counts up or repeats that row."""
+    """Whether the row is pandas' 0, 1, 2, and not data that counts up or repeats that row."""
     named = [cell for cell in first if cell]
     if not below or named != [str(index) for index in range(len(named))]:
         return False

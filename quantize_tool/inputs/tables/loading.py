@@ -55,6 +55,6 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
 
 
 def _delimiter_for_text(lines: list[str], suffix: str, names: set[str]) -> str:
-    """Without one, the table has one column, which a tab leaves whole."""
+    """The delimiter, or for a table of one column a tab, which leaves it whole."""
     may_be_prose = suffix in (".tsv", ".tab")
     return (delimiter_in_prose(lines, names) if may_be_prose else find_delimiter(lines)) or "\t"

@@ -40,8 +40,8 @@ def read_lists(table: Table, column: Column) -> tuple[NDArray[Any], NDArray[np.i
         counts = np.array(pc.list_value_length(cells).fill_null(0), np.int64)
         if not counts.all():
             raise table.no_value(block, int(counts.argmin()), column)
-        spread = Block([cells.flatten()] * len(block.cells), block.lines.repeat(counts))
-        items.append(_numbers(table, spread, inner, ".", in_list=True))
+        flat = Block([cells.flatten()] * len(block.cells), block.lines.repeat(counts))
+        items.append(_numbers(table, flat, inner, ".", in_list=True))
         lengths.append(counts)
     values = np.concatenate(items)
     return values.astype(np.float32) if values.dtype == np.float64 else values, np.hstack(lengths)
@@ -130,7 +130,7 @@ def _problem(cell: str, column: Column) -> str:
 
 
 def _decimal_mark(table: Table, columns: Sequence[Column]) -> str:
-    """The first number that reads only one way decides. 1,234 reads both ways."""
+    """The file's decimal mark, by the first number that reads only one way, unlike 1,234."""
     unclear = None
     for block in table.blocks():
         for column in (each for each in columns if is_text(block.cells[each.index].type)):

@@ -37,7 +37,7 @@ def read_lines(file: TextFile, known_names: Collection[str], notify: Notify) -> 
 
 
 def delimiter_in_prose(lines: list[str], known_names: Collection[str]) -> str | None:
-    """Sentences hold commas too, so a table must also show a header or a column of labels."""
+    """The delimiter, if a header or a column of labels shows a table. Sentences have commas too."""
     if sum("\t" in line.strip() for line in lines) >= 0.3 * max(len(lines), 1):
         return "\t"
     for delimiter in DELIMITERS[1:] if lines else ():

@@ -28,11 +28,11 @@ ROW_NUMBER_NAMES = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
 
 def known_names(options: DataOptions) -> set[str]:
     """Lower-case words that mark a row as the header."""
-    flags = (flag for flag in (options.label_column, options.text_column) if flag)
-    asked = {name.strip().casefold() for flag in flags for name in (flag, *flag.split(","))}
+    choices = (choice for choice in (options.label_column, options.text_column) if choice)
+    asked = {name.strip().casefold() for choice in choices for name in (choice, *choice.split(","))}
     pairs = (name for pair in TEXT_PAIRS for name in pair)
-    flagged = (name for name in asked if not name.isdigit())
-    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", "body", *flagged} - {"none"}
+    chosen = (name for name in asked if not name.isdigit())
+    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", "body", *chosen} - {"none"}
 
 
 def named_labels(table: Table, options: DataOptions) -> list[Column]:
@@ -54,7 +54,7 @@ def _y_is_a_coordinate(table: Table, options: DataOptions) -> bool:
 
 
 def is_unlabelled(table: Table, labels: Sequence[Column], options: DataOptions) -> bool:
-    """A test set often has a label column with nothing in it."""
+    """Whether the user asks for no labels, or their column is empty, as in many a test set."""
     has_blank_label = any(column.key in (*LABEL_NAMES, "y") for column in table.empty_columns)
     return (has_blank_label and not labels) or options.label_column == "none"
 

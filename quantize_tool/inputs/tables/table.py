@@ -93,7 +93,7 @@ class Column:
 
 
 class Table:
-    """`read` starts from the first row at each call. `unit` is what messages call a row."""
+    """Columns and rows. `read` starts anew at each call. `unit` is what messages call a row."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Table:
             notify(f"{path}: left out the empty {elide(self.empty_columns)}.")
 
     def blocks(self) -> Iterator[Block]:
-        """Without blank rows, and without spaces around text."""
+        """The rows in blocks, without blank rows and without spaces around text."""
         skipped = at_the_end = 0
         for block in self._read():
             cells = [pc.utf8_trim_whitespace(c) if is_text(c.type) else c for c in block.cells]
@@ -141,15 +141,15 @@ class Table:
         """The column with the earliest of these lower-case names."""
         return next((each for name in names for each in self.columns if each.key == name), None)
 
-    def chosen(self, flag: str, choice: str) -> list[Column]:
-        """The columns that a flag gives by name or number, with commas between."""
+    def chosen(self, option: str, choice: str) -> list[Column]:
+        """The columns that an option gives by name or number, with commas between."""
         columns = []
         for part in [choice] if self.named([choice.casefold()]) else choice.split(","):
             numbered = (each for each in self.columns if str(each.index + 1) == part.strip())
             column = self.named([part.strip().casefold()]) or next(numbered, None)
             if column is None:
                 raise InputError(
-                    f"{flag} {part} matches nothing in {self.path}, which has "
+                    f"{option} {part} matches nothing in {self.path}, which has "
                     f"{elide(self.columns, 8)}. Give a column's name, or its number counted from 1."
                 )
             columns.append(column)

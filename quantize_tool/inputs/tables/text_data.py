@@ -84,7 +84,7 @@ def _holds_classes(table: Table, column: Column, named: list[Column], options: D
 
 
 def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:
-    """They are not replaced, since the deployed model will meet them too."""
+    """Note curly quotes and long dashes. They stay, as the deployed model will meet them too."""
     matches = (
         pc.match_substring_regex(each, "[\u2018\u2019\u201c\u201d\u2013\u2014]") for each in texts
     )
@@ -96,7 +96,7 @@ def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:
 
 
 def _pair_labels(scores: Tensor) -> Tensor:
-    """Both sentences carry their pair's number and score, so any batches can be scored."""
+    """Each sentence's (pair number, score), so that any batches can be scored."""
     if scores.dim() > 1:
         raise InputError(f"A pair of sentences takes one score. Give one {Option('label_column')}.")
     return torch.stack([torch.arange(len(scores)), scores], 1).repeat_interleave(2, 0)
@@ -147,12 +147,12 @@ def _is_id(column: Column) -> bool:
 
 
 def _holds_sentences(column: Column) -> bool:
-    """Rather than class names or IDs."""
+    """Whether it holds sentences rather than class names or IDs."""
     return _holds_phrases(column) and column.distinct > len(column.sample) / 2
 
 
 def _holds_phrases(column: Column) -> bool:
-    """Chinese and Japanese have no spaces."""
+    """Whether most cells have several words. Chinese and Japanese have no spaces between them."""
     cells = column.sample.to_pylist()
     phrases = sum(" " in cell or (len(cell) > 5 and not cell.isascii()) for cell in cells)
     return phrases > len(cells) / 2

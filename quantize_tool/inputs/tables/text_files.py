@@ -33,7 +33,7 @@ class TextFile:
         )
 
     def chunks(self) -> Iterator[str]:
-        """Every line ends in a line feed."""
+        """The text in chunks, in which every line ends in a line feed."""
         with self.path.open(encoding=self.encoding) as file:
             try:
                 while chunk := file.read(CHUNK_CHARACTERS) + file.readline():
@@ -46,7 +46,7 @@ class TextFile:
                 raise self._not_text(f"part of it is not {self.encoding}") from error
 
     def first_lines(self, count: int) -> list[str]:
-        """Without the blank ones."""
+        """The first lines that are not blank."""
         return [line for line in next(self.chunks(), "").split("\n") if line.strip()][:count]
 
     def _not_text(self, cause: str) -> InputError:

@@ -32,7 +32,7 @@ class Texts:
 
 
 class TextRows(Rows):
-    """`columns` is one column of texts, or two for a model that compares a pair."""
+    """Tokenised rows of one column of texts, or of two for a model that compares a pair."""
 
     def __init__(self, columns: Sequence[Texts], options: DataOptions, max_length: int) -> None:
         self._columns, self._max_length = columns, max_length

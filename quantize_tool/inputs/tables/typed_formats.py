@@ -47,7 +47,7 @@ def read_parquet(path: Path, notify: Notify) -> Table:
 
 
 def _decoded(cells: pa.Array) -> pa.Array:
-    """pandas stores its categories as a dictionary, and Polars its text as views."""
+    """A plain array: pandas stores its categories as a dictionary, and Polars its text as views."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     return cells.cast(pa.string()) if pa.types.is_string_view(cells.type) else cells
@@ -94,7 +94,7 @@ def _json_chunks(file: TextFile) -> Iterator[tuple[pa.Table, list[int]]]:
 
 
 def _first_bad_line(texts: list[str]) -> int:
-    """pyarrow's own error does not always say."""
+    """The index of the first line that pyarrow refuses, which its own error does not always say."""
 
     def fails_by(index: int) -> bool:
         try:
