@@ -1,1 +1,1 @@
-"""Convert, train a step, export and validate well-known architectures. See docs/zoo.md."""
+"""Convert, train a step, export and validate well-known architectures. See docs/benchmarks.md."""

@@ -15,7 +15,7 @@ from quantize_tool.runtime.session import (
     session_options,
 )
 
-#: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/big-models.md.
+#: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/training.md.
 MOST_WEIGHTS_TO_FOLD = 64_000_000
 
 
