@@ -36,5 +36,5 @@ def closing_notes(job: Job, fitted: Fitted, request: Request) -> list[str]:
         shapes = (site.shape for site in quantization.sites.values())
         suits_int6 = any(tuple(shape[2:]) == (3, 3) and shape[1] >= 32 for shape in shapes)
         int6 = ", or int6 for 3x3 convolutions" if suits_int6 and target == "portable" else ""
-        notes.append(f"For speed, convert with {Option('activations')} int8{int6}.")
+        notes.append(f"For speed, convert with {Option('activations', 'int8')}{int6}.")
     return notes

@@ -38,6 +38,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _program(
+    context: typer.Context,
     _: Annotated[
         bool,
         typer.Option(
@@ -46,6 +47,7 @@ def _program(
     ] = False,
 ) -> None:
     """Turn a trained float PyTorch model into a small, fast ternary or binary ONNX file."""
+    context.with_resource(spelled_by(as_flag))
 
 
 def _prepare_streams() -> None:
@@ -64,8 +66,7 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     _prepare_streams()
     try:
-        with spelled_by(as_flag):
-            app(prog_name="quantize-tool")
+        app(prog_name="quantize-tool")
     except (QuantizeError, OSError, MemoryError) as error:
         if os.environ.get("QUANTIZE_TOOL_TRACEBACK"):
             raise

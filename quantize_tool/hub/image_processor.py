@@ -45,10 +45,11 @@ class ImageProcessor:
     def check_fits(self, shape: Sequence[int | str]) -> None:
         sides = list(shape[-2:])
         if any(isinstance(side, int) for side in sides) and sides != self.size:
+            size = f"{sides[0]},{sides[1]}"
             raise refusal(
                 f"the model converts only for images of {sides[0]}x{sides[1]}, which is not what "
                 "its image processor returns",
-                f"Convert with {Option('resize')} {sides[0]},{sides[1]}.",
+                f"Convert with {Option('resize', size)}.",
             )
 
 

@@ -17,8 +17,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import quantize_tool as qt
-from quantize_tool.api import exporting
 from quantize_tool.graph.model import float_view, state_of
+from quantize_tool.outputs import exporting
 from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_files, stored_size
 from quantize_tool.targets import writing
 from quantize_tool.validation import checks

@@ -80,7 +80,7 @@ def test_sizes_that_the_clients_would_not_keep_to():
     processor = ImageProcessor({}, [224, 224])
     processor.check_fits(["batch", 3, "size1", "size2"])
     processor.check_fits(["batch", 3, 224, 224])
-    with pytest.raises(qt.InputError, match="--resize 32,32"):
+    with pytest.raises(qt.InputError, match="resize='32,32'"):
         processor.check_fits(["batch", 3, 32, 32])
 
 

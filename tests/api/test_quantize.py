@@ -1,6 +1,5 @@
 import inspect
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import quantize_tool as qt
 from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.cli import app
+from quantize_tool.inputs import Split
 from quantize_tool.outputs.output_files import OutputFiles
+from quantize_tool.run.run import Run
 from quantize_tool.schemes.layer_config import LayerConfig
 from tests.trained_models import same_state, split, trained
 
@@ -114,7 +115,7 @@ def test_the_layer_that_rounds_worst_has_most_of_the_error(until_fitting):
         name: LayerConfig(scheme)
         for name, scheme in zip("012", ["int8", "binary", "int4"], strict=True)
     }
-    shares = as_shares(errors_alone(job, plan, job.rows("--data"), math.inf))
+    shares = as_shares(errors_alone(job, plan, job.rows(Split.TRAINING), Run()))
     assert shares["1"] > 0.9 and shares["2"] > shares["0"] > 0
     assert sum(shares.values()) == pytest.approx(1) and same_state(model.state_dict(), before)
 
@@ -134,7 +135,7 @@ def test_data_may_be_tensors_a_dataset_or_batches(until_fitting, form):
     torch.manual_seed(0)
     x, y = torch.randn(40, 4).half().float(), torch.randint(3, (40,))
     job, _ = until_fitting(nn.Sequential(nn.Linear(4, 3)), form(x, y))
-    batches = list(job.feeder(job.rows("--data")))
+    batches = list(job.feeder(job.rows(Split.TRAINING)))
     assert torch.equal(torch.cat([batch.feed["input"] for batch in batches]), x)
     assert torch.equal(torch.cat([batch.labels for batch in batches]), y)
     assert job.task.name == "classes"

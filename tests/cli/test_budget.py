@@ -42,7 +42,7 @@ def test_a_size_out_of_reach_names_one_that_is_and_the_file_fills_its_allowance(
         patch.setattr(Tuner, "prepare", lambda *args: pytest.fail("fitting started"))
         ran = command(f"{LINE} --max-size 1kB")
     assert ran.status == 2
-    allowed = int(1000 * float(re.search(r"Ask for\s+([\d.]+)kB", ran.err)[1])) + 5000
+    allowed = int(1000 * float(re.search(r"Ask for\s+([\d.]+)kB", ran.err)[1])) + 3400
     result = command(f"{LINE} --max-size {allowed}B -o sized.onnx").json
     assert 0.95 * allowed <= Path("sized.onnx").stat().st_size <= allowed
     chosen = {layer["name"]: layer["scheme"] for layer in result["layers"]}

@@ -53,7 +53,7 @@ def test_a_run_stopped_three_ways_ends_like_an_unbroken_one(command, monkeypatch
         ("--lr 0.1", "--lr was None"),
         ("--label-column 2", "--label-column was None"),
         ("--max-length 9", "--max-length was 128"),
-        ("--data test.npz", "checksum of --data"),
+        ("--data test.npz", "checksum of the training data"),
     ]:
         ran = command(f"{LINE} --resume {changed}")
         assert ran.status == 2 and named in ran.err
@@ -88,13 +88,13 @@ RECORDED = """
 import os, torch
 from quantize_tool.cli import main
 from quantize_tool.training import loop
-rows, forward, run = [], loop._StepLoss.forward, loop.Trainer.run
+rows, forward, run = [], loop._StepLoss.forward, loop.Trainer.train
 loop._StepLoss.forward = lambda self, sample: rows.extend(sample.rows) or forward(self, sample)
 def recorded(self, saved):
     history = run(self, saved)
     torch.save((rows, self.model.state_dict()), f"rank{os.environ['RANK']}.pt")
     return history
-loop.Trainer.run = recorded
+loop.Trainer.train = recorded
 main()
 """
 

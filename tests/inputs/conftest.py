@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from quantize_tool.cli.flags import as_flag
 from quantize_tool.inputs import DataOptions, ModelSource, load_data, load_model
+from quantize_tool.support.options import spelled_by
 
 NET = """
 from pathlib import Path
@@ -101,3 +103,9 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]"
     )
+
+
+@pytest.fixture(autouse=True)
+def _messages_with_flags():
+    with spelled_by(as_flag):
+        yield

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import quantize_tool as qt
+from quantize_tool.inputs import Split
 from quantize_tool.job.class_order import _moves
 from quantize_tool.support.errors import InputError
 from tests.job.test_pixel_check import opened
@@ -60,7 +61,7 @@ def test_another_order_stops_and_the_flag_sets_it(stored):
     with pytest.raises(InputError, match=r"--classes red,green,blue$"):
         opened(brightest_channel(), data, channel_order="rgb")
     job, _ = opened(brightest_channel(), data, classes="red,green,blue")
-    batch = job.rows("--data").take(range(60))
+    batch = job.rows(Split.TRAINING).take(range(60))
     assert torch.equal(batch.labels, batch.args[0].flatten(1).argmax(1))
     assert job.metadata["class_names"] == NAMES
 
@@ -82,7 +83,7 @@ def test_classes_must_suit_the_model_and_the_data(classes, message):
 def test_numerals_are_names_too():
     x, y = colours()
     job, _ = opened(brightest_channel(), (x, y + 1), classes=[1, 2, 3])
-    assert torch.equal(job.rows("--data").take(range(60)).labels, y)
+    assert torch.equal(job.rows(Split.TRAINING).take(range(60)).labels, y)
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_a_header_of_the_users_stays_and_the_source_includes_another(model, tmp_
 
 
 def test_a_source_over_its_size_is_refused(model, code, path):
-    with pytest.raises(QuantizeError, match="--max-size"):
+    with pytest.raises(QuantizeError, match="max_size"):
         c_source.export_source(model, {"input": X}, path, code.flash_bytes - 1, None)
 
 

@@ -92,9 +92,9 @@ def test_made_up_inputs_are_valid_tokens_and_an_open_mask():
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
-        (TEXT_MODEL, {}, "Give --input-shape"),
+        (TEXT_MODEL, {}, "Give `input_shape`"),
         (TEXT_MODEL, {"input_shape": [1, 2, 3]}, "fits no input"),
-        (FIXED_MODEL, {}, "Give --batch 2"),
+        (FIXED_MODEL, {}, "Give batch=2"),
         (FIXED_MODEL, {"batch": 2, "input_shape": [2, 4]}, r"takes x as \[2, 3\]"),
         (FIXED_MODEL, {"batch": 0}, "1 or more"),
         (FIXED_MODEL, {"batch": 2, "threads": 0}, "1 or more"),

@@ -13,7 +13,7 @@ def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
         nn.init.zeros_(layer.bias)
     model[:-2].requires_grad_(False)
     path = tmp_path / "sized.onnx"
-    result = qt.quantize(model, torch.randn(128, 96), max_size=30_000, epochs=0, output=path)
-    assert 28_500 <= path.stat().st_size <= 30_000
+    result = qt.quantize(model, torch.randn(128, 96), max_size=30_200, epochs=0, output=path)
+    assert 28_690 <= path.stat().st_size <= 30_200
     with pytest.raises(qt.QuantizeError, match="allows 1,000"):
         write_draft(result.model, (torch.randn(2, 96),), path, "portable", 1000)
