@@ -8,6 +8,3 @@ add_subdirectory(../../../quantize_tool/runtime/kernels library)
 find_package(Threads REQUIRED)
 add_executable(compare_with_reference compare_with_reference.cpp)
 target_link_libraries(compare_with_reference PRIVATE quantize_tool_objects Threads::Threads)
-
-add_executable(time_kernels EXCLUDE_FROM_ALL time_kernels.cpp)
-target_link_libraries(time_kernels PRIVATE quantize_tool_objects)
