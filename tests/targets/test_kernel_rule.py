@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantize_tool.targets.portable.kernel_rule import layers_on_levels, uses_kernel
+from quantize_tool.targets.portable.kernel_rule import layers_on_levels, suits_library
 from tests.layer_models import random_layer
 
 
@@ -28,7 +28,7 @@ def test_convolution(weight_shape, size, fields, with_float, batch):
     for input_kind, expected in [("float", with_float), ("int8", True)]:
         pads = (weight_shape[2] // 2,) * 4
         layer = random_layer("Conv2d", "ternary", weight_shape, input_kind, pads=pads, **fields)
-        assert uses_kernel(layer, (batch, weight_shape[1] * layer.group, size, size)) == expected
+        assert suits_library(layer, (batch, weight_shape[1] * layer.group, size, size)) == expected
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def test_convolution(weight_shape, size, fields, with_float, batch):
 def test_a_convolution_after_one_of_ours(weight_shape, size, has_residual, expected):
     layer = random_layer("Conv2d", "ternary", weight_shape, has_residual=has_residual)
     shape = (1, weight_shape[1], size, size)
-    assert not uses_kernel(layer, shape)
-    assert uses_kernel(layer, shape, follows_kernel=True) == expected
+    assert not suits_library(layer, shape)
+    assert suits_library(layer, shape, follows_kernel=True) == expected
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_convolution_after_one_of_ours(weight_shape, size, has_residual, expec
     ],
 )
 def test_other_layers(layer, input_shape, expected):
-    assert uses_kernel(layer, input_shape) == expected
+    assert suits_library(layer, input_shape) == expected
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,6 @@ class Attention final : public Operation {
     }
     require_perm(spec.output_perm, "output_perm");
     for (const Index axis : {0, 1, 2, 3}) to_heads_first_[spec.output_perm[axis]] = axis;
-    std::iota(rows_in_order_.begin(), rows_in_order_.end(), 0);
     ones_.fill(1);
   }
 
@@ -78,7 +77,7 @@ class Attention final : public Operation {
     return shape;
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Tensors tensors = tensors_of(call);
     const Shape& shape = tensors.query.shape;
     const Index keys = tensors.key.shape[kTokens], pieces = ceil_div(shape[kTokens], kTaskQueries);
@@ -194,7 +193,7 @@ class Attention final : public Operation {
     job.rows = rows;
     EpilogueJob ending{};
     ending.parts = 1, ending.scales[0] = ones_.data(), ending.bias = zeros_.data();
-    ending.pixels = rows_in_order_.data(), ending.steps = shares;
+    ending.pixels = kPixelsInOrder.data(), ending.steps = shares;
     ending.stride = tensors.y.strides[kTokens];
     for (Index query = head.queries.begin; query < head.queries.end; query += job.count) {
       ending.count = job.count = std::min(kPieceQueries, head.queries.end - query);
@@ -263,7 +262,6 @@ class Attention final : public Operation {
   const AttentionSpec spec_;
   const Kernels* const kernels_;
   Shape to_heads_first_ = Shape(4);
-  std::array<Index, kPieceQueries> rows_in_order_;
   std::array<float, kPanelOutputs> zeros_{}, ones_;
   Scheduler scheduler_;
 };

@@ -3,8 +3,6 @@
 // A task stages a band of the input, which stays in the level-2 cache. For each panel of outputs it
 // then unpacks a chunk of weights into the level-1 cache, and runs the band's pixels past them.
 #include <algorithm>
-#include <array>
-#include <numeric>
 
 #include "finishing.h"
 #include "staging.h"
@@ -17,9 +15,7 @@ constexpr Index kBandBytes = 192 << 10;
 constexpr Index kChunkWords = 96;
 // The pixels between two epilogues. More of them repay unpacking, and fewer keep their sums cached.
 constexpr Index kPackedPixels = 216, kUnpackedPixels = 96;
-// A band this many times the size of the input and output means a damaged node. Refusing it is
-// better than running out of memory.
-constexpr Index kMaxGrowth = 256, kHarmlessBytes = Index{1} << 26;
+static_assert(kPackedPixels <= kPixelsInOrder.size());
 
 // Winograd's bounds, which simd/winograd.h derives.
 constexpr int kMaxWinogradWeight = 14, kMaxWinogradByte = 63, kWeightGrowth = 9, kPositions = 16;
@@ -31,12 +27,6 @@ constexpr Index kMinWinogradWords = 8, kMinWinogradTiles = 12;
 constexpr Index kBandTiles = 96;
 // What keeps the products of one row of positions, and its weights, in the level-1 cache.
 constexpr Index kGroupTiles = 12, kStreamedWords = 48;
-
-constexpr auto kPixelsInOrder = [] {
-  std::array<Index, kPackedPixels> pixels{};
-  for (Index i = 0; i < kPackedPixels; ++i) pixels[i] = i;
-  return pixels;
-}();
 
 // Calls visit(range) for the fewest pieces of about equal size that are no longer than `most`.
 template <class Visit>
@@ -64,7 +54,7 @@ class DotLayer final : public Layer {
     for (int part = 0; part < weights_.parts(); ++part) set_initial_sums(part);
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Plan plan = plan_for(call.shape);
     const Index columns = plan.places.columns, outputs = panel_count() * kBlockOutputs;
     const Index cycles =
@@ -102,13 +92,13 @@ class DotLayer final : public Layer {
  private:
   // The places are the output's pixels, or Winograd's tiles of 2 x 2 of them.
   struct Plan {
-    Grid pixels, places;
+    WindowGrid pixels, places;
     bool winograd;
   };
 
   struct Task {
     const Call& call;
-    const Grid& pixels;
+    const WindowGrid& pixels;
     const Band& band;
     Range strips, panels;
   };
@@ -119,13 +109,13 @@ class DotLayer final : public Layer {
     Images images = images_of(shape);
     if (variant_.spatial_axes == 0) images = {1, images.count, 1};
     if (variant_.spatial_axes == 1) std::swap(images.height, images.width);
-    const Grid pixels{images, down_, across_, down_.output_size(images.height),
-                      across_.output_size(images.width)};
-    const Grid tiles{images,
-                     {4, 2, 1, down_.pad_before, 1},
-                     {4, 2, 1, across_.pad_before, 1},
-                     ceil_div(pixels.rows, 2),
-                     ceil_div(pixels.columns, 2)};
+    const WindowGrid pixels{images, down_, across_, down_.output_size(images.height),
+                            across_.output_size(images.width)};
+    const WindowGrid tiles{images,
+                           {4, 2, 1, down_.pad_before, 1},
+                           {4, 2, 1, across_.pad_before, 1},
+                           ceil_div(pixels.rows, 2),
+                           ceil_div(pixels.columns, 2)};
     const bool winograd = winograd_product_ && tiles.strips() * tiles.columns >= kMinWinogradTiles;
     return {pixels, winograd ? tiles : pixels, winograd};
   }
@@ -202,16 +192,14 @@ class DotLayer final : public Layer {
     return initial_[part].data<int32_t>() + row * weights_.padded_outputs() + panel.first_output;
   }
 
-  Index band_strips(const Grid& grid, bool winograd) const {
+  Index band_strips(const WindowGrid& grid, bool winograd) const {
     const Index pitch = stager_.pitch(grid);
     const Index strip_bytes = element_count(
         {std::max(grid.vertical.stride, ceil_div(grid.vertical.span(), grid.rows)), pitch});
     const Index own_bytes = weights_.bytes_of(channels_) *
                             (grid.images.height * grid.images.width + grid.rows * grid.columns);
     const Index window_bytes = std::max(strip_bytes, element_count({grid.vertical.span(), pitch}));
-    if (window_bytes > kHarmlessBytes && window_bytes / kMaxGrowth > own_bytes) {
-      throw std::invalid_argument("pads and dilations are far too large for this input");
-    }
+    require_modest_padding(window_bytes, own_bytes);
     const Index bytes =
         winograd ? grid.columns * kPositions * weights_.bytes_of(channels_) : strip_bytes;
     const Index least = ceil_div(winograd                ? kBandTiles
@@ -280,7 +268,8 @@ class DotLayer final : public Layer {
   }
 
   // Padding should count as 0, but its bits stand for -1.
-  void correct_borders(const Grid& grid, Range pixels, const Panel& panel, int32_t* sums) const {
+  void correct_borders(const WindowGrid& grid, Range pixels, const Panel& panel,
+                       int32_t* sums) const {
     Index row = pixels.begin / grid.columns % grid.rows, column = pixels.begin % grid.columns;
     for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel, sums += kPanelOutputs) {
       for (Index i = 0; i < down_.size; ++i) {
@@ -295,7 +284,7 @@ class DotLayer final : public Layer {
     }
   }
 
-  void run_winograd(const Task& task, const Grid& grid) const {
+  void run_winograd(const Task& task, const WindowGrid& grid) const {
     Scratch& scratch = Scratch::of_this_thread();
     const WordKernels& kernels = has_floats() ? kernels_.on_floats : kernels_.on_levels;
     const Index words = weights_.words() / 9, tiles = task.band.places;
@@ -372,7 +361,7 @@ class DotLayer final : public Layer {
   }
 
   // Writes where each of a tile's four outputs goes among the pixels that it returns.
-  static Range place_tiles(const Task& task, const Grid& tiles, Index* destinations) {
+  static Range place_tiles(const Task& task, const WindowGrid& tiles, Index* destinations) {
     const Index rows = task.pixels.rows, columns = task.pixels.columns;
     const auto first_pixel = [&](Index strip) {
       return (strip / tiles.rows * rows + strip % tiles.rows * 2) * columns;

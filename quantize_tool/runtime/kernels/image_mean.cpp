@@ -11,12 +11,12 @@ constexpr Index kTaskChannels = 256;
 class ImageMean final : public Operation {
  public:
   Shape output_shape(const Shape& input) const override {
-    require(input.size() == 4, "x cannot have " + std::to_string(input.size()) + " dimensions");
+    require_rank(input, 4, 4);
     require(input[1] > 0 && input[2] > 0, "x has no pixels");
     return {input[0], 1, 1, input[3]};
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Index rows = call.shape[1], columns = call.shape[2], channels = call.shape[3];
     const Index parts = ceil_div(channels, kTaskChannels);
     const Index cycles = element_count(call.shape) / 4;

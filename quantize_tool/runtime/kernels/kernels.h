@@ -1,6 +1,8 @@
 // What each instruction set implements, and the memory layouts that all of them share.
 #pragma once
 
+#include <array>
+
 #include "spec.h"
 
 namespace qt {
@@ -127,6 +129,13 @@ struct EpilogueJob {
   const SumEdges* edges;  // for compare_sums, in place of the scales, the bias and the quantizer
 };
 
+// EpilogueJob::pixels, for rows that all go to their own place.
+inline constexpr auto kPixelsInOrder = [] {
+  std::array<Index, 216> pixels{};
+  for (size_t i = 0; i < pixels.size(); ++i) pixels[i] = i;
+  return pixels;
+}();
+
 // The maximum of a window of pixels, for each of `count` windows in a row.
 struct PoolJob {
   const uint8_t* corner;
@@ -179,7 +188,7 @@ struct TableJob {
 
 // y = activation(sum over parts((sum - offset) * scale) * step + bias + residual)
 // See simd/table_finish.h.
-struct FinishJob {
+struct TableFinishJob {
   int parts;
   const void* sums[kMaxParts];
   const int32_t* offsets[kMaxParts];  // offsets, scales and bias start at the job's first output
@@ -193,7 +202,7 @@ struct FinishJob {
 };
 
 // Adds the sums of a convolution's tile, less their offsets, to the totals of its outputs.
-struct SpreadJob {
+struct TotalsJob {
   const void* sums;        // [outputs][folds][lane]
   const int32_t* offsets;  // [outputs][folds]
   Index outputs, folds;
@@ -217,10 +226,10 @@ struct TableKernels {
   // room for a depth rounded up to kBlockOutputs.
   void (*quantize_tile)(const Quantizer&, const float* x, Index rows, Index depth, Index lanes,
                         void* tile, float* steps);
-  void (*finish_linear[3])(const FinishJob&, Index rows, const float* steps);
-  void (*spread[3])(const SpreadJob&);
-  // The job's sums are a SpreadJob's totals, so its offsets do not apply again.
-  void (*finish_conv[3])(const FinishJob&, Index sums_stride, const Piece* pieces, Index count,
+  void (*finish_linear[3])(const TableFinishJob&, Index rows, const float* steps);
+  void (*add_to_totals[3])(const TotalsJob&);
+  // The job's sums are a TotalsJob's totals, so its offsets do not apply again.
+  void (*finish_conv[3])(const TableFinishJob&, Index sums_stride, const Piece* pieces, Index count,
                          float step);
 };
 
@@ -250,7 +259,7 @@ struct Kernels {
   void (*finish_floats)(const EpilogueJob&);
   void (*finish_integers)(const EpilogueJob&);
   // As TableKernels::finish_conv on floats, for pieces of up to `lanes`.
-  void (*finish_pixels)(const FinishJob&, Index sums_stride, const Piece* pieces, Index count,
+  void (*finish_pixels)(const TableFinishJob&, Index sums_stride, const Piece* pieces, Index count,
                         float step);
   // levels = round(clamp(sum * scale + bias + residual byte * residual_step, least, most)), with
   // the quantizer's two bounds.

@@ -26,9 +26,7 @@ Layer::Layer(const LayerSpec& spec)
 
 Shape Layer::output_shape(const Shape& input) const {
   const size_t axes = variant_.spatial_axes;
-  if (axes == 0 ? input.empty() : input.size() != 2 + axes) {
-    throw std::invalid_argument("x cannot have " + std::to_string(input.size()) + " dimensions");
-  }
+  require_rank(input, axes ? 2 + axes : 1, axes ? 2 + axes : SIZE_MAX);
   const size_t channel_axis = axes == 0 || variant_.takes_levels ? input.size() - 1 : 1;
   Shape shape = input;
   shape[channel_axis] = channels_;

@@ -38,6 +38,12 @@ class Layer : public Operation {
     return variant_.takes_levels ? (image * area + pixel) * channels + channel
                                  : (image * channels + channel) * area + pixel;
   }
+  // A padded input 256 times the size of the input and output means a damaged node. Refusing it is
+  // better than running out of memory.
+  static void require_modest_padding(Index padded_size, Index own_size) {
+    if (padded_size <= Index{1} << 26 || padded_size / 256 <= own_size) return;
+    throw std::invalid_argument("pads and dilations are far too large for this input");
+  }
   // Integer sums cannot hold NaN, so a convolution that met one calls this last. It sets every
   // output whose window holds a NaN, as a float convolution would.
   void spread_nans(const Call& call) const;
@@ -57,6 +63,7 @@ std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kern
 std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
 // Sum tables take ternary or binary weights, and floats with their channels first.
 bool tables_can_run(const LayerSpec& spec);
+bool tables_win(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Layer> make_table_layer(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Layer> make_table_linear(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Layer> make_table_conv(const LayerSpec& spec, const Kernels& kernels);

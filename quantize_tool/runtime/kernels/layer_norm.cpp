@@ -25,11 +25,11 @@ class LayerNorm final : public Operation {
       : epsilon_(epsilon), kernel_(kernels ? kernels->layer_norm : reference_row) {}
 
   Shape output_shape(const Shape& input) const override {
-    require(!input.empty(), "x cannot have 0 dimensions");
+    require_rank(input, 1, SIZE_MAX);
     return input;
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Index size = call.shape.back(), rows = element_count(call.shape) / size;
     const Tensor<float>&gain = call.operands[0], &bias = call.operands[1];
     require_shape(gain.shape, {size}, "gain");

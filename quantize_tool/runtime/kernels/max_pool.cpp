@@ -36,9 +36,7 @@ MaxPool::MaxPool(const PoolSpec& spec, const Kernels* kernels)
 }
 
 Shape MaxPool::output_shape(const Shape& input) const {
-  if (input.size() != 4) {
-    throw std::invalid_argument("x cannot have " + std::to_string(input.size()) + " dimensions");
-  }
+  require_rank(input, 4, 4);
   Shape shape = input;
   for (int axis = 0; axis < 2; ++axis) {
     const Window& window = windows_[axis];
@@ -52,7 +50,7 @@ Shape MaxPool::output_shape(const Shape& input) const {
   return shape;
 }
 
-void MaxPool::run(const Call& call, const Pool& pool) const {
+void MaxPool::run(const Call& call, const ThreadPool& pool) const {
   const Shape shape = output_shape(call.shape);
   const Index rows = shape[1], pixel_bytes = shape[3] * element_bytes_,
               pitch = call.shape[2] * pixel_bytes;

@@ -19,7 +19,7 @@ class MaxPool final : public Operation {
   MaxPool(const PoolSpec& spec, const Kernels* kernels);
 
   Shape output_shape(const Shape& input) const override;
-  void run(const Call& call, const Pool& pool) const override;
+  void run(const Call& call, const ThreadPool& pool) const override;
 
   const Window& vertical() const { return windows_[0]; }
   // One row of one image's output. `x` holds that image of `shape` from the row `first` on.

@@ -48,7 +48,7 @@ class Operation {
 
   // The shape has passed output_shape, with a result that is not empty. Any number of threads may
   // call this at once.
-  virtual void run(const Call& call, const Pool& pool) const = 0;
+  virtual void run(const Call& call, const ThreadPool& pool) const = 0;
 };
 
 // These two validate their spec. With null `kernels` the result is the plain C++ reference.

@@ -258,7 +258,7 @@ NodeType layer_norm_type() {
   });
 }
 
-class OrtPool final : public Pool {
+class OrtPool final : public ThreadPool {
  public:
   OrtPool(const ort::Functions& api, const ort::Context* context) : api_(api), context_(context) {}
 

@@ -19,7 +19,7 @@ ort::Status* as_status(const ort::Functions& api, const Action& action) {
   }
 }
 
-struct Kernel {
+struct LoadedNode {
   const ort::Functions& api;
   OrtNode node;
 };
@@ -52,14 +52,14 @@ struct Operator : ort::CustomOp {
                         void** kernel) {
       const Operator& self = of(op);
       return as_status(self.api, [&] {
-        *kernel = new Kernel{self.api, OrtNode(self.api, info, self.type)};
+        *kernel = new LoadedNode{self.api, OrtNode(self.api, info, self.type)};
       });
     };
     KernelComputeV2 = [](void* state, ort::Context* context) {
-      const Kernel& kernel = *static_cast<const Kernel*>(state);
-      return as_status(kernel.api, [&] { kernel.node.compute(context); });
+      const LoadedNode& loaded = *static_cast<const LoadedNode*>(state);
+      return as_status(loaded.api, [&] { loaded.node.compute(context); });
     };
-    KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
+    KernelDestroy = [](void* state) { delete static_cast<LoadedNode*>(state); };
     if (!type.may_overwrite_residual) return;
     GetMayInplace = [](int** inputs, int** outputs) -> size_t {
       static int residual = kResidual, y = 0;

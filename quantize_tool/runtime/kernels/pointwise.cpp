@@ -44,7 +44,7 @@ class Pointwise final : public Layer {
     }
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const auto [batch, height, width] = images_of(call.shape);
     const Index area = height * width, positions = batch * area;
     const Index most_blocks = std::max<Index>(kChunkInputs / depth_ / kBlockOutputs, kPanelBlocks);
@@ -64,7 +64,7 @@ class Pointwise final : public Layer {
   }
 
  private:
-  struct Panel {
+  struct PixelPanel {
     Index first_block, blocks;
     std::vector<Piece> pieces;
   };
@@ -118,7 +118,7 @@ class Pointwise final : public Layer {
   void run_chunk(const Call& call, Index area, Range positions, Range outputs) const {
     const Index blocks = ceil_div(positions.end - positions.begin, kBlockOutputs);
     const uint8_t* lines = gather(static_cast<const float*>(call.x), area, positions, blocks);
-    std::vector<Panel> panels(ceil_div(blocks, kPanelBlocks));
+    std::vector<PixelPanel> panels(ceil_div(blocks, kPanelBlocks));
     for (Index index = 0, count = panels.size(); index < count; ++index) {
       const Index first = blocks * index / count, end = blocks * (index + 1) / count;
       const Range part{positions.begin + first * kBlockOutputs,
@@ -138,17 +138,17 @@ class Pointwise final : public Layer {
         expand(first + row, weights + row * row_bytes);
         rows[row] = weights + row * row_bytes;
       }
-      const FinishJob finish{1,
-                             {sums},
-                             {},
-                             {kOnes},
-                             &bias_[first],
-                             variant_.activation,
-                             count,
-                             call.residual ? call.residual + first * area : nullptr,
-                             call.y + first * area,
-                             area};
-      for (const Panel& panel : panels) {
+      const TableFinishJob finish{1,
+                                  {sums},
+                                  {},
+                                  {kOnes},
+                                  &bias_[first],
+                                  variant_.activation,
+                                  count,
+                                  call.residual ? call.residual + first * area : nullptr,
+                                  call.y + first * area,
+                                  area};
+      for (const PixelPanel& panel : panels) {
         for (Index row = 0; row < count; ++row) {
           for (const Piece& piece : panel.pieces) {
             const Index at = row * area + piece.offset;

@@ -13,7 +13,7 @@ constexpr Index kBandFloats = 96 << 10;
 class PooledLayer final : public Operation {
  public:
   PooledLayer(const LayerSpec& spec, const Kernels* kernels)
-      : pool_(spec.pooling, kernels), cycles_per_output_(ceil_div(spec.depth(), 128)) {
+      : max_pool_(spec.pooling, kernels), cycles_per_output_(ceil_div(spec.depth(), 128)) {
     LayerSpec unpooled = spec;
     unpooled.variant.gives_floats = true, unpooled.variant.gives_levels = Rule::kNone;
     unpooled.output = {};
@@ -23,12 +23,12 @@ class PooledLayer final : public Operation {
   }
 
   Shape output_shape(const Shape& input) const override {
-    return pool_.output_shape(layer_->output_shape(input));
+    return max_pool_.output_shape(layer_->output_shape(input));
   }
 
-  void run(const Call& call, const Pool& pool) const override {
-    const Shape wide = layer_->output_shape(call.shape), shape = pool_.output_shape(wide);
-    const Index rows = shape[1], floats = pool_.vertical().stride * wide[2] * wide[3];
+  void run(const Call& call, const ThreadPool& pool) const override {
+    const Shape wide = layer_->output_shape(call.shape), shape = max_pool_.output_shape(wide);
+    const Index rows = shape[1], floats = max_pool_.vertical().stride * wide[2] * wide[3];
     const Index most = std::max<Index>(kBandFloats / floats, 4);
     const Workload work{1, shape[0] * rows, 1, 0, 0, floats * cycles_per_output_, kBlockOutputs};
     scheduler_.share(pool, work, [&](const Share& share) {
@@ -47,20 +47,21 @@ class PooledLayer final : public Operation {
     Scratch& scratch = Scratch::of_this_thread();
     const Shape one_image{1, call.shape[1], call.shape[2], call.shape[3]};
     const uint8_t* x = static_cast<const uint8_t*>(call.x) + image * element_count(one_image);
-    const Range needed{inputs_of(pool_.vertical(), rows.begin, wide[1]).begin,
-                       inputs_of(pool_.vertical(), rows.end - 1, wide[1]).end};
+    const Range needed{inputs_of(max_pool_.vertical(), rows.begin, wide[1]).begin,
+                       inputs_of(max_pool_.vertical(), rows.end - 1, wide[1]).end};
     const Rows unpooled = layer_->run_rows(x, one_image, needed, scratch.unpooled);
 
     const Shape band{1, rows.end - rows.begin, shape[2], shape[3]};
     const Index row_size = shape[2] * shape[3], done = (image * shape[1] + rows.begin) * row_size;
     float* y = call.y ? call.y + done : scratch.outputs.reserve<float>(element_count(band));
     for (Index row = rows.begin; row < rows.end; ++row) {
-      pool_.pool_row(unpooled.data, unpooled.first, wide, row, y + (row - rows.begin) * row_size);
+      max_pool_.pool_row(unpooled.data, unpooled.first, wide, row,
+                         y + (row - rows.begin) * row_size);
     }
     if (quantize_) quantize_->run({y, band, nullptr, nullptr, call.levels + done}, SerialPool());
   }
 
-  const MaxPool pool_;
+  const MaxPool max_pool_;
   const Index cycles_per_output_;
   std::unique_ptr<Layer> layer_;
   std::unique_ptr<Operation> quantize_;

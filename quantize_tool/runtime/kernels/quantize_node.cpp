@@ -17,16 +17,14 @@ class QuantizeNode final : public Operation {
         channels_(quantizer_.lower ? spec.thresholds.shape[1] : -1) {}
 
   Shape output_shape(const Shape& input) const override {
-    if (input.size() != 4) {
-      throw std::invalid_argument("x cannot have " + std::to_string(input.size()) + " dimensions");
-    }
+    require_rank(input, 4, 4);
     Shape expected = input;
     if (channels_ >= 0) expected[channels_first_ ? 1 : 3] = channels_;
     require_shape(input, expected, "x");
     return channels_first_ ? Shape{input[0], input[2], input[3], input[1]} : input;
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Shape shape = output_shape(call.shape);
     const Index area = shape[1] * shape[2], channels = shape[3];
     const Index size = std::max(kTaskFloats / channels, kMinTaskPixels),

@@ -28,7 +28,7 @@ class Reference final : public Layer {
     }
   }
 
-  void run(const Call& call, const Pool&) const override {
+  void run(const Call& call, const ThreadPool&) const override {
     variant_.input == Input::kFloat ? run_as<double>(call) : run_as<int64_t>(call);
   }
 

@@ -67,6 +67,11 @@ void require_shape(const Shape& found, const Shape& expected, const std::string&
                               describe(expected));
 }
 
+void require_rank(const Shape& input, size_t least, size_t most) {
+  if (least <= input.size() && input.size() <= most) return;
+  throw std::invalid_argument("x cannot have " + std::to_string(input.size()) + " dimensions");
+}
+
 void require_list(const Shape& values, int count, Index least, Index most, const char* name) {
   const auto in_range = [&](Index value) { return least <= value && value <= most; };
   require(values.size() == static_cast<size_t>(count) &&
@@ -153,9 +158,13 @@ void LayerSpec::validate() const {
   if (variant.gives_levels != Rule::kNone) output.validate(variant.gives_levels, outputs());
 }
 
+bool LayerSpec::has_equal_scales() const {
+  return std::equal(positive_scale.data, positive_scale.data + outputs(), negative_scale.data);
+}
+
 std::optional<float> LayerSpec::common_ratio() const {
+  if (has_equal_scales()) return 1.0f;
   const float *positive = positive_scale.data, *negative = negative_scale.data;
-  if (std::equal(positive, positive + outputs(), negative)) return 1.0f;
   const auto smaller = [](float a, float b) { return std::fabs(a) < std::fabs(b); };
   const Index largest = std::max_element(positive, positive + outputs(), smaller) - positive;
   if (positive[largest] == 0) return std::nullopt;
@@ -168,8 +177,7 @@ std::optional<float> LayerSpec::common_ratio() const {
 }
 
 std::optional<WholeScales> LayerSpec::whole_scales() const {
-  const float* scales = positive_scale.data;
-  if (std::equal(scales, scales + outputs(), negative_scale.data)) return WholeScales{1, 1};
+  if (has_equal_scales()) return WholeScales{1, 1};
   const std::optional<float> ratio = common_ratio();
   if (!ratio || variant.format->top > 1 || depth() > max_depth(kMaxWholeScale)) return std::nullopt;
   for (int positive = 1; positive <= kMaxWholeScale; ++positive) {

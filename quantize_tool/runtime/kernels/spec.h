@@ -20,9 +20,10 @@ struct Range {
 // For strides, pads and dilations: keeps products of them far inside 64 bits.
 constexpr Index kMaxSpacing = Index{1} << 20;
 
-// These four throw std::invalid_argument.
+// These five throw std::invalid_argument.
 void require(bool condition, const std::string& problem);
 void require_shape(const Shape& found, const Shape& expected, const std::string& name);
+void require_rank(const Shape& input, size_t least, size_t most);
 void require_list(const Shape& values, int count, Index least, Index most, const char* name);
 Index element_count(const Shape& shape);
 
@@ -109,6 +110,7 @@ struct LayerSpec {
     variant.format->unpack(packed.data + output * packed.shape[1], depth(), codes);
   }
 
+  bool has_equal_scales() const;
   // negative_scale / positive_scale, if that is the same for every output.
   std::optional<float> common_ratio() const;
   // Exists if the two scales are equal, or if the codes are ternary or binary and the common ratio

@@ -18,7 +18,7 @@ Stager::Stager(const LayerSpec& spec, const DotWeights& weights, const Kernels& 
       pixel_bytes_(weights.bytes_of(channels_)),
       quantizer_(spec, StoredQuantizer::kBytes) {}
 
-Index Stager::pitch(const Grid& grid) const {
+Index Stager::pitch(const WindowGrid& grid) const {
   // Whole packed lines of words, and an odd number of cache lines to spread rows over the sets.
   if (variant_.spatial_axes == 0) return (ceil_div(pixel_bytes_, kLineBytes) | 1) * kLineBytes;
   const Window& window = grid.horizontal;
@@ -26,7 +26,7 @@ Index Stager::pitch(const Grid& grid) const {
   return element_count({std::max(reach, window.pad_before + grid.images.width), pixel_bytes_});
 }
 
-Band Stager::stage(const void* x, const Grid& grid, Range strips, bool may_borrow) const {
+Band Stager::stage(const void* x, const WindowGrid& grid, Range strips, bool may_borrow) const {
   Scratch& scratch = Scratch::of_this_thread();
   const Window &vertical = grid.vertical, &horizontal = grid.horizontal;
   const Index count = strips.end - strips.begin, height = grid.images.height;
@@ -65,8 +65,8 @@ Band Stager::stage(const void* x, const Grid& grid, Range strips, bool may_borro
   return band;
 }
 
-bool Stager::stage_rows(const void* x, const Grid& grid, Index image, Range rows, uint8_t* target,
-                        float* steps) const {
+bool Stager::stage_rows(const void* x, const WindowGrid& grid, Index image, Range rows,
+                        uint8_t* target, float* steps) const {
   const Index height = grid.images.height, width = grid.images.width, pitch = this->pitch(grid);
   const Index begin = std::clamp<Index>(0, rows.begin, rows.end),
               end = std::clamp(height, begin, rows.end);

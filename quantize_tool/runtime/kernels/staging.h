@@ -9,7 +9,7 @@ namespace qt {
 
 // The places of a window over a batch of images. A strip is one row of places in one image, and
 // strips are numbered through the batch.
-struct Grid {
+struct WindowGrid {
   Images images;
   Window vertical, horizontal;
   Index rows, columns;
@@ -33,12 +33,12 @@ class Stager {
   // The byte that stands for 0.0.
   int zero() const { return quantizer_.zero; }
   // The bytes from one row of a band to the next.
-  Index pitch(const Grid& grid) const;
+  Index pitch(const WindowGrid& grid) const;
   // With `may_borrow` the band may point into x itself, so its reader must stay inside the windows.
-  Band stage(const void* x, const Grid& grid, Range strips, bool may_borrow) const;
+  Band stage(const void* x, const WindowGrid& grid, Range strips, bool may_borrow) const;
 
  private:
-  bool stage_rows(const void* x, const Grid& grid, Index image, Range rows, uint8_t* target,
+  bool stage_rows(const void* x, const WindowGrid& grid, Index image, Range rows, uint8_t* target,
                   float* steps) const;
   bool convert(const void* source, Index pixels, uint8_t* target, float* step) const;
   void pack_pixels(const uint8_t* levels, Index pixels, uint8_t* target) const;

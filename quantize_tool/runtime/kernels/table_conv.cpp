@@ -16,34 +16,23 @@ namespace {
 
 // A batch is cut into slabs of about this many input elements, to stay in the cache.
 constexpr Index kSlabElements = Index{1} << 18;
-// Planes this many times the size of the input and output mean a damaged node. Refusing it is
-// better than running out of memory.
-constexpr Index kMaxGrowth = 256;
 // Input elements that one task quantizes.
 constexpr Index kTaskElements = Index{1} << 13;
 // Workload::setup: building the tables.
 constexpr Index kTileSetup = 64;
-// With fewer weights in a fold than this, spreading its sums costs more than folding saves.
-constexpr Index kMinFoldDepth = 24;
 // Totals are kept for about this many outputs at a time, to stay in the level-2 cache.
 constexpr Index kChunkTotals = Index{1} << 15;
-
-Folding folding_for(const Window& vertical, const Window& horizontal, Index depth) {
-  const Window& folded = vertical.size > 1 ? vertical : horizontal;
-  if (folded.stride > 1 || depth / folded.size < kMinFoldDepth) return {};
-  return {folded.size, vertical.size > 1 ? horizontal.size : 1};
-}
 
 class TableConv final : public Layer {
  public:
   TableConv(const LayerSpec& spec, const Kernels& kernels)
       : Layer(spec),
         kernels_(kernels.tables),
-        folding_(folding_for(vertical_, horizontal_, depth_)),
-        weights_(spec, folding_),
+        folding_(folding_of(spec)),
+        weights_(spec),
         lanes_(lanes_per_tile(weights_.lane())) {}
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const auto [batch, height, width] = images_of(call.shape);
     const PlaneAxis vertical(vertical_, height), horizontal(horizontal_, width);
     const Index area = height * width;
@@ -87,13 +76,10 @@ class TableConv final : public Layer {
   };
 
   template <class T>
-  const T* fill_planes(const Slab& slab, const Pool& pool) const {
+  const T* fill_planes(const Slab& slab, const ThreadPool& pool) const {
     const Index channel_size = slab.planes.channel_size(), tail = slab.planes.tail(lanes_);
     const Index size = element_count({channels_, channel_size});
-    if (size > kSlabElements * kMaxGrowth &&
-        size / kMaxGrowth > slab.images * channels_ * (slab.area + slab.output_area)) {
-      throw std::invalid_argument("pads and dilations are far too large for this input");
-    }
+    require_modest_padding(size, slab.images * channels_ * (slab.area + slab.output_area));
     T* planes = Scratch::of_this_thread().inputs.reserve<T>(size + tail);
     const T padding = static_cast<T>(weights_.quantizer().zero);
     std::fill_n(planes + size, tail, padding);
@@ -139,7 +125,7 @@ class TableConv final : public Layer {
   }
 
   template <class T>
-  void multiply(const Slab& slab, const T* planes, const Pool& pool) const {
+  void multiply(const Slab& slab, const T* planes, const ThreadPool& pool) const {
     const Walk walk = walk_of(slab.planes);
     const Index positions = slab.planes.positions();
     const Workload work{groups_,
@@ -174,7 +160,7 @@ class TableConv final : public Layer {
     char* totals = Scratch::of_this_thread().totals.reserve<char>(element_count({rows, row_bytes}));
     std::memset(totals, 0, rows * row_bytes);
 
-    FinishJob finish = weights_.finish_job(first_output, outputs);
+    TableFinishJob finish = weights_.finish_job(first_output, outputs);
     finish.residual = slab.residual ? slab.residual + first_output * slab.output_area : nullptr;
     finish.y = slab.y + first_output * slab.output_area;
     finish.stride = slab.output_area;
@@ -183,12 +169,13 @@ class TableConv final : public Layer {
     for (Index origin = band.begin - walk.reach;; origin += chunk) {
       const Range done{std::max(origin, band.begin), std::min(origin + chunk, band.end)};
       for (; position < std::min(done.end + walk.reach, walk.inputs.end); position += lanes_) {
-        const FinishJob tile = weights_.sum_tile(kernels_, planes + position, walk.offsets.data(),
-                                                 first_output, outputs);
+        const TableFinishJob tile = weights_.sum_tile(kernels_, planes + position,
+                                                      walk.offsets.data(), first_output, outputs);
         for (int part = 0; part < tile.parts; ++part) {
-          kernels_.spread[lane]({tile.sums[part], tile.offsets[part], outputs, folding_.folds,
-                                 totals + part * part_bytes + (position - origin) * size,
-                                 row_bytes / size, walk.shift});
+          kernels_.add_to_totals[lane]({tile.sums[part], tile.offsets[part], outputs,
+                                        folding_.folds,
+                                        totals + part * part_bytes + (position - origin) * size,
+                                        row_bytes / size, walk.shift});
         }
       }
       for (int part = 0; part < finish.parts; ++part) {

@@ -18,14 +18,14 @@ class TableLinear final : public Layer {
   TableLinear(const LayerSpec& spec, const Kernels& kernels)
       : Layer(spec),
         kernels_(kernels.tables),
-        weights_(spec, Folding{}),
+        weights_(spec),
         few_rows_(make_dot_layer(spec, kernels)),
         lanes_(lanes_per_tile(weights_.lane())),
         offsets_(depth_) {
     for (Index k = 0; k < depth_; ++k) offsets_[k] = k * lanes_;
   }
 
-  void run(const Call& call, const Pool& pool) const override {
+  void run(const Call& call, const ThreadPool& pool) const override {
     const Index rows = images_of(call.shape).count, spare = rows % lanes_;
     const Index tiled =
         spare < kMinTileRows[static_cast<int>(weights_.lane())] ? rows - spare : rows;
@@ -59,28 +59,20 @@ class TableLinear final : public Layer {
     return static_cast<const float*>(call.x) + row * depth_;
   }
 
-  bool has_floats() const { return weights_.lane() == Lane::kFloat; }
-
-  FinishJob aimed_at(const Call& call, const Block& block, FinishJob job) const {
-    const Index corner = block.first_row * outputs_ + block.first_output;
-    job.residual = call.residual ? call.residual + corner : nullptr;
-    job.y = call.y + corner;
-    job.stride = outputs_;
-    return job;
-  }
-
   void run_tile(const Call& call, const Block& block) const {
-    const Index bytes =
-        round_up(depth_, kBlockOutputs) * lanes_ * (has_floats() ? sizeof(float) : 1);
+    const bool has_floats = weights_.lane() == Lane::kFloat;
+    const Index bytes = round_up(depth_, kBlockOutputs) * lanes_ * (has_floats ? sizeof(float) : 1);
     char* tile = Scratch::of_this_thread().inputs.reserve<char>(bytes);
     if (block.rows < lanes_) std::fill_n(tile, bytes, 0);
     float steps[kMaxRows];
     kernels_.quantize_tile(weights_.quantizer(), row_of(call, block.first_row), block.rows, depth_,
                            lanes_, tile, steps);
-    const FinishJob job =
+    TableFinishJob job =
         weights_.sum_tile(kernels_, tile, offsets_.data(), block.first_output, block.outputs);
-    kernels_.finish_linear[static_cast<int>(weights_.lane())](aimed_at(call, block, job),
-                                                              block.rows, steps);
+    const Index corner = block.first_row * outputs_ + block.first_output;
+    job.residual = call.residual ? call.residual + corner : nullptr;
+    job.y = call.y + corner, job.stride = outputs_;
+    kernels_.finish_linear[static_cast<int>(weights_.lane())](job, block.rows, steps);
   }
 
   const TableKernels& kernels_;

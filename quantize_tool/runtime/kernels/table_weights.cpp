@@ -6,6 +6,9 @@
 namespace qt {
 namespace {
 
+// With fewer weights in a fold than this, spreading its sums costs more than folding saves.
+constexpr Index kMinFoldDepth = 24;
+
 Lane lane_for(Input input, Index depth) {
   if (input == Input::kFloat) return Lane::kFloat;
   // A level less its zero point is at most 2, so the 16-bit sums of 8-bit lanes reach 2 * depth.
@@ -21,10 +24,19 @@ uint8_t table_index(const int8_t* v, int base) {
 
 }  // namespace
 
-TableWeights::TableWeights(const LayerSpec& spec, Folding folding)
-    : folding_(folding),
-      depth_(spec.depth() / folding.folds),
-      padded_rows_(round_up(spec.outputs() * folding.folds, kBlockOutputs)),
+Folding folding_of(const LayerSpec& spec) {
+  const int axes = spec.variant.spatial_axes;
+  if (axes == 0) return {};
+  const int axis = spec.weight_shape[2] > 1 ? 0 : axes - 1;
+  const Index folds = spec.weight_shape[2 + axis];
+  if (spec.strides[axis] > 1 || spec.depth() / folds < kMinFoldDepth) return {};
+  return {folds, axis + 1 < axes ? spec.weight_shape.back() : 1};
+}
+
+TableWeights::TableWeights(const LayerSpec& spec)
+    : folding_(folding_of(spec)),
+      depth_(spec.depth() / folding_.folds),
+      padded_rows_(round_up(spec.outputs() * folding_.folds, kBlockOutputs)),
       activation_(spec.variant.activation),
       lane_(lane_for(spec.variant.input, spec.depth())),
       bias_(padded(spec.bias.data, spec.outputs())),
@@ -35,9 +47,8 @@ TableWeights::TableWeights(const LayerSpec& spec, Folding folding)
 }
 
 void TableWeights::choose_form(const LayerSpec& spec) {
-  const float *positive = spec.positive_scale.data, *negative = spec.negative_scale.data;
   base_ = spec.variant.format->base;
-  if (std::equal(positive, positive + spec.outputs(), negative)) return;
+  if (spec.has_equal_scales()) return;
   const std::optional<float> ratio = spec.common_ratio();
   if (ratio && lane_ == Lane::kFloat) {
     low_ = -*ratio;
@@ -90,8 +101,8 @@ void TableWeights::store_indices(const int8_t* values, Index row, uint8_t* indic
   }
 }
 
-FinishJob TableWeights::finish_job(Index first_output, Index outputs) const {
-  FinishJob job{};
+TableFinishJob TableWeights::finish_job(Index first_output, Index outputs) const {
+  TableFinishJob job{};
   job.parts = parts_;
   for (int part = 0; part < parts_; ++part) {
     job.offsets[part] = &part_[part].offsets[first_output * folding_.folds];
@@ -103,9 +114,10 @@ FinishJob TableWeights::finish_job(Index first_output, Index outputs) const {
   return job;
 }
 
-FinishJob TableWeights::sum_tile(const TableKernels& kernels, const void* inputs,
-                                 const Index* offsets, Index first_output, Index outputs) const {
-  FinishJob finish = finish_job(first_output, outputs);
+TableFinishJob TableWeights::sum_tile(const TableKernels& kernels, const void* inputs,
+                                      const Index* offsets, Index first_output,
+                                      Index outputs) const {
+  TableFinishJob finish = finish_job(first_output, outputs);
   const Index first_row = first_output * folding_.folds, rows = outputs * folding_.folds;
   const Index part_bytes =
       round_up(rows, kBlockOutputs) * lanes_per_tile(lane_) * bytes_per_sum(lane_);

@@ -15,6 +15,8 @@ struct Folding {
   Index folds = 1, inner = 1;
 };
 
+Folding folding_of(const LayerSpec& spec);
+
 // The kernels need w[o][k] = scale[o] * value(code), with the same three values for every output.
 //
 //   equal scales                 value = -1, 0, 1
@@ -23,7 +25,7 @@ struct Folding {
 //                                positive_scale, the other the codes -1 and has -negative_scale
 class TableWeights {
  public:
-  TableWeights(const LayerSpec& spec, Folding folding);
+  explicit TableWeights(const LayerSpec& spec);
   TableWeights(const TableWeights&) = delete;
 
   int parts() const { return parts_; }
@@ -33,10 +35,10 @@ class TableWeights {
   Index lookups() const { return parts_ * folding_.folds * tables_; }
 
   // Scales and bias for some outputs. The sums and `y` are left to the caller.
-  FinishJob finish_job(Index first_output, Index outputs) const;
+  TableFinishJob finish_job(Index first_output, Index outputs) const;
   // Runs the sum tables for some outputs of a tile, and gives their finish_job with its sums.
-  FinishJob sum_tile(const TableKernels& kernels, const void* inputs, const Index* offsets,
-                     Index first_output, Index outputs) const;
+  TableFinishJob sum_tile(const TableKernels& kernels, const void* inputs, const Index* offsets,
+                          Index first_output, Index outputs) const;
 
  private:
   struct Part {

@@ -59,7 +59,7 @@ Cut best_cut(const Workload& work, Index threads) {
 
 }  // namespace
 
-void Scheduler::for_each(const Pool& pool, Index count, Index total_cycles,
+void Scheduler::for_each(const ThreadPool& pool, Index count, Index total_cycles,
                          const std::function<void(Index)>& task) const {
   if (count == 1 || total_cycles < kMinSharedCycles) {
     for (Index index = 0; index < count; ++index) task(index);
@@ -70,7 +70,7 @@ void Scheduler::for_each(const Pool& pool, Index count, Index total_cycles,
   if (batch.error) std::rethrow_exception(batch.error);
 }
 
-void Scheduler::share(const Pool& pool, const Workload& work,
+void Scheduler::share(const ThreadPool& pool, const Workload& work,
                       const std::function<void(const Share&)>& task) const {
   const Index cycles =
       work.groups * work.tiles * (work.setup + work.outputs) * work.cycles_per_output;

@@ -8,17 +8,17 @@
 
 namespace qt {
 
-class Pool {
+class ThreadPool {
  public:
   // Calls task(state, i) for each i below count, in any order and on any threads, and waits.
   virtual void run(void (*task)(void*, size_t), void* state, size_t count) const = 0;
 
  protected:
-  ~Pool() = default;
+  ~ThreadPool() = default;
 };
 
 // For work inside a task.
-struct SerialPool final : Pool {
+struct SerialPool final : ThreadPool {
   void run(void (*task)(void*, size_t), void* state, size_t count) const override {
     for (size_t index = 0; index < count; ++index) task(state, index);
   }
@@ -43,10 +43,10 @@ struct Share {
 // work. Cuts never change a result.
 class Scheduler {
  public:
-  void for_each(const Pool& pool, Index count, Index total_cycles,
+  void for_each(const ThreadPool& pool, Index count, Index total_cycles,
                 const std::function<void(Index)>& task) const;
 
-  void share(const Pool& pool, const Workload& work,
+  void share(const ThreadPool& pool, const Workload& work,
              const std::function<void(const Share&)>& task) const;
 
  private:

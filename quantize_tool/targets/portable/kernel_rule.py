@@ -1,8 +1,8 @@
 """Which layers the kernel library should run: a fixed rule on shapes.
 
-The library chooses how to run each of them when it loads the file. A convolution with a float input
-goes to it only if that is estimated to take fewer cycles than onnxruntime's own convolution. The
-constants describe the AVX2 sum tables; docs/kernels.md says how they work.
+A convolution with a float input goes to it only if that is estimated to take fewer cycles than
+onnxruntime's own. The estimate is for sum tables with AVX2. The library takes dot products instead
+where tables would not win by a fifth; docs/kernels.md has both.
 """
 
 import math
@@ -12,7 +12,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.versions import KERNEL_VERSION
 from quantize_tool.lowering.geometry import output_shape
 
-# With a float input, a narrower or shallower Linear spends longer on tables than it saves.
+# With a float input, a narrower or shallower Linear is too small for sum tables to pay.
 _MIN_LINEAR_OUTPUTS = 64
 _MIN_LINEAR_INPUTS = 16
 
@@ -54,15 +54,16 @@ def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
 
 
 def fuses_attention(layers: Sequence[PackedLayer]) -> bool:
-    """Only beside integer products is attention a large share of the time, and worth version 2."""
+    """Whether attention is worth a node of version 2, as it is only beside integer products."""
     return any(layer.kind == "Linear" and layer.input_kind != "float" for layer in layers)
 
 
-def uses_kernel(
+def suits_library(
     layer: PackedLayer, input_shape: tuple[int, ...], follows_kernel: bool = False
 ) -> bool:
-    """`input_shape` is the layer's input for the example, whose batch size must not matter.
+    """Whether the library should run the layer, and not onnxruntime's own operators.
 
+    `input_shape` is the layer's input for the example, whose batch size must not matter.
     `follows_kernel` says that the library computes its input or its residual.
     """
     if layer.kind not in ("Linear", "Conv1d", "Conv2d") or not _library_runs(layer):
@@ -77,22 +78,28 @@ def uses_kernel(
         outputs, inputs = layer.weight_shape
         return outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
     image = input_shape[2:]
-    cycles = _function_cycles(layer, image)
+    _, channels, *window = layer.weight_shape
+    output = output_shape(layer, (1, *input_shape[1:]))
+    # onnxruntime skips the taps that fall on padding, which on a tiny image is most of them.
+    per_output = channels * math.prod(map(min, window, image)) * _MULTIPLY_ADD
     if follows_kernel and layer.has_residual:
-        cycles += _LONE_ADD * layer.weight_shape[0] * math.prod(_output_size(layer, image))
-    is_lone_pointwise = max(layer.weight_shape[2:]) == 1 and not follows_kernel
+        per_output += _LONE_ADD
+    is_lone_pointwise = max(window) == 1 and not follows_kernel
     least_gain = _LEAST_POINTWISE_GAIN if is_lone_pointwise else _LEAST_GAIN
-    return least_gain * _kernel_cycles(layer, image) < cycles
+    return least_gain * _table_cycles(layer, image, output[2:]) < per_output * math.prod(output)
 
 
 def _library_runs(layer: PackedLayer) -> bool:
-    """It knows no later version, and refuses rows so long that a sum could pass 32 bits."""
+    """Whether the library knows the layer's version, and its sums stay within 32 bits."""
     longest = min(1 << 21, (1 << 23) // (layer.weight.codec.top + 1))
     return layer.version <= KERNEL_VERSION and layer.weight.row_length <= longest
 
 
-def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
-    """Wider weights count as ternary, so that a choice of widths moves no layer to float memory."""
+def _table_cycles(layer: PackedLayer, image: Sequence[int], output_image: Sequence[int]) -> float:
+    """Estimate a convolution's cycles on sum tables, for one image.
+
+    Wider weights count as ternary, so that a choice of widths moves no layer to float memory.
+    """
     outputs, channels, *window = layer.weight_shape
     depth = channels * math.prod(window)
     axis = 0 if window[0] > 1 else -1
@@ -102,7 +109,7 @@ def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
     tables = _TABLE_STEP * math.ceil(depth / folds / per_table / _TABLE_STEP)
     per_tile = tables * (layer.group * _BUILD_TABLE + outputs * folds * _LOOKUP)
 
-    *rows, columns = _output_size(layer, image)
+    *rows, columns = output_image
     # Rows lie end to end, with a margin between them that is computed and dropped.
     margin = (window[-1] - 1) * layer.dilations[-1] - min(
         layer.pads[len(image) - 1], layer.pads[-1]
@@ -111,14 +118,3 @@ def _kernel_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
     positions = (math.prod(rows) - 1) * pitch + columns
     elements = channels * layer.group * math.prod(image) + outputs * math.prod(rows) * columns
     return _CALL + math.ceil(positions / _LANES) * per_tile + _MOVE_ELEMENT * elements
-
-
-def _function_cycles(layer: PackedLayer, image: tuple[int, ...]) -> float:
-    outputs, channels, *window = layer.weight_shape
-    # onnxruntime skips the taps that fall on padding, which on a tiny image is most of them.
-    taps = math.prod(map(min, window, image))
-    return outputs * math.prod(_output_size(layer, image)) * channels * taps * _MULTIPLY_ADD
-
-
-def _output_size(layer: PackedLayer, image: tuple[int, ...]) -> list[int]:
-    return output_shape(layer, (1, 0, *image))[2:]

@@ -17,7 +17,7 @@ from quantize_tool.targets.nodes import NodeWriter, write_steps
 from quantize_tool.targets.portable.kernel_rule import (
     fuses_attention,
     layers_on_levels,
-    uses_kernel,
+    suits_library,
 )
 
 
@@ -27,7 +27,7 @@ def write(graph: LayerGraph) -> None:
     ) -> ir.Node:
         makers = (value.producer() for value in operands)
         follows_kernel = any(node and node.domain == KERNEL_DOMAIN for node in makers)
-        is_taken = uses_kernel(layer, graph.example_shapes[layer.name], follows_kernel)
+        is_taken = suits_library(layer, graph.example_shapes[layer.name], follows_kernel)
         return writer.node(layer, KERNEL_DOMAIN if is_taken else STANDARD_DOMAIN, *operands)
 
     layers = [layer for _, layer in graph.steps(PackedLayer)]

@@ -16,7 +16,7 @@ int comparisons = 0, failures = 0;
 // An argument N runs about one layer in N, for an emulator. Those at an overflow bound all run.
 int sampling = 1;
 
-struct ThreadedPool final : Pool {
+struct ThreadedPool final : ThreadPool {
   void run(void (*task)(void*, size_t), void* state, size_t count) const override {
     std::atomic<size_t> next{0};
     const auto work = [&] {

@@ -36,7 +36,7 @@ inline std::vector<float> random_floats(Index count, float limit) {
 }
 
 // Runs tasks last to first, so a tile that writes into the next one's outputs is found out.
-struct BackwardPool final : Pool {
+struct BackwardPool final : ThreadPool {
   void run(void (*task)(void*, size_t), void* state, size_t count) const override {
     while (count > 0) task(state, --count);
   }

@@ -9,6 +9,7 @@ from onnxruntime import InferenceSession
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.formats.levels import INPUT_LEVELS, TO_CHANNELS_LAST
+from quantize_tool.lowering.geometry import output_shape
 from quantize_tool.runtime import library_path
 from quantize_tool.runtime.session import create_session, session_options
 from tests.layer_models import single_layer_model
@@ -46,15 +47,6 @@ def kernel_session(layer, instruction_set="", threads=1):
 
 def function_session(layer):
     return create_session(single_layer_model(layer, KERNEL_DOMAIN).SerializeToString(), threads=1)
-
-
-def output_shape(layer, shape):
-    outputs, _, *window = layer.weight_shape
-    if layer.kind == "Linear":
-        return (*shape[:-1], outputs)
-    padded = np.add(shape[2:], np.reshape(layer.pads, (2, -1)).sum(0))
-    spans = (np.array(window) - 1) * layer.dilations + 1
-    return (shape[0], outputs, *((padded - spans) // layer.strides + 1))
 
 
 def random_feed(layer, shape, seed=0):

@@ -174,12 +174,12 @@ def test_weights_that_are_a_graph_input():
         load(model)
 
 
-@pytest.mark.parametrize("weight_shape", [(4, 3, 3, 3), (16, 3, 3, 3)])
+@pytest.mark.parametrize("weight_shape", [(4, 3, 3, 3), (64, 8, 3, 3)], ids=["dots", "tables"])
 def test_padding_that_would_exhaust_memory(weight_shape):
     layer = random_layer("Conv2d", "ternary", weight_shape, "ternary")
     layer = replace(layer, pads=(50_000,) * 4, dilations=(50_000,) * 2)
     with pytest.raises(Exception, match="far too large"):
-        run(kernel_session(layer), random_feed(layer, (1, 3, 5, 5)))
+        run(kernel_session(layer), random_feed(layer, (1, weight_shape[1], 5, 5)))
 
 
 def test_add_node_without_its_residual():

@@ -27,10 +27,11 @@ from tests.runtime.kernels.sessions import (
 
 every_instruction_set = pytest.mark.parametrize("instruction_set", [*VECTOR_SETS, "reference"])
 every_input = pytest.mark.parametrize("input_kind", INPUT_KINDS)
+#: Large enough for sum tables, where the weights and the input suit them.
 SHAPES = {
-    "Linear": ((19, 50), (2, 35, 50)),
-    "Conv1d": ((19, 25, 3), (2, 25, 37)),
-    "Conv2d": ((19, 9, 3, 3), (2, 9, 7, 10)),
+    "Linear": ((387, 67), (2, 35, 67)),
+    "Conv1d": ((131, 25, 3), (2, 25, 37)),
+    "Conv2d": ((43, 9, 3, 3), (2, 9, 7, 10)),
 }
 
 
@@ -70,9 +71,9 @@ def test_every_operator_on_floats(kind, encoding, input_kind):
 def test_linear_at_row_counts_round_each_tile(instruction_set, input_kind, scales):
     rows = [1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100]
     for encoding in ENCODINGS[len(scales) % 2 :: 2]:
-        layer = random_layer("Linear", encoding, (35, 61), input_kind, activation="gelu")
+        layer = random_layer("Linear", encoding, (387, 67), input_kind, activation="gelu")
         layer = with_scales(replace(layer, zero_point=-(input_kind == "ternary")), scales)
-        feeds = [random_feed(layer, shape) for shape in [(61,), *((n, 61) for n in rows)]]
+        feeds = [random_feed(layer, shape) for shape in [(67,), *((n, 67) for n in rows)]]
         assert_matches_function(layer, feeds, instruction_set)
 
 
@@ -83,10 +84,10 @@ def test_linear_at_row_counts_round_each_tile(instruction_set, input_kind, scale
 )
 def test_convolution_geometry(instruction_set, input_kind, zero_point):
     geometries = [
-        ((18, 10, 3, 3), {"pads": (1, 1, 1, 1)}),
-        ((18, 10, 3, 3), {"pads": (1, 0, 2, 3), "strides": (2, 3)}),
-        ((18, 10, 3, 3), {"pads": (2, 3, 2, 3), "dilations": (2, 3)}),
-        ((18, 30, 1, 5), {"pads": (0, 4, 0, 0), "dilations": (1, 2)}),
+        ((132, 10, 3, 3), {"pads": (1, 1, 1, 1)}),
+        ((132, 10, 3, 3), {"pads": (1, 0, 2, 3), "strides": (2, 3)}),
+        ((132, 10, 3, 3), {"pads": (2, 3, 2, 3), "dilations": (2, 3)}),
+        ((132, 30, 1, 5), {"pads": (0, 4, 0, 0), "dilations": (1, 2)}),
         ((18, 10, 1, 1), {"strides": (2, 2)}),
         ((18, 5, 2, 3), {"pads": (0, 1, 1, 1), "group": 3}),
         ((6, 1, 3, 3), {"pads": (1, 1, 1, 1), "group": 6}),
@@ -168,16 +169,16 @@ def test_nan_stays_in_its_row(instruction_set, input_kind, rows):
 
 
 @every_instruction_set
-@pytest.mark.parametrize("encoding", ["ternary", "int4"])
+@pytest.mark.parametrize("encoding", ["binary", "ternary", "int4"])
 @pytest.mark.parametrize("input_kind", INPUT_KINDS)
 def test_nan_reaches_the_outputs_that_it_reaches_in_the_function(
     instruction_set, encoding, input_kind
 ):
-    layer = random_layer("Conv2d", encoding, (32, 8, 3, 3), input_kind, group=2, activation="relu")
+    layer = random_layer("Conv2d", encoding, (96, 8, 3, 3), input_kind, group=2, activation="relu")
     feed = random_feed(layer, (2, 16, 9, 9))
     feed["x"][1, 9, 4, 1] = np.nan
     expected = np.isnan(run(function_session(layer), feed))
-    assert expected.sum() == (16 * 3 * 2 if input_kind in ("float", "int8") else 0)
+    assert expected.sum() == (48 * 3 * 2 if input_kind in ("float", "int8") else 0)
     np.testing.assert_array_equal(
         np.isnan(run(kernel_session(layer, instruction_set), feed)), expected
     )
@@ -192,7 +193,7 @@ def test_empty_batch(kind):
 
 
 def test_a_row_does_not_depend_on_its_batch():
-    layer = random_layer("Linear", "ternary", (40, 70), "int8", activation="gelu")
+    layer = random_layer("Linear", "ternary", (400, 70), "int8", activation="gelu")
     session, x = kernel_session(layer), random_feed(layer, (70, 70))["x"]
     alone = [run(session, {"x": row}) for row in x]
     np.testing.assert_array_equal(run(session, {"x": x}), alone)
@@ -200,11 +201,11 @@ def test_a_row_does_not_depend_on_its_batch():
 
 @pytest.mark.parametrize(
     ("kind", "weight_shape", "shape"),
-    [("Linear", (300, 200), (200,)), ("Conv2d", (48, 32, 3, 3), (32, 12, 12))],
+    [("Linear", (300, 200), (200,)), ("Conv2d", (48, 24, 3, 3), (24, 12, 12))],
 )
 @pytest.mark.parametrize("input_kind", ["float", "int8"])
 def test_concurrent_runs_on_a_thread_pool(kind, weight_shape, shape, input_kind):
-    layer = random_layer(kind, "ternary", weight_shape, input_kind)
+    layer = random_layer(kind, "binary", weight_shape, input_kind)
     feeds = [random_feed(layer, (batch, *shape), seed=batch) for batch in range(1, 41)]
     alone, shared = kernel_session(layer), kernel_session(layer, threads=3)
     with ThreadPoolExecutor(4) as callers:

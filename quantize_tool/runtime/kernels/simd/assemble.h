@@ -59,8 +59,9 @@ constexpr Kernels common_kernels() {
       Quantize<Isa>::tile,
       {F::template linear_tile<float, Lane::kFloat>, F::template linear_tile<int32_t, Lane::kInt16>,
        F::template linear_tile<int16_t, Lane::kInt8>},
-      {F::template spread<float, Lane::kFloat>, F::template spread<int32_t, Lane::kInt16>,
-       F::template spread<int16_t, Lane::kInt8>},
+      {F::template add_to_totals<float, Lane::kFloat>,
+       F::template add_to_totals<int32_t, Lane::kInt16>,
+       F::template add_to_totals<int16_t, Lane::kInt8>},
       {F::template conv<float>, F::template conv<int32_t>, F::template conv<int16_t>},
   };
   return with_wide_kernels<Isa>(kernels);

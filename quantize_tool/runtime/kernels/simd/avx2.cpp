@@ -35,13 +35,6 @@ struct Avx2 {
     return value;
   }
 
-  // Bits 16 to 31, in a register whose two low bytes each take one instruction to extract.
-  static QT_INLINE size_t upper_half(size_t word) {
-    word >>= 16;
-    asm("" : "+Q"(word));
-    return word;
-  }
-
   static QT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   // min and max give `b` if either is NaN.
   static QT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }

@@ -27,12 +27,6 @@ struct Avx512 {
     return value;
   }
 
-  static QT_INLINE size_t upper_half(size_t word) {
-    word >>= 16;
-    asm("" : "+Q"(word));
-    return word;
-  }
-
   // The forms with a full mask compile to the plain instructions. The plain intrinsics make GCC 12
   // warn about its own header.
   static QT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

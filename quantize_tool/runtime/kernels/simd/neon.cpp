@@ -30,8 +30,6 @@ struct Neon {
     return value;
   }
 
-  static QT_INLINE size_t upper_half(size_t word) { return word >> 16; }
-
   static QT_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   static QT_INLINE Floats min(Floats a, Floats b) { return vbslq_f32(vcltq_f32(a, b), a, b); }
   static QT_INLINE Floats max(Floats a, Floats b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }

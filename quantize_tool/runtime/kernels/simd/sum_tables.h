@@ -55,6 +55,14 @@ class SumTables {
     }
   }
 
+  static QT_INLINE size_t upper_half(size_t word) {
+    word >>= 16;
+#if defined(__x86_64__)
+    asm("" : "+Q"(word));  // a register whose two low bytes each take one instruction to extract
+#endif
+    return word;
+  }
+
   // A weight of 0 must still pass on a NaN, as it does in a float layer.
   static QT_INLINE V times_zero(V x) { return x - x; }
 
@@ -118,7 +126,7 @@ class SumTables {
       QT_UNROLL for (int table = 0; table < kCount; ++table) {
         // Loads are the bottleneck, so one load fetches four indices.
         if (table % 4 == 0) word = load<uint32_t>(indices + table);
-        if (table % 4 == 2) word = Isa::upper_half(word);
+        if (table % 4 == 2) word = upper_half(word);
         const size_t index = word >> 8 * (table % 2) & 0xff;
         const char* entry =
             reinterpret_cast<const char*>(tables + table * kEntries) + index * kIndexUnit;
