@@ -4,7 +4,7 @@ from quantize_tool.inputs.class_list import class_file, read_classes
 from quantize_tool.inputs.datasets.labels import for_scoring, map_labels
 from quantize_tool.inputs.datasets.loading import load_data
 from quantize_tool.inputs.datasets.objects import data_from
-from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData, Split
+from quantize_tool.inputs.datasets.source import DataOptions, LoadedData, Split
 from quantize_tool.inputs.models.loading import build_architecture, load_model
 from quantize_tool.inputs.models.objects import loaded_from
 from quantize_tool.inputs.models.sentence_head import SentenceHead
@@ -14,7 +14,6 @@ from quantize_tool.inputs.preprocessing import ImagePreprocessing, merge_preproc
 from quantize_tool.inputs.trust import vetted_source
 
 __all__ = [
-    "AudioFormat",
     "DataOptions",
     "ImagePreprocessing",
     "LoadedData",

@@ -82,16 +82,19 @@ def _refusal(path: Path, name: str, may_be_called: bool) -> InputError:
         return _missing_class(path, shown)
     return InputError(
         f"{path} holds a {shown}, which is not an nn.Module from a known library or the current "
-        f"folder. If it is yours, add {Option('model')} FILE.py:{shown.rpartition('.')[2]}. "
-        f"{trust_fix()}"
+        f"folder. If it is yours, add {_model_option(shown)}. {trust_fix()}"
     )
 
 
 def _missing_class(path: Path, name: str) -> InputError:
     return InputError(
         f"{path} needs the class {name}, which is not in the file itself. Name the script that "
-        f"defines it: {Option('model')} FILE.py:{name.rpartition('.')[2]}."
+        f"defines it: {_model_option(name)}."
     )
+
+
+def _model_option(class_name: str) -> Option:
+    return Option("model", f"FILE.py:{class_name.rpartition('.')[2]}")
 
 
 def read_trusted(path: Path, user_classes: UserClasses) -> Any:
