@@ -8,7 +8,7 @@ import torch
 
 import quantize_tool as qt
 from quantize_tool import inputs
-from quantize_tool.api import pretrained
+from quantize_tool.hub import folder as hub_folder
 from quantize_tool.hub import sentence_embedding
 from quantize_tool.hub import settings_files as pretrained_files
 from quantize_tool.job.opening import open_job
@@ -64,8 +64,8 @@ def saved_for_clients(loaded):
     """What --save-pretrained writes, with float weights in place of the ONNX file."""
     loaded.module.save_pretrained("site")
     files = pretrained_files.config_files(loaded.module, {})
-    files |= pretrained._reader_files(loaded, None, print)
-    files |= pretrained._sentence_files(loaded, {}, print) if loaded.sentence_head else {}
+    files |= hub_folder._reader_files(loaded, None, print)
+    files |= hub_folder._sentence_files(loaded, {}, print) if loaded.sentence_head else {}
     for name, content in files.items():
         Path("site", name).parent.mkdir(exist_ok=True)
         Path("site", name).write_bytes(content)
