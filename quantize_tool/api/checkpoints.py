@@ -13,9 +13,9 @@ from quantize_tool.capture.capture import capture
 from quantize_tool.capture.copying import lazy_names, private_copy
 from quantize_tool.capture.signature import Bound
 from quantize_tool.formats.archives import StrPath, read_json_header
+from quantize_tool.graph.kept_ranges import keep_ranges
 from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.hub.sentence_embedding import as_saved
-from quantize_tool.lowering.ranges import keep_ranges
 from quantize_tool.outputs.checkpoint_file import (
     CHECKPOINT_VERSION,
     damaged,

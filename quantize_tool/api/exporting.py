@@ -10,10 +10,10 @@ from torch import nn
 
 from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.outputs.drafts import drafting
-from quantize_tool.outputs.exporting import as_quantized, example_feed, validate_feed, write_draft
+from quantize_tool.outputs.exporting import as_quantized, example_feed, write_draft
 from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.support.plain_text import escaped
-from quantize_tool.targets.writing import check_target
+from quantize_tool.targets.registry import find_target, validator_of
 from quantize_tool.validation.checks import Validation
 
 
@@ -49,9 +49,8 @@ def export(
 
 def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
     """`export` without its warnings."""
-    check_target(target)
-    with drafting(OutputFiles(path, target)) as drafts:
-        validation = write_draft(model, example_inputs, drafts.main, target, None, drafts.companion)
+    with drafting(outputs := OutputFiles(path, find_target(target))) as drafts:
+        validation = write_draft(model, example_inputs, outputs.target, drafts.main_draft())
         return replace(validation, notes=(*validation.notes, *drafts.publish()))
 
 
@@ -68,4 +67,4 @@ def validate(model: nn.Module, example_inputs: Any, path: str | os.PathLike[str]
         (1, 2, 5)
     """
     with on_cpu(as_quantized(model, example_inputs)) as quantized:
-        return validate_feed(quantized, example_feed(quantized, example_inputs), Path(path))
+        return validator_of(Path(path))(quantized, example_feed(quantized, example_inputs))

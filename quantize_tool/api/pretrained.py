@@ -16,6 +16,7 @@ from quantize_tool.hub.folder import MODEL_FILE, PretrainedFolder, check_request
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.folders import check_folder, write_folder
 from quantize_tool.support.plain_text import escaped
+from quantize_tool.targets.registry import find_target
 
 
 @torch.inference_mode(False)
@@ -50,13 +51,13 @@ def save_pretrained(
         raise InputError("Only a converted model can be saved. Call quantize_tool.convert first.")
     notes: list[str] = []
     loaded = inputs.loaded_from(original, notes.append, processor)
-    check_request(Path(folder), loaded, target)
+    check_request(Path(folder), loaded, kind := find_target(target))
     loaded.module = private_copy(loaded.module).to("cpu", torch.float32).eval()
     captured, metadata = model.quantization.capture, model.quantization.metadata
     prepared = PretrainedFolder.prepare(Path(folder), loaded, captured, metadata, notes.append)
     check_folder(Path(folder), {**prepared.files, MODEL_FILE: None})
     with on_cpu(model) as model:
-        files, validation = prepared.contents(model, target)
+        files, validation = prepared.contents(model, kind)
     write_folder(Path(folder), files)
     for note in (*notes, *validation.notes):
         warnings.warn(escaped(note), stacklevel=4)

@@ -39,6 +39,7 @@ from quantize_tool.support.files import explaining_full_disk
 from quantize_tool.support.listener import Listener, RecordingListener
 from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import spelled_by
+from quantize_tool.targets.registry import find_target
 from quantize_tool.training.settings import Settings
 
 
@@ -215,7 +216,7 @@ def quantize(
             None if size is None else MaxSize.parse(size),
             resume,
             None if output is None else Path(output),
-            target,
+            find_target(target),
             None if save_pretrained is None else Path(save_pretrained),
         )
         return _run_job(request, Run(recorder, deadline=deadline), recorder.notes, return_model)

@@ -16,16 +16,14 @@ from quantize_tool.job.opening import open_job
 from quantize_tool.job.sources import Sources
 from quantize_tool.outputs.checkpoint_file import read_header
 from quantize_tool.outputs.drafts import drafting
-from quantize_tool.outputs.exporting import export_feed, validate_feed
 from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.layers import Summary, summarise
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.runtime.reader import load_onnx
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
-from quantize_tool.targets.writing import check_target
+from quantize_tool.targets.registry import find_target, source_target, validator_of
 from quantize_tool.validation.checks import BATCH_SIZES, Validation
 
 
@@ -58,33 +56,32 @@ def export_job(
     listener: Listener,
     save_pretrained: Path | None = None,
 ) -> Outcome:
-    check_target(target)
-    path = Path(sources.path)
-    # These would take the place of the portable file, which is what the name stands for.
-    label = target if target in ("standard", "qonnx") else ""
+    path, kind = Path(sources.path), find_target(target)
+    label = kind.name if kind.labels_exports else ""
     # A checkpoint that had to take another name has its main file's suffix in it.
-    stem = path.stem.removesuffix(".onnx").removesuffix(".c")
+    stem = path.stem.removesuffix(".onnx")
+    if source := source_target(Path(stem)):
+        stem = stem.removesuffix(source.suffix)
     outputs = (
-        OutputFiles.named(output, target)
+        OutputFiles.named(output, kind)
         if output
-        else OutputFiles.beside(path.parent, stem, label, target)
+        else OutputFiles.beside(path.parent, stem, label, kind)
     )
     read_header(path)
     outputs.check([path])
     with outputs.locked():
-        return _export(sources, outputs, target, listener, save_pretrained)
+        return _export(sources, outputs, listener, save_pretrained)
 
 
 def _export(
     sources: Sources,
     outputs: OutputFiles,
-    target: str,
     listener: Listener,
     save_pretrained: Path | None,
 ) -> Outcome:
     loaded = _architecture(sources, listener)
     if save_pretrained:
-        check_request(save_pretrained, loaded, target, outputs.paths)
+        check_request(save_pretrained, loaded, outputs.target, outputs.paths)
     model, feed = _reopen(sources, loaded)
     captured, metadata = model.quantization.capture, model.quantization.metadata
     saved = save_pretrained and PretrainedFolder.prepare(
@@ -92,7 +89,7 @@ def _export(
     )
     del loaded
     with drafting(outputs) as drafts:
-        validation = export_feed(model, feed, drafts.main, target, companion=drafts.companion)
+        validation = outputs.target.export(model, feed, drafts.main_draft())
         outcome = drafts.outcome(model, validation)
         if saved:
             outcome = saved.added_to(drafts, outcome, model, listener)
@@ -102,8 +99,7 @@ def _export(
 def validate_job(
     path: Path, saved: Path | None, sources: Sources, listener: Listener
 ) -> Validation:
-    if path.suffix != ".c":
-        load_onnx(path)
+    validate = validator_of(path)
     saved = saved or next(
         iter(OutputFiles(path).earlier("checkpoint")), path.with_suffix(".safetensors")
     )
@@ -113,7 +109,7 @@ def validate_job(
         )
     sources = replace(sources, model=str(saved))
     model, feed = _reopen(sources, _architecture(sources, listener))
-    return validate_feed(model, feed, path)
+    return validate(model, feed)
 
 
 def inspect_job(sources: Sources, choices: Choices, listener: Listener) -> Summary:

@@ -35,7 +35,7 @@ def changes_to_try(judgement: Judgement, request: Request, outcome: Outcome) -> 
         errors = outcome.error_shares or weights
         worst = max(errors, key=errors.__getitem__, default="*")
         return {"keep": [*request.choices.keep, f"{glob.escape(worst)}={FLOAT}"]}
-    if request.target == "qonnx":
+    if not request.target.packs_weights:
         is_int4 = any(layer.scheme == "int4" for layer in layers)
         return {"scheme": INT8 if is_int4 else "int4"}
     size = outcome.quantized_bytes * (2 if judgement.verdict == "broken" else 1.5)

@@ -27,6 +27,7 @@ from quantize_tool.runtime.low_memory import can_fold
 from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.seeding import own_randomness
+from quantize_tool.targets.target import Draft
 from quantize_tool.tasks.scoring import Score
 from quantize_tool.tasks.task import Task
 
@@ -55,9 +56,10 @@ class Assessor:
         self.rows = given_rows(job, [Split.EVALUATION, Split.VALIDATION], kind) or fitted.rows
         #: The ONNX file that is scored.
         self.path = drafts.main
-        if not outcome.is_for_a_runtime:
+        if not request.target.is_for_a_runtime:
             self.path = self._folder / "scored.onnx"
-            export_with_free_sizes(fitted.model, job.example, self.path, request.target)
+            draft = Draft(self.path, translator=job.translator)
+            export_with_free_sizes(fitted.model, job.example, request.target, draft)
         self._plan, self._errors = fitted.model.quantization.plan, fitted.layer_errors
         self._outcome = replace(
             outcome, notes=(*outcome.notes, *closing_notes(job, fitted, request))
@@ -77,10 +79,12 @@ class Assessor:
     def _beside_peers(self, outcome: Outcome) -> Outcome:
         """With the size and speed of the float file and of int8. It lets the job go."""
         peers = {name: self._folder / f"{name}.onnx" for name in ("float", "int8")}
-        if self.request.target != "qonnx":
-            export_float(self.job.reference, self.job.example_feed, peers["float"])
+        if self.request.target.packs_weights:
+            export_float(
+                self.job.reference, self.job.example_feed, peers["float"], self.job.translator
+            )
             outcome = replace(outcome, float_bytes=stored_size(peers["float"]))
-        if not outcome.is_for_a_runtime:
+        if not self.request.target.is_for_a_runtime:
             return outcome
         if not (int8 := self._int8(outcome, peers["float"], peers["int8"])):
             del peers["int8"]

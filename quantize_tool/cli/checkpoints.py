@@ -16,7 +16,7 @@ def export(
     definition: options.Definition = None,
     model_arguments: options.ModelArguments = None,
     trust: options.Trust = False,
-    target: options.Target = "portable",
+    target: options.TargetName = "portable",
     save_pretrained: options.SavePretrained = None,
     output: options.Output = None,
     as_json: options.Json = False,

@@ -103,7 +103,7 @@ def convert(
     device: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
     precision: Annotated[str, Option(help="auto, fp32, or bf16 or fp16 for autocast.")] = "auto",
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted run.")] = False,
-    target: options.Target = "portable",
+    target: options.TargetName = "portable",
     save_pretrained: options.SavePretrained = None,
     output: options.Output = None,
     as_json: options.Json = False,

@@ -53,7 +53,7 @@ QuantizeAll = Annotated[
 RecipeFile = Annotated[
     Path | None, Option("--recipe", help="A TOML file of choices for each layer.")
 ]
-Target = Annotated[
+TargetName = Annotated[
     str,
     Option(
         help="portable, for our kernels; standard, for any ONNX runtime; ort, for onnxruntime's "

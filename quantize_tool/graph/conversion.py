@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,15 @@ from torch import Tensor, nn
 from quantize_tool.capture.backends import exact_float32
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.frozen import exact_step
+from quantize_tool.capture.nodes import in_place_updates, writers_of
 from quantize_tool.capture.signature import Feed
-from quantize_tool.graph.model import QuantizedModel, copy_state, device_of
+from quantize_tool.graph.model import QuantizedModel, copy_state, device_of, state_of
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.graph.walk import Walk, latent_weights
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.modules import evaluating
 
 
 @torch.inference_mode(False)
@@ -62,11 +63,33 @@ def _fit_inputs(model: QuantizedModel, feed: Feed) -> None:
             quantizer.fit(quantizer.layout.sample(x), rectify)
 
 
+def eval_view(model: QuantizedModel) -> QuantizedModel:
+    """The model in eval mode, as new modules that share its tensors.
+
+    A tensor that `forward` itself changes is copied, so that running the view changes no model.
+    """
+    view: QuantizedModel = _shallow_copy(model)
+    trace, state = model.quantization.eval_graph.trace, state_of(model)
+    for name, node in zip(trace.state_names, trace.state_nodes, strict=True):
+        if writers_of(node) or in_place_updates(node):
+            owner, _, leaf = name.rpartition(".")
+            setattr(view.get_submodule(owner), leaf, copy_state({name: state[name]})[name])
+    return view
+
+
+def _shallow_copy(module: Any) -> Any:
+    twin = copy.copy(module)
+    twin.training = False
+    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+    twin._modules = {name: _shallow_copy(m) for name, m in module._modules.items() if m is not None}
+    return twin
+
+
 @contextlib.contextmanager
 def on_cpu(model: QuantizedModel) -> Iterator[QuantizedModel]:
-    """The model in eval mode, or a copy if it is not on the CPU and in float32."""
+    """An `eval_view` of the model, or of a copy if it is not on the CPU and in float32."""
     floats = (p for p in model.parameters() if p.is_floating_point())
     if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in floats):
         model = copy.deepcopy(model).to("cpu", torch.float32)
-    with evaluating(model), exact_float32(torch.device("cpu")):
-        yield model
+    with exact_float32(torch.device("cpu")):
+        yield eval_view(model)

@@ -63,7 +63,7 @@ class Quantization(nn.Module):
         #: JSON-able facts for the checkpoint and the ONNX file, such as class names.
         self.metadata: dict[str, Any] = {}
         #: Ranges of layers' outputs, and the checksum of the state that gave them. Use them through
-        #: `lowering.ranges`.
+        #: `graph.kept_ranges`.
         self.output_ranges: tuple[dict[str, tuple[float, float]], int] = {}, 0
         self.register_buffer("calibrated", torch.tensor(False))
         self.weights, self.inputs = nn.ModuleDict(), nn.ModuleDict()
@@ -123,6 +123,10 @@ class Quantization(nn.Module):
         quantizer = self.inputs[_key(call)]
         assert isinstance(quantizer, InputQuantizer)
         return quantizer
+
+    def replace_quantizer(self, old: nn.Module, new: nn.Module) -> None:
+        for holder in (self.weights, self.inputs):
+            holder.update({key: new for key, quantizer in holder.items() if quantizer is old})
 
     def quantize_weight(self, name: str, weight: Tensor) -> Tensor:
         site = self.capture.sites[name]

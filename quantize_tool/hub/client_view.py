@@ -11,9 +11,9 @@ from quantize_tool import inputs
 from quantize_tool.capture.capture import Capture, capture
 from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.structure import fill_tensors
+from quantize_tool.graph.kept_ranges import keep_ranges, kept_ranges
 from quantize_tool.graph.model import QuantizedModel, copy_state
 from quantize_tool.hub import sentence_embedding
-from quantize_tool.lowering.ranges import keep_ranges, kept_ranges
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 

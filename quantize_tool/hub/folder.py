@@ -32,30 +32,28 @@ from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.sentence_settings import CROSS_ENCODER, SentenceSettings
 from quantize_tool.inputs.options import token_limit
 from quantize_tool.outputs.drafts import Drafts
-from quantize_tool.outputs.exporting import export_feed
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.folders import free_folder
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
+from quantize_tool.targets.registry import find_target, target_names
+from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import Validation
 
 MODEL_FILE = "onnx/model.onnx"
-#: Those whose files onnxruntime runs as they are.
-TARGETS = ("portable", "ort", "standard")
 _STAGE = "Saving the folder"
 _PROCESSOR_FILE = "preprocessor_config.json"
 
 
 def check_request(
-    folder: Path, loaded: inputs.LoadedModel, target: str, outputs: Iterable[Path] = ()
+    folder: Path, loaded: inputs.LoadedModel, target: Target, outputs: Iterable[Path] = ()
 ) -> None:
     """Refuse what can be refused before the data is read. `outputs` are the run's other files."""
-    if target not in TARGETS:
-        raise refusal(
-            f"the clients cannot run the target {target}", f"Choose from {', '.join(TARGETS)}."
-        )
+    if not target.is_for_a_runtime:
+        names = ", ".join(name for name in target_names() if find_target(name).is_for_a_runtime)
+        raise refusal(f"the clients cannot run the target {target.name}", f"Choose from {names}.")
     check_kind(loaded.module)
     for output in outputs:
         if (folder / MODEL_FILE).resolve().is_relative_to(output.resolve()):
@@ -97,7 +95,7 @@ class PretrainedFolder:
         return prepared
 
     def contents(
-        self, model: QuantizedModel, target: str, exported: tuple[Path, Validation] | None = None
+        self, model: QuantizedModel, target: Target, exported: tuple[Path, Validation] | None = None
     ) -> tuple[Files, Validation]:
         """All the folder's files, for a model on the CPU and in eval mode.
 
@@ -111,7 +109,7 @@ class PretrainedFolder:
                 else:
                     generator = torch.Generator().manual_seed(0)
                     example = model.quantization.interface.random_feed(2, generator)
-                exported = draft, export_feed(model, example, draft, target)
+                exported = draft, target.export(model, example, Draft(draft))
             self._check_shapes(exported[1].input_shapes)
             graph, *weights = stored_files(exported[0])
             onnx_files = {MODEL_FILE: graph} | {f"onnx/{file.name}": file for file in weights}
@@ -123,11 +121,12 @@ class PretrainedFolder:
     ) -> Outcome:
         """Add the folder to the drafts of a run that has exported `model`."""
         listener.progress(_STAGE, 0)
-        files, validation = self.contents(model, outcome.target, (drafts.main, outcome.validation))
+        target = drafts.outputs.target
+        files, validation = self.contents(model, target, (drafts.main, outcome.validation))
         drafts.add_pretrained(self.path, files)
         listener.progress(_STAGE, 1)
         notes = validation.notes
-        if outcome.target != "standard" or not model.quantization.quantized_inputs:
+        if not target.suits_int8_kernels or not model.quantization.quantized_inputs:
             notes += (_advice_for_speed(),)
         return replace(outcome, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
 

@@ -26,7 +26,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.targets.qonnx.plan import with_fixed_ranges
+from quantize_tool.targets.target import Target
 from quantize_tool.training.loop import History
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.training.tuning import Tuner, record_output_ranges
@@ -51,11 +51,11 @@ class Fitted:
     layer_errors: dict[str, float] = field(default_factory=dict)
 
 
-def first_plan(job: Job, recipe: Recipe, target: str, run: Run) -> Plan:
+def first_plan(job: Job, recipe: Recipe, target: Target, run: Run) -> Plan:
     """The plan that the recipe and the target give, before any search."""
-    plan = make_plan(job.captured, recipe)
-    if target == "qonnx":
-        plan = with_fixed_ranges(job.captured, plan, recipe, run.listener.note)
+    plan: Plan = make_plan(job.captured, recipe)
+    for rule in target.plan_rules:
+        plan = rule(job.sites, plan, recipe, run.listener.note)
     return plan
 
 
@@ -70,7 +70,7 @@ def fit(job: Job, plan: Plan, request: Request, run: Run) -> Fitted:
     # So that an unsupported operator or a size out of reach costs seconds, not hours.
     run.listener.progress(_TRIAL_STAGE, 0)
     started, sizes = time.monotonic(), _size_search(job, plan, request, run)
-    trial_bytes = 0 if sizes else _exported_bytes(model, job, request, run)
+    trial_bytes = 0 if sizes else _exported_bytes(model, True, job, request, run)
     run.listener.progress(_TRIAL_STAGE, 1)
     run = _sparing_the_end(run, job, time.monotonic() - started)
     tuner = _tuner(model.to(request.device), job, request, run)
@@ -102,7 +102,8 @@ def _size_search(job: Job, plan: Plan, request: Request, run: Run) -> SizeSearch
     float_bytes = 0
     if limit.is_ratio and run.is_first_process:
         with scratch_folder() as folder:
-            export_float(job.reference, job.example_feed, path := folder / "float.onnx")
+            path = folder / "float.onnx"
+            export_float(job.reference, job.example_feed, path, job.translator)
             float_bytes = stored_size(path)
     file_bytes = partial(_exported_bytes, job=job, request=request, run=run)
     float_bytes = distributed.from_first(float_bytes)
@@ -132,8 +133,12 @@ def _with_choice(fitted: Fitted, frontier: Frontier, other_bytes: int) -> Fitted
     return replace(fitted, size_curve=curve, layer_errors=errors)
 
 
-def _exported_bytes(model: QuantizedModel, job: Job, request: Request, run: Run) -> int:
-    size = trial_size(model, job.example, request.target) if run.is_first_process else 0
+def _exported_bytes(
+    model: QuantizedModel, validates: bool, job: Job, request: Request, run: Run
+) -> int:
+    size = 0
+    if run.is_first_process:
+        size = trial_size(model, job.example, request.target, job.translator, validates)
     return int(distributed.from_first(size))
 
 

@@ -1,7 +1,7 @@
 """A captured float model with its data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from quantize_tool.graph.model import QuantizedModel, float_view
 from quantize_tool.graph.plan import Plan
 from quantize_tool.inputs import Split
 from quantize_tool.job.sources import Sources
+from quantize_tool.lowering.translation import Translator
 from quantize_tool.support.batches import Batch, Data
 from quantize_tool.tasks.task import Task
 
@@ -41,6 +42,8 @@ class Job:
     scoring_task: Task | None = None
     #: Whether the rows of the final score also shape the model. `check_job` finds out.
     shares_rows: bool = False
+    #: Shared by all of the job's exports.
+    translator: Translator = field(default_factory=Translator)
 
     @property
     def interface(self) -> ModelInterface:

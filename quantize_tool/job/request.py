@@ -1,7 +1,7 @@
 """Everything that one call of `quantize` was asked for."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -12,7 +12,8 @@ from quantize_tool.job.sources import Sources
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import Option
-from quantize_tool.targets.writing import check_target
+from quantize_tool.targets.registry import find_target
+from quantize_tool.targets.target import Target
 from quantize_tool.tasks.guessing import task_type
 from quantize_tool.training.settings import Settings
 
@@ -30,11 +31,10 @@ class Request:
     max_size: MaxSize | None = None
     resume: bool = False
     output: Path | None = None
-    target: str = "portable"
+    target: Target = field(default_factory=find_target)
     save_pretrained: Path | None = None
 
     def __post_init__(self) -> None:
-        check_target(self.target)
         if self.sources.task is not None:
             task_type(self.sources.task)
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
@@ -58,11 +58,12 @@ class Request:
                 f"{Option('plain_rounding', True)} never runs it. Use {Option('epochs', 0)} for a "
                 "quick fit."
             )
-        if self.target == "qonnx":
+        if not self.target.packs_weights:
             raise InputError(
-                f"A qonnx file stores every weight as a float, so {Option('max_size')} cannot "
-                f"apply to it. Convert with {Option('max_size')}, then export the checkpoint with "
-                f"{Option('target', 'qonnx')}."
+                f"A {self.target.name} file stores every weight as a float, so "
+                f"{Option('max_size')} cannot apply to it. Convert with {Option('max_size')}, "
+                "then export the checkpoint with "
+                f"{Option('target', self.target.name)}."
             )
 
     @property

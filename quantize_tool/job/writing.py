@@ -79,14 +79,8 @@ def write_and_validate(
 ) -> Outcome:
     run.listener.progress(_STAGE, 0)
     with explaining_full_disk(drafts.outputs.main.parent):
-        validation = write_draft(
-            fitted.model,
-            job.example,
-            drafts.main,
-            request.target,
-            fitted.allowance,
-            drafts.companion,
-        )
+        draft = drafts.main_draft(fitted.allowance, job.translator)
+        validation = write_draft(fitted.model, job.example, request.target, draft)
     run.listener.progress(_STAGE, 1)
     outcome = drafts.outcome(fitted.model, validation, _scheme_label(request, recipe))
     return replace(outcome, losses=tuple(fitted.history.losses), size_curve=fitted.size_curve)

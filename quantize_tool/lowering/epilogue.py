@@ -43,7 +43,7 @@ def find_epilogue(
             break
         if _is_identity(node):
             pass
-        elif activation := _activation(node):
+        elif activation := activation_of(node):
             found.activation = activation
         elif found.residual is not None:
             break
@@ -62,7 +62,7 @@ def _is_identity(node: fx.Node) -> bool:
     return op_name(node) in ("dropout", "feature_dropout") and not arguments(node)["train"]
 
 
-def _activation(node: fx.Node) -> Activation | None:
+def activation_of(node: fx.Node) -> Activation | None:
     name, named = op_name(node), arguments(node)
     if name == "relu":
         return "relu"

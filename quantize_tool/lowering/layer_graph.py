@@ -17,11 +17,12 @@ from quantize_tool.formats.levels import (
     QuantizeStep,
 )
 from quantize_tool.formats.transformer import Attention, LayerNorm
+from quantize_tool.graph.kept_ranges import Ranges
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.lowering import Lowered
 
 #: "model" is the order of axes that the PyTorch model has there.
-Layout = Literal["model", "channels_last"]
+AxisOrder = Literal["model", "channels_last"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Edge:
 
     dtype: ir.DataType | None
     shape: ir.Shape | None
-    layout: Layout = "model"
+    layout: AxisOrder = "model"
     #: For levels: their kind, scale and zero point. None for any other value.
     quantizer: Quantizer | None = None
 
@@ -62,6 +63,8 @@ class LayerGraph:
         self._steps: dict[ir.Node, Step] = {}
         self._channels_last: set[ir.Value] = set()
         self._quantizers: dict[ir.Value, Quantizer] = {}
+        #: Of the convolutions' outputs, for a target that rounds them.
+        self.ranges: Ranges = {}
         #: By layer name, its input's shape for the example, in the model's layout.
         self.example_shapes = {
             layer.name: shape
@@ -89,7 +92,7 @@ class LayerGraph:
                 yield node, step
 
     def edge(self, value: ir.Value) -> Edge:
-        layout: Layout = "channels_last" if value in self._channels_last else "model"
+        layout: AxisOrder = "channels_last" if value in self._channels_last else "model"
         return Edge(value.dtype, value.shape, layout, self._quantizers.get(value))
 
     def readers(self, value: ir.Value) -> list[ir.Node | None]:
@@ -144,7 +147,7 @@ class LayerGraph:
                 self.remove(node)
 
 
-def in_layout(edge: Edge, layout: Layout) -> Edge:
+def in_layout(edge: Edge, layout: AxisOrder) -> Edge:
     """The edge of an image once it is transposed to `layout`."""
     shape = edge.shape
     if shape is not None and layout != edge.layout:

@@ -3,6 +3,7 @@
 The weights never pass through the PyTorch exporter, so its optimiser cannot fold them to float.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor, fx, nn
 from quantize_tool.capture.batch_axis import BatchAxes
 from quantize_tool.capture.nodes import arguments, in_place_updates, op_name
 from quantize_tool.capture.repair import pass_gradient
-from quantize_tool.capture.size_limits import SizeLimit
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight
@@ -30,7 +30,10 @@ class Lowered:
     #: Each layer's input shape for the example; empty for a bare weight.
     input_shapes: list[tuple[int, ...]]
     batch_axes: BatchAxes = field(default_factory=dict)
-    size_limits: tuple[SizeLimit, ...] = ()
+    #: Every tensor that `module` reads.
+    tensors: list[Tensor] = field(default_factory=list)
+    #: All else that decides what it does and that its code does not show, such as markers' shapes.
+    settings: tuple[Hashable, ...] = ()
 
 
 @torch.no_grad()
@@ -53,6 +56,8 @@ class _Lowering:
         self.copies: dict[fx.Node, Any] = {}
         self.bare_weights: dict[str, fx.Node] = {}
         self.holder = nn.Module()
+        self.tensors: list[Tensor] = []
+        self.settings: list[Hashable] = []
 
     def run(self) -> Lowered:
         for node in self.trace.input_nodes:
@@ -69,8 +74,8 @@ class _Lowering:
                 self.copies[node] = self._translate(node)
         self.graph.eliminate_dead_code()
         module = fx.GraphModule(self.holder, self.graph)
-        interface, shapes = self.quantization.interface, self.freezer.input_shapes
-        return Lowered(module, self.layers, shapes, interface.batch_axes, interface.size_limits)
+        shapes, axes = self.freezer.input_shapes, self.quantization.interface.batch_axes
+        return Lowered(module, self.layers, shapes, axes, self.tensors, tuple(self.settings))
 
     def _is_on_demand(self, node: fx.Node) -> bool:
         """Nodes that enter the new graph only if something there still reads them."""
@@ -88,9 +93,17 @@ class _Lowering:
         name = f"c{len(self.holder._buffers) + len(self.holder._modules)}"
         if isinstance(value, Tensor):
             self.holder.register_buffer(name, value.detach())
+            self.tensors.append(value.detach())
         else:
             self.holder.add_module(name, value)
+            self.settings.append(value)
         return self.graph.get_attr(name)
+
+    def _marker(self, index: int) -> Callable[..., Tensor]:
+        layer = self.layers[index]
+        geometry = layer.weight_shape, layer.strides, layer.pads, layer.dilations
+        self.settings.append((index, layer.name, layer.kind, *geometry))
+        return markers.layer(index, layer)
 
     def _translate(self, node: fx.Node) -> Any:
         if node.op in ("placeholder", "get_attr"):
@@ -101,9 +114,7 @@ class _Lowering:
             if residual and self.layers[index].residual_scale:
                 residual = residual.all_input_nodes[-1]  # The layer rounds it itself.
             operands = [self._copy_of(operand) for operand in (x, residual) if operand]
-            return self.graph.call_function(
-                markers.layer(index, self.layers[index]), tuple(operands)
-            )
+            return self.graph.call_function(self._marker(index), tuple(operands))
         if node.target is quantize_weight:
             site = str(node.args[1])
             if site not in self.bare_weights:
@@ -130,7 +141,7 @@ class _Lowering:
 
     def _bare_weight(self, name: str) -> fx.Node:
         site, index = self.quantization.sites[name], self.freezer.add_bare_weight(name)
-        marker = markers.layer(index, self.layers[index])
+        marker = self._marker(index)
 
         def bare_weight() -> Tensor:
             return site.from_rows(marker())
@@ -139,7 +150,12 @@ class _Lowering:
 
     def _bare_input(self, call: str, x: fx.Node) -> fx.Node:
         quantizer = self.quantization.input_quantizer(call)
-        frozen = quantizer.freeze()
+        if frozen := quantizer.freeze():
+            constants = [x for x in (frozen.scale, frozen.thresholds) if x is not None]
+            self.tensors += constants
+            self.settings.append((call, frozen.kind, frozen.zero_point, len(constants)))
+        else:
+            self.settings.append(object())  # A user's quantizer may depend on anything.
 
         def bare_input(value: Tensor) -> Any:
             value = markers.tap(call, value)

@@ -8,9 +8,7 @@ from torch import Tensor, fx
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.conversion import on_cpu
-from quantize_tool.graph.kept_ranges import Ranges as Ranges
-from quantize_tool.graph.kept_ranges import keep_ranges as keep_ranges
-from quantize_tool.graph.kept_ranges import kept_ranges as kept_ranges
+from quantize_tool.graph.kept_ranges import Ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
 from quantize_tool.lowering.freezing import Freezer

@@ -9,8 +9,8 @@ from quantize_tool.capture.interface import InputSpec
 from quantize_tool.capture.nodes import arguments, op_name
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
+from quantize_tool.graph.kept_ranges import Ranges, kept_ranges
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.lowering.ranges import Ranges, kept_ranges
 from quantize_tool.outputs.source_paths import located_source, relative_source
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.support import seals

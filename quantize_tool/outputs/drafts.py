@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.lowering.translation import Translator
 from quantize_tool.outputs.checkpoint_file import write_checkpoint
 from quantize_tool.outputs.output_files import SUFFIXES, OutputFiles, Role
 from quantize_tool.report.distributions import Distribution
@@ -16,13 +17,12 @@ from quantize_tool.report.page import render, render_rows
 from quantize_tool.report.samples import ChangedRow
 from quantize_tool.run.store import Store
 from quantize_tool.runtime.library import MISSING, find_library
-from quantize_tool.runtime.reader import stored_files, stored_size
+from quantize_tool.runtime.reader import stored_files
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import Move, explaining_full_disk, move_together, scratch_folder
 from quantize_tool.support.folders import drafted_folder, free_folder
-from quantize_tool.targets.c.validation import SourceValidation
-from quantize_tool.targets.writing import TARGETS
+from quantize_tool.targets.target import Draft
 from quantize_tool.validation.checks import Validation
 
 #: What describes one main file, and so goes with it.
@@ -30,7 +30,7 @@ _PAGES: tuple[Role, ...] = ("report", "rows")
 
 
 class Drafts:
-    """The main file is to be written at `main`, with `companion` as its exporter takes it."""
+    """The files of one run, until they are published."""
 
     def __init__(self, outputs: OutputFiles, held: ExitStack) -> None:
         self.outputs, self._held = outputs, held
@@ -38,6 +38,12 @@ class Drafts:
         self.main, self.companion = folder / outputs.main.name, outputs.companion_name()
         self._sides: dict[Role, Path] = {}
         self._pretrained: tuple[Path, Mapping[str, bytes]] | None = None
+
+    def main_draft(
+        self, allowance: int | None = None, translator: Translator | None = None
+    ) -> Draft:
+        """Where a target is to write the main file."""
+        return Draft(self.main, allowance, self.companion, translator or Translator())
 
     @cached_property
     def scratch(self) -> Path:
@@ -65,17 +71,15 @@ class Drafts:
     def outcome(self, model: QuantizedModel, validation: Validation, label: str = "") -> Outcome:
         """What is known once the main file is drafted. `label` names the scheme."""
         layers, target = summarise(model), self.outputs.target
-        lacks_kernels = target == "portable" and not find_library()
+        lacks_kernels = target.needs_kernels and not find_library()
         return Outcome(
             label or ", ".join(dict.fromkeys(layer.scheme for layer in layers.layers)),
             layers,
             validation,
             {},
-            validation.flash_bytes
-            if isinstance(validation, SourceValidation)
-            else stored_size(self.main),
+            target.size(self.main, validation),
             notes=(*layers.notes, *validation.notes, *[MISSING] * lacks_kernels),
-            target=target,
+            target=target.name,
         )
 
     def publish_with_report(
@@ -88,7 +92,7 @@ class Drafts:
         outputs = self.outputs
         roles = *self._sides, *_PAGES[: 1 + bool(rows)]
         places = {role: outputs.place(role) for role in roles}
-        main_role = "source" if TARGETS[outputs.target].is_source else "onnx"
+        main_role = "source" if outputs.target.is_source else "onnx"
         named = self._header() | places
         files = {main_role: str(outputs.main)} | {role: str(path) for role, path in named.items()}
         notes = [outputs.why_elsewhere(role, path) for role, path in named.items()]
@@ -122,7 +126,7 @@ class Drafts:
         """In such an order that no page ever stands beside another file than it describes."""
         outputs = self.outputs
         outputs.check()
-        is_source = TARGETS[outputs.target].is_source
+        is_source = outputs.target.is_source
         companions = [self._folder / self.companion] if is_source else stored_files(self.main)[1:]
         if companions and outputs.companion_name() != self.companion:
             raise InputError(
@@ -142,7 +146,7 @@ class Drafts:
         return [*first, *moves, *last]
 
     def _header(self) -> dict[Role, Path]:
-        is_source = TARGETS[self.outputs.target].is_source
+        is_source = self.outputs.target.is_source
         return {"header": self.outputs.main.with_name(self.companion)} if is_source else {}
 
     def _draft(self, role: Role) -> Path:

@@ -19,8 +19,8 @@ from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.files import check_writable, is_among
 from quantize_tool.support.options import Option
-from quantize_tool.targets.c import target as c_source
-from quantize_tool.targets.writing import TARGETS
+from quantize_tool.targets.registry import find_target, source_target
+from quantize_tool.targets.target import Target
 
 Role = Literal["header", "checkpoint", "recipe", "report", "rows"]
 SUFFIXES: dict[Role, str] = {
@@ -44,17 +44,18 @@ _UNSEALED_START = re.compile(
 class OutputFiles:
     #: The file to ship: ONNX, or a C source.
     main: Path
-    target: str = "portable"
+    target: Target = field(default_factory=find_target)
     #: What the run has read.
     inputs: list[Path] = field(default_factory=list)
 
     @classmethod
-    def named(cls, main: Path, target: str) -> "OutputFiles":
+    def named(cls, main: Path, target: Target) -> "OutputFiles":
         """The files of a command that was given `main` as its output."""
-        if TARGETS[target].is_source:
+        if target.is_source:
             return cls(main, target)
         if main.suffix.lower() != ".onnx":
-            source = f" For a C source, add {Option('target', 'c')}." * (main.suffix == ".c")
+            other = source_target(main)
+            source = f" For source code, add {Option('target', other.name)}." if other else ""
             raise InputError(f"The output {main} must be a file name that ends in .onnx.{source}")
         if _NOT_UTF8.search(str(main.absolute())):
             raise InputError(
@@ -64,17 +65,16 @@ class OutputFiles:
         return cls(main, target)
 
     @classmethod
-    def beside(cls, folder: Path, stem: str, label: str, target: str) -> "OutputFiles":
+    def beside(cls, folder: Path, stem: str, label: str, target: Target) -> "OutputFiles":
         """The default names, with a number in them where a file of the user's is in the way."""
         name = ".".join(filter(None, (_NOT_UTF8.sub("_", stem), label)))
-        paths = (folder / f"{name}{number}{TARGETS[target].suffix}" for number in _numbers())
+        paths = (folder / f"{name}{number}{target.suffix}" for number in _numbers())
         return cls.named(next(filter(_can_replace_main, paths)), target)
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Fail if the main file cannot or must not be written, and remember the `inputs`."""
         self.inputs += inputs
-        if TARGETS[self.target].is_source:
-            c_source.check_name(self.main)
+        self.target.check_name(self.main)
         check_writable(self.main, self.inputs)
         if not _can_replace_main(self.main):
             raise InputError(
@@ -118,7 +118,7 @@ class OutputFiles:
 
     def companion_name(self) -> str:
         """The name of a C source's header, or the start of that of an ONNX file's external data."""
-        if TARGETS[self.target].is_source:
+        if self.target.is_source:
             return self.place("header").name
 
         def is_free(name: str) -> bool:

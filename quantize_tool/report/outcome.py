@@ -15,8 +15,7 @@ from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.verdict import Verdict
 from quantize_tool.report.wording import figure_cells, quality_rows, size_text, validation_text
 from quantize_tool.support.plain_text import escaped
-from quantize_tool.targets.c.validation import SourceValidation
-from quantize_tool.validation.checks import Validation
+from quantize_tool.validation.checks import SourceValidation, Validation
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,6 @@ class Outcome:
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
     target: str = "portable"
-
-    @property
-    def is_for_a_runtime(self) -> bool:
-        """False for a C source and a circuit, whose speed onnxruntime's says nothing about."""
-        return self.target not in ("c", "qonnx")
 
     @property
     def size_ratio(self) -> float | None:

@@ -2,8 +2,7 @@
 
 from quantize_tool.report.figures import Figure, Quality
 from quantize_tool.report.verdict import number
-from quantize_tool.targets.c.validation import SourceValidation
-from quantize_tool.validation.checks import Validation
+from quantize_tool.validation.checks import SourceValidation, Validation
 
 
 def size_text(size: int) -> str:

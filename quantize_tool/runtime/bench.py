@@ -12,6 +12,7 @@ from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
 from quantize_tool.runtime.bench_loading import measure_loading
 from quantize_tool.runtime.bench_profile import profile
 from quantize_tool.runtime.int8_peer import write_int8
+from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.low_memory import can_fold
 from quantize_tool.runtime.reader import (
     layer_nodes,
@@ -102,12 +103,14 @@ def _int8_case(cases: Sequence[_Case], path: Path) -> tuple[_Case, str]:
     sources: dict[bool, _Case] = {}
     for case in cases:
         model = load_onnx(case.path)
-        is_quantized = read_metadata(model).get("target") in ("standard", "qonnx") or any(
-            "quantize" in node.op_type.lower() for node in model.graph.node
+        is_quantized = bool(layer_table(model)) or any(
+            "quant" in node.op_type.lower() for node in model.graph.node
         )
+        # Only a body of default operators folds to the float layer that int8 is made from.
+        is_plain = all(node.domain != "com.microsoft" for f in model.functions for node in f.node)
         if not layer_nodes(model) and not is_quantized:
             sources.setdefault(True, case)
-        elif read_metadata(model).get("target") == "portable" and can_fold(model):
+        elif layer_nodes(model) and is_plain and can_fold(model):
             sources.setdefault(False, case)
     if not sources:
         raise QuantizeError("Give the float file too, for it to be made from.")

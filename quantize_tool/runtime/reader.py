@@ -108,18 +108,31 @@ def read_layers(path: str | os.PathLike[str]) -> list[PackedLayer]:
         >>> [layer.name for layer in qt.read_layers("model.onnx")]
         ['0', '2', '4']
     """
-    model = load_onnx(path)
-    if read_metadata(model).get("target") == "qonnx":
+    return layers_in(load_onnx(path), Path(path))
+
+
+def layers_in(model: onnx.ModelProto, path: Path) -> list[PackedLayer]:
+    """`read_layers` for a file that has been read."""
+    has_other_nodes = {node.domain for node in model.graph.node} - {
+        "",
+        KERNEL_DOMAIN,
+        STANDARD_DOMAIN,
+    }
+    if (
+        has_other_nodes
+        and not layer_nodes(model)
+        and (target := read_metadata(model).get("target"))
+    ):
         raise InputError(
-            f"{path} is a qonnx file, whose weights are not packed. Give a portable one."
+            f"{path} is a {target} file, whose weights are not packed. Give a portable one."
         )
-    if listed := table_layers(model, Path(path)):
+    if listed := table_layers(model, path):
         return listed
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     layers = []
     for node in layer_nodes(model):
-        with reading_layer(node.name, Path(path)):
-            layers += _read_layer(node, stored, Path(path)).parts()
+        with reading_layer(node.name, path):
+            layers += _read_layer(node, stored, path).parts()
     return layers
 
 

@@ -26,7 +26,8 @@ _AIM = 0.97
 class SizeSearch:
     """`build` converts the model by a plan, and `file_bytes` gives the size of its export.
 
-    The smallest plan is tried at once, so that a size out of reach is refused early.
+    The smallest plan is tried at once, so that a size out of reach is refused early. That trial
+    alone is also validated, which the second argument of `file_bytes` asks for.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class SizeSearch:
         plan: Plan,
         limit: MaxSize,
         build: Callable[[Plan], QuantizedModel],
-        file_bytes: Callable[[QuantizedModel], int],
+        file_bytes: Callable[[QuantizedModel, bool], int],
         float_bytes: int,
     ) -> None:
         self._sites, self._build, self._file_bytes = sites, build, file_bytes
@@ -44,7 +45,7 @@ class SizeSearch:
             name: min(configs, key=lambda config: layer_bytes(self._sites[name], config))
             for name, configs in self.options.items()
         }
-        self._least = self._trial(self._smallest)
+        self._least = self._trial(self._smallest, validates=True)
         self.allowance = limit.bytes_allowed(float_bytes)
         if self._least > self.allowance:
             kilobytes, ratio = -(-self._least // 100) / 10, float_bytes * 10 // self._least / 10
@@ -89,7 +90,7 @@ class SizeSearch:
             )
         return best, best_size - plan_bytes(self._sites, best)
 
-    def _trial(self, plan: Plan) -> int:
+    def _trial(self, plan: Plan, validates: bool = False) -> int:
         """A file stores equal tensors once, so these are made to differ, as fitted ones do."""
         model = self._build(plan)
         with own_randomness(0), torch.no_grad():
@@ -103,4 +104,4 @@ class SizeSearch:
             for name, buffer in model.named_buffers():
                 if name.endswith(("running_mean", ".scale")):
                     buffer += 1e-3 * (buffer.abs() + 1e-3) * torch.rand_like(buffer)
-        return self._file_bytes(model)
+        return self._file_bytes(model, validates)

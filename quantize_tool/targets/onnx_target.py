@@ -1,12 +1,10 @@
-"""Write a model's ONNX file, with as many sizes left free as export and validation allow.
-
-The model must be on the CPU, in float32 and in eval mode.
-"""
+"""A target whose file is ONNX, with as many sizes left free as export and validation allow."""
 
 import json
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -14,128 +12,158 @@ import onnx_ir as ir
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.tracing import FreeAxes
+from quantize_tool.formats.whole_levels import TABLE_KEY
+from quantize_tool.graph.kept_ranges import kept_ranges
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered, lower
-from quantize_tool.lowering.ranges import Ranges, has_integer_convolutions
-from quantize_tool.runtime.reader import stored_files, stored_size
-from quantize_tool.support import seals
-from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
+from quantize_tool.lowering.passes.constants import narrow_constants, share_constants
+from quantize_tool.lowering.ranges import has_integer_convolutions
+from quantize_tool.runtime.layer_table import layer_table
+from quantize_tool.runtime.reader import load_onnx, stored_size
+from quantize_tool.support.errors import InputError, ValidationError
 from quantize_tool.support.options import Option
 from quantize_tool.targets import writing
-from quantize_tool.targets.adjusting import adjusted
-from quantize_tool.targets.qonnx.validation import validate_qonnx
-from quantize_tool.targets.standard.validation import validate_standard
-from quantize_tool.targets.writing import TARGETS, Target
-from quantize_tool.validation.checks import Validation, target_of, validate_file
+from quantize_tool.targets.adjusting import Adjustment, adjusted
+from quantize_tool.targets.size_checks import add_size_checks
+from quantize_tool.targets.target import Draft, Target
+from quantize_tool.validation.checks import ExportedFile, Validation, validate_own_nodes
 
-#: The metadata entries that go into the ONNX file. The model's source, with its paths, does not.
+#: The metadata entries that go into the file. The model's source, with its paths, does not.
 _PUBLISHED = ("class_names", "preprocessing", "audio")
 #: One file takes two more copies of the weights in memory to write, and external data none.
-_UNCHECKED_FILE_LIMIT = 100_000_000
-#: By target. They are not in its record, since no writer may depend on running a file.
-_VALIDATORS = {
-    "portable": validate_file,
-    "ort": validate_file,
-    "standard": validate_standard,
-    "qonnx": validate_qonnx,
-}
+_MEASURED_FILE_LIMIT = 100_000_000
+_Result = TypeVar("_Result")
+#: An entry for each layer, in a file whose nodes do not describe them.
+LayerTable = list[dict[str, Any]]
 
 
-def write_validated(
-    model: QuantizedModel,
-    feed: Feed,
-    path: Path,
-    target: Target,
-    allowance: int | None,
-    ranges: Ranges,
-    data_name: str | None,
-) -> Validation:
-    """Write into a private folder. A file of more than `allowance` bytes is an error."""
-    facts = model.quantization.metadata
-    metadata = {key: facts[key] for key in _PUBLISHED if facts.get(key) is not None}
-    fixed: FreeAxes = {name: [] for name in feed}
-    *preferred, fallback = [fixed] if target.fix_shapes else _axis_choices(model)
+@dataclass(frozen=True, kw_only=True)
+class OnnxTarget(Target):
+    """The steps of an export, in their order."""
 
-    def attempt(lowered: Lowered, free: FreeAxes) -> Validation:
-        onnx_model = _to_onnx(model, lowered, feed, free, target, metadata, ranges)
-        writing.save(onnx_model, path, data_name or path.name)
-        _seal(path)
-        if allowance is not None and (size := stored_size(path)) > allowance:
-            raise QuantizeError(
-                f"The file would take {size:,} bytes, where {Option('max_size')} allows "
-                f"{allowance:,}. Ask for a little less."
-            )
-        return _VALIDATORS[target.name](path, model, feed, lowered.layers)
+    adjustments: tuple[Adjustment, ...] = ()
+    passes: tuple[Callable[[LayerGraph], None], ...] = ()
+    #: Turns the steps of a LayerGraph into nodes, in place.
+    write: Callable[[LayerGraph], LayerTable | None]
+    #: For a target that takes one row of fixed size: completes the file's shapes.
+    fix_shapes: Callable[[ir.Model], None] | None = None
+    check: Callable[[ExportedFile], Validation] = validate_own_nodes
+    #: The bytes that fitting may add to the file, although no width changes.
+    room_to_grow: Callable[[LayerTable], int] | None = None
 
-    with adjusted(model, target.adjust) as notes:
-        if target.needs_ranges and not ranges and has_integer_convolutions(model):
+    def export(self, model: QuantizedModel, feed: Feed, draft: Draft) -> Validation:
+        model, notes = adjusted(model, self.adjustments)
+        lowered, ranges = lower(model), draft.ranges or kept_ranges(model)
+        if self.needs_ranges and not ranges and has_integer_convolutions(model):
             notes.append(
                 "The checkpoint holds no ranges of its convolutions' outputs, so onnxruntime will "
                 "run some of them in float. For int8 speed, convert the model again with "
-                f"{Option('target', 'standard')}."
+                f"{Option('target', self.name)}."
             )
-        lowered, causes = lower(model), []
-        for free in preferred:
-            try:
-                validation = attempt(lowered, free)
-                break
-            except (InputError, ValidationError) as error:
-                # Some operators, such as adaptive pooling, export only at a fixed size.
-                causes.append(f"The export with free sizes was given up: {error}")
+
+        def attempt(free: FreeAxes) -> Validation:
+            draft.check_size("The file", self._write(model, lowered, feed, free, draft))
+            file = load_onnx(draft.path)
+            return self.check(ExportedFile(draft.path, file, model, feed, lowered.layers))
+
+        validation, causes = _with_freest_axes(attempt, self._axis_choices(model))
+        return replace(validation, notes=(*notes, *validation.notes, *causes))
+
+    def validate(
+        self, model: QuantizedModel, feed: Feed, path: Path, file: onnx.ModelProto | None = None
+    ) -> Validation:
+        """`file` is what `path` holds, if that has been read."""
+        model, file = adjusted(model, self.adjustments)[0], file or load_onnx(path)
+        return self.check(ExportedFile(path, file, model, feed, lower(model).layers))
+
+    def size(self, path: Path, validation: Validation) -> int:
+        return stored_size(path)
+
+    def trial_size(self, model: QuantizedModel, feed: Feed, draft: Draft, validates: bool) -> int:
+        if validates:
+            self.export(model, feed, draft)
         else:
-            validation = attempt(lowered, fallback)
-    return replace(validation, notes=(*notes, *validation.notes, *causes))
+            lowered = lower(model := adjusted(model, self.adjustments)[0])
+            _with_freest_axes(
+                lambda free: self._write(model, lowered, feed, free, draft),
+                self._axis_choices(model),
+            )
+        room = self.room_to_grow(layer_table(load_onnx(draft.path))) if self.room_to_grow else 0
+        return stored_size(draft.path) + room
+
+    def write_to_measure(self, model: QuantizedModel, feed: Feed, draft: Draft) -> None:
+        lowered = lower(model := adjusted(model, self.adjustments)[0])
+        onnx_model, _ = _with_freest_axes(
+            lambda free: self._to_onnx(model, lowered, feed, free, draft), _free_axes(model)
+        )
+        writing.save(onnx_model, draft.path, draft.path.name, _MEASURED_FILE_LIMIT)
+
+    def _axis_choices(self, model: QuantizedModel) -> list[FreeAxes]:
+        inputs = model.quantization.interface.inputs
+        return [{spec.name: [] for spec in inputs}] if self.fix_shapes else _free_axes(model)
+
+    def _write(
+        self, model: QuantizedModel, lowered: Lowered, feed: Feed, free: FreeAxes, draft: Draft
+    ) -> int:
+        """Write the sealed file, and return its size."""
+        onnx_model = self._to_onnx(model, lowered, feed, free, draft)
+        facts = model.quantization.metadata
+        writing.add_metadata(
+            onnx_model, {k: facts[k] for k in _PUBLISHED if facts.get(k) is not None}
+        )
+        files = writing.save(onnx_model, draft.path, draft.companion or draft.path.name)
+        writing.seal(*files)
+        return sum(file.stat().st_size for file in files)
+
+    def _to_onnx(
+        self, model: QuantizedModel, lowered: Lowered, feed: Feed, free: FreeAxes, draft: Draft
+    ) -> ir.Model:
+        interface, is_fixed = model.quantization.interface, not any(free.values())
+        # Two rows where the batch is free, since export fixes an axis of size 1.
+        feed = with_rows(feed, interface.batch_axes, 1 if is_fixed else 2)
+        graph = draft.translator.layer_graph(lowered, feed, free)
+        if self.needs_ranges:
+            graph.ranges = draft.ranges or kept_ranges(model)
+        file = graph.model
+        share_constants(file.graph)
+        constants = list(file.graph.initializers.values())
+        for rewrite in self.passes:
+            rewrite(graph)
+        table = self.write(graph)
+        if not self.fix_shapes:
+            narrow_constants(file.graph, constants)
+        add_size_checks(file.graph, list(feed), free, interface.size_limits)
+        writing.tidy(file, list(feed), interface.output_names)
+        if table:
+            text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
+            file.metadata_props[TABLE_KEY] = text
+        if self.fix_shapes and is_fixed:
+            self.fix_shapes(file)
+        versions = (node.attributes.get_int("format_version", 1) for node in file.graph)
+        facts = {"format_version": max(versions, default=1), "target": self.name}
+        shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
+        writing.add_metadata(file, facts | {"example_shapes": shapes})
+        return file
 
 
-def validate(model: QuantizedModel, feed: Feed, path: Path) -> Validation:
-    if (name := target_of(path)) not in _VALIDATORS:
-        raise InputError(f"{path} is for the unknown target '{name}'. Upgrade quantize-tool.")
-    with adjusted(model, TARGETS[name].adjust):
-        return _VALIDATORS[name](path, model, feed, lower(model).layers)
-
-
-def write_unchecked(model: QuantizedModel, feed: Feed, path: Path, target: Target) -> None:
-    """With free sizes, whatever the target. A large file gets external data beside `path`."""
-    with adjusted(model, target.adjust):
-        lowered = lower(model)
-    *preferred, fallback = _axis_choices(model)
-    for free in (*preferred, fallback):
-        try:
-            onnx_model = _to_onnx(model, lowered, feed, free, target, {}, {})
-            return writing.save(onnx_model, path, path.name, _UNCHECKED_FILE_LIMIT)
-        except InputError:
-            if free is fallback:
-                raise
-
-
-def _to_onnx(
-    model: QuantizedModel,
-    lowered: Lowered,
-    feed: Feed,
-    free: FreeAxes,
-    target: Target,
-    metadata: dict[str, Any],
-    ranges: Ranges,
-) -> ir.Model:
-    interface = model.quantization.interface
-    # Two rows where the batch is free, since export fixes an axis of size 1.
-    feed = with_rows(feed, interface.batch_axes, 2 if any(free.values()) else 1)
-    names = interface.output_names
-    return writing.to_onnx(lowered, feed, free, names, target, metadata, ranges)
-
-
-def _axis_choices(model: QuantizedModel) -> list[FreeAxes]:
+def _free_axes(model: QuantizedModel) -> list[FreeAxes]:
+    """All the axes that may vary, and then the batch alone."""
     specs, axes = model.quantization.interface.inputs, model.quantization.interface.batch_axes
     everything = {spec.name: list(spec.dynamic) for spec in specs}
     batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
     return [everything] if everything == batch_only else [everything, batch_only]
 
 
-def _seal(path: Path) -> None:
-    """Protobuf joins a field that follows a message to it, so the seal comes last in the file."""
-    entry = onnx.StringStringEntryProto(key="quantize_tool.seal", value=json.dumps(seals.BLANK))
-    ending = onnx.ModelProto(metadata_props=[entry]).SerializeToString()
-    for file in stored_files(path):
-        with file.open("ab") as stream:
-            stream.write(ending if file == path else seals.BLANK.encode())
-        seals.seal(file)
+def _with_freest_axes(
+    attempt: Callable[[FreeAxes], _Result], choices: Sequence[FreeAxes]
+) -> tuple[_Result, list[str]]:
+    """The first attempt that succeeds, and a note on each one before it."""
+    causes: list[str] = []
+    for free in choices[:-1]:
+        try:
+            return attempt(free), causes
+        except (InputError, ValidationError) as error:
+            # Some operators, such as adaptive pooling, export only at a fixed size.
+            causes.append(f"The export with free sizes was given up: {error}")
+    return attempt(choices[-1]), causes

@@ -15,9 +15,10 @@ from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
 from quantize_tool.graph.architecture import default_batch_size
 from quantize_tool.graph.feeding import Feeder, hold_out
+from quantize_tool.graph.kept_ranges import keep_ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner, structured
-from quantize_tool.lowering.ranges import RANGE_ROWS, keep_ranges, measure_ranges
+from quantize_tool.lowering.ranges import RANGE_ROWS, measure_ranges
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows

@@ -26,7 +26,6 @@ from quantize_tool.validation.comparison import (
     run_session,
 )
 from quantize_tool.validation.contents import check_contents
-from quantize_tool.validation.rounding import rounding_differences, without_rounding
 from quantize_tool.validation.samples import Probe, make_samples
 
 BATCH_SIZES = (1, 2, 5)
@@ -50,6 +49,42 @@ class Validation:
     input_shapes: dict[str, list[int | str]]
     #: What the user should know although the file passed, such as sizes that it fixes.
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceValidation(Validation):
+    """What the validation of a C source covered, and the memory that the source takes."""
+
+    #: The constants on a 32-bit processor. The code comes on top, and depends on the compiler.
+    flash_bytes: int
+    #: The arena.
+    ram_bytes: int
+    #: None if there was none, so that the source was not run.
+    compiler: str | None
+
+
+@dataclass(frozen=True)
+class ExportedFile:
+    """An ONNX file, and the model that it should hold: on the CPU, in float32 and in eval mode."""
+
+    path: Path
+    #: What `path` holds, without its external data. Validation may edit it.
+    file: onnx.ModelProto
+    model: QuantizedModel
+    feed: Feed
+    #: The model's own.
+    layers: Sequence[PackedLayer]
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Check the file's structure. What the block then cannot read in it is invalid too."""
+        try:
+            onnx.checker.check_model(self.path)
+            if len(self.file.graph.output) != len(self.model.quantization.interface.output_names):
+                raise ValidationError("The file does not have as many outputs as the model.")
+            yield
+        except (onnx.checker.ValidationError, InputError) as error:
+            raise ValidationError(f"The file is not valid: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -76,41 +111,24 @@ class Setting:
             raise ValidationError(f"The file does not run ({name}): {first_line(error)}") from error
 
 
-def target_of(path: Path) -> str:
-    reader.check_name(path)
-    target = reader.read_metadata(reader.load_onnx(path)).get("target")
-    if target is None:
-        raise InputError(f"{path} was not written by quantize-tool. Give a file that it exported.")
-    return str(target)
+def validate_own_nodes(exported: ExportedFile) -> Validation:
+    """Validate a file that has a node of ours for each layer."""
+    check_stored_layers(exported)
+    return check_runs(exported)
 
 
-@contextmanager
-def checked_file(path: Path, model: QuantizedModel) -> Iterator[onnx.ModelProto]:
-    """The file, once its structure is checked. What the block cannot read in it is invalid too."""
-    file = reader.load_onnx(path)
-    try:
-        onnx.checker.check_model(path)
-        if len(file.graph.output) != len(model.quantization.interface.output_names):
-            raise ValidationError("The file does not have as many outputs as the model.")
-        yield file
-    except (onnx.checker.ValidationError, InputError) as error:
-        raise ValidationError(f"The file is not valid: {first_line(error)}") from error
+def check_stored_layers(exported: ExportedFile) -> None:
+    with exported.reading():
+        check_contents(reader.layers_in(exported.file, exported.path), exported.layers)
 
 
-def validate_file(
-    path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
-) -> Validation:
-    """A file with our own nodes, against a model on the CPU, in float32 and in eval mode.
-
-    `layers` are the model's own.
-    """
-    with checked_file(path, model) as file:
-        check_contents(reader.read_layers(path), layers)
-    target = reader.read_metadata(file)["target"]
+def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
+    """Run the file in every setting. `is_edited` says that it differs from the one on disk."""
+    path, file, model, largest = exported.path, exported.file, exported.model, 0.0
     release_freed_memory()
     shapes = reader.read_input_shapes(file)
     notes = fixed_sizes(model, shapes) + reader.kernel_notes(file)
-    samples = make_samples(model, feed, shapes, BATCH_SIZES)
+    samples = make_samples(model, exported.feed, shapes, BATCH_SIZES)
     has_kernels = reader.uses_kernels(file)
     fold = can_fold(file)
     if not fold:
@@ -118,18 +136,8 @@ def validate_file(
     settings = [Setting(False, True, fold), Setting(False, False)]
     if has_kernels:
         settings += [Setting(True, True, fold), Setting(True, False)]
-    with (plain := Setting(False, True)).blamed():
-        found = rounding_differences(file, lambda source: plain.open(source, path.parent))
-        largest = largest_allowed(list(found), "with and without rounding")
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
-    rounds = without_rounding(file)
-    if target == "ort" and not rounds:
-        notes.append(
-            "The ort target gains nothing, as no Linear layer is below 8 bits. "
-            "A portable file can also use the kernel library."
-        )
-    edited = file.SerializeToString() if rounds or exposed else None
-    del file
+    edited = file.SerializeToString() if is_edited or exposed else None
     for setting in settings:
         with setting.blamed():
             run = partial(run_session, setting.open(edited or path, path.parent))

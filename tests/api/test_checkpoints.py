@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.lowering.ranges import kept_ranges
+from quantize_tool.graph.kept_ranges import kept_ranges
 from quantize_tool.outputs.checkpoint_file import read_header
 from tests.small_models import ConvNet, images, seeded
 

@@ -18,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import quantize_tool as qt
 from quantize_tool.graph.model import float_view, state_of
+from quantize_tool.lowering import translation
 from quantize_tool.outputs import exporting
 from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_files, stored_size
 from quantize_tool.targets import writing
@@ -157,7 +158,7 @@ def test_external_data_is_validated_counted_and_replaced(model, target, tmp_path
 
 
 def test_a_mismatch_at_other_sizes_fixes_them_and_says_so(model, tmp_path, monkeypatch):
-    translate = writing.translate
+    translate = translation.translate
 
     def wrong_at_other_sizes(lowered, feed, free):
         """An exporter that writes the example's area into the mean."""
@@ -167,7 +168,7 @@ def test_a_mismatch_at_other_sizes_fixes_them_and_says_so(model, tmp_path, monke
         lowered.module.recompile()
         return translate(lowered, feed, free)
 
-    monkeypatch.setattr(writing, "translate", wrong_at_other_sizes)
+    monkeypatch.setattr(translation, "translate", wrong_at_other_sizes)
     with pytest.warns(UserWarning) as caught:
         result = qt.export(model, (images(),), tmp_path / "m.onnx")
     assert result.input_shapes == {"image": ["batch", 2, 6, 6]}

@@ -4,6 +4,8 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.outputs.exporting import write_draft
+from quantize_tool.targets.registry import find_target
+from quantize_tool.targets.target import Draft
 
 
 def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
@@ -16,4 +18,4 @@ def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
     result = qt.quantize(model, torch.randn(128, 96), max_size=30_200, epochs=0, output=path)
     assert 28_690 <= path.stat().st_size <= 30_200
     with pytest.raises(qt.QuantizeError, match="allows 1,000"):
-        write_draft(result.model, (torch.randn(2, 96),), path, "portable", 1000)
+        write_draft(result.model, (torch.randn(2, 96),), find_target(), Draft(path, 1000))

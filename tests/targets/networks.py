@@ -15,8 +15,8 @@ from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
 from quantize_tool.runtime.session import create_session
-from quantize_tool.targets import qonnx, standard
 from quantize_tool.targets.functions import IR_VERSION
+from quantize_tool.targets.registry import find_target
 from tests.layer_models import random_layer, single_layer_model, with_weight
 from tests.small_models import images, seeded
 
@@ -111,7 +111,7 @@ def single_layer_file(layer, target, input_shape):
     graph = ir.Graph([x], node.outputs, nodes=[node], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
     steps = LayerGraph(model, Lowered(nn.Identity(), [layer], [input_shape]))
-    standard.write(steps, {}) if target == "standard" else qonnx.write(steps)
+    find_target(target).write(steps)
     return ir.to_proto(model).SerializeToString()
 
 

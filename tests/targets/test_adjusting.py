@@ -6,7 +6,8 @@ import quantize_tool as qt
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.lowering.ranges import measure_ranges
 from quantize_tool.schemes.weights import Int8Weights
-from quantize_tool.targets.adjusting import adjusted, for_int8_kernels
+from quantize_tool.targets.adjusting import adjusted
+from quantize_tool.targets.standard.target import TARGET
 from tests.small_models import images, seeded
 
 
@@ -26,10 +27,9 @@ def model():
     return qt.convert(seeded(Bounded), (images(),), "ttq", activations="int8")
 
 
-def test_the_changes_are_small_and_are_undone(model):
+def test_the_changes_are_small_and_leave_the_model_alone(model):
     first, second, _ = lower(model).layers
-    with adjusted(model, for_int8_kernels):
-        halved, whole, _ = lower(model).layers
+    halved, whole, _ = lower(adjusted(model, TARGET.adjustments)[0]).layers
     assert abs(first.codes).max() == 127 and abs(halved.codes).max() in (63, 64)
     errors = (2 * halved.codes.astype(int) - first.codes).reshape(2, -1)
     assert abs(errors.cumsum(1)).max() == 1

@@ -19,6 +19,6 @@ def captured():
 )
 def test_only_an_int8_that_nobody_asked_for_is_replaced(captured, scheme, expected):
     recipe, notes = qt.Recipe(scheme), []
-    plan = with_fixed_ranges(captured, make_plan(captured, recipe), recipe, notes.append)
+    plan = with_fixed_ranges(captured.sites, make_plan(captured, recipe), recipe, notes.append)
     assert [config.activations for config in plan.values()] == expected
     assert len(notes) == ("int6" in expected)

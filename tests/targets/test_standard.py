@@ -15,9 +15,10 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.api.exporting import export_quietly
 from quantize_tool.lowering.ranges import measure_ranges
-from quantize_tool.outputs.exporting import export_feed
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.targets.standard import validation as standard
+from quantize_tool.targets.standard.target import TARGET
+from quantize_tool.targets.target import Draft
 from tests.small_models import edited_copy
 from tests.targets import networks
 
@@ -98,7 +99,7 @@ def test_a_checkpoint_without_ranges_gets_none_from_made_up_inputs(tmp_path):
     layers = torch.nn.Conv2d(2, 2, 1), torch.nn.SiLU(), torch.nn.Conv2d(2, 2, 1)
     x, path = torch.randn(5, 2, 3, 3), tmp_path / "m.onnx"
     model = qt.convert(torch.nn.Sequential(*layers).eval(), (x,), "twn", activations="int8")
-    assert "holds no ranges" in export_feed(model, {"input": x}, path, "standard").notes[-1]
+    assert "holds no ranges" in TARGET.export(model, {"input": x}, Draft(path)).notes[-1]
     assert not any("rounds_output" in entry for entry in layer_table(onnx.load(path)))
 
 
@@ -168,7 +169,7 @@ def test_a_range_that_was_measured_wrongly_is_caught(exported, factor, tmp_path)
     ranges = measure_ranges(exported.model, [feed := {"image": exported.x}])
     ranges["outer.0"] = tuple(factor * end for end in ranges["outer.0"])
     with pytest.raises(qt.ValidationError, match="a rounding before it has the wrong range"):
-        export_feed(exported.model, feed, tmp_path / "m.onnx", "standard", ranges=ranges)
+        TARGET.export(exported.model, feed, Draft(tmp_path / "m.onnx", ranges=ranges))
 
 
 def test_pooling_whose_last_window_hangs_over_the_edge(tmp_path):

@@ -7,7 +7,8 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.runtime import low_memory
 from quantize_tool.runtime.session import create_session
-from quantize_tool.validation import checks, rounding
+from quantize_tool.targets.ort import validation as rounding
+from quantize_tool.validation import checks
 from quantize_tool.validation.comparison import difference
 from quantize_tool.validation.samples import make_samples
 from tests.small_models import ConvNet, change_array, edited_copy, images, seeded

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.layers import Activation, PackedLayer
 from quantize_tool.formats.levels import MaxPool
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 
@@ -22,18 +22,21 @@ def _ending(
     graph: LayerGraph, y: ir.Value, layer: PackedLayer
 ) -> tuple[PackedLayer, list[ir.Node]] | None:
     """The layer with an ending, and the nodes of that ending, which alone read `y`."""
-    nodes = sorted(
-        filter(None, readers := graph.readers(y)), key=lambda node: node.op_type == "Mul"
-    )
-    if None in readers:
-        return None
-    if len(nodes) == 1 and isinstance(step := graph.step(nodes[0]), MaxPool):
+    node, *others = graph.readers(y) or [None]
+    if node and not others and isinstance(step := graph.step(node), MaxPool):
         can_pool = not layer.has_residual and layer.activation != "gelu"
-        return (replace(layer, pooling=step.pooling), nodes) if can_pool else None
-    operators = [node.op_type for node in nodes]
-    if layer.activation == "none" and operators == ["HardSwish"]:
-        return replace(layer, activation="hardswish"), nodes
-    if layer.activation == "none" and operators == ["Sigmoid", "Mul"]:
-        is_silu = graph.readers(nodes[0].outputs[0]) == nodes[1:]
-        return (replace(layer, activation="silu"), nodes) if is_silu else None
+        return (replace(layer, pooling=step.pooling), [node]) if can_pool else None
+    if layer.activation == "none" and (found := activation_after(graph, y)):
+        return replace(layer, activation=found[0]), found[1]
     return None
+
+
+def activation_after(graph: LayerGraph, y: ir.Value) -> tuple[Activation, list[ir.Node]] | None:
+    """The SiLU or hardswish that alone reads `y`, and its nodes."""
+    if None in (readers := graph.readers(y)):
+        return None
+    nodes = sorted(filter(None, readers), key=lambda node: node.op_type == "Mul")
+    operators = [node.op_type for node in nodes]
+    if operators == ["Sigmoid", "Mul"] and graph.readers(nodes[0].outputs[0]) == nodes[1:]:
+        return "silu", nodes
+    return ("hardswish", nodes) if operators == ["HardSwish"] else None

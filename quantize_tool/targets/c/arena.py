@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantize_tool.targets.c.calls import Call
+from quantize_tool.targets.c.calls import CCall
 from quantize_tool.targets.c.tensors import Buffer
 
 
@@ -24,7 +24,7 @@ class _Block:
     last: int
 
 
-def plan_arena(calls: Sequence[Call]) -> Arena:
+def plan_arena(calls: Sequence[CCall]) -> Arena:
     """The smallest of a few greedy placements."""
     blocks = _blocks(calls)
     distinct = list(dict.fromkeys(blocks.values()))
@@ -43,7 +43,7 @@ def plan_arena(calls: Sequence[Call]) -> Arena:
     return min(arenas, key=lambda arena: arena.words)
 
 
-def _blocks(calls: Sequence[Call]) -> dict[Buffer, _Block]:
+def _blocks(calls: Sequence[CCall]) -> dict[Buffer, _Block]:
     last_use = {x.buffer: number for number, call in enumerate(calls) for x in call.tensors}
     blocks: dict[Buffer, _Block] = {}
     for number, call in enumerate(calls):
@@ -56,7 +56,7 @@ def _blocks(calls: Sequence[Call]) -> dict[Buffer, _Block]:
     return blocks
 
 
-def _overwritable(call: Call, buffer: Buffer) -> list[Buffer]:
+def _overwritable(call: CCall, buffer: Buffer) -> list[Buffer]:
     """The buffers that the call reads only at the place where it then writes `buffer`."""
     if not call.results or (y := call.results[0]).buffer is not buffer or buffer.element != "float":
         return []

@@ -25,7 +25,7 @@ from quantize_tool.targets.c import (
     whole_numbers,
 )
 from quantize_tool.targets.c.operands import Operands, Packed, Value, as_tensor
-from quantize_tool.targets.c.program import Program, Unsupported
+from quantize_tool.targets.c.program import Program, Untranslatable
 from quantize_tool.targets.c.quantized import add_layer
 from quantize_tool.targets.c.tensors import Tensor
 from quantize_tool.targets.c.weights import Weights
@@ -60,8 +60,8 @@ def build(
         try:
             results = _results(operands, graph.step(node), exact)
             if any(graph.readers(value) for value in node.outputs[len(results) :]):
-                raise Unsupported("the C operators give only its first result")
-        except Unsupported as reason:
+                raise Untranslatable("the C operators give only its first result")
+        except Untranslatable as reason:
             advice = _ADVICE.get(
                 node.op_type, f"Change that part, or choose another {Option('target')}."
             )
@@ -89,7 +89,7 @@ def _results(operands: Operands, step: object, exact: set[ir.Value]) -> Sequence
             return [result]
         operands = _on_floats(operands)
     if node.op_type not in TRANSLATIONS:
-        raise Unsupported(f"there is no C operator for {node.op_type}")
+        raise Untranslatable(f"there is no C operator for {node.op_type}")
     if node.op_type in _MOVES and not any(isinstance(value, Tensor) for value in given):
         return _moved_weights(operands)
     return _translate(operands)

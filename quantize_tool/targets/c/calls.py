@@ -25,7 +25,7 @@ class Structs:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class CCall:
     function: str
     arguments: Sequence[Argument]
     #: The arguments that it writes. A call without any is made for its own sake.
@@ -45,14 +45,14 @@ class Call:
         written = {result.buffer for result in self.results}
         return [tensor for tensor in self.tensors if tensor.buffer not in written]
 
-    def call(self) -> "Call":
+    def call(self) -> "CCall":
         return self
 
 
 class Operation(Protocol):
     """A call, or something that fusion may still change before it becomes one."""
 
-    def call(self) -> Call: ...
+    def call(self) -> CCall: ...
 
 
 def loops(tensors: Sequence[Tensor], along: int | None = None) -> tuple[Structs, int]:
@@ -77,7 +77,7 @@ class Map:
     y: Tensor
     operands: Sequence[Tensor]
 
-    def call(self) -> Call:
+    def call(self) -> CCall:
         a, b, c = [*self.operands, self.operands[0], self.operands[0]][:3]
         arguments = *loops([self.y, *self.operands]), self.y, a, b, c, self.function
-        return Call("qt_map", arguments, [self.y], overwritable=self.operands)
+        return CCall("qt_map", arguments, [self.y], overwritable=self.operands)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from quantize_tool.targets.c.calls import Map
 from quantize_tool.targets.c.operands import Operands, Translation
-from quantize_tool.targets.c.program import Unsupported, constant
+from quantize_tool.targets.c.program import Untranslatable, constant
 from quantize_tool.targets.c.tensors import Tensor
 
 #: By ONNX operator, the function of its inputs in functions.c.
@@ -124,7 +124,7 @@ def _cast(node: Operands) -> Tensor:
     if after == ir.DataType.BOOL:
         return node.program.map("qt_unequal", x, 0)
     if not after.is_integer():
-        raise Unsupported(
+        raise Untranslatable(
             f"it rounds to {after.name.lower()}, and the C operators have only float32"
         )
     is_whole = before is not None and not before.is_floating_point()

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from quantize_tool.targets.c.calls import Call, Map, Operation
+from quantize_tool.targets.c.calls import CCall, Map, Operation
 from quantize_tool.targets.c.layers import Layer
 from quantize_tool.targets.c.pooling import Pool, Pooling
-from quantize_tool.targets.c.quantized import Quantize
+from quantize_tool.targets.c.quantized import ToLevels
 from quantize_tool.targets.c.recurrent import Recurrence
 from quantize_tool.targets.c.tensors import Buffer, Tensor
 
 
-def optimize(operations: Sequence[Operation]) -> list[Call]:
+def optimize(operations: Sequence[Operation]) -> list[CCall]:
     """The calls that compute what the operations write to the caller's buffers."""
     calls = _needed(operations)
     readers: dict[Buffer, list[Operation]] = defaultdict(list)
@@ -32,7 +32,7 @@ def optimize(operations: Sequence[Operation]) -> list[Call]:
     return list(_needed([operation for operation in calls if operation not in gone]).values())
 
 
-def _needed(operations: Sequence[Operation]) -> dict[Operation, Call]:
+def _needed(operations: Sequence[Operation]) -> dict[Operation, CCall]:
     """Without the operations and the optional results that nothing reads."""
     read: set[Buffer] = set()
     needed = []
@@ -98,7 +98,7 @@ def _pooling_for(layer: Layer, reader: Pool) -> Pooling | None:
 def _fuse_quantizer(layer: Layer, readers: Sequence[Operation]) -> Collection[Operation]:
     """Let the layer give the levels of one reader, which is returned."""
     for reader in readers:
-        if isinstance(reader, Quantize) and reader.x.lies_like(reader.y):
+        if isinstance(reader, ToLevels) and reader.x.lies_like(reader.y):
             has_same_channels = reader.x.shape[-1] == layer.y.shape[1]
             if reader.quantizer.rule == "rounded" or has_same_channels:
                 layer.quantizer, layer.levels = reader.struct(), reader.y
@@ -106,7 +106,7 @@ def _fuse_quantizer(layer: Layer, readers: Sequence[Operation]) -> Collection[Op
     return []
 
 
-def _drop_unread_steps(recurrence: Recurrence, readers: Sequence[Call]) -> None:
+def _drop_unread_steps(recurrence: Recurrence, readers: Sequence[CCall]) -> None:
     """Most classifiers read only the last step."""
     buffer, step = recurrence.y.buffer, recurrence.y.strides[0]
     starts = [x.extent.start for call in readers for x in call.operands if x.buffer is buffer]

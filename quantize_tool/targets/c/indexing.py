@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.targets.c.calls import Call, loops
+from quantize_tool.targets.c.calls import CCall, loops
 from quantize_tool.targets.c.operands import Operands, Translation, Value, as_tensor
-from quantize_tool.targets.c.program import Program, Unsupported, constant, new_tensor
+from quantize_tool.targets.c.program import Program, Untranslatable, constant, new_tensor
 from quantize_tool.targets.c.tensors import Tensor
 
 #: By a scatter's `reduction`.
@@ -32,8 +32,8 @@ def _picked(program: Program, x: Tensor, axis: int, indices: Value) -> Tensor:
             picks = x.sliced(axis, range(flat[0], flat[-1] + step, step))
             return program.reshape(picks, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     given = as_tensor(indices)
-    spread = given.with_axes(given.ndim, x.ndim - axis - 1).with_axes(0, axis + 1)
-    return program.take(x.with_axes(axis + 1, given.ndim), axis, spread).at(axis, 0)
+    indices = given.with_axes(given.ndim, x.ndim - axis - 1).with_axes(0, axis + 1)
+    return program.take(x.with_axes(axis + 1, given.ndim), axis, indices).at(axis, 0)
 
 
 def _concat(node: Operands) -> Tensor:
@@ -78,7 +78,7 @@ def _as_rows(program: Program, x: Tensor, axes: int) -> Tensor:
 def _gather_nd(node: Operands) -> Tensor:
     program, x, indices = node.program, node.tensor(), node.value(1)
     if node.attribute("batch_dims"):
-        raise Unsupported("it indexes each row of a batch apart")
+        raise Untranslatable("it indexes each row of a batch apart")
     rows = _as_rows(program, x, indices.shape[-1])
     return _picked(program, rows, 0, _flat_indices(program, indices, x.shape))
 
@@ -91,7 +91,7 @@ def _scattered(node: Operands, x: Tensor, axis: int, indices: Tensor, updates: T
     function = _COMBINATIONS[node.attribute("reduction", "none")]
     arguments = *nest, y, updates, indices, y.shape[axis], y.strides[axis], function
     if updates.size:
-        node.program.operations.append(Call("qt_put", arguments, [y]))
+        node.program.operations.append(CCall("qt_put", arguments, [y]))
     return y
 
 
@@ -151,7 +151,7 @@ def _source_positions(rule: str, before: int, after: int, scale: float) -> NDArr
     if rule == "align_corners":
         return outputs * (before - 1) / max(after - 1, 1)
     if rule not in ("half_pixel", "pytorch_half_pixel"):
-        raise Unsupported(f"it places its samples by the rule '{rule}'")
+        raise Untranslatable(f"it places its samples by the rule '{rule}'")
     return (outputs + 0.5) / scale - 0.5
 
 
@@ -159,7 +159,7 @@ def _resize(node: Operands) -> Tensor:
     program, x, mode = node.program, node.tensor(), node.attribute("mode", "nearest")
     is_nearest = mode == "nearest" and node.attribute("nearest_mode") == "floor"
     if not (is_nearest or mode == "linear") or node.attribute("antialias"):
-        raise Unsupported(
+        raise Untranslatable(
             "the C operators resize only by 'nearest' or linearly, without antialiasing"
         )
     rule = node.attribute("coordinate_transformation_mode", "half_pixel")

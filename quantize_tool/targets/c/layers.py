@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.targets.c.calls import Argument, Call, Structs
+from quantize_tool.targets.c.calls import Argument, CCall, Structs
 from quantize_tool.targets.c.pooling import CHANNELS_LAST, Pooling, Window
 from quantize_tool.targets.c.program import new_tensor
 from quantize_tool.targets.c.tensors import Tensor
@@ -112,13 +112,13 @@ class Layer:
         }
         return Structs("qt_layer", [members])
 
-    def call(self) -> Call:
+    def call(self) -> CCall:
         results = [self.y, *([self.levels] if self.levels else [])]
         tensors = self.y, self.levels, self.x, self.column_scales, self.residual
         arguments = self.struct(), *tensors, new_tensor([self.scratch_words])
         is_free = self.residual and self.residual.buffer is not self.x.buffer and not self.pooling
         overwritable = [self.residual] if self.residual and is_free else []
-        return Call("qt_apply", arguments, results, results, overwritable, self.name)
+        return CCall("qt_apply", arguments, results, results, overwritable, self.name)
 
 
 def linear(matrix: Matrix, bias: NDArray[Any] | None, rows: Tensor) -> Layer:

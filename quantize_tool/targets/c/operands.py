@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from quantize_tool.targets.c.program import Program, Unsupported, constant
+from quantize_tool.targets.c.program import Program, Untranslatable, constant
 from quantize_tool.targets.c.tensors import Tensor
 from quantize_tool.targets.c.weights import Weights
 
@@ -60,7 +60,7 @@ class Operands:
         """An input that must be known beforehand; None if it is left out."""
         value = self.get(index)
         if isinstance(value, Tensor | Packed):
-            raise Unsupported(f"its {what} would have to be computed while the model runs")
+            raise Untranslatable(f"its {what} would have to be computed while the model runs")
         return value
 
     def integers(self, index: int, what: str) -> list[int]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from quantize_tool.targets.c.calls import Argument, Call, Structs
+from quantize_tool.targets.c.calls import Argument, CCall, Structs
 from quantize_tool.targets.c.operands import Operands, Translation
-from quantize_tool.targets.c.program import Program, Unsupported, new_tensor
+from quantize_tool.targets.c.program import Program, Untranslatable, new_tensor
 from quantize_tool.targets.c.tensors import Tensor
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -33,7 +33,7 @@ def windows(
 ) -> tuple[Window, Window]:
     """Those of the rows and of the columns, from ONNX's attributes."""
     if (rank := len(sizes)) > 2:
-        raise Unsupported(f"it slides over {rank} axes, and the C operators over 1 or 2")
+        raise Untranslatable(f"it slides over {rank} axes, and the C operators over 1 or 2")
     found, pads = [Window(1, 1)], pads or [0] * 2 * rank
     for axis, size in enumerate(sizes):
         stride, dilation = (strides or [1] * rank)[axis], (dilations or [1] * rank)[axis]
@@ -73,9 +73,9 @@ class Pool:
     y: Tensor
     x: Tensor
 
-    def call(self) -> Call:
+    def call(self) -> CCall:
         steps = Structs("qt_steps", [self.x.strides])
-        return Call(
+        return CCall(
             "qt_pool", [self.pooling.struct(), self.y, self.x, steps, *self.x.shape[:2]], [self.y]
         )
 
@@ -88,7 +88,7 @@ def pool(program: Program, x: Tensor, pooling: Pooling) -> Tensor:
 
 def explicit_pads(node: Operands) -> Sequence[int]:
     if node.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        raise Unsupported("its padding is not given in numbers")
+        raise Untranslatable("its padding is not given in numbers")
     pads: Sequence[int] = node.attribute("pads", ())
     return pads
 

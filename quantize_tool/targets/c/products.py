@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantize_tool.targets.c.layers import Layer, channels_innermost, linear
 from quantize_tool.targets.c.operands import Operands, Translation
 from quantize_tool.targets.c.pooling import as_image, explicit_pads, windows
-from quantize_tool.targets.c.program import Program, Unsupported, constant, new_tensor
+from quantize_tool.targets.c.program import Program, Untranslatable, constant, new_tensor
 from quantize_tool.targets.c.tensors import Tensor
 from quantize_tool.targets.c.weights import Matrix, Weights
 
@@ -17,7 +17,7 @@ from quantize_tool.targets.c.weights import Matrix, Weights
 def stored_matrix(weights: Weights | None) -> Matrix:
     matrix = weights and weights.matrix()
     if matrix is None:
-        raise Unsupported("its weight would have to be computed while the model runs")
+        raise Untranslatable("its weight would have to be computed while the model runs")
     return matrix
 
 
@@ -46,17 +46,17 @@ def _conv_transpose(node: Operands) -> Tensor:
     pads = np.tile(reach, 2) - (explicit_pads(node) or 0)
     pads[rank:] += node.attribute("output_padding", 0)
     sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], strides, strict=True)]
-    spread = new_tensor((*x.shape[:2], *sizes), [0, *range(2, x.ndim), 1])
-    places = node.program.copy(constant(0), spread)
+    dilated = new_tensor((*x.shape[:2], *sizes), [0, *range(2, x.ndim), 1])
+    places = node.program.copy(constant(0), dilated)
     for axis, stride in enumerate(strides, 2):
-        places = places.sliced(axis, range(0, spread.shape[axis], stride))
+        places = places.sliced(axis, range(0, dilated.shape[axis], stride))
     node.program.copy(x, places)
 
     def flipped(weight: NDArray[Any]) -> NDArray[Any]:
         grouped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         return np.flip(grouped.reshape(-1, *grouped.shape[2:]), tuple(range(2, weight.ndim)))
 
-    return _convolve(node, spread, weights and weights.rearranged(flipped), (), pads.tolist())
+    return _convolve(node, dilated, weights and weights.rearranged(flipped), (), pads.tolist())
 
 
 def _matrix(node: Operands, index: int, is_transposed: bool) -> Matrix | None:
@@ -117,7 +117,7 @@ def _einsum(node: Operands) -> Tensor:
     left, arrow, result = node.attribute("equation").replace(" ", "").partition("->")
     terms = left.split(",")
     if not arrow or "." in left or len(terms) > 2 or any(len(set(t)) < len(t) for t in terms):
-        raise Unsupported("it is not of the form 'ab,bc->ac', with at most two operands")
+        raise Untranslatable("it is not of the form 'ab,bc->ac', with at most two operands")
     letters = [*result, *sorted(set(left) - {",", *result})]
     aligned = []
     for x, term in zip([*tensors, constant(1)], [*terms, ""][:2], strict=False):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantize_tool.targets.c.calls import Argument, Call, Map, Operation, loops
+from quantize_tool.targets.c.calls import Argument, CCall, Map, Operation, loops
 from quantize_tool.targets.c.interface import Observation
 from quantize_tool.targets.c.tensors import Buffer, Element, Tensor
 
@@ -18,7 +18,7 @@ _LARGEST_EXACT = 2**24
 _LIMITS = [limit for bits in (31, 63) for limit in (-(2**bits), 2**bits - 1)]
 
 
-class Unsupported(Exception):
+class Untranslatable(Exception):
     """The C operators cannot do this. The message is the reason, as the end of a sentence."""
 
 
@@ -38,7 +38,7 @@ def constant(values: ArrayLike, element: Element = "float") -> Tensor:
     """Values in flash. What repeats along an axis is stored once."""
     array = np.asarray(values)
     if element == "float" and is_large(array):
-        raise Unsupported("it has whole numbers above 2^24, which a float cannot hold")
+        raise Untranslatable("it has whole numbers above 2^24, which a float cannot hold")
     with np.errstate(over="ignore"):
         stored = array.astype(np.float32 if element == "float" else np.int64)
     for axis in range(array.ndim if array.size else 0):
@@ -72,7 +72,7 @@ class Program:
         floats = sum((x.buffer.element == "float") << bit for bit, x in enumerate(tensors))
         if y.size:
             arguments: list[Argument] = [*loops(tensors), *tensors, floats, f"'{function}'"]
-            self.operations.append(Call("qt_map_whole", arguments, [y]))
+            self.operations.append(CCall("qt_map_whole", arguments, [y]))
         return y
 
     def copy(self, x: Tensor, y: Tensor) -> Tensor:
@@ -95,13 +95,13 @@ class Program:
         """An operator of lines.c, which turns each line along `axis` into `length` values."""
         shape = list(tensors[0].shape)
         if not shape[axis]:
-            raise Unsupported("it works along an axis of length 0")
+            raise Untranslatable("it works along an axis of length 0")
         # Each of these reads a value of a line for the last time before it writes there.
         overwritable = tensors if length == shape[axis] and function != "qt_largest" else ()
         shape[axis] = length
         y = new_tensor(shape, tensors[0].order)
         arguments = *loops([y, *tensors], axis), y, *tensors, *rest
-        self.operations.append(Call(function, arguments, [y], overwritable=overwritable))
+        self.operations.append(CCall(function, arguments, [y], overwritable=overwritable))
         return y
 
     def take(self, x: Tensor, axis: int, indices: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class Program:
         nest = loops([y, first.broadcast(shape), indices.broadcast(shape)])
         if y.size:
             arguments = *nest, y, x, indices, x.shape[axis], x.strides[axis]
-            self.operations.append(Call("qt_take", arguments, [y]))
+            self.operations.append(CCall("qt_take", arguments, [y]))
         return y
 
     def observe(self, call: str, x: Tensor) -> None:
@@ -121,4 +121,4 @@ class Program:
         start, size = x.offset - extent.start, len(extent) * x.buffer.element_bytes
         self.observations.append(Observation(call, is_levels, size, start, x.shape, x.strides))
         span = Tensor(x.buffer, (len(extent),), (1,), extent.start)
-        self.operations.append(Call(OBSERVE, [span, size], []))
+        self.operations.append(CCall(OBSERVE, [span, size], []))

@@ -7,11 +7,11 @@ import numpy as np
 
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS, Quantizer
-from quantize_tool.targets.c.calls import Argument, Call, Structs, loops
+from quantize_tool.targets.c.calls import Argument, CCall, Structs, loops
 from quantize_tool.targets.c.layers import Layer, channels_innermost, linear, rows_as_image
 from quantize_tool.targets.c.operands import Packed
 from quantize_tool.targets.c.pooling import as_image, windows
-from quantize_tool.targets.c.program import Program, Unsupported, constant, new_tensor
+from quantize_tool.targets.c.program import Program, Untranslatable, constant, new_tensor
 from quantize_tool.targets.c.tensors import Buffer, Tensor
 from quantize_tool.targets.c.weights import Matrix, Weights
 
@@ -33,7 +33,7 @@ def _highest_byte(quantizer: Quantizer) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantize:
+class ToLevels:
     """Floats to levels. Both have their channels on the last axis."""
 
     quantizer: Quantizer
@@ -51,10 +51,10 @@ class Quantize:
         }
         return Structs("qt_quantizer", [members])
 
-    def call(self) -> Call:
+    def call(self) -> CCall:
         channels = Tensor.dense(Buffer(0), self.x.shape[-1:]).broadcast(self.x.shape)
         nest = loops([self.y, self.x, channels])
-        return Call("qt_quantize", [*nest, self.y, self.x, self.struct()], [self.y])
+        return CCall("qt_quantize", [*nest, self.y, self.x, self.struct()], [self.y])
 
 
 def _levels(program: Program, layer: PackedLayer, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -63,7 +63,7 @@ def _levels(program: Program, layer: PackedLayer, x: Tensor) -> tuple[Tensor, Te
         program.observe(layer.name, x)
         y, scales = new_tensor(x.shape, element="uint8_t"), new_tensor((*x.shape[:-1], 1))
         arguments = *loops([y, x, scales], -1), y, x, scales
-        program.operations.append(Call("qt_quantize_lines", arguments, [y, scales]))
+        program.operations.append(CCall("qt_quantize_lines", arguments, [y, scales]))
         return y, scales
     levels = _fixed_levels(program, layer.input_quantizer, x)
     program.observe(layer.name, levels)
@@ -74,7 +74,7 @@ def _fixed_levels(program: Program, quantizer: Quantizer, x: Tensor) -> Tensor:
     key = x, quantizer.kind, quantizer.zero_point, quantizer.array.tobytes()
     if key not in program.levels:
         program.levels[key] = new_tensor(x.shape, element="uint8_t")
-        program.operations.append(Quantize(quantizer, program.levels[key], x))
+        program.operations.append(ToLevels(quantizer, program.levels[key], x))
     return program.levels[key]
 
 
@@ -89,7 +89,7 @@ def _look_up(program: Program, table: PackedLayer, indices: Tensor) -> Tensor:
         flat = program.copy(flat, new_tensor(flat.shape))
     y, codes = new_tensor((*indices.shape, length)), new_tensor([length], element="uint8_t")
     arguments = Structs("qt_matrix", [_matrix(table).members()]), y, flat, flat.size, codes
-    program.operations.append(Call("qt_look_up", arguments, [y], comment=table.name))
+    program.operations.append(CCall("qt_look_up", arguments, [y], comment=table.name))
     return y
 
 
@@ -125,6 +125,6 @@ def add_layer(program: Program, packed: PackedLayer, *operands: Tensor) -> Tenso
         layer.scale = 1 if packed.input_scale is None else float(packed.input_scale)
         reach = max(layer.zero, _highest_byte(packed.input_quantizer) - layer.zero)
         if reach * int(np.abs(layer.matrix.rows).sum(1, dtype=np.int64).max()) >= 2**31:
-            raise Unsupported("its sums could overflow 32 bits; give it float activations")
+            raise Untranslatable("its sums could overflow 32 bits; give it float activations")
     program.operations.append(layer)
     return y

@@ -5,7 +5,7 @@ from operator import itemgetter
 
 import numpy as np
 
-from quantize_tool.targets.c.calls import Argument, Call, Structs
+from quantize_tool.targets.c.calls import Argument, CCall, Structs
 from quantize_tool.targets.c.layers import Layer, linear
 from quantize_tool.targets.c.operands import Operands, Translation
 from quantize_tool.targets.c.products import stored_matrix
@@ -28,7 +28,7 @@ class Recurrence:
     #: The steps before this one are left out of `y`.
     first_kept: int = 0
 
-    def call(self) -> Call:
+    def call(self) -> CCall:
         (steps, size), layers = self.y.shape, (self.from_input, self.from_hidden)
         members: dict[str, Argument] = {
             "from_input": self.from_input.struct(),
@@ -44,7 +44,7 @@ class Recurrence:
         words = 2 * len(self.from_input.matrix.rows) + max(layer.scratch_words for layer in layers)
         y = self.y.sliced(0, range(self.first_kept, steps))
         tensors = self.state, y, self.x, self.length, new_tensor([words])
-        return Call(
+        return CCall(
             "qt_recur", [Structs("qt_recurrent", [members]), *tensors], [self.state, y], [y]
         )
 

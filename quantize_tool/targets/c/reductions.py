@@ -6,7 +6,7 @@ import numpy as np
 
 from quantize_tool.targets.c.operands import Operands, Translation
 from quantize_tool.targets.c.pooling import Pooling, pool
-from quantize_tool.targets.c.program import Program, Unsupported, constant
+from quantize_tool.targets.c.program import Program, Untranslatable, constant
 from quantize_tool.targets.c.tensors import Tensor
 
 #: By operator: the functions for each element, for each pair, and for the result.
@@ -63,7 +63,7 @@ def _softmax(node: Operands) -> Tensor:
 def _cumulative_sum(node: Operands) -> Tensor:
     x, (axis,) = node.tensor(), node.integers(1, "axis")
     if node.attribute("exclusive") or node.attribute("reverse"):
-        raise Unsupported("the C operators sum only from the start of an axis")
+        raise Untranslatable("the C operators sum only from the start of an axis")
     return node.program.along("qt_cumulative_sum", axis, x.shape[axis], [x])
 
 
@@ -94,7 +94,7 @@ def _instance_norm(node: Operands) -> Tensor:
 def _batch_norm(node: Operands) -> Tensor:
     x = node.tensor()
     if node.attribute("training_mode"):
-        raise Unsupported("it normalizes by the statistics of a batch")
+        raise Untranslatable("it normalizes by the statistics of a batch")
     weight, bias, mean, variance = (
         np.asarray(node.array(n, "statistics"), float) for n in range(1, 5)
     )
@@ -105,7 +105,7 @@ def _batch_norm(node: Operands) -> Tensor:
 
 def _arg_extreme(node: Operands) -> Tensor:
     if node.attribute("select_last_index"):
-        raise Unsupported("it takes the last of equal values, and the C operators the first")
+        raise Untranslatable("it takes the last of equal values, and the C operators the first")
     axis, sign = node.attribute("axis", 0), 1.0 if node.node.op_type == "ArgMax" else -1.0
     y = node.program.along("qt_largest", axis, 1, [node.tensor()], 1, sign)
     return y if node.attribute("keepdims", 1) else y.at(axis, 0)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quantize_tool.targets.c import library
 from quantize_tool.targets.c.arena import Arena
-from quantize_tool.targets.c.calls import Argument, Call, Structs
+from quantize_tool.targets.c.calls import Argument, CCall, Structs
 from quantize_tool.targets.c.header import BANNER, signature
 from quantize_tool.targets.c.interface import CInterface
 from quantize_tool.targets.c.names import comment_text
@@ -28,7 +28,7 @@ void {OBSERVE}(const void *data, size_t bytes);
 
 
 def print_source(
-    calls: Sequence[Call], arena: Arena, interface: CInterface, header_name: str
+    calls: Sequence[CCall], arena: Arena, interface: CInterface, header_name: str
 ) -> tuple[str, int]:
     """The text, and the bytes that its constants take on a 32-bit processor."""
     printer = _Printer(arena)
@@ -86,7 +86,7 @@ class _Printer:
         #: The operators, types and parameters that were used.
         self.names: set[str] = set()
 
-    def statement(self, call: Call) -> list[str]:
+    def statement(self, call: CCall) -> list[str]:
         arguments = ", ".join(map(self._expression, call.arguments))
         comment = [f"/* {comment_text(call.comment)} */"] if call.comment else []
         return [*comment, f"{self._expression(call.function)}({arguments});"]

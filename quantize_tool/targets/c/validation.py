@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,24 +16,13 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.support.errors import ValidationError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.targets.c.interface import CInterface, Port, header_of
-from quantize_tool.validation.checks import TOLERANCE, Validation, compare
+from quantize_tool.targets.c.writing import CSource
+from quantize_tool.validation.checks import TOLERANCE, SourceValidation, compare
 from quantize_tool.validation.samples import Probe, single_rows
 
 _HARNESS = Path(__file__).with_name("harness.c")
 _ROWS = 3
 _TYPES = {"float": "float32", "int64_t": "int64"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceValidation(Validation):
-    """What the validation of a C source covered, and the memory that the source takes."""
-
-    #: The constants on a 32-bit processor. The code comes on top, and depends on the compiler.
-    flash_bytes: int
-    #: The arena.
-    ram_bytes: int
-    #: None if there was none, so that the source was not run.
-    compiler: str | None
 
 
 def find_compiler() -> list[str] | None:
@@ -121,16 +109,10 @@ def _run(command: Sequence[str | Path], given: bytes, failure: str) -> bytes:
 
 
 def validate_source(
-    path: Path,
-    interface: CInterface,
-    model: QuantizedModel,
-    feed: Feed,
-    *,
-    flash_bytes: int,
-    ram_bytes: int,
+    path: Path, code: CSource, model: QuantizedModel, feed: Feed
 ) -> SourceValidation:
     """The model must be on the CPU, in float32 and in eval mode."""
-    compiler, largest = find_compiler(), 0.0
+    interface, compiler, largest = code.interface, find_compiler(), 0.0
     notes = [
         f"The C source takes {spec.name} only as {list(port.shape)}, although the PyTorch model "
         "takes other sizes too."
@@ -157,7 +139,7 @@ def validate_source(
         kernels_checked=False,
         input_shapes={port.name: list(port.shape) for port in interface.inputs},
         notes=tuple(notes),
-        flash_bytes=flash_bytes,
-        ram_bytes=ram_bytes,
+        flash_bytes=code.flash_bytes,
+        ram_bytes=code.ram_bytes,
         compiler=shlex.join(compiler) if compiler else None,
     )

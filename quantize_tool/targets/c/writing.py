@@ -10,10 +10,8 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
-from quantize_tool.lowering.passes.attention import simplify_softmax_guards
-from quantize_tool.lowering.translation import translate
+from quantize_tool.lowering.translation import Translator
 from quantize_tool.targets.c.arena import plan_arena
 from quantize_tool.targets.c.building import build
 from quantize_tool.targets.c.fusion import optimize
@@ -37,23 +35,18 @@ class CSource:
     ram_bytes: int
 
 
-def header_of(path: Path) -> Path:
-    return path.with_suffix(".h")
-
-
 def to_c(
     lowered: Lowered,
     feed: Feed,
     output_names: Sequence[str],
     path: Path,
     metadata: Mapping[str, Any],
-    header_name: str | None = None,
+    header_name: str | None,
+    translator: Translator,
 ) -> CSource:
     """For inputs of exactly the shapes in `feed`. `path` names the function and the header."""
-    model = translate(lowered, feed, {name: [] for name in feed})
-    simplify_softmax_guards(model.graph)
-    onnx_ir.passes.common.RemoveUnusedNodesPass()(model)
-    graph = LayerGraph(model, lowered)
+    graph = translator.layer_graph(lowered, feed, {name: [] for name in feed})
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(model := graph.model)
     exact = exact_values(model.graph)
     wide = [takes_64_bits(graph, x, exact) for x in model.graph.inputs]
     inputs = _ports("input", list(feed), [x.shape for x in feed.values()], model.graph.inputs, wide)
@@ -80,7 +73,7 @@ def print_program(
     calls = optimize(program.operations)
     arena, prefix = plan_arena(calls), prefix_for(path.stem)
     interface = CInterface(f"{prefix}_run", inputs, list(outputs), program.observations)
-    source, flash = print_source(calls, arena, interface, header_name or header_of(path).name)
+    source, flash = print_source(calls, arena, interface, header_name or f"{path.stem}.h")
     header = print_header(interface, prefix, flash, 4 * arena.words, metadata)
     return CSource(source, header, interface, flash, 4 * arena.words)
 

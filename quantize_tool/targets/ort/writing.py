@@ -1,8 +1,4 @@
-"""The `ort` target: Linear layers of 4 bits or fewer run as onnxruntime's own MatMulNBits.
-
-The nodes hold the same packed arrays as in a portable file. Only their function differs: it repacks
-the codes to four bits, which onnxruntime folds at load, and never makes a float weight.
-"""
+"""Write each Linear layer of 4 bits or fewer with a function that calls MatMulNBits."""
 
 from collections.abc import Sequence
 from functools import partial

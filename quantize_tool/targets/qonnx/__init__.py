@@ -3,7 +3,3 @@
 Every quantizer has a scale of one and no zero point, and real scales are nodes of their own: hls4ml
 moves a quantizer's scale away from a shortcut that also reads it, and FINN takes no zero point.
 """
-
-from quantize_tool.targets.qonnx.layers import fix_shapes, write
-
-__all__ = ["fix_shapes", "write"]

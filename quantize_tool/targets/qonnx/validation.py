@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,25 +20,24 @@ from quantize_tool.runtime import reader
 from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.targets.qonnx.weights import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
 from quantize_tool.validation import checks
-from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
+from quantize_tool.validation.checks import BATCH_SIZES, ExportedFile, Setting, Validation
 from quantize_tool.validation.comparison import difference, expose_inputs, run_session
 from quantize_tool.validation.samples import Probe, make_samples, single_rows
 
-Run = Callable[[Feed], Mapping[str, Tensor]]
+_Runner = Callable[[Feed], Mapping[str, Tensor]]
 _NO_PACKAGE = (
     "The qonnx package is not installed, so the file was run only in onnxruntime, with our own "
     "definitions of Quant and BipolarQuant. `pip install qonnx` adds its executor and clean-up."
 )
 
 
-def validate_qonnx(
-    path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
-) -> Validation:
-    with checks.checked_file(path, model) as file:
+def validate_qonnx(exported: ExportedFile) -> Validation:
+    path, file, model, layers = exported.path, exported.file, exported.model, exported.layers
+    with exported.reading():
         onnx.load_external_data_for_model(file, str(path.parent))
         _check_weights(file, layers)
     shapes = reader.read_input_shapes(file)
-    samples = _single_rows(model, feed, shapes)
+    samples = _single_rows(model, exported.feed, shapes)
     levels = _Levels(file, model, layers)
     with (setting := Setting(False, False)).blamed():
         session = setting.open(levels.file.SerializeToString(), path.parent)
@@ -142,7 +140,7 @@ class _Levels:
         del file.graph.output[self._output_count :]
         return file
 
-    def reading(self, run: Run) -> Run:
+    def reading(self, run: _Runner) -> _Runner:
         """`run`, with the results of Quant nodes as the bytes that the replay takes."""
 
         def read(feed: Feed) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.whole_levels import FLOORS, LEVEL_STEPS, byte_scale
 from quantize_tool.lowering.layer_graph import LayerGraph
-from quantize_tool.lowering.ranges import Ranges
+from quantize_tool.lowering.passes.fusion import activation_after
 
 #: Rounding the data before one of these gives the same as rounding its result.
 _MOVES = {"MaxPool", "Relu", "Concat", "Reshape", "Transpose", "Slice", "Squeeze", "Unsqueeze"}
@@ -22,7 +22,7 @@ _FLOAT_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 @dataclass(frozen=True)
-class Grid:
+class ByteGrid:
     """The values `scale * (byte - zero_point)`, for bytes up to `top`."""
 
     scale: float
@@ -30,7 +30,7 @@ class Grid:
     top: int = 255
 
     @classmethod
-    def over(cls, low: float, high: float) -> "Grid":
+    def over(cls, low: float, high: float) -> "ByteGrid":
         low, high = min(low, 0), max(high, 0)
         scale = np.nextafter(np.float32(max(high - low, 1e-6) / 255), np.float32(0))
         return cls(float(scale), round(-low / float(scale)))
@@ -41,7 +41,7 @@ class Grid:
         return activation == "none" or (is_within and self.zero_point == 0)
 
 
-def input_grid(layer: PackedLayer) -> Grid | None:
+def input_grid(layer: PackedLayer) -> ByteGrid | None:
     """None for floats, and for rows that each have their own range.
 
     8-bit inputs have 255 levels in the model. The 256th byte stays, as a Clip would be a pass of
@@ -52,33 +52,33 @@ def input_grid(layer: PackedLayer) -> Grid | None:
     levels = INPUT_LEVELS[layer.input_kind]
     zero = layer.zero_point - levels[0]
     if layer.thresholds is not None:
-        return Grid(float(scale), zero * LEVEL_STEPS)
+        return ByteGrid(float(scale), zero * LEVEL_STEPS)
     if layer.input_kind == "int8":
         return _int8_grid(float(scale), layer.zero_point)
-    return Grid(float(scale), zero, len(levels) - 1)
+    return ByteGrid(float(scale), zero, len(levels) - 1)
 
 
-def residual_grid(layer: PackedLayer) -> Grid | None:
+def residual_grid(layer: PackedLayer) -> ByteGrid | None:
     scale = layer.residual_scale
     return None if scale is None else _int8_grid(scale, layer.residual_zero_point)
 
 
-def _int8_grid(scale: float, zero_point: int) -> Grid:
-    return Grid(scale, 0 if zero_point else 128)
+def _int8_grid(scale: float, zero_point: int) -> ByteGrid:
+    return ByteGrid(scale, 0 if zero_point else 128)
 
 
 class Roundings:
     """The grids of a graph's values, planned before any step is replaced."""
 
-    def __init__(self, graph: LayerGraph, ranges: Ranges) -> None:
+    def __init__(self, graph: LayerGraph) -> None:
         self._graph = graph
         # A rounding before a threshold flips it, and such layers are not fused in any case.
         has_thresholds = any(step.thresholds is not None for _, step in graph.steps(PackedLayer))
-        self._ranges = {} if has_thresholds else ranges
+        self._ranges = {} if has_thresholds else graph.ranges
         #: Every reader of such a value takes it rounded.
-        self.values: dict[ir.Value, Grid] = {}
+        self.values: dict[ir.Value, ByteGrid] = {}
         #: By layer name, for the sum before a residual or an activation that stays in the graph.
-        self.sums: dict[str, Grid] = {}
+        self.sums: dict[str, ByteGrid] = {}
         #: The layers whose output is rounded for the runtime's sake.
         self.added: list[str] = []
         self._exact = set(graph.model.graph.outputs)
@@ -108,7 +108,7 @@ class Roundings:
         if layer and (layer.has_residual or layer.activation == "gelu"):
             low, high = self._ranges[layer.name]
             floor = -np.inf if layer.has_residual else FLOORS["gelu"]
-            self.sums[layer.name] = Grid.over(max(low, floor), high)
+            self.sums[layer.name] = ByteGrid.over(max(low, floor), high)
             self.added.append(layer.name)
         elif layer and value not in self._exact:
             if grid is None or (grid.zero_point and not grid.includes(layer.activation)):
@@ -118,7 +118,7 @@ class Roundings:
         if grid:
             self.values[value] = grid
 
-    def _readers(self, value: ir.Value) -> tuple[list[Grid], list[Grid], bool, bool]:
+    def _readers(self, value: ir.Value) -> tuple[list[ByteGrid], list[ByteGrid], bool, bool]:
         """The grids that layers round it to at once and after a move; whether anything else reads.
 
         Marks the value as exact if it reaches an output, or a product that is meant to be in
@@ -150,19 +150,9 @@ class Roundings:
             has_other |= node.op_type != "Shape"
         return direct, later, has_residual, has_other
 
-    def _measured(self, layer: PackedLayer, output: ir.Value) -> Grid:
+    def _measured(self, layer: PackedLayer, output: ir.Value) -> ByteGrid:
         low, high = self._ranges[layer.name]
         if layer.activation != "none":
-            return Grid.over(0, min(high, 6) if layer.activation == "relu6" else high)
-        return Grid.over(max(low, _floor(output)), high)
-
-
-def _floor(value: ir.Value) -> float:
-    """The input below which all readers give the same."""
-    readers = {node.op_type: node for node, _ in value.uses()}
-    if len(readers) < len(value.uses()):
-        return -np.inf
-    if readers.keys() == {"Sigmoid", "Mul"}:
-        gated = [node for node, _ in readers["Sigmoid"].outputs[0].uses()]
-        return FLOORS["silu"] if gated == [readers["Mul"]] else -np.inf
-    return FLOORS["hardswish"] if readers.keys() == {"HardSwish"} else -np.inf
+            return ByteGrid.over(0, min(high, 6) if layer.activation == "relu6" else high)
+        following = activation_after(self._graph, output)
+        return ByteGrid.over(max(low, FLOORS[following[0]] if following else low), high)

@@ -10,21 +10,20 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
-from quantize_tool.lowering.ranges import Ranges
 from quantize_tool.targets.functions import activate, compared, row_steps
 from quantize_tool.targets.operators import Operators
-from quantize_tool.targets.standard.grids import Grid, Roundings, input_grid, residual_grid
+from quantize_tool.targets.standard.grids import ByteGrid, Roundings, input_grid, residual_grid
 from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
 
 #: For a row that was divided by its own step.
-_WHOLE_NUMBERS = Grid(1.0, 128)
+_WHOLE_NUMBERS = ByteGrid(1.0, 128)
 #: A few nodes with their constants.
 _NODE_BYTES = 170
 
 
-def write(graph: LayerGraph, ranges: Ranges) -> list[dict[str, Any]]:
+def write(graph: LayerGraph) -> list[dict[str, Any]]:
     """Returns the table of layers, which docs/runtimes.md describes. It refers to values."""
-    return _Writer(graph, ranges).run()
+    return _Writer(graph).run()
 
 
 def room_to_grow(table: list[dict[str, Any]]) -> int:
@@ -40,10 +39,9 @@ def room_to_grow(table: list[dict[str, Any]]) -> int:
 
 
 class _Writer:
-    def __init__(self, graph: LayerGraph, ranges: Ranges) -> None:
-        self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph, ranges)
-        self._ranges = ranges
-        self._on_grid: dict[ir.Value, Grid] = {}
+    def __init__(self, graph: LayerGraph) -> None:
+        self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph)
+        self._on_grid: dict[ir.Value, ByteGrid] = {}
 
     def run(self) -> list[dict[str, Any]]:
         table, grids = [], self._plan.values
@@ -58,7 +56,8 @@ class _Writer:
                 if layer.input_kind != "float":
                     entry["input"] = operands[0]
                 if layer.name in self._plan.added:
-                    entry["rounds_output"] = [float(f"{x:.5g}") for x in self._ranges[layer.name]]
+                    span = self._graph.ranges[layer.name]
+                    entry["rounds_output"] = [float(f"{end:.5g}") for end in span]
                 table.append(entry)
                 if node.outputs[0] in grids:
                     grids[result] = grids[node.outputs[0]]
@@ -75,7 +74,7 @@ class _Writer:
             # With any step between it and the rounding, it stays in float.
             node.replace_input_with(0, self._op("Max", node.inputs[0], np.float32(-np.inf)))
 
-    def _rounded(self, x: ir.Value, grid: Grid) -> ir.Value:
+    def _rounded(self, x: ir.Value, grid: ByteGrid) -> ir.Value:
         if self._on_grid.get(x) == grid:
             return x
         op, constants = self._op, (np.float32(grid.scale), np.uint8(grid.zero_point))

@@ -4,11 +4,11 @@
 2. With them, onnxruntime's fused kernels must match the graph. The file runs optimised, with each
    rounding's bytes exposed, and then unoptimised, with each stretch between two roundings fed from
    those bytes. So no flipped level is passed on.
-3. Their ranges must be right, which ranges.py checks.
+3. Their ranges must be right, which range_checks.py checks.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,16 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.layers import TAP_SUFFIX
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.graph.kept_ranges import kept_ranges
-from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.layer_table import layer_table, table_layers
 from quantize_tool.runtime.session import PROVIDERS, look_for_data_in, session_options
 from quantize_tool.support.errors import ValidationError
-from quantize_tool.targets.standard import range_checks as ranges
+from quantize_tool.targets.standard import range_checks
 from quantize_tool.validation import checks
-from quantize_tool.validation.checks import BATCH_SIZES, Setting, Validation
+from quantize_tool.validation.checks import BATCH_SIZES, ExportedFile, Setting, Validation
 from quantize_tool.validation.comparison import Difference, difference, expose_inputs, run_session
 from quantize_tool.validation.contents import check_contents
 from quantize_tool.validation.samples import Probe, make_samples
@@ -40,15 +38,14 @@ _MOST_CLIPPED = 0.01
 _GIVEN = "#given"
 
 
-def validate_standard(
-    path: Path, model: QuantizedModel, feed: Feed, layers: Sequence[PackedLayer]
-) -> Validation:
-    with checks.checked_file(path, model) as file:
-        check_contents(table_layers(file, path), layers, drops_faint_rows=True)
+def validate_standard(exported: ExportedFile) -> Validation:
+    path, file, model = exported.path, exported.file, exported.model
+    with exported.reading():
+        check_contents(table_layers(file, path), exported.layers, drops_faint_rows=True)
     if file.functions or any(opset.domain for opset in file.opset_import):
         raise ValidationError("The file has operators beyond ONNX's default ones.")
     shapes = reader.read_input_shapes(file)
-    samples = make_samples(model, feed, shapes, BATCH_SIZES)
+    samples = make_samples(model, exported.feed, shapes, BATCH_SIZES)
     plain, fused = Setting(False, False), Setting(False, True)
     with plain.blamed():
         twin = _without_added_roundings(file)
@@ -65,7 +62,7 @@ def validate_standard(
         del stretches
         distance = checks.run_as_saved(fused.open(path, path.parent), samples)
     if any("rounds_output" in entry for entry in layer_table(file)):
-        ranges.check_spans(file, kept_ranges(model))
+        range_checks.check_spans(file, kept_ranges(model))
         _check_cost(file, samples[len(BATCH_SIZES) - 1], path.parent)
     notes = [*checks.fixed_sizes(model, shapes), *_notes(file, clipped, distance)]
     return Validation(BATCH_SIZES, largest, checks.TOLERANCE, False, shapes, tuple(notes))
@@ -81,7 +78,7 @@ def _check_cost(file: onnx.ModelProto, sample: Probe, folder: Path) -> None:
     exposed = expose_inputs(tapped, sample.model.quantization.quantized_inputs)
     with (plain := Setting(False, False)).blamed():
         results = run_session(plain.open(tapped.SerializeToString(), folder), sample.feed)
-    ranges.check_cost(sample, results, exposed)
+    range_checks.check_cost(sample, results, exposed)
 
 
 def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float) -> list[str]:

@@ -5,6 +5,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.targets.c import target as c_source
 from quantize_tool.targets.c.validation import validate_source
+from quantize_tool.targets.target import Draft
 from tests.c_programs import built
 
 
@@ -18,9 +19,9 @@ def checked(tmp_path):
                 norm.running_mean.normal_(0, 0.2)
                 nn.init.normal_(norm.weight)
         quantized, path = qt.convert(model.eval(), feed, **choices).eval(), tmp_path / "net.c"
-        code = c_source.generate(quantized, feed, path)
+        code = c_source.generate(quantized, feed, Draft(path))
         built(code, path).run([{name: x[:1] for name, x in feed.items()}])
-        found = validate_source(path, code.interface, quantized, feed, flash_bytes=0, ram_bytes=0)
+        found = validate_source(path, code, quantized, feed)
         assert found.compiler and found.largest_difference < 1e-4
         return code
 

@@ -10,7 +10,7 @@ from quantize_tool.formats.codecs import CODECS
 from quantize_tool.lowering.geometry import output_shape
 from quantize_tool.runtime.session import create_session
 from quantize_tool.targets.c.interface import Port
-from quantize_tool.targets.c.program import Program, Unsupported, new_tensor
+from quantize_tool.targets.c.program import Program, Untranslatable, new_tensor
 from quantize_tool.targets.c.quantized import add_layer
 from quantize_tool.targets.c.writing import print_program, tensor_of
 from tests.c_programs import built
@@ -82,5 +82,5 @@ def test_nan_and_ids_out_of_range_give_nan_for_that_run_alone(tmp_path):
 
 def test_sums_that_could_overflow_are_refused():
     layer = random_layer("Linear", "int8", (1, 300_000), "int8")
-    with pytest.raises(Unsupported, match="overflow 32 bits"):
+    with pytest.raises(Untranslatable, match="overflow 32 bits"):
         add_layer(Program(), layer, new_tensor((1, 300_000)))

@@ -6,6 +6,8 @@ that 8 bits hold exactly.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import onnx
@@ -13,12 +15,32 @@ import torch
 from onnx import helper
 
 from quantize_tool.runtime.reader import layer_nodes
+from quantize_tool.validation import checks
+from quantize_tool.validation.checks import ExportedFile, Validation
 from quantize_tool.validation.comparison import Difference, difference, run_session
 
 #: onnxruntime has one kernel for a single row and another for several.
 _ROWS = (1, 5)
 _SMALLEST_BLOCK = 16
 _FLOAT32_LEVEL = 1
+_NO_GAIN = (
+    "The ort target gains nothing, as no Linear layer is below 8 bits. "
+    "A portable file can also use the kernel library."
+)
+
+
+def validate_ort(exported: ExportedFile) -> Validation:
+    checks.check_stored_layers(exported)
+    with (plain := checks.Setting(False, True)).blamed():
+        open_session = partial(plain.open, folder=exported.path.parent)
+        differences = list(_rounding_differences(exported.file, open_session))
+        largest = checks.largest_allowed(differences, "with and without rounding")
+    rounds = without_rounding(exported.file)
+    found = checks.check_runs(exported, is_edited=rounds)
+    largest = max(largest, found.largest_difference)
+    return replace(
+        found, largest_difference=largest, notes=found.notes + (_NO_GAIN,) * (not rounds)
+    )
 
 
 def without_rounding(file: onnx.ModelProto) -> bool:
@@ -30,7 +52,7 @@ def without_rounding(file: onnx.ModelProto) -> bool:
     return bool(levels)
 
 
-def rounding_differences(
+def _rounding_differences(
     file: onnx.ModelProto, open_session: Callable[[bytes], Any]
 ) -> Iterator[Difference]:
     """Rounded against float32, for one layer of each shape and kind of product."""

@@ -8,6 +8,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.targets.c import target as c_source
+from quantize_tool.targets.target import Draft
 from quantize_tool.training.tuning import Tuner
 from tests.c_programs import WARNINGS
 
@@ -26,7 +27,9 @@ def model():
 
 @pytest.fixture(scope="module")
 def code(model, tmp_path_factory):
-    return c_source.generate(model, {"input": X}, tmp_path_factory.getbasetemp() / "2 nets.v1.c")
+    return c_source.generate(
+        model, {"input": X}, Draft(tmp_path_factory.getbasetemp() / "2 nets.v1.c")
+    )
 
 
 @pytest.fixture
@@ -93,13 +96,13 @@ def test_a_header_of_the_users_stays_and_the_source_includes_another(model, tmp_
 
 def test_a_source_over_its_size_is_refused(model, code, path):
     with pytest.raises(QuantizeError, match="max_size"):
-        c_source.export_source(model, {"input": X}, path, code.flash_bytes - 1, None)
+        c_source.TARGET.export(model, {"input": X}, Draft(path, code.flash_bytes - 1))
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.h", 'a"b.c', "a??-.c", "a\nb.c"])
 def test_names_that_c_cannot_use_are_refused(tmp_path, name):
     with pytest.raises(InputError, match=r"ends in \.c|cannot include"):
-        c_source.check_name(tmp_path / name)
+        c_source.TARGET.check_name(tmp_path / name)
 
 
 def test_a_missing_operator_is_refused_with_its_layer_before_fitting(tmp_path, monkeypatch):

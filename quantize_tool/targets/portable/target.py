@@ -1,4 +1,4 @@
-"""The default target: our own node for each layer, which any onnxruntime can run."""
+"""The steps of an export for `portable`."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN, STANDARD_DOMAIN, PackedLayer
 from quantize_tool.formats.transformer import Attention
+from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.passes.attention_fusion import fuse_attention
 from quantize_tool.lowering.passes.fusion import fuse_endings
@@ -13,12 +14,26 @@ from quantize_tool.lowering.passes.integers import keep_integers
 from quantize_tool.lowering.passes.layer_norms import take_layer_norms
 from quantize_tool.lowering.passes.layouts import put_channels_last
 from quantize_tool.lowering.passes.projections import merge_projections
+from quantize_tool.schemes.presets import INT8
 from quantize_tool.targets.nodes import NodeWriter, write_steps
+from quantize_tool.targets.onnx_target import OnnxTarget
 from quantize_tool.targets.portable.kernel_rule import (
     fuses_attention,
     layers_on_levels,
     suits_library,
 )
+
+
+def _choose_layouts(graph: LayerGraph) -> None:
+    put_channels_last(graph, layers_on_levels([layer for _, layer in graph.steps(PackedLayer)]))
+
+
+def _fuse_transformers(graph: LayerGraph) -> None:
+    if fuses_attention([layer for _, layer in graph.steps(PackedLayer)]):
+        fuse_attention(graph)
+    if any(graph.steps(Attention)):
+        merge_projections(graph)
+        take_layer_norms(graph)
 
 
 def write(graph: LayerGraph) -> None:
@@ -30,13 +45,14 @@ def write(graph: LayerGraph) -> None:
         is_taken = suits_library(layer, graph.example_shapes[layer.name], follows_kernel)
         return writer.node(layer, KERNEL_DOMAIN if is_taken else STANDARD_DOMAIN, *operands)
 
-    layers = [layer for _, layer in graph.steps(PackedLayer)]
-    put_channels_last(graph, layers_on_levels(layers))
-    fuse_endings(graph)
-    keep_integers(graph)
-    if fuses_attention(layers):
-        fuse_attention(graph)
-    if any(graph.steps(Attention)):
-        merge_projections(graph)
-        take_layer_norms(graph)
     write_steps(graph, write_layer)
+
+
+TARGET = OnnxTarget(
+    "portable",
+    passes=(_choose_layouts, fuse_endings, keep_integers, _fuse_transformers),
+    write=write,
+    needs_kernels=True,
+    fast_activations=(INT8, INT6),
+    labels_exports=False,
+)
