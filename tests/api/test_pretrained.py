@@ -17,6 +17,7 @@ from quantize_tool.hub.folder import check_request
 from quantize_tool.hub.image_processor import ImageProcessor
 from quantize_tool.hub.settings_files import config_files, tokenizer_files
 from quantize_tool.inputs.datasets.image_files import preprocessed
+from quantize_tool.targets.registry import find_target
 
 transformers = pytest.importorskip("transformers")
 from tests import hugging_face_models as tiny  # noqa: E402
@@ -108,7 +109,7 @@ def test_kinds_that_the_clients_cannot_run_from_one_file(kind, message):
 
 def test_a_target_that_is_not_for_onnxruntime(tmp_path):
     with pytest.raises(qt.InputError, match="cannot run the target qonnx"):
-        check_request(tmp_path, inputs.loaded_from(tiny.bert()), "qonnx")
+        check_request(tmp_path, inputs.loaded_from(tiny.bert()), find_target("qonnx"))
 
 
 def test_added_inputs_change_nothing_at_their_defaults_and_others_are_refused():

@@ -53,7 +53,7 @@ def test_a_c_source_is_written_scored_and_validated_again(command, folder):
         ("--target qonnx --max-size 8x", "stores every weight as a float"),
         ("-o net.c", "add --target c"),
         ("--target c -o net.onnx", "ends in .c"),
-        ("--target c -o main.c", "main.c, which quantize-tool did not write"),
+        ("--target c -o main.c", "main.c was not written by quantize-tool"),
     ],
 )
 def test_flags_that_do_not_suit_the_target_are_refused(command, folder, flags, message):

@@ -13,6 +13,7 @@ import quantize_tool as qt
 from quantize_tool.outputs.output_files import OutputFiles
 from quantize_tool.runtime.reader import stored_files
 from quantize_tool.targets import writing
+from quantize_tool.targets.registry import find_target
 
 X = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -67,7 +68,7 @@ def test_a_main_file_that_is_the_users_is_refused_by_name_and_avoided_by_default
 @pytest.mark.parametrize("version", ["version1", "version2"])
 def test_an_export_of_an_earlier_release_counts_as_ours(model, version):
     shutil.copy(next((FIXTURES / version).glob("*.onnx")), "model.onnx")
-    assert OutputFiles.beside(Path(), "model", "", "portable").main == Path("model.onnx")
+    assert OutputFiles.beside(Path(), "model", "", find_target()).main == Path("model.onnx")
 
 
 def test_a_run_that_stops_while_measuring_replaces_nothing(model):
