@@ -154,7 +154,7 @@ def test_rows_that_both_choose_and_score_are_pointed_out(until_fitting):
     ("keywords", "message"),
     [
         ({"max_drop": -1}, "`max_drop` must be 0 or more"),
-        ({"time_limit": "soon"}, "Cannot read `time_limit` soon"),
+        ({"time_limit": "soon"}, "Cannot read time_limit='soon'"),
         ({"task": "segmentation"}, "Correct `task`, or leave it out"),
         ({"plain_rounding": True, "epochs": 1}, "plain_rounding=True does no tuning"),
         ({"metric": 3}, "`metric` is no function"),

@@ -37,14 +37,17 @@ def test_a_missed_drop_exits_1_and_writes_nothing(command, folder, monkeypatch):
     assert not list(folder.glob("model.xnor*"))
 
 
-def test_a_size_out_of_reach_names_one_that_is_and_the_file_fills_its_allowance(command):
+def test_a_size_out_of_reach_names_one_that_is_and_the_file_keeps_to_its_allowance(command):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tuner, "prepare", lambda *args: pytest.fail("fitting started"))
         ran = command(f"{LINE} --max-size 1kB")
     assert ran.status == 2
     allowed = int(1000 * float(re.search(r"Ask for\s+([\d.]+)kB", ran.err)[1])) + 3400
     result = command(f"{LINE} --max-size {allowed}B -o sized.onnx").json
-    assert 0.95 * allowed <= Path("sized.onnx").stat().st_size <= allowed
+    size = Path("sized.onnx").stat().st_size
+    assert allowed - 3400 < size <= allowed
+    # Four small layers may have no choice of widths that comes close.
+    assert (size < 0.95 * allowed) == any("too few or too unequal" in n for n in result["notes"])
     chosen = {layer["name"]: layer["scheme"] for layer in result["layers"]}
     recipe = qt.Recipe.load(result["files"]["recipe"])
     assert {name: table["weights"] for name, table in recipe.layers.items()} == chosen
