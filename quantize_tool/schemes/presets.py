@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 from quantize_tool.formats.codecs import widths
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
-from quantize_tool.schemes.uniform import Uniform
+from quantize_tool.schemes.uniform import Coded, Uniform
 from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8Weights, WeightQuantizer
 from quantize_tool.support.errors import InputError
 
 FLOAT = "float"
 INT8 = "int8"
+CODED = "coded"
 Built = TypeVar("Built")
 
 
@@ -58,6 +59,7 @@ _PRESETS = {
         Scheme("binary", Binary),
         Scheme("xnor", Binary, "binary"),
         Scheme(INT8, Int8Weights),
+        Scheme(CODED, Coded),
     )
 }
 _REGISTERED: dict[str, Scheme] = {}
