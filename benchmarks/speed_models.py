@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import quantize_tool as qt
-from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.lowering.passes.softmax_guards import simplify_softmax_guards
 from quantize_tool.runtime.int8_peer import FORMS, write_int8
 
 #: Our files by name: the scheme of the weights, and the activations.

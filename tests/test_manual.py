@@ -40,6 +40,7 @@ def run_line(line):
         ("docs/library.md", "model.onnx"),
     ],
 )
+@pytest.mark.slow
 def test_examples(page, written, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "sample_models", tmp_path / "sample_models")
     monkeypatch.chdir(tmp_path)

@@ -18,7 +18,7 @@ from benchmarks.speed import print_table, processor
 from quantize_tool.runtime.bench_inputs import Feed, choose_shapes, make_feed
 from quantize_tool.runtime.reader import load_onnx
 from quantize_tool.runtime.session import create_session
-from quantize_tool.support.sizes import parse_sizes
+from quantize_tool.support.shapes import parse_sizes
 
 #: Chromium compiles a function well only once it has run for a while.
 WARM_UP_SHARE = 0.25

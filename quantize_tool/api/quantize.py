@@ -14,19 +14,19 @@ from quantize_tool.assessment.assessor import Assessor
 from quantize_tool.formats.archives import StrPath
 from quantize_tool.inputs import Split
 from quantize_tool.job import arguments
-from quantize_tool.job.choices import Choices, load_with_recipe
+from quantize_tool.job.choices import Choices
 from quantize_tool.job.fitting import first_plan, fit
-from quantize_tool.job.opening import open_job
+from quantize_tool.job.opening import load_with_recipe, open_job
 from quantize_tool.job.preflight import check_job
-from quantize_tool.job.request import Request
-from quantize_tool.job.sources import Sources
-from quantize_tool.job.user_functions import Function, user_loss, user_metric
-from quantize_tool.job.writing import (
+from quantize_tool.job.publishing import (
     claimed_outputs,
-    drafts_of,
+    drafts_with_checkpoint,
     pretrained_folder,
     write_and_validate,
 )
+from quantize_tool.job.request import Request
+from quantize_tool.job.sources import Sources
+from quantize_tool.job.user_functions import Function, user_loss, user_metric
 from quantize_tool.report.display import Display
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.outcome import Outcome
@@ -170,26 +170,26 @@ def quantize(
         deadline = started + arguments.seconds(time_limit)
         source, model = (model, None) if source is None else (source, model)
         sources = Sources(
-            arguments.path_or_value(source),
-            arguments.path_or_value(model),
-            arguments.model_arguments(model_arg),
-            trust,
-            arguments.shapes(input_shape),
-            {
+            model=arguments.path_or_value(source),
+            definition=arguments.path_or_value(model),
+            model_arguments=arguments.model_arguments(model_arg),
+            trust=trust,
+            input_shapes=arguments.shapes(input_shape),
+            data={
                 Split.TRAINING: arguments.path_or_value(data),
                 Split.VALIDATION: arguments.path_or_value(val_data),
                 Split.EVALUATION: arguments.path_or_value(eval_data),
             },
-            arguments.numbers("resize", resize, int),
-            arguments.numbers("mean", mean, float),
-            arguments.numbers("std", std, float),
-            max_length,
-            arguments.columns(label_column),
-            arguments.columns(text_column),
-            batch_size or getattr(data, "batch_size", None),
-            task,
-            weights_key,
-            example_inputs,
+            resize=arguments.numbers("resize", resize, int),
+            mean=arguments.numbers("mean", mean, float),
+            std=arguments.numbers("std", std, float),
+            max_length=max_length,
+            label_column=arguments.columns(label_column),
+            text_column=arguments.columns(text_column),
+            batch_size=batch_size or getattr(data, "batch_size", None),
+            task=task,
+            weights_key=weights_key,
+            example_inputs=example_inputs,
             has_own_labels=metric is not None or loss is not None,
             classes=classes,
             channel_order=channel_order,
@@ -211,13 +211,13 @@ def quantize(
             Choices(scheme, activations, kept, quantize_all, recipe),
             settings,
             distributed.choose_device(str(device)),
-            plain_rounding,
-            max_drop,
-            None if size is None else MaxSize.parse(size),
-            resume,
-            None if output is None else Path(output),
-            find_target(target),
-            None if save_pretrained is None else Path(save_pretrained),
+            plain_rounding=plain_rounding,
+            max_drop=max_drop,
+            max_size=None if size is None else MaxSize.parse(size),
+            resume=resume,
+            output=None if output is None else Path(output),
+            target=find_target(target),
+            save_pretrained=None if save_pretrained is None else Path(save_pretrained),
         )
         return _run_job(request, Run(recorder, deadline=deadline), recorder.notes, return_model)
 
@@ -229,7 +229,9 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
     """
     with contextlib.ExitStack() as held:
         with distributed.process_group(request.device):
-            loaded, recipe = load_with_recipe(request.sources, request.first_choices, run.listener)
+            loaded, recipe = load_with_recipe(
+                request.sources, request.starting_choices, run.listener
+            )
             outputs = held.enter_context(claimed_outputs(request, loaded, recipe, run))
             job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
             outputs.check(job.files)
@@ -241,7 +243,7 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
             fitted = fit(job, plan, request, run)
             if not run.is_first_process:
                 return None
-        drafts = held.enter_context(drafts_of(fitted, recipe, outputs))
+        drafts = held.enter_context(drafts_with_checkpoint(fitted, recipe, outputs))
         outcome = write_and_validate(fitted, job, request, recipe, drafts, run)
         if folder:
             outcome = folder.added_to(drafts, outcome, fitted.model, run.listener)

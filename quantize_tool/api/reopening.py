@@ -11,8 +11,8 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
 from quantize_tool.hub.folder import PretrainedFolder, check_request
-from quantize_tool.job.choices import Choices, load_with_recipe
-from quantize_tool.job.opening import open_job
+from quantize_tool.job.choices import Choices
+from quantize_tool.job.opening import load_with_recipe, open_job
 from quantize_tool.job.sources import Sources
 from quantize_tool.outputs.checkpoint_file import read_header
 from quantize_tool.outputs.drafts import drafting

@@ -14,13 +14,13 @@ from quantize_tool.inputs import Split
 from quantize_tool.job.fitting import Fitted
 from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
-from quantize_tool.job.scored_rows import given_rows
+from quantize_tool.job.scored_rows import rows_to_score
 from quantize_tool.outputs.drafts import Drafts
 from quantize_tool.outputs.exporting import export_float, export_with_free_sizes
+from quantize_tool.report.changed_rows import ChangedRow, ChangedRows
 from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.report.samples import ChangedRow, ChangedRows
-from quantize_tool.report.verdict import RowKind, judge, sentence
+from quantize_tool.report.verdict import judge, sentence
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.int8_peer import write_int8
 from quantize_tool.runtime.low_memory import can_fold
@@ -52,8 +52,7 @@ class Assessor:
         outcome: Outcome,
     ) -> None:
         self.job, self.request, self.run, self._folder = job, request, run, drafts.scratch
-        kind: RowKind = "fitted" if job.shares_rows and not request.plain_rounding else "unseen"
-        self.rows = given_rows(job, [Split.EVALUATION, Split.VALIDATION], kind) or fitted.rows
+        self.rows = rows_to_score(job, fitted.rows, is_fitted=not request.plain_rounding)
         #: The ONNX file that is scored.
         self.path = drafts.main
         if not request.target.is_for_a_runtime:
@@ -151,7 +150,7 @@ class Assessor:
         try:
             with own_randomness(0):
                 form = write_int8(float_path, path, feeds)
-            measuring.check_runs(path, job.example_batch.kwargs)
+            measuring.try_running(path, job.example_batch.kwargs)
             quality, score = outcome.quality, None
             # Ranges from made-up inputs would be unfair to it.
             if (

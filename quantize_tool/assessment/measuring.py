@@ -51,7 +51,7 @@ def score_file(
     )
 
 
-def check_runs(path: Path, feed: Mapping[str, Tensor]) -> None:
+def try_running(path: Path, feed: Mapping[str, Tensor]) -> None:
     try:
         run_session(create_session(path, threads=1), dict(feed))
     except Exception as error:  # onnxruntime's errors share no base class

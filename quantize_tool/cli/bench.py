@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from quantize_tool.report.tables import line
-from quantize_tool.support.sizes import parse_sizes
+from quantize_tool.support.shapes import parse_sizes
 
 if TYPE_CHECKING:
     from quantize_tool.runtime.bench import Measurement

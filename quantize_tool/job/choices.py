@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from quantize_tool import inputs
 from quantize_tool.formats.archives import StrPath
-from quantize_tool.job.sources import Sources
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
-from quantize_tool.support.listener import Listener
 
 
 def combine_choices(
@@ -49,11 +46,3 @@ class Choices:
     def combined(self) -> Recipe:
         recipe = self.recipe if isinstance(self.recipe, Recipe | None) else Recipe.load(self.recipe)
         return combine_choices(recipe, self.scheme, self.activations, self.keep, self.quantize_all)
-
-
-def load_with_recipe(
-    sources: Sources, choices: Choices, listener: Listener
-) -> tuple[inputs.LoadedModel, Recipe]:
-    if sources.definition is None:
-        choices.combined()  # Fail at once; the model's own code may still register the scheme.
-    return sources.load_model(listener), choices.combined()

@@ -16,7 +16,7 @@ from quantize_tool.support.batches import Batch, Rows, in_order
 from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
-from quantize_tool.support.sizes import parse_sizes
+from quantize_tool.support.shapes import parse_sizes
 
 _DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
 _SIDES = (28, 32, 224, 64, 96, 128, 48, 16, 8, 256, 299, 384)

@@ -1,4 +1,4 @@
-"""Read a job's data, capture its model on them, and settle its task."""
+"""Load a job's model, read its data, capture the model on them, and settle its task."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,11 +13,13 @@ from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.hub import sentence_embedding
 from quantize_tool.inputs import Split
+from quantize_tool.job.choices import Choices
 from quantize_tool.job.example import choose_example, parse_shape
 from quantize_tool.job.job import Job
 from quantize_tool.job.scaling import better_scaling
 from quantize_tool.job.sources import Sources
 from quantize_tool.job.task_choice import settle_task
+from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.batches import SubsetRows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
@@ -25,10 +27,18 @@ from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.guessing import Hints
 
 
+def load_with_recipe(
+    sources: Sources, choices: Choices, listener: Listener
+) -> tuple[inputs.LoadedModel, Recipe]:
+    if sources.definition is None:
+        choices.combined()  # Fail at once; the model's own code may still register the scheme.
+    return sources.load_model(listener), choices.combined()
+
+
 def open_job(
     sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool = True
 ) -> Job:
-    """With the pixels scaled as the evidence shows, where nothing states how."""
+    """Read the data and capture the model: twice, if the first try shows another pixel scaling."""
     job = _open(sources, loaded, listener, trainable)
     with own_randomness(0):
         scaling = better_scaling(job, listener)

@@ -85,7 +85,8 @@ class Request:
         return bool(self.given & {"max_drop", "max_size"}) and not self.given & {"scheme", "recipe"}
 
     @property
-    def first_choices(self) -> Choices:
+    def starting_choices(self) -> Choices:
+        """The choices, with the scheme from which a search starts if the user gave none."""
         if not self.is_open_search:
             return self.choices
         return replace(self.choices, scheme="binary" if self.max_size is None else "twn")

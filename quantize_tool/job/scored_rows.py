@@ -21,7 +21,13 @@ class ScoredRows:
     kind: RowKind
 
 
-def given_rows(job: Job, splits: Sequence[Split], kind: RowKind) -> ScoredRows | None:
+def rows_to_score(job: Job, others: ScoredRows, is_fitted: bool) -> ScoredRows:
+    """The rows of the final score: those that the user kept for it, or else `others`."""
+    kind: RowKind = "fitted" if job.shares_rows and is_fitted else "unseen"
+    return _given_rows(job, [Split.EVALUATION, Split.VALIDATION], kind) or others
+
+
+def _given_rows(job: Job, splits: Sequence[Split], kind: RowKind) -> ScoredRows | None:
     """Those of the first of these splits that the user gave."""
     found = ((split, job.rows(split)) for split in splits)
     return next((ScoredRows(x, f"{split} rows", kind) for split, x in found if x is not None), None)
@@ -35,7 +41,7 @@ def rows_without_a_fit(job: Job) -> ScoredRows:
 
 def rows_beside_the_fit(job: Job, tuner: Tuner) -> ScoredRows:
     """The best of the rows that tuning may see: held-out ones, or else some that it fits on."""
-    if rows := given_rows(job, [Split.VALIDATION], "unseen"):
+    if rows := _given_rows(job, [Split.VALIDATION], "unseen"):
         return rows
     data, held_out, whole = tuner.data, tuner.held_out, job.whole_rows(Split.TRAINING)
     if whole is None:

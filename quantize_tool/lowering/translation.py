@@ -18,7 +18,7 @@ from quantize_tool.formats.layers import OPSET
 from quantize_tool.lowering.complex_values import with_complex_steps_split
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
-from quantize_tool.lowering.passes.attention import simplify_softmax_guards
+from quantize_tool.lowering.passes.softmax_guards import simplify_softmax_guards
 from quantize_tool.support.errors import InputError, first_line
 
 

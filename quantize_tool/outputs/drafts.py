@@ -10,11 +10,11 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.lowering.translation import Translator
 from quantize_tool.outputs.checkpoint_file import write_checkpoint
 from quantize_tool.outputs.output_files import SUFFIXES, OutputFiles, Role
+from quantize_tool.report.changed_rows import ChangedRow
 from quantize_tool.report.distributions import Distribution
 from quantize_tool.report.layers import summarise
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.page import render, render_rows
-from quantize_tool.report.samples import ChangedRow
 from quantize_tool.run.store import Store
 from quantize_tool.runtime.library import MISSING, find_library
 from quantize_tool.runtime.reader import stored_files

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from quantize_tool.report import charts, layers, wording
+from quantize_tool.report.changed_rows import ChangedRow
 from quantize_tool.report.distributions import REACH, Distribution
 from quantize_tool.report.outcome import Outcome, comparison_rows
-from quantize_tool.report.samples import ChangedRow
 from quantize_tool.support.plain_text import without_folders
 
 

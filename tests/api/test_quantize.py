@@ -67,6 +67,7 @@ def test_every_flag_is_a_keyword_with_the_same_default():
             assert keywords[flag.name].default == flag.default
 
 
+@pytest.mark.slow
 def test_the_command_and_the_library_write_the_same_bytes(capsys):
     model, (x, y) = nn.Sequential(*trained()).train(), rows("train", 300)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -87,6 +88,7 @@ def test_the_command_and_the_library_write_the_same_bytes(capsys):
     }
 
 
+@pytest.mark.slow
 def test_the_users_metric_is_taken_over_all_rows_and_their_loss_is_trained_on():
     def macro_f1(outputs, labels):
         return f1_score(labels, outputs.argmax(1), average="macro")

@@ -5,6 +5,8 @@ import pytest
 from benchmarks.zoo.architectures import Architecture
 from benchmarks.zoo.trial import measure
 
+pytestmark = pytest.mark.slow
+
 TEXT = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 MOBILE_BLOCKS = [[1, 16, 1, 1], [2, 24, 2, 2]]
 TINY = [

@@ -37,6 +37,7 @@ def test_convolutions(path, scheme):
     assert free_axes(path) == [[0, 2, 3]]
 
 
+@pytest.mark.slow
 def test_transposed_convolutions(path):
     def forward(m, x):
         up = m.up(m.down(x).relu(), output_size=x.shape[2:])
@@ -80,6 +81,7 @@ def test_linear_in_all_its_forms(path):
     assert list(kinds(path).values()) == ["Conv1d", *["Linear"] * 5, "Weight"]
 
 
+@pytest.mark.slow
 def test_attention(path):
     def forward(m, x, memory, padding):
         x = m.encoder(x, src_key_padding_mask=padding)
@@ -132,6 +134,7 @@ def test_recurrent_cells(path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_lstm_with_a_projection(path):
     model = Net(
         lambda m, x: m.lstm(m.plain(x)[0]),
@@ -199,4 +202,5 @@ def test_blocks_that_hide_layers(path):
     converted = check_conversion(model, (torch.randn(2, 9),), path)
     assert quantized_layers(converted) == {"clamped", "limited", "base"}
     assert not converted.quantization.capture.left_alone
+    converted(torch.randn(2, 9))
     assert converted.limited.weight.abs().max().item() == pytest.approx(0.2)

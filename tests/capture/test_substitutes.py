@@ -71,6 +71,7 @@ def test_istft(options, length):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_enhancer_takes_any_length(path):
     def forward(m, wave):
         spectrum = torch.stft(wave, 16, 4, window=m.window, return_complex=True)

@@ -14,6 +14,7 @@ from quantize_tool.training.tuning import Tuner
 LINE = "convert model.pt --data train.npz --epochs 0 --batch-size 500 --json"
 
 
+@pytest.mark.slow
 def test_layers_are_raised_until_the_drop_is_met(command):
     # With 8-bit first and last layers, binary weights alone meet the drop on some processors.
     result = command(f"{LINE} --max-drop 1.0 --quantize-all --val-data test.npz").json
@@ -21,6 +22,7 @@ def test_layers_are_raised_until_the_drop_is_met(command):
     assert "raised to meet the allowed drop" in {layer["reason"] for layer in result["layers"]}
 
 
+@pytest.mark.slow
 def test_a_wide_drop_stays_binary_and_says_what_was_rough(command, monkeypatch):
     monkeypatch.setattr(Run, "for_stage", lambda run, stage: replace(run, deadline=0.0))
     result = command(f"{LINE} --max-drop 90").json
@@ -37,6 +39,7 @@ def test_a_missed_drop_exits_1_and_writes_nothing(command, folder, monkeypatch):
     assert not list(folder.glob("model.xnor*"))
 
 
+@pytest.mark.slow
 def test_a_size_out_of_reach_names_one_that_is_and_the_file_keeps_to_its_allowance(command):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Tuner, "prepare", lambda *args: pytest.fail("fitting started"))

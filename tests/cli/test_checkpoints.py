@@ -6,6 +6,8 @@ import torch
 
 from tests.trained_models import trained
 
+pytestmark = pytest.mark.slow
+
 DEFINITION = "from tests.trained_models import SmallCNN\n\ndef network():\n    return SmallCNN()\n"
 
 

@@ -55,6 +55,7 @@ def test_the_main_job_as_a_subprocess(folder):
     assert written == {"onnx", "safetensors", "recipe.toml", "html", "rows.html"}
 
 
+@pytest.mark.slow
 def test_the_bare_command_says_what_it_assumed(command, monkeypatch):
     monkeypatch.setattr(synthesis, "_BUDGET", 1)
     monkeypatch.setattr(defaults, "_FEW_ROW_STEPS", 10)
@@ -66,6 +67,7 @@ def test_the_bare_command_says_what_it_assumed(command, monkeypatch):
     assert "Accuracy" not in ran.out
 
 
+@pytest.mark.slow
 def test_an_edited_recipe_is_followed_and_left_as_it_is(command):
     assert (
         command("convert model.pt --scheme binary --plain-rounding --keep 1=float -o a.onnx").status
@@ -82,6 +84,7 @@ def test_an_edited_recipe_is_followed_and_left_as_it_is(command):
     assert path.read_text() == edited
 
 
+@pytest.mark.slow
 def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command, monkeypatch):
     def fail(*args, **kwargs):
         raise ValidationError("Mismatch.")
@@ -89,13 +92,14 @@ def test_a_failed_export_keeps_the_earlier_result_and_the_new_checkpoint(command
     earlier = command("convert model.pt --plain-rounding --json").json["files"].values()
     contents = {name: Path(name).read_bytes() for name in earlier}
     with monkeypatch.context() as failing:
-        failing.setattr("quantize_tool.job.writing.write_draft", fail)
+        failing.setattr("quantize_tool.job.publishing.write_draft", fail)
         ran = command("convert model.pt --plain-rounding --quantize-all")
     assert ran.status == 1 and "model.ttq.state/model.ttq.safetensors" in ran.err
     assert {name: Path(name).read_bytes() for name in earlier} == contents
     assert command("export model.ttq.state/model.ttq.safetensors -o saved.onnx").status == 0
 
 
+@pytest.mark.slow
 def test_a_bad_result_says_so_first_and_names_a_command_that_runs(command):
     ran = command("convert model.pt --scheme xnor --plain-rounding --eval-data test.npz -o a.onnx")
     verdict, _, advice = ran.out.splitlines()[0].partition(" Try: ")
@@ -107,6 +111,7 @@ def test_a_bad_result_says_so_first_and_names_a_command_that_runs(command):
     ]
 
 
+@pytest.mark.slow
 def test_closed_streams_and_a_latin_1_name_do_no_harm(command, folder, monkeypatch):
     name = os.fsdecode(b"caf\xe9")
     try:
@@ -120,6 +125,7 @@ def test_closed_streams_and_a_latin_1_name_do_no_harm(command, folder, monkeypat
     assert "not valid UTF-8" in command(f"convert {name}.pt -o {name}.onnx").err
 
 
+@pytest.mark.slow
 def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt

@@ -17,6 +17,8 @@ from quantize_tool.job import fitting
 from quantize_tool.training import loop, tuning
 from tests.trained_models import same_state
 
+pytestmark = pytest.mark.slow
+
 LINE = "convert model.pt --data train.npz --val-data test.npz --epochs 3 --seed 4"
 #: Runs the command, and sends its own process a signal during the given step.
 SIGNALLED = """

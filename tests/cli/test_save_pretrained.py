@@ -7,6 +7,8 @@ import quantize_tool as qt
 transformers = pytest.importorskip("transformers")
 from tests import hugging_face_models as tiny  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 
 def files_of(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}

@@ -10,6 +10,8 @@ import torch
 from quantize_tool.fitting import synthesis
 from quantize_tool.runtime.reader import read_input_shapes
 
+pytestmark = pytest.mark.slow
+
 CODE = """
 from torch import nn
 class Model(nn.Module):

@@ -19,7 +19,10 @@ import quantize_tool as qt
 from quantize_tool.cli import main
 from quantize_tool.fitting import paused_walks
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="each run is a forked process")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="each run is a forked process"),
+]
 CONVERT = "convert net.pt --data rows.pt --epochs 0 --task classes"
 COMMANDS = {
     "convert": f"{CONVERT} -o out/net.onnx",

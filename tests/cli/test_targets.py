@@ -6,6 +6,8 @@ from torch import nn
 
 from tests.trained_models import split
 
+pytestmark = pytest.mark.slow
+
 LINE = "convert model.pt --data train.npz --eval-data test.npz --plain-rounding --json"
 
 

@@ -1,7 +1,11 @@
 import time
 from types import SimpleNamespace
 
+import pytest
+
 from quantize_tool.job import fitting
+
+pytestmark = pytest.mark.slow
 
 LINE = "convert model.pt --data train.npz --eval-data test.npz --epochs 0 --json --time-limit"
 

@@ -25,6 +25,7 @@ def forward(m, x, scale=2.0):
     return {"found": found}
 
 
+@pytest.mark.slow
 def test_a_pickled_model_runs_trains_and_exports_the_same(tmp_path):
     layers = {"conv": nn.Conv2d(2, 3, 3), "norm": nn.BatchNorm2d(3), "drop": nn.Dropout()}
     layers |= {"gru": nn.GRU(3, 5, batch_first=True), "middle": nn.Linear(5, 4)}

@@ -48,6 +48,7 @@ def exported(tmp_path_factory):
     return path, dict(zip(validation.input_shapes, example, strict=True))
 
 
+@pytest.mark.slow
 def test_what_is_fused_and_merged(exported):
     file = onnx.load(exported[0])
     layers = [node.name for node in layer_nodes(file)]

@@ -87,6 +87,7 @@ def test_validation_catches_levels_that_are_rounded_wrongly(int6, tmp_path, monk
         qt.validate(int6[0], (images(size=13),), edited_copy(int6[1], tmp_path / "m.onnx", edit))
 
 
+@pytest.mark.slow
 def test_values_that_leave_the_chain_keep_the_models_layout(tmp_path):
     def branches(m, x):
         shared = m.stem(x)
@@ -116,6 +117,7 @@ def test_the_guard_after_attentions_softmax_is_one_step(tmp_path):
     assert "ThresholdedRelu" in operators and "IsNaN" not in operators
 
 
+@pytest.mark.slow
 def test_binary_levels_flow_too(tmp_path):
     _, path = exported(tmp_path / "model.onnx", "xnor", "binary")
     layers = {layer.name: layer.op_type for layer in qt.read_layers(path)}

@@ -19,6 +19,7 @@ def translations(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 def test_a_size_search_translates_the_quantized_and_the_float_graph_once_each(
     translations, tmp_path, monkeypatch
 ):
@@ -39,6 +40,7 @@ def converted(scheme, seed, stride=1):
     return qt.convert(layers, (images(),), scheme, activations="int8", keep=keep, quantize_all=True)
 
 
+@pytest.mark.slow
 def test_swapped_weights_give_the_file_of_a_new_translation(translations, tmp_path):
     def exported(model, translator):
         draft = Draft(tmp_path / "m.onnx", translator=translator)

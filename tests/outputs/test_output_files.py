@@ -71,6 +71,7 @@ def test_an_export_of_an_earlier_release_counts_as_ours(model, version):
     assert OutputFiles.beside(Path(), "model", "", find_target()).main == Path("model.onnx")
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_while_measuring_replaces_nothing(model):
     class Stop(qt.Listener):
         def progress(self, stage, done, *rest):
@@ -84,6 +85,7 @@ def test_a_run_that_stops_while_measuring_replaces_nothing(model):
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_an_export_takes_the_pages_of_the_file_that_it_replaces_with_it(model):
     assert {"report", "rows"} < quantize(model).files.keys()
     qt.export(qt.convert(model, X, "binary"), X, "model.onnx")

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.report.changed_rows import ChangedRows
 from quantize_tool.report.distributions import Distribution, distributions
 from quantize_tool.report.figures import Quality
 from quantize_tool.report.layers import LayerSummary, Summary
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.page import render, render_rows
-from quantize_tool.report.samples import ChangedRows
 from quantize_tool.support.batches import FeedBatch
 from tests.task_samples import scored, task_for
 

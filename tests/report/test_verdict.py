@@ -1,7 +1,5 @@
 import pytest
 
-from quantize_tool.assessment.advice import Run, changes_to_try
-from quantize_tool.report.layers import LayerSummary, Summary
 from quantize_tool.report.verdict import judge, sentence
 from quantize_tool.tasks.classes import ACCURACY
 from quantize_tool.tasks.language_model import PERPLEXITY
@@ -52,20 +50,3 @@ def test_labels_that_the_float_model_only_guesses_cannot_reassure():
         ACCURACY, 10, 10, others=[Reading("logits", AGREEMENT, 100, 30, 2, True, False)]
     )
     assert judge(score, "unseen", chance=10).verdict == "broken"
-
-
-@pytest.mark.parametrize(
-    ("given", "layer", "max_drop", "changes"),
-    [
-        (set(), ("ttq", "float"), None, {"data": "YOUR_ROWS"}),
-        ({"data", "scheme"}, ("ttq", "float"), None, {"scheme": None, "max_size": "3MB"}),
-        ({"data"}, ("binary", "binary"), None, {"scheme": "ttq", "activations": "int8"}),
-        ({"data", "max_size"}, ("twn", "int6"), None, {"max_size": "3MB"}),
-        ({"data", "max_drop"}, ("ttq", "float"), 9, {"max_drop": 2}),
-        ({"data"}, ("int8", "float"), None, {"keep": ["head=float"]}),
-    ],
-)
-def test_the_advice_follows_what_the_run_lacked(given, layer, max_drop, changes):
-    layers = Summary((LayerSummary("head", *layer, "", 9, 0.1, 9),), 9, 9, (), ())
-    run = Run(frozenset(given), layers, 2_000_000, {}, max_drop, ())
-    assert changes_to_try(judge(score_of(ACCURACY, 80, 74), "unseen"), run) == changes

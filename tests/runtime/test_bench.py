@@ -41,6 +41,7 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
 
 
+@pytest.mark.slow
 def test_json_has_a_result_with_and_without_the_library(layer_file):
     plain, *others = json.loads(command(layer_file, "--batch", 3, "--no-int8", "--json"))["results"]
     assert (plain["kernels"], plain["file_bytes"]) == (False, layer_file.stat().st_size)

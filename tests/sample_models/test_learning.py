@@ -1,5 +1,6 @@
 """The sample models learn in an ordinary PyTorch loop once converted, and then export."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -8,6 +9,8 @@ from sample_models.skip_rnn import SkipRNN
 from sample_models.topk_autoencoder import TopKAutoencoder
 from sample_models.transformer import Transformer
 from tests.conversion_checks import free_axes
+
+pytestmark = pytest.mark.slow
 
 
 def learn(model, loss_of, steps=60):

@@ -8,6 +8,7 @@ from quantize_tool.targets.registry import find_target
 from quantize_tool.targets.target import Draft
 
 
+@pytest.mark.slow
 def test_a_frozen_model_with_equal_biases_still_fits_its_size(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(*(part for _ in range(5) for part in (nn.Linear(96, 96), nn.ReLU())))

@@ -32,6 +32,7 @@ def test_every_layer_is_the_portable_one():
         networks.assert_like_portable(layer, "qonnx")
 
 
+@pytest.mark.slow
 def test_the_file_has_the_form_that_finn_takes(exported):
     assert exported.result.input_shapes == {"image": [1, 2, 12, 12]}
     assert exported.result.batch_sizes == (1,) and exported.result.largest_difference < 1e-4

@@ -46,11 +46,13 @@ def optimised(path, folder):
     return onnx.load(options.optimized_model_filepath).graph
 
 
+@pytest.mark.slow
 def test_every_layer_is_the_portable_one():
     for layer in networks.every_layer():
         networks.assert_like_portable(layer, "standard")
 
 
+@pytest.mark.slow
 def test_onnxruntime_runs_every_layer_in_integers_that_cannot_overflow(exported, tmp_path):
     graph = optimised(exported.path, tmp_path)
     counts = collections.Counter(node.op_type for node in graph.node)
@@ -89,6 +91,7 @@ def test_the_weights_stay_packed_and_read_back(exported):
 
 
 @pytest.mark.parametrize("build", [networks.coarse_images, networks.sequences])
+@pytest.mark.slow
 def test_other_networks_pass_validation(build, tmp_path):
     found = export(build, tmp_path)
     assert found.result.largest_difference < 2e-4

@@ -18,6 +18,8 @@ from quantize_tool import tasks
 from quantize_tool.graph import conversion
 from tests.trained_models import split, trained
 
+pytestmark = pytest.mark.slow
+
 TRAIN, FIT, TEST = slice(2000), slice(128), slice(2000, 2200)
 IMAGES, CLASSES = split("train")
 PIXELS = F.avg_pool2d((IMAGES - IMAGES.min()) / (IMAGES.max() - IMAGES.min()), 2)

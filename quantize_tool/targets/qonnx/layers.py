@@ -27,7 +27,7 @@ _FAINT = 1e-3
 
 def write(graph: LayerGraph) -> None:
     _check_size(graph)
-    _Writer(graph).run()
+    _QonnxWriter(graph).run()
     define_functions(graph.model)
 
 
@@ -62,7 +62,7 @@ def fix_shapes(model: ir.Model) -> None:
         )
 
 
-class _Writer:
+class _QonnxWriter:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph, self._op = graph, Operators(graph)
         self._inputs = Inputs(self._op)

@@ -23,7 +23,7 @@ _NODE_BYTES = 170
 
 def write(graph: LayerGraph) -> list[dict[str, Any]]:
     """Returns the table of layers, which docs/runtimes.md describes. It refers to values."""
-    return _Writer(graph).run()
+    return _StandardWriter(graph).run()
 
 
 def room_to_grow(table: list[dict[str, Any]]) -> int:
@@ -38,7 +38,7 @@ def room_to_grow(table: list[dict[str, Any]]) -> int:
     )
 
 
-class _Writer:
+class _StandardWriter:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph)
         self._on_grid: dict[ir.Value, ByteGrid] = {}

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from quantize_tool.inputs import ImagePreprocessing
+from quantize_tool.inputs import ImagePreprocessing, Split
 from quantize_tool.support.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 3, 5, 6), dtype=np.uint8)
@@ -126,7 +126,9 @@ def idx_bytes(array):
     return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
-@pytest.mark.parametrize(("split", "rows"), [("train", slice(0, 3)), ("test", slice(3, 4))])
+@pytest.mark.parametrize(
+    ("split", "rows"), [(Split.TRAINING, slice(0, 3)), (Split.EVALUATION, slice(3, 4))]
+)
 def test_an_idx_folder(batch_from, split, rows):
     images, labels = PIXELS[:, 0], Y.astype(np.uint8)
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images[:3])))

@@ -1,8 +1,11 @@
 """Networks as people write them. Each is compared with PyTorch, and run under the sanitizers."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+pytestmark = pytest.mark.slow
 
 
 class Vision(nn.Module):

@@ -82,6 +82,7 @@ def test_without_a_compiler_it_says_so(model, path, monkeypatch, variable):
         qt.validate(model, (X,), path)
 
 
+@pytest.mark.slow
 def test_a_header_of_the_users_stays_and_the_source_includes_another(model, tmp_path):
     path = tmp_path / "net.c"
     (header := path.with_suffix(".h")).write_text("int mine;")
@@ -113,6 +114,7 @@ def test_a_missing_operator_is_refused_with_its_layer_before_fitting(tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_max_size_bounds_the_flash(tmp_path):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(6, 48), nn.Linear(48, 48, bias=False), nn.Linear(48, 2))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -33,6 +34,7 @@ class Summed(Hashed):
         return self.head(self.table(ids.cumsum(1) % 101))
 
 
+@pytest.mark.slow
 def test_large_numbers_are_exact(checked, tmp_path):
     times = 1_700_000_000_000 + torch.tensor([[5, 0, 77, 3], [1, 2, 300, 4]])
     feed = {"ids": IDS, "times": times, "tokens": torch.randint(101, (2, 4))}

@@ -56,7 +56,9 @@ def pretrained_folder(job: Job, request: Request, run: Run) -> PretrainedFolder 
 
 
 @contextlib.contextmanager
-def drafts_of(fitted: Fitted, recipe: Recipe, outputs: OutputFiles) -> Iterator[Drafts]:
+def drafts_with_checkpoint(
+    fitted: Fitted, recipe: Recipe, outputs: OutputFiles
+) -> Iterator[Drafts]:
     """Drafts with the checkpoint and the recipe. If the block fails, the checkpoint is kept."""
     is_fitted = bool(fitted.model.quantization.calibrated)
     with drafting(outputs) as drafts:
