@@ -74,6 +74,30 @@ class Sampler:
         wanted = None if wanted is None else by_group(wanted)
         return Patches(by_group(x), ones.flatten()[kept], worth, wanted)
 
+    def by_row(self, x: Tensor, outputs: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """A copy of all patches, and the outputs, as `[groups, rows, positions, values]`.
+
+        Patches copy faster with their channels last. The third result restores the weight's order.
+        """
+        groups, order = self.named.get("groups", 1), None
+        if self.kernel:
+            x, outputs = self._padded(x.movedim(1, -1)), outputs.movedim(1, -1)
+            for axis in range(1, 1 + len(self.kernel)):
+                x = self._windows(x, axis)
+            x = torch.unflatten(x.movedim(1 + len(self.kernel), -1), -1, (groups, -1))
+            places = torch.arange(math.prod(self.kernel) * x.shape[-1], device=x.device)
+            x, order = x.movedim(-2, 0), places.view(-1, x.shape[-1]).T.flatten()
+        else:
+            if x.ndim > 2 and x.shape[1] == rows != len(x):
+                x, outputs = x.transpose(0, 1), outputs.transpose(0, 1)
+            x = x[None]
+        positions = outputs.numel() // outputs.shape[-1]
+        # Tokens that were routed or packed no longer show their row, and each counts alone.
+        rows = rows if positions % rows == 0 else positions
+        x = x.clone(memory_format=torch.contiguous_format).view(groups, rows, positions // rows, -1)
+        outputs = outputs.reshape(rows, positions // rows, groups, -1).movedim(2, 0)
+        return x, outputs, order
+
     def _channels_last(self, x: Tensor) -> Tensor:
         return (x.movedim(1, -1) if self.kernel else x if x.ndim > 1 else x[None]).float()
 

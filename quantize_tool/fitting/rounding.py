@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting.grid import CodeGrid
+from quantize_tool.fitting.products import product
 from quantize_tool.schemes.weights import SMALLEST_SCALE
 
 #: Compensation pushes the weights outwards, so the best step is larger than the plain one.
@@ -85,14 +86,14 @@ def _columns(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-def error_carry(gram: Tensor) -> Tensor:
-    """How each column's error is best carried over to the later ones: unit upper triangular."""
-    # Factoring in reverse order gives the inverse's Cholesky factor without forming the inverse.
+def factored(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """U and d of H = U diag(d) Uᵀ, for each block of each group. U is unit upper triangular.
+
+    U says how a column makes up for the errors before it, and d what its own rounding then costs.
+    """
     upper = torch.linalg.cholesky(gram.flatten(0, 1).flip(1, 2)).flip(1, 2)
-    upper = upper / upper.diagonal(dim1=1, dim2=2)[:, None]
-    identity = torch.eye(gram.shape[-1], device=gram.device)
-    carry: Tensor = torch.linalg.solve_triangular(upper, identity, upper=True, unitriangular=True)
-    return carry
+    roots = upper.diagonal(dim1=1, dim2=2).clone()
+    return upper.div_(roots[:, None]), roots.square()
 
 
 def compensate(
@@ -100,18 +101,19 @@ def compensate(
 ) -> Tensor:
     """Round column by column (GPTQ; Frantar et al., 2022), while later columns absorb the error.
 
-    Returns the weights as they stood when they were rounded, so they round to the chosen codes.
+    `carry` is from `factored`. Returns the weights as they stood when they were rounded, so they
+    round to the chosen codes.
     """
-    columns = _columns(rows)
+    columns, errors = _columns(rows), _columns(rows)
     for start in range(0, columns.shape[1], _BLOCK):
-        end, errors = start + _BLOCK, []
-        block, shares = columns[:, start:end], carry[:, start:end, start:end].mT.contiguous()
-        for index in range(block.shape[1]):
-            column = block[:, index : index + 1]
-            errors.append(column - round_column(column, start + index))
-            later = shares[:, index + 1 :, index : index + 1]
-            block[:, index + 1 :].addcmul_(later, errors[-1], value=-1)
-        columns[:, end:].baddbmm_(carry[:, start:end, end:].mT, torch.cat(errors, 1), alpha=-1)
+        end = start + _BLOCK
+        shares = carry[:, :end, start:end].mT.contiguous()
+        columns[:, start:end] += product(shares[:, :, :start], errors[:, :start])
+        block = errors[:, start:end]
+        parts = (x.split(1, 1) for x in (columns[:, start:end], block, shares[:, :, start:].tril(-1)))
+        for index, (column, error, share) in enumerate(zip(*parts, strict=True)):
+            column.baddbmm_(share[:, :, :index], block[:, :index])
+            error.sub_(round_column(column, start + index))
     return columns.mT.reshape(rows.shape)
 
 
@@ -261,7 +263,7 @@ def with_full_variance(problem: Problem, found: Rounded) -> Rounded:
 
 def solve(problem: Problem, *, thorough: bool) -> Rounded:
     """The best codes and steps found. `thorough` adds annealing, which takes most of the time."""
-    found = search_steps(problem, error_carry(problem.gram), STEP_FACTORS)
+    found = search_steps(problem, factored(problem.gram)[0], STEP_FACTORS)
     if thorough:
         found = sweep(problem, found).or_better(anneal(problem, found.step))
     for _ in range(_SWEEPS - thorough):

@@ -108,7 +108,7 @@ def _fit_by_own_rule(
 
     candidates = [refit(plain)]
     try:
-        compensated = rounding.compensate(target, rounding.error_carry(gram), round_column)
+        compensated = rounding.compensate(target, rounding.factored(gram)[0], round_column)
         candidates.append(refit(from_blocks(compensated, length)))
     except (RuntimeError, IndexError):
         pass  # Codes that depend on whole rows cannot be steered column by column.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues
+from quantize_tool.tasks.losses import squared_error
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
 from quantize_tool.tasks.task import Shown, Task
 
@@ -124,7 +125,7 @@ class Embedding(Task):
         found, wanted = self.vectors(values, batch), self.vectors(expected, batch)
         # Vectors share a large mean, and only what sets them apart decides their neighbours.
         variance = wanted.var(0, correction=0).mean() + 0.05 * wanted.square().mean()
-        error = F.mse_loss(found, wanted) / variance.clamp(min=1e-12)
+        error = squared_error(found, wanted) / variance.clamp(min=1e-12)
         if values.ndim == 2:
             return error
         return error + _TOKEN_WEIGHT * super().distance(values, expected, batch, temperature)

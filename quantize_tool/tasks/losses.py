@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from quantize_tool.support.batches import IGNORED_LABEL
+from quantize_tool.tasks import fisher
 
 #: Logits handled at once. A batch of a language model has hundreds of millions.
 _CHUNK = 1 << 22
@@ -18,6 +19,12 @@ LOWEST_LOGIT = -1e4
 TEMPERATURE = 2.0
 
 
+def squared_error(found: Tensor, expected: Tensor) -> Tensor:
+    """The mean squared error."""
+    sampled = fisher.stand_in(fisher.SquaredError, found)
+    return F.mse_loss(found, expected) if sampled is None else sampled.mean()
+
+
 def relative_error(found: Tensor, expected: Tensor) -> Tensor:
     """The mean squared error over the variance, so that no output's unit matters."""
     found, expected = found.float(), expected.float()
@@ -26,7 +33,7 @@ def relative_error(found: Tensor, expected: Tensor) -> Tensor:
     if not expected.numel():
         return found.sum()
     variance = expected.var(correction=0) + 1e-3 * expected.square().mean()
-    return F.mse_loss(found, expected) / torch.clamp(variance, min=1e-12)
+    return squared_error(found, expected) / torch.clamp(variance, min=1e-12)
 
 
 def masked_mean(values: Tensor, counted: Tensor | None) -> Tensor:
@@ -38,6 +45,9 @@ def masked_mean(values: Tensor, counted: Tensor | None) -> Tensor:
 
 def divergences(logits: Tensor, expected: Tensor, temperature: float = 1.0) -> Tensor:
     """KL(expected ‖ logits) at each position, times the squared temperature. Classes come last."""
+    flat = logits.reshape(-1, logits.shape[-1])
+    if (sampled := fisher.stand_in(fisher.Divergence, flat, temperature)) is not None:
+        return sampled.reshape(logits.shape[:-1])
 
     def divergence(found: Tensor, wanted: Tensor) -> Tensor:
         found, wanted = (

@@ -23,7 +23,7 @@ def error(problem, found):
 @pytest.mark.parametrize("encoding", ["binary", "ternary", "ternary2", "int4"])
 def test_each_stage_lowers_the_error(encoding):
     problem = problem_of(encoding)
-    carry = rounding.error_carry(problem.gram)
+    carry = rounding.factored(problem.gram)[0]
     plain = problem.with_best_step(problem.nearest(problem.target / problem.plain_step()))
     compensated = rounding.search_steps(problem, carry, (1.0,))
     searched = rounding.search_steps(problem, carry, (1.0, *rounding.STEP_FACTORS))
