@@ -11,7 +11,7 @@ from quantize_tool.formats.codecs.codec import Bytes, Codes
 from quantize_tool.formats.levels import INPUT_LEVELS, Attributes, InputKind, PoolWindow, Quantizer
 from quantize_tool.formats.levels import Floats as Floats
 from quantize_tool.formats.packed_weight import PackedWeight
-from quantize_tool.formats.versions import LEVELS_VERSION, TRANSFORMER_VERSION
+from quantize_tool.formats.versions import HALF_FLOATS_VERSION, LEVELS_VERSION, TRANSFORMER_VERSION
 
 #: Later formats add node types and change none, so the opset version of our domains stays.
 DOMAIN_VERSION = 1
@@ -35,6 +35,10 @@ NODE_INPUTS = (
     "thresholds",
     "residual",
 )
+#: How far a bias in 16 bits may be from the model's, as a share of the largest in its layer.
+BIAS_NOISE = 2e-6
+#: Ends the type of a node whose function reads only the first of its two equal scales.
+ONE_SCALE_SUFFIX = "_onescale"
 #: In the function of a layer that takes floats, the name of the quantized input.
 QUANTIZED_INPUT = "q"
 
@@ -103,6 +107,10 @@ class PackedLayer:
         has_levels = self.takes_levels or self.input_kind == "int6" or bool(self.residual_scale)
         merges = TRANSFORMER_VERSION * bool(self.merges)
         return max(self.weight.codec.version, LEVELS_VERSION * has_levels, merges)
+
+    @property
+    def takes_half_floats(self) -> bool:
+        return self.version >= HALF_FLOATS_VERSION
 
     @property
     def input_quantizer(self) -> Quantizer:

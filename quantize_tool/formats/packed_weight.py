@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from quantize_tool.formats.codecs.codec import Bytes, Codec, Codes
+from quantize_tool.formats.codecs.codec import Bytes, Codec, Codes, Width
 from quantize_tool.formats.levels import Floats
 
 
@@ -30,7 +31,15 @@ class PackedWeight:
             wrong = next(int(code) for code in np.unique(codes) if int(code) not in codec.levels)
             raise ValueError(f"{wrong} is not a code of the {codec.name} encoding")
         rows = codes.reshape(len(codes), math.prod(codes.shape[1:]))
-        return PackedWeight(codec, codes.shape, codec.pack(rows), positive, negative)
+        weight = PackedWeight(codec, codes.shape, codec.pack(rows), positive, negative)
+        if weight.is_stream:
+            vars(weight)["_kept_codes"] = codes
+        return weight
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether a row can only be read with all the others."""
+        return not isinstance(self.codec, Width)
 
     @property
     def row_length(self) -> int:
@@ -38,7 +47,15 @@ class PackedWeight:
 
     @property
     def codes(self) -> Codes:
-        return self.codec.unpack(self.packed, self.shape[0], self.row_length).reshape(self.shape)
+        return self._kept_codes if self.is_stream else self._unpack()
+
+    @cached_property
+    def levels(self) -> range:
+        """The codes that it may hold: a width's own, or in a stream those up to its largest."""
+        if not self.is_stream:
+            return self.codec.levels
+        top = int(max(self.codes.max(initial=1), -self.codes.min(initial=0)))
+        return range(-top, top + 1)
 
     @property
     def has_two_scales(self) -> bool:
@@ -50,4 +67,15 @@ class PackedWeight:
 
     def check(self) -> None:
         """Raise ValueError if the bytes are not what the codec writes for this shape."""
-        self.codec.check(self.packed, self.shape[0], self.row_length)
+        if self.is_stream:
+            vars(self)["_kept_codes"] = self._unpack()
+        else:
+            self.codec.check(self.packed, self.shape[0], self.row_length)
+
+    @cached_property
+    def _kept_codes(self) -> Codes:
+        """A stream is slow to read, whereas a width's codes would only take memory."""
+        return self._unpack()
+
+    def _unpack(self) -> Codes:
+        return self.codec.unpack(self.packed, self.shape[0], self.row_length).reshape(self.shape)

@@ -12,6 +12,8 @@ from quantize_tool.formats.codecs import CODECS
 LEVELS_VERSION = 2
 #: The first with merged layers, and with nodes for attention and LayerNorm.
 TRANSFORMER_VERSION = 2
+#: The first in which a layer's scales and bias may have 16 bits.
+HALF_FLOATS_VERSION = 3
 #: The newest that the kernel library runs, and its slots for each signature. See ort_node.cpp.
 KERNEL_VERSION, KERNEL_SLOTS = 2, 24
 

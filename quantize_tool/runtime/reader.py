@@ -12,6 +12,7 @@ from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import (
     KERNEL_DOMAIN,
     NODE_INPUTS,
+    ONE_SCALE_SUFFIX,
     STANDARD_DOMAIN,
     Activation,
     LayerKind,
@@ -139,7 +140,7 @@ def layers_in(model: onnx.ModelProto, path: Path) -> list[PackedLayer]:
 def _read_layer(
     node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], path: Path
 ) -> PackedLayer:
-    words = variant_of(node).split("_")
+    words = variant_of(node).removesuffix(ONE_SCALE_SUFFIX).split("_")
     fields: dict[str, Any] = dict(zip(_OP_TYPE_FIELDS, words, strict=False))
     if any(word not in _OP_TYPE_FIELDS[field] for field, word in fields.items()):
         raise ValueError(f"{variant_of(node)} is no layer type")

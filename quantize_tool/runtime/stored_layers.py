@@ -18,11 +18,14 @@ from quantize_tool.support.errors import InputError, first_line
 
 
 def read_array(tensor: onnx.TensorProto, path: Path) -> NDArray[Any]:
-    """An initializer of the file at `path`."""
+    """An initializer of the file at `path`. Floats of 16 bits come as float32."""
     # Reading external data fills the tensor in, and the model would then hold it twice.
     copy = onnx.TensorProto()
     copy.CopyFrom(tensor)
-    return numpy_helper.to_array(copy, str(path.parent))
+    array = numpy_helper.to_array(copy, str(path.parent))
+    if tensor.data_type == onnx.TensorProto.BFLOAT16:  # NumPy has no such type of its own.
+        return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 @contextmanager

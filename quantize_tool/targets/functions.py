@@ -11,13 +11,14 @@ from functools import partial
 from onnx_ir import DataType, Value
 
 from quantize_tool.formats.builder import Builder
-from quantize_tool.formats.codecs.codec import Codec, Width, as_indices, row_length
+from quantize_tool.formats.codecs.codec import Codec, as_indices, row_length
 from quantize_tool.formats.layers import QUANTIZED_INPUT, Activation, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.targets.function_builder import FunctionBuilder
 
 #: onnxruntime 1.20 reads it.
 IR_VERSION = 9
+_SCALES = ("positive_scale", "negative_scale")
 
 #: Gives a layer's biased product from its quantized input.
 Product = Callable[[FunctionBuilder, PackedLayer, Value], Value]
@@ -25,28 +26,44 @@ Product = Callable[[FunctionBuilder, PackedLayer, Value], Value]
 
 def biased_product(op: FunctionBuilder, layer: PackedLayer, q: Value) -> Value:
     """A MatMul or a Conv with the weight as floats."""
-    is_linear = layer.kind == "Linear"
-    name, body = ("TransposedWeight", _transposed_weight) if is_linear else ("Weight", _weight)
-    weight = op.call(
-        f"{name}_{layer.encoding}",
-        partial(body, layer.weight.codec),
-        op.references("format_version", "weight_shape"),
-        **{role: op.inputs[role] for role in ("packed", "positive_scale", "negative_scale")},
-    )
+    is_linear, bias = layer.kind == "Linear", row_array(op, layer, "bias")
+    if layer.weight.is_stream:
+        weight = _stream_weight(op, layer)
+    else:
+        name, body = ("TransposedWeight", _transposed_weight) if is_linear else ("Weight", _weight)
+        weight = op.call(
+            f"{name}_{layer.encoding}",
+            partial(body, layer.weight.codec),
+            op.references("format_version", "weight_shape"),
+            packed=op.inputs["packed"],
+            **{role: row_array(op, layer, role) for role in _SCALES},
+        )
     if is_linear:
-        return op("Add", op("MatMul", q, weight), op.inputs["bias"])
-    geometry = op.references("strides", "pads", "dilations", "group")
-    return op("Conv", q, weight, op.inputs["bias"], **geometry)
+        return op("Add", op("MatMul", q, weight), bias)
+    return op("Conv", q, weight, bias, **op.references("strides", "pads", "dilations", "group"))
+
+
+def row_array(op: FunctionBuilder, layer: PackedLayer, role: str) -> Value:
+    """The scales or the bias, as float32."""
+    stored = op.inputs[role]
+    return op("Cast", stored, to=DataType.FLOAT) if layer.takes_half_floats else stored
+
+
+def has_one_scale(layer: PackedLayer) -> bool:
+    """Whether the layer's function leaves out the choice of a scale by a code's sign."""
+    return layer.weight.is_stream and not layer.weight.has_two_scales
 
 
 def layer_body(
-    layer: PackedLayer, op: FunctionBuilder, *inputs: Value, product: Product = biased_product
+    layer: PackedLayer, op: FunctionBuilder, *_: Value, product: Product = biased_product
 ) -> Value:
     """Quantize the input, multiply, add the residual and apply the activation, all in floats."""
-    if layer.kind == "Weight":
-        return _weight(layer.weight.codec, op, *inputs)
-    if layer.kind == "Embedding":
-        return _embedding(layer.weight.codec, op, *inputs)
+    if layer.kind in ("Weight", "Embedding"):
+        if layer.weight.is_stream:
+            return _stream_weight(op, layer)
+        body = _weight if layer.kind == "Weight" else _embedding
+        scales = (row_array(op, layer, role) for role in _SCALES)
+        return body(layer.weight.codec, op, op.inputs["packed"], *scales)
     q = op.inputs["x"]
     if layer.input_kind != "float":
         q = _quantized_input(op, layer)
@@ -92,21 +109,38 @@ def _transposed_weight(codec: Codec, op: FunctionBuilder, packed: Value, *scales
     return _scaled(op, codec, codes, 0, *scales)
 
 
-def _embedding(codec: Codec, op: FunctionBuilder, x: Value, packed: Value, *scales: Value) -> Value:
-    """At a fixed width only the rows asked for are unpacked, so the table stays packed."""
-    is_width = isinstance(codec, Width)
-    rows = op("Gather", packed, x) if is_width else packed
-    own_scales = [op("Gather", scale, x) for scale in scales]
+def _embedding(codec: Codec, op: FunctionBuilder, packed: Value, *scales: Value) -> Value:
+    """Only the rows asked for are unpacked, so the table stays packed."""
+    rows, *own_scales = (op("Gather", array, op.inputs["x"]) for array in (packed, *scales))
     codes = codes_of(op, codec, rows, row_length(op, op.read("weight_shape")))
-    return _scaled(op, codec, codes if is_width else op("Gather", codes, x), -1, *own_scales)
+    return _scaled(op, codec, codes, -1, *own_scales)
+
+
+def _stream_weight(op: FunctionBuilder, layer: PackedLayer) -> Value:
+    """The floats that the layer's operator takes. An embedding's table folds only to its codes."""
+    operands = {"packed": op.inputs["packed"], "shape": op.read("weight_shape")}
+    codes = op.call(f"Decode_{layer.encoding}", layer.weight.codec.decode_as, {}, **operands)
+    scales = [row_array(op, layer, role) for role in _SCALES[: 2 - has_one_scale(layer)]]
+    if layer.kind == "Embedding":
+        codes, *scales = (op("Gather", array, op.inputs["x"]) for array in (codes, *scales))
+    if layer.kind == "Linear":
+        codes = op("Transpose", codes, perm=[1, 0])
+    else:
+        axes = list(range(1 - len(layer.weight_shape), 0))
+        scales = [op("Unsqueeze", scale, axes) for scale in scales]
+    return _times_scales(op, codes, *scales)
+
+
+def _times_scales(op: Builder, codes: Value, up: Value, down: Value | None = None) -> Value:
+    levels = op("Cast", codes, to=DataType.FLOAT)
+    return op("Mul", levels, op("Where", op("Greater", levels, 0.0), up, down) if down else up)
 
 
 def _scaled(op: Builder, codec: Codec, codes: Value, axis: int, *scales: Value) -> Value:
     """The weights of codes in which each output channel runs along `axis`."""
     up, down = (op("Unsqueeze", scale, [axis]) for scale in scales)
     if codec.top > 1:
-        levels = op("Cast", codes, to=DataType.FLOAT)
-        return op("Mul", levels, op("Where", op("Greater", levels, 0.0), up, down))
+        return _times_scales(op, codes, up, down)
     # A code is an index into its channel's three values; -1 counts from the end.
     values = op("Concat", op("Sub", up, up), up, op("Neg", down), axis=axis)
     return op("GatherElements", values, as_indices(op, codes), axis=axis)

@@ -9,14 +9,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
+from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, ONE_SCALE_SUFFIX, TAP_SUFFIX, PackedLayer
 from quantize_tool.formats.levels import LevelStep, QuantizeStep
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
 from quantize_tool.formats.versions import slot_name
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
 from quantize_tool.targets.function_builder import Body, define
-from quantize_tool.targets.functions import layer_body
+from quantize_tool.targets.functions import has_one_scale, layer_body
 from quantize_tool.targets.level_functions import level_layer_body, level_step_body
 from quantize_tool.targets.transformer_functions import transformer_body
 
@@ -31,7 +32,7 @@ class NodeWriter:
         self._slots: dict[tuple[str, int], dict[str, int]] = {}
 
     def constant(self, array: NDArray[np.generic]) -> ir.Value:
-        key = (array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).digest())
+        key = (array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest())
         if key not in self._constants:
             name = f"qt{len(self._constants)}"
             self._constants[key] = ir.val(name, const_value=ir.tensor(array, name=name))
@@ -46,10 +47,11 @@ class NodeWriter:
         residual: ir.Value | None = None,
     ) -> ir.Node:
         """A node for the layer, not yet in the graph."""
-        op_type, attributes = layer.op_type, layer.attributes()
+        op_type = layer.op_type + ONE_SCALE_SUFFIX * has_one_scale(layer)
+        attributes = layer.attributes()
         if domain == KERNEL_DOMAIN and layer.version > 1:
             slots = self._slots.setdefault((layer.signature, layer.version), {})
-            variant = layer.op_type + "_merged" * bool(layer.merges)  # It has one more attribute.
+            variant = op_type + "_merged" * bool(layer.merges)  # It has one more attribute.
             number = slots.setdefault(variant, len(slots))
             op_type = slot_name(layer.signature, layer.version, number)
             attributes["variant"] = layer.op_type
@@ -75,7 +77,12 @@ class NodeWriter:
         self, layer: PackedLayer, x: ir.Value | None, residual: ir.Value | None = None
     ) -> dict[str, ir.Value | None]:
         """Each input of the layer's function by name, with None for one that the layer lacks."""
-        given = {name: self.constant(array) for name, array in layer.stored_arrays().items()}
+        arrays = layer.stored_arrays()
+        if layer.takes_half_floats:
+            arrays["positive_scale"] = narrowed_scales(layer.positive_scale)
+            arrays["negative_scale"] = narrowed_scales(layer.negative_scale)
+            arrays |= {} if layer.bias is None else {"bias": narrowed_bias(layer.bias)}
+        given = {name: self.constant(array) for name, array in arrays.items()}
         names = {"Weight": NODE_INPUTS[1:4], "Embedding": NODE_INPUTS[:4]}.get(layer.kind)
         inputs = {n: {"x": x, "residual": residual, **given}.get(n) for n in names or NODE_INPUTS}
         return inputs | ({"rule": self.constant(layer.output.array)} if layer.output else {})

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.layers import BIAS_NOISE, PackedLayer
 from quantize_tool.formats.whole_levels import least_step
 from quantize_tool.support.errors import ValidationError
 
@@ -35,13 +35,17 @@ def _compare(layer: PackedLayer, wanted: PackedLayer, drops_faint_rows: bool) ->
     arrays = layer.stored_arrays()
     for role, array in wanted.stored_arrays().items():
         found = arrays.get(role)
-        if found is None or found.shape != array.shape or found.dtype != array.dtype:
+        if role == "packed":
+            # Another release may write another stream for the same codes.
+            is_stream = layer.weight.is_stream
+            same = np.array_equal(*((layer.codes, wanted.codes) if is_stream else (found, array)))
+        elif found is None or found.shape != array.shape or found.dtype != array.dtype:
             same = False
-        elif role == "packed":
-            same = np.array_equal(found, array)
         else:
             # exp() may differ in its last bit between processors.
             slack = 1e-7 * np.abs(array).max()
+            if role == "bias" and layer.takes_half_floats:
+                slack = slack + BIAS_NOISE * np.abs(array).max()
             if drops_faint_rows and role in ("positive_scale", "negative_scale"):
                 slack = slack + 128 * least_step(wanted) + 1e-20
             same = bool((np.abs(np.subtract(found, array)) <= slack + 1e-5 * np.abs(array)).all())

@@ -1,6 +1,7 @@
 """Every way to store a weight's codes. A width is one row of `CODECS`."""
 
 from quantize_tool.formats.codecs.codec import Codec, Width
+from quantize_tool.formats.codecs.coded import Coded
 from quantize_tool.formats.codecs.digits import Digits, TwoPlanes, WholeBytes
 
 _TERNARY = Digits("ternary", range(-1, 2), version=1, base=3, digits_per_byte=5)
@@ -14,6 +15,7 @@ CODECS: dict[str, Codec] = {
         TwoPlanes("ternary2", range(-4, 5), version=2, plane=_TERNARY),
         Digits("int4", range(-7, 8), version=2, base=16, digits_per_byte=2),
         WholeBytes("int8", range(-127, 128), version=1),
+        Coded("coded", range(-127, 128), version=3),
     )
 }
 

@@ -72,6 +72,10 @@ class Codec(ABC):
         """Raise what `unpack` would."""
         self.unpack(packed, rows, length)
 
+    def decode_as(self, op: Builder, packed: Value, shape: Value) -> Value:
+        """The codes of a weight of `shape`, in that shape."""
+        return op("Reshape", self.decode(op, packed, row_length(op, shape)), shape)
+
     def decode_transposed(self, op: Builder, packed: Value, shape: Value) -> Value:
         """The codes of a matrix of `shape`, as `[length, rows]`."""
         return op("Transpose", self.decode(op, packed, row_length(op, shape)), perm=[1, 0])

@@ -11,7 +11,7 @@ from quantize_tool.formats.codecs.digits import Digits
 from quantize_tool.formats.layers import STANDARD_DOMAIN, PackedLayer
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.targets.function_builder import FunctionBuilder
-from quantize_tool.targets.functions import codes_of, layer_body
+from quantize_tool.targets.functions import codes_of, layer_body, row_array
 from quantize_tool.targets.nodes import NodeWriter, write_steps
 
 #: Inputs that share one 8-bit step. Smaller blocks are slower, and larger ones hardly faster.
@@ -43,10 +43,10 @@ def write_layer(writer: NodeWriter, layer: PackedLayer, operands: Sequence[ir.Va
 
 def _sum_of_products(op: FunctionBuilder, layer: PackedLayer, q: ir.Value) -> ir.Value:
     """MatMulNBits has one scale for both signs, so unequal scales take a product for each."""
-    total, sizes = op.inputs["bias"], op.references("N", "K")
+    total, sizes = row_array(op, layer, "bias"), op.references("N", "K")
     for part in ["positive", "negative"] if layer.weight.has_two_scales else ["whole"]:
         name, body = f"Product_{layer.encoding}_{part}", partial(_product, layer.weight.codec, part)
-        scale = op.inputs["negative_scale" if part == "negative" else "positive_scale"]
+        scale = row_array(op, layer, "negative_scale" if part == "negative" else "positive_scale")
         product = op.call(name, body, sizes, x=q, packed=op.inputs["packed"], scale=scale)
         total = op("Add", product, total)
     return total
