@@ -18,7 +18,12 @@ from quantize_tool.validation.checks import Validation
 
 
 def export(
-    model: nn.Module, example_inputs: Any, path: str | os.PathLike[str], *, target: str = "portable"
+    model: nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    target: str = "portable",
+    packing: str | None = None,
 ) -> Validation:
     """Write one ONNX file with packed weights and a dynamic batch, and validate it.
 
@@ -36,20 +41,26 @@ def export(
             convolutions' outputs from the example, which should then be real data.
             "c" writes no ONNX file, but a C source for one sample at `path`, which ends in .c,
             and its header; the result then has `flash_bytes`, `ram_bytes` and `compiler`.
+        packing: "coded" entropy-codes every layer, for the smallest file. "fixed" gives coded
+            layers a fixed width, for a faster load in less memory. The weights are the same in
+            both. By default each layer is stored as its scheme says.
 
     Example:
         >>> qt.export(qmodel, (x[:8],), "small.onnx").batch_sizes
         (1, 2, 5)
     """
-    validation = export_quietly(model, example_inputs, Path(path), target)
+    validation = export_quietly(model, example_inputs, Path(path), target, packing)
     for note in validation.notes:
         warnings.warn(escaped(note), stacklevel=2)
     return validation
 
 
-def export_quietly(model: nn.Module, example_inputs: Any, path: Path, target: str) -> Validation:
+def export_quietly(
+    model: nn.Module, example_inputs: Any, path: Path, target: str, packing: str | None = None
+) -> Validation:
     """`export` without its warnings."""
-    with drafting(outputs := OutputFiles(path, find_target(target))) as drafts:
+    outputs = OutputFiles(path, find_target(target).with_packing(packing))
+    with drafting(outputs) as drafts:
         validation = write_draft(model, example_inputs, outputs.target, drafts.main_draft())
         return replace(validation, notes=(*validation.notes, *drafts.publish()))
 

@@ -55,8 +55,9 @@ def export_job(
     target: str,
     listener: Listener,
     save_pretrained: Path | None = None,
+    packing: str | None = None,
 ) -> Outcome:
-    path, kind = Path(sources.path), find_target(target)
+    path, kind = Path(sources.path), find_target(target).with_packing(packing)
     label = kind.name if kind.labels_exports else ""
     # A checkpoint that had to take another name has its main file's suffix in it.
     stem = path.stem.removesuffix(".onnx")

@@ -17,6 +17,7 @@ def export(
     model_arguments: options.ModelArguments = None,
     trust: options.Trust = False,
     target: options.TargetName = "portable",
+    packing: options.Packing = None,
     save_pretrained: options.SavePretrained = None,
     output: options.Output = None,
     as_json: options.Json = False,
@@ -29,7 +30,7 @@ def export(
 
     sources = Sources(str(checkpoint), definition, model_arguments or (), trust)
     with working() as display:
-        outcome = export_job(sources, output, target, display, save_pretrained)
+        outcome = export_job(sources, output, target, display, save_pretrained, packing)
     if as_json:
         print_json(outcome.as_json())
     else:

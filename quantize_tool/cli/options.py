@@ -60,6 +60,13 @@ TargetName = Annotated[
         "MatMulNBits; qonnx, for FPGA tools; or c, for microcontrollers."
     ),
 ]
+Packing = Annotated[
+    str | None,
+    Option(
+        help="coded, for the smallest file; or fixed, for a faster load in less memory. By default "
+        "each layer is stored as its scheme says."
+    ),
+]
 SavePretrained = Annotated[
     Path | None,
     Option(

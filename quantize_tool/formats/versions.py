@@ -15,7 +15,7 @@ TRANSFORMER_VERSION = 2
 #: The first in which a layer's scales and bias may have 16 bits.
 HALF_FLOATS_VERSION = 3
 #: The newest that the kernel library runs, and its slots for each signature. See ort_node.cpp.
-KERNEL_VERSION, KERNEL_SLOTS = 2, 24
+KERNEL_VERSION, KERNEL_SLOTS = 3, 24
 
 
 def newest_version() -> int:

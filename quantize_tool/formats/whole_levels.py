@@ -53,7 +53,7 @@ def whole_levels(positive: Floats, negative: Floats, largest: int) -> WholeLevel
 
 def levels_of(layer: PackedLayer) -> WholeLevels:
     """The factors and steps of a layer whose scales already have a whole ratio."""
-    return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.weight.codec.top)
+    return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.weight.levels[-1])
 
 
 def byte_scale(layer: PackedLayer) -> Floats | None:

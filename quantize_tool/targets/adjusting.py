@@ -32,9 +32,11 @@ Adjustment = Callable[[QuantizedModel], list[str]]
 class FixedWeight(WeightQuantizer):
     """The given codes and scales, whatever the latent weight is."""
 
-    def __init__(self, original: WeightQuantizer, frozen: FrozenWeight) -> None:
+    def __init__(
+        self, original: WeightQuantizer, frozen: FrozenWeight, encoding: str | None = None
+    ) -> None:
         super().__init__(len(frozen.codes))
-        self.encoding = original.encoding
+        self.encoding = encoding or original.encoding
         self.frozen = frozen
 
     def forward(self, weight: Tensor) -> Tensor:

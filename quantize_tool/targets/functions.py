@@ -11,7 +11,7 @@ from functools import partial
 from onnx_ir import DataType, Value
 
 from quantize_tool.formats.builder import Builder
-from quantize_tool.formats.codecs.codec import Codec, as_indices, row_length
+from quantize_tool.formats.codecs.codec import Codec, Width, as_indices, row_length
 from quantize_tool.formats.layers import QUANTIZED_INPUT, Activation, PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.targets.function_builder import FunctionBuilder
@@ -105,6 +105,7 @@ def _weight(codec: Codec, op: FunctionBuilder, packed: Value, *scales: Value) ->
 
 
 def _transposed_weight(codec: Codec, op: FunctionBuilder, packed: Value, *scales: Value) -> Value:
+    assert isinstance(codec, Width)
     codes = codec.decode_transposed(op, packed, op.read("weight_shape"))
     return _scaled(op, codec, codes, 0, *scales)
 

@@ -10,7 +10,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
-from quantize_tool.formats.layers import KERNEL_DOMAIN, NODE_INPUTS, ONE_SCALE_SUFFIX, TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.layers import (
+    KERNEL_DOMAIN,
+    NODE_INPUTS,
+    ONE_SCALE_SUFFIX,
+    TAP_SUFFIX,
+    PackedLayer,
+)
 from quantize_tool.formats.levels import LevelStep, QuantizeStep
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
 from quantize_tool.formats.versions import slot_name

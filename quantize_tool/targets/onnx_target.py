@@ -20,7 +20,7 @@ from quantize_tool.lowering.lowering import Lowered, lower
 from quantize_tool.lowering.passes.constants import narrow_constants, share_constants
 from quantize_tool.lowering.ranges import has_integer_convolutions
 from quantize_tool.runtime.layer_table import layer_table
-from quantize_tool.runtime.reader import load_onnx, stored_size
+from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size
 from quantize_tool.support.errors import InputError, ValidationError
 from quantize_tool.support.options import Option
 from quantize_tool.targets import writing
@@ -53,7 +53,7 @@ class OnnxTarget(Target):
     room_to_grow: Callable[[LayerTable], int] | None = None
 
     def export(self, model: QuantizedModel, feed: Feed, draft: Draft) -> Validation:
-        model, notes = adjusted(model, self.adjustments)
+        model, notes = self._adjusted(model)
         lowered, ranges = lower(model), draft.ranges or kept_ranges(model)
         if self.needs_ranges and not ranges and has_integer_convolutions(model):
             notes.append(
@@ -74,7 +74,8 @@ class OnnxTarget(Target):
         self, model: QuantizedModel, feed: Feed, path: Path, file: onnx.ModelProto | None = None
     ) -> Validation:
         """`file` is what `path` holds, if that has been read."""
-        model, file = adjusted(model, self.adjustments)[0], file or load_onnx(path)
+        file = file or load_onnx(path)
+        model = self.with_packing(read_metadata(file).get("packing"))._adjusted(model)[0]
         return self.check(ExportedFile(path, file, model, feed, lower(model).layers))
 
     def size(self, path: Path, validation: Validation) -> int:
@@ -84,7 +85,7 @@ class OnnxTarget(Target):
         if validates:
             self.export(model, feed, draft)
         else:
-            lowered = lower(model := adjusted(model, self.adjustments)[0])
+            lowered = lower(model := self._adjusted(model)[0])
             _with_freest_axes(
                 lambda free: self._write(model, lowered, feed, free, draft),
                 self._axis_choices(model),
@@ -93,11 +94,17 @@ class OnnxTarget(Target):
         return stored_size(draft.path) + room
 
     def write_to_measure(self, model: QuantizedModel, feed: Feed, draft: Draft) -> None:
-        lowered = lower(model := adjusted(model, self.adjustments)[0])
+        lowered = lower(model := self._adjusted(model)[0])
         onnx_model, _ = _with_freest_axes(
             lambda free: self._to_onnx(model, lowered, feed, free, draft), _free_axes(model)
         )
         writing.save(onnx_model, draft.path, draft.path.name, _MEASURED_FILE_LIMIT)
+
+    def _adjusted(self, model: QuantizedModel) -> tuple[QuantizedModel, list[str]]:
+        """The packing comes last, so that it changes no weight."""
+        model, notes = adjusted(model, self.adjustments)
+        model, more = self.in_packing(model)
+        return model, notes + more
 
     def _axis_choices(self, model: QuantizedModel) -> list[FreeAxes]:
         inputs = model.quantization.interface.inputs
@@ -131,8 +138,9 @@ class OnnxTarget(Target):
         for rewrite in self.passes:
             rewrite(graph)
         table = self.write(graph)
+        has_streams = any(layer.weight.is_stream for layer in lowered.layers)
         if not self.fix_shapes:
-            narrow_constants(file.graph, constants)
+            narrow_constants(file.graph, constants, to_half=has_streams)
         add_size_checks(file.graph, list(feed), free, interface.size_limits)
         writing.tidy(file, list(feed), interface.output_names)
         if table:
@@ -140,8 +148,10 @@ class OnnxTarget(Target):
             file.metadata_props[TABLE_KEY] = text
         if self.fix_shapes and is_fixed:
             self.fix_shapes(file)
-        versions = (node.attributes.get_int("format_version", 1) for node in file.graph)
+        versions = [node.attributes.get_int("format_version", 1) for node in file.graph]
+        versions += [layer.version for layer in lowered.layers if layer.weight.is_stream]
         facts = {"format_version": max(versions, default=1), "target": self.name}
+        facts |= {"packing": self.packing} if self.packing else {}
         shapes = {name: list(tensor.shape) for name, tensor in feed.items()}
         writing.add_metadata(file, facts | {"example_shapes": shapes})
         return file

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site import Site
@@ -13,8 +14,10 @@ from quantize_tool.graph.plan import Plan
 from quantize_tool.lowering.translation import Translator
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.options import Option
+from quantize_tool.targets.adjusting import some_names
+from quantize_tool.targets.packing import CODED, FIXED, PACKINGS, repacked
 from quantize_tool.validation.checks import Validation
 
 #: Changes the plan that a recipe gave, and tells the user why through its last argument.
@@ -66,6 +69,32 @@ class Target(ABC):
     fast_activations: tuple[str, ...] = (INT8,)
     #: Whether a checkpoint's export has the target in its name, and so spares the main file.
     labels_exports: bool = True
+    #: The ways in which it can store weights. A fit to a size takes the first.
+    packings: tuple[str, ...] = (FIXED,)
+    #: The one for every layer. None stores each as its scheme says, as far as the target can.
+    packing: str | None = None
+
+    def with_packing(self, packing: str | None) -> Self:
+        """The target that stores every layer in this way. Raises InputError if it cannot."""
+        if packing is not None and packing not in self.packings:
+            problem = (
+                f"The {self.name} target cannot write" if packing in PACKINGS else "There is no"
+            )
+            choices = " or ".join(str(Option("packing", each)) for each in self.packings)
+            raise InputError(f"{problem} {Option('packing', packing)}. Use {choices}.")
+        return replace(self, packing=packing)
+
+    def in_packing(self, model: QuantizedModel) -> tuple[QuantizedModel, list[str]]:
+        """A view of the model whose layers have the encodings to write, and any note on that."""
+        if self.packing:
+            return repacked(model, self.packing)[0], []
+        view, names = (model, []) if CODED in self.packings else repacked(model, FIXED)
+        if not names:
+            return view, []
+        return view, [
+            f"The {self.name} target cannot hold entropy-coded weights, so the same weights of "
+            f"{some_names(names)} are stored at a fixed width, which takes more bytes."
+        ]
 
     def check_name(self, path: Path) -> None:  # noqa: B027
         """Raise InputError if the file cannot have this name."""

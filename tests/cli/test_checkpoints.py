@@ -38,6 +38,14 @@ def test_export_validate_and_inspect_after_the_weights_file_is_gone(command):
     assert ran.status == 1 and "Layer 1.0" in ran.err
 
 
+def test_export_in_another_packing(command):
+    assert command("convert model.pt --plain-rounding").status == 0
+    assert command("export model.ttq.safetensors --packing coded").status == 0
+    assert "_coded_" in command("inspect model.ttq.onnx --json").json["layers"][1]["node"]
+    assert "passed" in command("validate model.ttq.onnx").out
+    assert "--packing fixed" in command("export model.ttq.safetensors --packing zip").err
+
+
 @pytest.mark.filterwarnings("error:The ort target")
 def test_every_command_prints_the_notes_of_validation(command):
     for line in (

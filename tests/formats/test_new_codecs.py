@@ -41,8 +41,8 @@ class Backwards(Codec):
 
 @pytest.fixture(autouse=True)
 def toys(monkeypatch):
-    quinary = Digits("quinary", range(-2, 3), version=3, base=5, digits_per_byte=3)
-    for codec in (quinary, Backwards("backwards", range(-3, 4), version=3)):
+    quinary = Digits("quinary", range(-2, 3), version=4, base=5, digits_per_byte=3)
+    for codec in (quinary, Backwards("backwards", range(-3, 4), version=4)):
         monkeypatch.setitem(CODECS, codec.name, codec)
 
 
@@ -56,7 +56,7 @@ def test_a_new_width_is_fitted_exported_validated_and_read_back(tmp_path):
     qt.finetune(model, [images(64)], epochs=0)
     assert qt.export(model, (images(),), path).largest_difference < 1e-4
     file = load_onnx(path)
-    assert read_metadata(file)["format_version"] == 3
+    assert read_metadata(file)["format_version"] == 4
     # The kernel library has no such width, and keeps the other convolution.
     assert {n.name for n in file.graph.node if n.domain == KERNEL_DOMAIN} <= {"first", "last"}
 

@@ -19,7 +19,7 @@ from tests.targets.test_functions import weight_of
 @pytest.fixture
 def later(monkeypatch):
     """The name of an encoding that a later version adds."""
-    monkeypatch.setitem(CODECS, "later", replace(CODECS["int4"], name="later", version=3))
+    monkeypatch.setitem(CODECS, "later", replace(CODECS["int4"], name="later", version=4))
     return "later"
 
 
@@ -36,7 +36,7 @@ def side_by_side(layers):
 
 
 def test_a_layer_has_the_highest_version_of_what_it_uses(later):
-    for encoding, alone, with_more in [("ternary", 1, 2), ("int4", 2, 2), (later, 3, 3)]:
+    for encoding, alone, with_more in [("ternary", 1, 2), ("int4", 2, 2), (later, 4, 4)]:
         linear = random_layer("Linear", encoding, (3, 7))
         conv = random_layer("Conv2d", encoding, (3, 2, 1, 1), "int8")
         assert linear.version == conv.version == alone

@@ -141,7 +141,7 @@ def every_layer():
                 fields["zero_point"] = zero_point
                 layers.append(random_layer(kind, encoding, shape, input_kind, **fields))
         for number, layer in enumerate(layers):
-            ratio = np.float32(2 / 3 if number % 2 and encoding != "int8" else 1)
+            ratio = np.float32(2 / 3 if number % 2 and CODECS[encoding].top < 127 else 1)
             if layer.input_kind == "ternary":  # Its quantizer keeps the two one step apart.
                 layer.thresholds[1] = layer.thresholds[0] + layer.input_scale
             yield with_weight(layer, negative_scale=layer.negative_scale * ratio)

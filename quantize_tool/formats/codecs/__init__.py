@@ -1,6 +1,6 @@
 """Every way to store a weight's codes. A width is one row of `CODECS`."""
 
-from quantize_tool.formats.codecs.codec import Codec, Width
+from quantize_tool.formats.codecs.codec import Codec, Codes, Width
 from quantize_tool.formats.codecs.coded import Coded
 from quantize_tool.formats.codecs.digits import Digits, TwoPlanes, WholeBytes
 
@@ -23,3 +23,10 @@ CODECS: dict[str, Codec] = {
 def widths() -> list[Width]:
     """The codecs among which a size or a budget chooses, from narrow to wide."""
     return sorted((c for c in CODECS.values() if isinstance(c, Width)), key=lambda c: c.bits)
+
+
+def narrowest_width(codes: Codes) -> Width:
+    """The narrowest that has all of these codes; the widest if none has."""
+    top = max(int(codes.max(initial=0)), -int(codes.min(initial=0)))
+    able = (w for w in widths() if top <= w.top and (0 in w.levels or codes.all()))
+    return next(able, widths()[-1])

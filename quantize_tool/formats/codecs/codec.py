@@ -76,23 +76,6 @@ class Codec(ABC):
         """The codes of a weight of `shape`, in that shape."""
         return op("Reshape", self.decode(op, packed, row_length(op, shape)), shape)
 
-    def decode_transposed(self, op: Builder, packed: Value, shape: Value) -> Value:
-        """The codes of a matrix of `shape`, as `[length, rows]`."""
-        return op("Transpose", self.decode(op, packed, row_length(op, shape)), perm=[1, 0])
-
-    def decode_values(
-        self, op: Builder, packed: Value, rank: int, length: int, look_up: LookUp
-    ) -> Value:
-        """What `look_up` has for each code, as `[..., length]` with `rank` leading axes.
-
-        No Cast may lead to a Mul or a Sub. OpenVINO takes that for dequantizing, and folds nothing.
-        """
-        codes = as_indices(op, self.decode(op, packed, op.constant([length])))
-        positions = op("Add", codes, np.int32(self.top))
-        if self.levels.step > 1:
-            positions = op("Div", positions, np.int32(self.levels.step))
-        return look_up(positions, None)
-
 
 class Width(Codec):
     """A codec that gives each row the same bytes of its own, so that one row decodes alone.
@@ -109,6 +92,23 @@ class Width(Codec):
     def check(self, packed: Bytes, rows: int, length: int) -> None:
         if packed.shape != (rows, self.row_bytes(length)):
             raise ValueError(f"bytes of shape {packed.shape} are not {rows} rows of {length} codes")
+
+    def decode_transposed(self, op: Builder, packed: Value, shape: Value) -> Value:
+        """The codes of a matrix of `shape`, as `[length, rows]`."""
+        return op("Transpose", self.decode(op, packed, row_length(op, shape)), perm=[1, 0])
+
+    def decode_values(
+        self, op: Builder, packed: Value, rank: int, length: int, look_up: LookUp
+    ) -> Value:
+        """What `look_up` has for each code, as `[..., length]` with `rank` leading axes.
+
+        No Cast may lead to a Mul or a Sub. OpenVINO takes that for dequantizing, and folds nothing.
+        """
+        codes = as_indices(op, self.decode(op, packed, op.constant([length])))
+        positions = op("Add", codes, np.int32(self.top))
+        if self.levels.step > 1:
+            positions = op("Div", positions, np.int32(self.levels.step))
+        return look_up(positions, None)
 
 
 def row_length(op: Builder, shape: Value) -> Value:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 #: Of elements. Below this, the nodes that expand a constant would take the room that they save.
 _SMALLEST = 1024
+SMALLEST_TO_HALVE = 24
 
 
 def share_constants(graph: ir.Graph) -> None:
@@ -24,8 +25,31 @@ def share_constants(graph: ir.Graph) -> None:
                 value.replace_all_uses_with(kept[key])
 
 
-def narrow_constants(graph: ir.Graph, values: list[ir.Value]) -> None:
-    """Store those with at most 256 different values as bytes, which a runtime expands at load."""
+def narrow_constants(graph: ir.Graph, values: list[ir.Value], to_half: bool = False) -> None:
+    """Store them exactly in fewer bytes, which a runtime expands at load."""
+    _as_bytes(graph, values)
+    if to_half:
+        _as_float16(graph, values)
+
+
+def _as_float16(graph: ir.Graph, values: list[ir.Value]) -> None:
+    for value in values:
+        tensor = value.const_value
+        if tensor is None or not value.uses() or tensor.size < SMALLEST_TO_HALVE:
+            continue
+        if tensor.dtype != ir.DataType.FLOAT:
+            continue
+        with np.errstate(over="ignore"):
+            half = tensor.numpy().astype(np.float16)
+        if np.array_equal(half, tensor.numpy()):
+            stored = ir.val(f"{value.name}#half", const_value=ir.tensor(half))
+            graph.register_initializer(stored)
+            graph.insert_before(graph[0], cast := ir.node("Cast", [stored], {"to": tensor.dtype}))
+            value.replace_all_uses_with(cast.outputs[0])
+
+
+def _as_bytes(graph: ir.Graph, values: list[ir.Value]) -> None:
+    """For those with at most 256 different values."""
     for value in values:
         tensor = value.const_value
         if tensor is None or not value.uses() or tensor.size < _SMALLEST or len(tensor.shape) < 2:

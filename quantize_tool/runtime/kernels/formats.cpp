@@ -42,6 +42,22 @@ bool WeightFormat::is_valid(uint8_t byte) const {
   return kByteTables[this - kWeightFormats].valid[byte];
 }
 
+void WeightFormat::pack(const int8_t* codes, Index length, uint8_t* row) const {
+  if (base == 256) {
+    std::memcpy(row, codes, length);
+    return;
+  }
+  for (int plane = 0, unit = step; plane < planes; ++plane, unit *= base) {
+    uint8_t digits[256];
+    for (int code = -top; code <= top; ++code) digits[code + top] = (code + top) / unit % base;
+    for (Index k = 0; k < length; k += digits_per_byte, ++row) {
+      for (Index i = std::min<Index>(k + digits_per_byte, length) - 1; i >= k; --i) {
+        *row = *row * base + digits[codes[i] + top];
+      }
+    }
+  }
+}
+
 void WeightFormat::unpack(const uint8_t* row, Index length, int8_t* codes) const {
   const auto& table = kByteTables[this - kWeightFormats].codes;
   const Index per_byte = digits_per_byte;

@@ -18,9 +18,12 @@ struct WeightFormat {
 
   Index row_bytes(Index length) const { return planes * ceil_div(length, digits_per_byte); }
   bool is_valid(uint8_t byte) const;
+  // `row` must be zeroed.
+  void pack(const int8_t* codes, Index length, uint8_t* row) const;
   void unpack(const uint8_t* row, Index length, int8_t* codes) const;
 };
 
+// From narrow to wide.
 inline constexpr WeightFormat kWeightFormats[] = {
     {"binary", 1, 2, 2, 8, 1, 1},    //
     {"ternary", 1, 1, 3, 5, 1, 1},   //

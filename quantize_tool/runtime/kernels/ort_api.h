@@ -13,7 +13,7 @@ namespace qt::ort {
 constexpr uint32_t kApiVersion = 18;
 
 constexpr int kInvalidArgument = 2;
-constexpr int kAnyType = 0, kFloat = 1, kUint8 = 2;
+constexpr int kAnyType = 0, kFloat = 1, kUint8 = 2, kFloat16 = 10, kBfloat16 = 16;
 constexpr int kRequired = 0, kOptional = 1;
 constexpr int kDefaultMemory = 0;
 

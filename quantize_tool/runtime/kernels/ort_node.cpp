@@ -1,7 +1,12 @@
 #include "ort_node.h"
 
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <deque>
 #include <map>
 
+#include "coded.h"
 #include "dispatch.h"
 #include "max_pool.h"
 #include "transformer.h"
@@ -9,27 +14,60 @@
 namespace qt {
 namespace {
 
-constexpr int64_t kFormatVersion = 2;
+constexpr int64_t kFormatVersion = 3;
 // Each registered op_type costs every session some 18 KB, and version 2 has hundreds of variants.
 // So a file numbers those that it uses, and an attribute names the variant.
 constexpr int kSlots = 24;
 
-template <class T>
-Tensor<T> view(const ort::Functions& api, const ort::Value* value, const std::string& name) {
+struct AnyTensor {
+  int type;
+  const void* data;
+  Shape shape;
+
+  template <class T>
+  Tensor<T> as(const std::string& name) const {
+    require(type == (sizeof(T) == 1 ? ort::kUint8 : ort::kFloat), name + " has the wrong type");
+    return {static_cast<const T*>(data), shape};
+  }
+};
+
+AnyTensor view_any(const ort::Functions& api, const ort::Value* value, const std::string& name) {
   ort::TensorInfo* info = nullptr;
   check(api, api.GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<ort::TensorInfo, void (*)(ort::TensorInfo*)> owner(
       info, api.ReleaseTensorTypeAndShapeInfo);
   int type = 0;
   check(api, api.GetTensorElementType(info, &type));
-  require(type == (sizeof(T) == 1 ? ort::kUint8 : ort::kFloat), name + " has the wrong type");
+  require(type == ort::kUint8 || type == ort::kFloat || type == ort::kFloat16 ||
+              type == ort::kBfloat16,
+          name + " has the wrong type");
   size_t rank = 0;
   check(api, api.GetDimensionsCount(info, &rank));
   Shape shape(rank);
   if (rank > 0) check(api, api.GetDimensions(info, shape.data(), rank));
   void* data = nullptr;
   check(api, api.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
-  return {static_cast<const T*>(data), shape};
+  return {type, data, shape};
+}
+
+template <class T>
+Tensor<T> view(const ort::Functions& api, const ort::Value* value, const std::string& name) {
+  return view_any(api, value, name).as<T>(name);
+}
+
+float from_bfloat16(uint16_t half) {
+  const uint32_t bits = uint32_t{half} << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+float from_float16(uint16_t half) {
+  const int exponent = half >> 10 & 31, fraction = half & 1023;
+  const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                     : exponent == 0 ? std::ldexp(static_cast<float>(fraction), -24)
+                                     : std::ldexp(1024.0f + fraction, exponent - 25);
+  return half >> 15 ? -size : size;
 }
 
 }  // namespace
@@ -68,14 +106,18 @@ class NodeReader {
 
   template <class T>
   Tensor<T> constant(size_t position, const std::string& name) const {
-    size_t count = 0;
-    check(api_, api_.KernelInfo_GetInputCount(info_, &count));
-    require(position < count, "the input " + name + " is missing");
-    int is_constant = 0;
-    const ort::Value* value = nullptr;
-    check(api_, api_.KernelInfoGetConstantInput_tensor(info_, position, &is_constant, &value));
-    require(is_constant && value, "the input " + name + " must be an initializer");
-    return view<T>(api_, value, name);
+    return any_constant(position, name).as<T>(name);
+  }
+
+  // Floats that may be stored in 16 bits. They last as long as the reader.
+  Tensor<float> widened(size_t position, const std::string& name) const {
+    const AnyTensor stored = any_constant(position, name);
+    if (stored.type != ort::kFloat16 && stored.type != ort::kBfloat16) return stored.as<float>(name);
+    std::vector<float>& floats = widened_.emplace_back(element_count(stored.shape));
+    const auto* halves = static_cast<const uint16_t*>(stored.data);
+    std::transform(halves, halves + floats.size(), floats.begin(),
+                   stored.type == ort::kFloat16 ? from_float16 : from_bfloat16);
+    return {floats.data(), stored.shape};
   }
 
   std::string node_name() const {
@@ -87,6 +129,17 @@ class NodeReader {
   }
 
  private:
+  AnyTensor any_constant(size_t position, const std::string& name) const {
+    size_t count = 0;
+    check(api_, api_.KernelInfo_GetInputCount(info_, &count));
+    require(position < count, "the input " + name + " is missing");
+    int is_constant = 0;
+    const ort::Value* value = nullptr;
+    check(api_, api_.KernelInfoGetConstantInput_tensor(info_, position, &is_constant, &value));
+    require(is_constant && value, "the input " + name + " must be an initializer");
+    return view_any(api_, value, name);
+  }
+
   void require_attribute(ort::Status* status, const std::string& name) const {
     if (status) api_.ReleaseStatus(status);
     require(!status, "the attribute " + name + " is missing or has the wrong type");
@@ -94,6 +147,7 @@ class NodeReader {
 
   const ort::Functions& api_;
   const ort::KernelInfo* info_;
+  mutable std::deque<std::vector<float>> widened_;
 };
 
 namespace {
@@ -138,9 +192,9 @@ LayerSpec read_spec(const NodeReader& node, Variant variant) {
   spec.variant = variant;
   spec.weight_shape = node.integers("weight_shape");
   spec.packed = node.constant<uint8_t>(kPacked, "packed");
-  spec.positive_scale = node.constant<float>(kPositiveScale, "positive_scale");
-  spec.negative_scale = node.constant<float>(kNegativeScale, "negative_scale");
-  spec.bias = node.constant<float>(kBias, "bias");
+  spec.positive_scale = node.widened(kPositiveScale, "positive_scale");
+  spec.negative_scale = node.widened(kNegativeScale, "negative_scale");
+  spec.bias = node.widened(kBias, "bias");
   if (variant.input != Input::kFloat) spec.zero_point = node.integer("zero_point");
   if (variant.has_input_scale()) {
     spec.input_scale = node.constant<float>(kInputScale, "input_scale");
@@ -170,33 +224,65 @@ std::string signature_of(const Variant& variant) {
   return variant.gives_floats ? "LevelsToBoth" : "LevelsToLevels";
 }
 
-const Variant& read_variant(const NodeReader& node, const std::string& signature) {
+// Null unless the library runs a variant of this name and signature.
+const Variant* find_variant(const std::string& name, const std::string& signature) {
   static const auto by_name = [] {
     std::map<std::string, Variant> variants;
     for (const Variant& variant : all_variants()) variants[variant.op_type()] = variant;
     return variants;
   }();
-  check_version(node, 2);
-  const auto found = by_name.find(node.text("variant"));
-  require(found != by_name.end() && signature_of(found->second) == signature,
-          "variant does not name a layer of the type " + signature);
-  return found->second;
+  const auto found = by_name.find(name);
+  const bool exists = found != by_name.end() && signature_of(found->second) == signature;
+  return exists ? &found->second : nullptr;
 }
 
-// With a slot, it is the type of every variant with this one's signature.
-NodeType layer_type(const Variant& like, std::optional<int> slot) {
+const Variant& named_variant(const std::string& name, const std::string& signature) {
+  const Variant* variant = find_variant(name, signature);
+  require(variant, "variant does not name a layer of the type " + signature);
+  return *variant;
+}
+
+// A coded layer runs as the layer with the same codes in the narrowest format.
+std::unique_ptr<Operation> make_coded_layer(const NodeReader& node, const std::string& signature,
+                                            const Kernels* kernels) {
+  check_version(node, 3);
+  const std::string name = node.text("variant"), word = "_coded_";
+  const size_t place = name.find(word);
+  require(place != std::string::npos, "variant does not name a coded layer");
+  const auto name_in = [&](const WeightFormat& format) {
+    return std::string(name).replace(place + 1, word.size() - 2, format.name);
+  };
+  LayerSpec spec = read_spec(node, named_variant(name_in(kWeightFormats[0]), signature));
+  require_list(spec.weight_shape, 2 + spec.variant.spatial_axes, 1, INT32_MAX, "weight_shape");
+  require(spec.packed.shape.size() == 1, "packed must have one dimension");
+  const FixedWeight weight =
+      decode_coded(spec.packed.data, spec.packed.shape[0], spec.outputs(), spec.depth());
+  require(find_variant(name_in(*weight.format), signature), "codes beyond 7 need 8-bit inputs");
+  spec.variant.format = weight.format;
+  spec.packed = {weight.packed.data(), {spec.outputs(), weight.format->row_bytes(spec.depth())}};
+  return make_layer(spec, kernels);
+}
+
+// From version 2 on it is a slot: the type of every variant with this one's signature.
+NodeType layer_type(const Variant& like, int version, int slot = 0) {
   const bool gives_levels = like.gives_levels != Rule::kNone;
   std::vector<int> inputs(kOutputQuantizer + gives_levels, ort::kFloat), outputs;
   inputs[kPacked] = ort::kUint8;
   if (like.takes_levels) inputs[kX] = ort::kUint8, inputs[kResidual] = ort::kAnyType;
   if (like.gives_floats) outputs.push_back(ort::kFloat);
   if (gives_levels) outputs.push_back(ort::kUint8);
-  return {slot ? signature_of(like) + std::to_string(*slot) : like.op_type(),
+  if (version == 3) inputs[kPositiveScale] = inputs[kNegativeScale] = inputs[kBias] = ort::kAnyType;
+  const std::string signature = signature_of(like);
+  const std::string slot_name = signature + (version == 3 ? "V3_" : "") + std::to_string(slot);
+  return {version == 1 ? like.op_type() : slot_name,
           inputs,
           outputs,
           kBias + 1,
-          [like, slot](const NodeReader& node, const Kernels* kernels) {
-            const Variant& variant = slot ? read_variant(node, signature_of(like)) : like;
+          [like, version, signature](const NodeReader& node, const Kernels* kernels) {
+            if (version == 3) return make_coded_layer(node, signature, kernels);
+            check_version(node, version);
+            const Variant& variant =
+                version == 1 ? like : named_variant(node.text("variant"), signature);
             return make_layer(read_spec(node, variant), kernels);
           },
           like.takes_levels && like.gives_floats};
@@ -291,11 +377,13 @@ std::vector<NodeType> all_node_types() {
   }
   std::map<std::string, Variant> signatures;
   for (const Variant& variant : all_variants()) {
-    if (variant.version() == 1) types.push_back(layer_type(variant, std::nullopt));
+    if (variant.version() == 1) types.push_back(layer_type(variant, 1));
     signatures.emplace(signature_of(variant), variant);
   }
   for (const auto& [signature, variant] : signatures) {
-    for (int slot = 0; slot < kSlots; ++slot) types.push_back(layer_type(variant, slot));
+    for (int slot = 0; slot < kSlots; ++slot) {
+      for (const int version : {2, 3}) types.push_back(layer_type(variant, version, slot));
+    }
   }
   return types;
 }

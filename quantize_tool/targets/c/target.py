@@ -1,6 +1,7 @@
 """The steps of an export for `c`: write a source and its header, and validate them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from quantize_tool.capture.signature import Feed
@@ -12,6 +13,7 @@ from quantize_tool.support.seals import write_sealed
 from quantize_tool.targets.c.interface import header_of
 from quantize_tool.targets.c.validation import find_compiler, validate_source
 from quantize_tool.targets.c.writing import CSource, to_c
+from quantize_tool.targets.packing import FIXED, repacked
 from quantize_tool.targets.portable import target as portable
 from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import SourceValidation, Validation
@@ -34,11 +36,13 @@ class _CTarget(Target):
             )
 
     def export(self, model: QuantizedModel, feed: Feed, draft: Draft) -> SourceValidation:
+        model, notes = self.in_packing(model)
         code = generate(model, feed, draft)
         draft.check_size("The source's constants", code.flash_bytes)
         write_sealed(draft.path, code.source)
         write_sealed(header_of(draft.path), code.header)
-        return validate_source(draft.path, code, model, feed)
+        validation = validate_source(draft.path, code, model, feed)
+        return replace(validation, notes=(*notes, *validation.notes))
 
     def validate(self, model: QuantizedModel, feed: Feed, path: Path) -> SourceValidation:
         """The result's sizes are those of a new export."""
@@ -70,8 +74,8 @@ class _CTarget(Target):
 def generate(model: QuantizedModel, feed: Feed, draft: Draft) -> CSource:
     """The source's text and sizes. Nothing is written."""
     names, facts = model.quantization.interface.output_names, model.quantization.metadata
-    sample = single_rows(model, feed, 1)[0]
-    return to_c(lower(model), sample, names, draft.path, facts, draft.companion, draft.translator)
+    sample, lowered = single_rows(model, feed, 1)[0], lower(repacked(model, FIXED)[0])
+    return to_c(lowered, sample, names, draft.path, facts, draft.companion, draft.translator)
 
 
 TARGET = _CTarget("c", ".c", is_source=True, is_for_a_runtime=False, labels_exports=False)

@@ -8,6 +8,8 @@ where tables would not win by a fifth; docs/kernels.md has both.
 import math
 from collections.abc import Sequence
 
+from quantize_tool.formats.codecs import narrowest_width
+from quantize_tool.formats.codecs.codec import Codec
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.versions import KERNEL_VERSION
 from quantize_tool.lowering.geometry import output_shape
@@ -70,10 +72,13 @@ def suits_library(
         return False
     if layer.takes_levels or layer.input_kind == "int8":
         return True
-    if layer.encoding == "int8" or layer.input_kind == "int6":
+    codec = _codec_in_library(layer)
+    if codec.name == "int8" or layer.input_kind == "int6":
         return False
     if layer.input_kind != "float":
         return True
+    if layer.weight.is_stream and codec.top > 1:
+        return False  # Only sum tables beat float products.
     if layer.kind == "Linear":
         outputs, inputs = layer.weight_shape
         return outputs >= _MIN_LINEAR_OUTPUTS and inputs >= _MIN_LINEAR_INPUTS
@@ -89,9 +94,14 @@ def suits_library(
     return least_gain * _table_cycles(layer, image, output[2:]) < per_output * math.prod(output)
 
 
+def _codec_in_library(layer: PackedLayer) -> Codec:
+    """The library decodes a stream at load, into the narrowest width."""
+    return narrowest_width(layer.codes) if layer.weight.is_stream else layer.weight.codec
+
+
 def _library_runs(layer: PackedLayer) -> bool:
     """Whether the library knows the layer's version, and its sums stay within 32 bits."""
-    longest = min(1 << 21, (1 << 23) // (layer.weight.codec.top + 1))
+    longest = min(1 << 21, (1 << 23) // (_codec_in_library(layer).top + 1))
     return layer.version <= KERNEL_VERSION and layer.weight.row_length <= longest
 
 
@@ -105,7 +115,7 @@ def _table_cycles(layer: PackedLayer, image: Sequence[int], output_image: Sequen
     axis = 0 if window[0] > 1 else -1
     can_fold = layer.strides[axis] == 1 and depth // window[axis] >= _MIN_FOLD_DEPTH
     folds = window[axis] if can_fold else 1
-    per_table = 5 if layer.encoding == "binary" else 3
+    per_table = 5 if _codec_in_library(layer).name == "binary" else 3
     tables = _TABLE_STEP * math.ceil(depth / folds / per_table / _TABLE_STEP)
     per_tile = tables * (layer.group * _BUILD_TABLE + outputs * folds * _LOOKUP)
 

@@ -17,6 +17,7 @@ from quantize_tool.lowering.passes.projections import merge_projections
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.targets.nodes import NodeWriter, write_steps
 from quantize_tool.targets.onnx_target import OnnxTarget
+from quantize_tool.targets.packing import PACKINGS
 from quantize_tool.targets.portable.kernel_rule import (
     fuses_attention,
     layers_on_levels,
@@ -52,6 +53,7 @@ TARGET = OnnxTarget(
     "portable",
     passes=(_choose_layouts, fuse_endings, keep_integers, _fuse_transformers),
     write=write,
+    packings=PACKINGS,
     needs_kernels=True,
     fast_activations=(INT8, INT6),
     labels_exports=False,

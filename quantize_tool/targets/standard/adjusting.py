@@ -32,7 +32,7 @@ def with_seven_bits(model: QuantizedModel) -> list[str]:
     quantization, names = model.quantization, []
     for name, weight in latent_weights(model):
         site, quantizer = quantization.sites[name], quantization.weight_quantizer(name)
-        is_wide = quantizer.encoding == INT8 and quantization.plan[name].activations == INT8
+        is_wide = quantizer.codec.top > SAFE_LEVEL and quantization.plan[name].activations == INT8
         if site.kind != "conv" or not is_wide:
             continue
         calls = (call for call in quantization.eval_graph.calls if call.site == name)
@@ -42,8 +42,13 @@ def with_seven_bits(model: QuantizedModel) -> list[str]:
         if is_depthwise or codes.abs().max() <= SAFE_LEVEL:
             continue
         halves = codes.cumsum(1).div(2, rounding_mode="floor")
-        codes = halves.diff(dim=1, prepend=torch.zeros_like(halves[:, :1])).to(torch.int8)
-        frozen = FrozenWeight(codes, 2 * positive, 2 * negative)
+        halves = halves.diff(dim=1, prepend=torch.zeros_like(halves[:, :1])).to(torch.int8)
+        # Most rows of a coded layer have small codes, and no bit to spare.
+        is_halved = (codes.abs().amax(1) > SAFE_LEVEL) | (quantizer.encoding == INT8)
+        gain = 1 + is_halved.float()
+        frozen = FrozenWeight(
+            halves.where(is_halved[:, None], codes), gain * positive, gain * negative
+        )
         quantization.replace_quantizer(quantizer, FixedWeight(quantizer, frozen))
         names.append(name)
     if not names:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantize_tool.formats.half_floats import narrowed_bias
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import INPUT_LEVELS
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
@@ -13,7 +14,14 @@ from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.targets.functions import activate, compared, row_steps
 from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.standard.grids import ByteGrid, Roundings, input_grid, residual_grid
-from quantize_tool.targets.standard.weights import Arrays, dequantized, float_rows
+from quantize_tool.targets.standard.streams import Streams
+from quantize_tool.targets.standard.weights import (
+    Arrays,
+    as_floats,
+    dequantized,
+    float_rows,
+    stored_rows,
+)
 
 #: For a row that was divided by its own step.
 _WHOLE_NUMBERS = ByteGrid(1.0, 128)
@@ -41,6 +49,7 @@ def room_to_grow(table: list[dict[str, Any]]) -> int:
 class _Writer:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph)
+        self._streams = Streams(self._op, [layer for _, layer in graph.steps(PackedLayer)])
         self._on_grid: dict[ir.Value, ByteGrid] = {}
 
     def run(self) -> list[dict[str, Any]]:
@@ -53,6 +62,8 @@ class _Writer:
                 operands = inputs_of(node)
                 result, arrays = self._layer(layer, *operands)
                 entry = _fields(layer) | {"arrays": arrays}
+                if share := self._streams.share(layer):
+                    entry["in_stream"] = [share.first, share.total]
                 if layer.input_kind != "float":
                     entry["input"] = operands[0]
                 if layer.name in self._plan.added:
@@ -89,7 +100,7 @@ class _Writer:
         self, layer: PackedLayer, x: ir.Value | None = None, residual: ir.Value | None = None
     ) -> tuple[ir.Value, Arrays]:
         if layer.kind == "Embedding" or x is None:
-            return float_rows(self._op, layer, x)
+            return float_rows(self._op, layer, self._streams.share(layer), x)
         total, arrays = self._biased_product(layer, x)
         if layer.name in self._plan.sums:
             total = self._rounded(total, self._plan.sums[layer.name])
@@ -103,15 +114,16 @@ class _Writer:
     def _biased_product(self, layer: PackedLayer, x: ir.Value) -> tuple[ir.Value, Arrays]:
         assert layer.bias is not None
         op, grid = self._op, input_grid(layer)
-        weight, arrays = dequantized(op, layer)
-        bias = arrays["bias"] = op.constant(layer.bias)
+        weight, arrays = dequantized(op, layer, self._streams.share(layer))
+        arrays["bias"] = stored_rows(op, layer, layer.bias, narrowed_bias)
+        bias = as_floats(op, arrays["bias"])
         if layer.thresholds is not None:
             arrays["thresholds"] = op.constant(layer.thresholds)
             x = self._compared(layer, x, arrays["thresholds"])
         if grid is not None:
             x = self._rounded(x, grid)
             arrays["input_scale"] = op.constant(np.float32(grid.scale))
-            step = op("Mul", arrays["step"], arrays["input_scale"])
+            step = op("Mul", as_floats(op, arrays["step"]), arrays["input_scale"])
             whole = op("Cast", op("Round", op("Div", bias, step)), to=ir.DataType.INT32)
             bias = op("DequantizeLinear", whole, step, axis=0)
         if layer.kind != "Linear":

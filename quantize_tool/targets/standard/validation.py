@@ -136,7 +136,9 @@ def _without_added_roundings(file: onnx.ModelProto) -> onnx.ModelProto:
                 nodes += _clipped_input(twin, node, 0, producers, "zero_point" in entry)
             if node.op_type == "Conv":
                 # In a channel with a huge gain, even a bias in whole steps is coarse.
-                node.input[2] = entry["arrays"]["bias"]
+                node.input[2] = bias = f"{node.name}#bias"
+                stored = entry["arrays"]["bias"]
+                nodes.append(helper.make_node("Cast", [stored], [bias], to=TensorProto.FLOAT))
         else:
             if entry := sums.get(node.name):
                 nodes += _clipped_input(twin, node, 1, producers, "residual_zero_point" in entry)

@@ -90,6 +90,8 @@ static_assert(ours::kInvalidArgument == ORT_INVALID_ARGUMENT);
 static_assert(ours::kAnyType == ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED);
 static_assert(ours::kFloat == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
 static_assert(ours::kUint8 == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
+static_assert(ours::kFloat16 == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);
+static_assert(ours::kBfloat16 == ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16);
 static_assert(ours::kRequired == INPUT_OUTPUT_REQUIRED);
 static_assert(ours::kOptional == INPUT_OUTPUT_OPTIONAL);
 static_assert(ours::kDefaultMemory == OrtMemTypeDefault);

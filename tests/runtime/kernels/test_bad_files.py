@@ -31,7 +31,7 @@ def with_attribute(layer, name, value):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("format_version", 3, "format_version is 3.*Upgrade"),
+        ("format_version", 4, "format_version is 4.*Upgrade"),
         ("format_version", None, "format_version is missing"),
         ("weight_shape", None, "weight_shape is missing"),
         ("weight_shape", [4, 27], "weight_shape is"),

@@ -17,7 +17,7 @@ HEADER_FIELDS = (4, 4, 1, 1, 1, 4, 1, 3, 4, 1, 3, 4)
 HEADER_BYTES = sum(HEADER_FIELDS)
 #: Of a field of bits, so that two bytes hold it wherever it starts.
 WIDEST = 8
-#: With a bit or more for each pair of tiers' tuple, it bounds what a few bytes can unfold to.
+#: A head takes a bit or more, so this bounds the codes that a few bytes can unfold to.
 LONGEST_TUPLE = 64
 
 
@@ -50,6 +50,8 @@ class Stream(NamedTuple):
     def to_bytes(self) -> Bytes:
         tiers = self.of_buckets, self.of_codes
         sections = [self.heads, *(part.ravel() for tier in tiers for part in tier)]
+        if self.total >> 32 or max(map(len, sections)) >> 28:  # The decoder counts bits in int32.
+            raise ValueError(f"{self.total:,} codes are too many for one coded stream")
         numbers = [self.total, self.groups, self.width, *(tier.table.shape[1] for tier in tiers)]
         fields = zip([*numbers, *map(len, sections)], HEADER_FIELDS, strict=True)
         header = b"".join(number.to_bytes(size, "little") for number, size in fields)

@@ -1,0 +1,89 @@
+"""The library decodes a coded layer at load, and runs it as the same codes at a fixed width."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from quantize_tool.formats.codecs import CODECS, narrowest_width
+from tests.coded_samples import CODED, bell_codes, with_codes
+from tests.layer_models import random_layer, random_quantizer, with_weight
+from tests.runtime.kernels.sessions import kernel_model, kernel_session, load, random_feed, run
+
+LAYERS = {
+    "linear": (random_layer("Linear", "int8", (70, 33), "int8"), (5, 33)),
+    "conv": (random_layer("Conv1d", "int8", (6, 5, 3), "int8", has_residual=True), (2, 5, 9)),
+    "winograd": (
+        random_layer(
+            "Conv2d", "int8", (16, 32, 3, 3), "int6", takes_levels=True,
+            output=random_quantizer("int8", 16),
+        ),
+        (1, 32, 10, 10),
+    ),
+}  # fmt: skip
+LINEAR = LAYERS["linear"][0]
+
+
+def assert_same(layer, twin, shape):
+    feed = random_feed(layer, shape)
+    np.testing.assert_equal(*(kernel_session(x).run(None, feed) for x in (layer, twin)))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("top", [0, 1, 2, 4, 5, 7, 8, 127])
+def test_it_gives_what_8_bit_codes_give(name, top):
+    layer, shape = LAYERS[name]
+    codes = bell_codes(layer.weight_shape, top, top)
+    assert_same(with_codes(layer, codes), with_codes(layer, codes, CODECS["int8"]), shape)
+
+
+@pytest.mark.parametrize("codes", [[-1, 1], [-1, 0, 1], [-7, 3]])
+def test_float_inputs_and_two_scales(codes):
+    layer = random_layer("Linear", "int8", (70, 33), negative_scale=np.arange(70, dtype="f"))
+    codes = np.random.default_rng(0).choice(codes, (70, 33)).astype(np.int8)
+    twin = with_codes(layer, codes, narrowest_width(codes))
+    assert_same(with_codes(layer, codes), twin, (20, 33))
+
+
+@pytest.mark.parametrize(("dtype", "power"), [(ir.DataType.FLOAT16, 4), (ir.DataType.BFLOAT16, 9)])
+def test_scales_and_bias_in_16_bits(dtype, power):
+    values = LINEAR.bias * np.logspace(-8, power, 70)
+    values = values.astype(dtype.numpy()).astype(np.float32)
+    twin = with_weight(replace(LINEAR, bias=values), positive_scale=values, negative_scale=values)
+    layer = with_codes(twin, twin.codes)
+    assert dtype in {tensor.data_type for tensor in kernel_model(layer).graph.initializer}
+    assert_same(layer, twin, (5, 33))
+
+
+def test_wide_codes_on_float_inputs_are_refused():
+    with pytest.raises(Exception, match="layer layer: codes beyond 7"):
+        load(kernel_model(random_layer("Linear", "coded", (4, 9))))
+
+
+def test_a_shape_that_the_stream_does_not_have_is_refused():
+    model = kernel_model(with_codes(LINEAR, LINEAR.codes))
+    shape = next(a for a in model.graph.node[0].attribute if a.name == "weight_shape")
+    shape.ints[:] = [2**24, 2**20]
+    with pytest.raises(Exception, match="layer layer: the coded stream holds another number"):
+        load(model)
+
+
+def test_the_library_and_numpy_agree_on_damaged_streams():
+    layer, rng = with_codes(LINEAR, bell_codes((70, 33), 0.7)), np.random.default_rng(0)
+    feed, outcomes = random_feed(layer, (2, 33)), set()
+    for trial in range(40):
+        packed = layer.packed.copy()
+        packed[rng.integers(len(packed) if trial % 2 else 60)] ^= 1 << rng.integers(8)
+        damaged = with_weight(layer, packed=packed[: None if trial % 10 else -trial])
+        try:
+            codes = CODED.unpack(damaged.packed, 70, 33)
+        except ValueError:
+            with pytest.raises(Exception, match="layer layer: the coded stream"):
+                kernel_session(damaged)
+            outcomes.add("refused")
+        else:
+            twin = with_codes(layer, codes, CODECS["int8"])
+            np.testing.assert_equal(*(run(kernel_session(x), feed) for x in (damaged, twin)))
+            outcomes.add("read")
+    assert len(outcomes) == 2
