@@ -7,14 +7,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from quantize_tool.formats.codecs.coded.operators import MOST_BYTES_FOR_FLOAT_SUMS
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.targets.operators import Operators
 
 #: Sharing may add this much to the entropy: a decoder's nodes take about 5 kB, and a stream's
 #: tuples win back some of what the mixing loses.
 _MOST_ADDED_BITS = 8 * 10_000
-#: The decoder counts a stream's bits in 31.
-_MOST_CODES = 1 << 27
+#: Of entropy in a shared stream, so that OpenVINO can fold it.
+_MOST_BITS = 7 * MOST_BYTES_FOR_FLOAT_SUMS
+#: A shared stream's codes exist twice while it is cut up.
+_MOST_CODES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,8 @@ def _alike(layers: list[PackedLayer]) -> list[list[PackedLayer]]:
     counts, groups = counts[order], [[layers[number]] for number in order]
     while len(groups) > 1:
         joined, own = counts[:-1] + counts[1:], _bits(counts)
-        added = np.where(joined.sum(1) > _MOST_CODES, np.inf, _bits(joined) - own[:-1] - own[1:])
+        added = (bits := _bits(joined)) - own[:-1] - own[1:]
+        added[(bits > _MOST_BITS) | (joined.sum(1) > _MOST_CODES)] = np.inf
         if added[best := int(added.argmin())] > _MOST_ADDED_BITS:
             break
         groups[best] += groups.pop(best + 1)

@@ -1,11 +1,7 @@
-"""Decode a coded stream in ONNX operators, all of which a runtime folds when it loads the file.
-
-No Cast may lead to a Mul or a Sub. OpenVINO takes that for dequantizing, and folds nothing.
-"""
+"""Decode a coded stream in ONNX operators, all of which a runtime folds when it loads the file."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,45 +15,109 @@ if TYPE_CHECKING:
 
     from quantize_tool.formats.builder import Builder, Operand
 
-    #: Gives a small tensor back, and may put off folding whatever reads it.
-    Delay = Callable[[Operand], Operand]
-
-_BUCKET_SIZES = 2 ** np.arange(WIDEST + 1, dtype=np.int32)
+#: The longest stream whose bits float32 counts exactly.
+MOST_BYTES_FOR_FLOAT_SUMS = 2**24 // 8
+_POWERS = 2 ** np.arange(WIDEST + 1, dtype=np.int32)
+_EIGHT = np.array([8], np.int32)
 _END = [2**62]
 
 
-class _Rounds:
-    """Spreads the folding over several rounds of onnxruntime's optimiser, which halves its memory.
+def decode(op: Builder, packed: Value, shape: Value) -> Value:
+    """The int8 codes, in `shape`. Only outside a function is `packed` a known constant."""
+    stored = packed.const_value
+    return (_Decoder(op) if stored is None else _PlainDecoder(op, stored.size)).codes(packed, shape)
 
-    A round frees no tensor until it ends. It never folds a Dropout, and the next round removes
-    one whose mask has lost its reader. There are ten rounds, and other rewrites need a few.
-    """
+
+class _Decoder:
+    """For onnxruntime, which keeps every tensor that it folds until that round of rewrites ends."""
 
     def __init__(self, op: Builder) -> None:
-        self._op, self._one = op, op.constant([1])
+        self.op, self._one = op, op.constant([1])
 
-    def next(self, x: Operand) -> Value:
-        """`x`, as a value that is constant only one round after the last that this gave."""
-        op = self._op
+    def codes(self, packed: Value, shape: Value) -> Value:
+        op = self.op
+        numbers = op.outputs(6, "Split", _header(op, packed), [1] * 5 + [7])
+        total, groups, width, upper_length, length, sizes = numbers
+        heads, *parts = op.outputs(7, "Split", op("Slice", packed, [HEADER_BYTES], _END), sizes)
+        upper_widths, upper_table, upper_places, widths, table, places = parts
+
+        heads = self.fields(heads, op("Expand", as_indices(op, width), groups), False)
+        rows = self._rows(heads, upper_widths, self.later(upper_places), False)
+        buckets = as_indices(op, self._tuples(upper_table, upper_length, rows))
+        rows = self._rows(buckets, self.later(widths), places, True)
+        codes = self._tuples(op("Cast", table, to=TensorProto.INT8), length, rows)
+        return op("Reshape", op("Slice", codes, [0], self.later(total)), shape)
+
+    def later(self, x: Operand, is_wanted: bool = True) -> Operand:
+        """A small `x`, as a value that is constant one round after the last that this gave.
+
+        Spreading the work so halves the memory. No round folds a Dropout, but the next removes one
+        whose mask has lost its reader. There are ten rounds, and other rewrites need a few.
+        """
+        if not is_wanted:
+            return x
+        op = self.op
         zero, mask = op.outputs(2, "Dropout", op("ConstantOfShape", self._one))
         self._one = op("Add", op("Cast", zero, to=TensorProto.INT64), op("Shape", mask))
         return op("Expand", x, self._one)
 
+    def starts(self, sizes: Value) -> Value:
+        return self.op("CumSum", sizes, 0, exclusive=1)
 
-def decode(op: Builder, packed: Value, shape: Value) -> Value:
-    """The int8 codes, in `shape`."""
-    total, groups, width, *lengths, sizes = op.outputs(
-        6, "Split", _header(op, packed), [1] * 5 + [7]
-    )
-    heads, *parts = op.outputs(7, "Split", op("Slice", packed, [HEADER_BYTES], _END), sizes)
-    upper_widths, upper_table, upper_places, widths, table, places = parts
-    later = _Rounds(op).next
-    upper_heads = _fields(op, heads, op("Expand", as_indices(op, width), groups))
-    upper_rows = _rows(op, upper_heads, upper_widths, later(upper_places), _now)
-    buckets = _tuples(op, upper_table, lengths[0], upper_rows)
-    rows = _rows(op, buckets, later(widths), places, later)
-    codes = _tuples(op, op("Cast", table, to=TensorProto.INT8), lengths[1], rows)
-    return op("Reshape", op("Slice", codes, [0], later(total)), shape)
+    def fields(self, run: Operand, widths: Value, is_long: bool) -> Value:
+        """The fields of bits in `run`, as int32. Bytes take less memory on the way."""
+        op, starts = self.op, self.starts(widths)
+        byte, padded = op("Div", starts, self.later(_EIGHT, is_long)), op("Pad", run, [0, 2])
+        bit = op("BitwiseAnd", op("Cast", starts, to=TensorProto.UINT8), np.uint8(7))
+        low = op("BitShift", op("Gather", padded, byte), bit, direction="RIGHT")
+        # In two steps, since a shift by 8 is not defined.
+        following = op("BitShift", op("Slice", padded, [1], _END), np.uint8(1), direction="LEFT")
+        rest = op("BitwiseXor", bit, np.uint8(7))
+        high = op("BitShift", op("Gather", following, byte), rest, direction="LEFT")
+        masks = op("Gather", (_POWERS - 1).astype(np.uint8), widths)
+        return as_indices(op, op("BitwiseAnd", op("BitwiseOr", low, high), masks))
+
+    def _rows(self, buckets: Value, widths: Operand, places: Operand, is_long: bool) -> Value:
+        """Each tuple's row in a tier's table."""
+        op = self.op
+        widths = op("Cast", widths, to=TensorProto.INT32)
+        place = self.fields(places, op("Gather", widths, buckets), is_long)
+        starts = self.later(self.starts(op("Gather", _POWERS, widths)), is_long)
+        return op("Add", op("Gather", starts, buckets), place)
+
+    def _tuples(self, table: Value, length: Value, rows: Value) -> Value:
+        op = self.op
+        table = op("Reshape", table, op("Concat", [-1], length, axis=0))
+        return op("Reshape", op("Gather", table, rows), [-1])
+
+
+class _PlainDecoder(_Decoder):
+    """For OpenVINO too, which takes no functions, and gets shifts of bytes wrong.
+
+    It folds CumSum only on floats, and no Cast that leads to a Mul. Weights that it has not folded
+    are still decoded only once, but then miss its integer kernels.
+    """
+
+    def __init__(self, op: Builder, size: int) -> None:
+        super().__init__(op)
+        self._sums_floats = size <= MOST_BYTES_FOR_FLOAT_SUMS
+
+    def starts(self, sizes: Value) -> Value:
+        if not self._sums_floats:
+            return super().starts(sizes)
+        return as_indices(self.op, super().starts(self.op("Cast", sizes, to=TensorProto.FLOAT)))
+
+    def fields(self, run: Operand, widths: Value, is_long: bool) -> Value:
+        op, starts = self.op, self.starts(widths)
+        padded = as_indices(op, op("Pad", run, [0, 2]))
+        following = op("Mul", op("Slice", padded, [1], _END), np.int32(256))
+        pairs, eight = (
+            op("Add", op("Slice", padded, [0], [-1]), following),
+            self.later(_EIGHT, is_long),
+        )
+        held, bit = op("Gather", pairs, op("Div", starts, eight)), op("Mod", starts, eight)
+        powers = self.later(_POWERS, is_long)
+        return op("Mod", op("Div", held, op("Gather", powers, bit)), op("Gather", powers, widths))
 
 
 def _header(op: Builder, packed: Value) -> Value:
@@ -67,35 +127,3 @@ def _header(op: Builder, packed: Value) -> Value:
     index = np.where(places < np.array(HEADER_FIELDS)[:, None], starts[:, None] + places, -1)
     digits = op("Gather", op("Pad", header, [0, 1]), index.astype(np.int32))
     return op("ReduceSum", op("Mul", digits, 256**places), [1], keepdims=0)
-
-
-def _now(x: Operand) -> Operand:
-    return x
-
-
-def _rows(op: Builder, buckets: Value, widths: Value, places: Value, delay: Delay) -> Value:
-    """Each tuple's row in a tier's table."""
-    buckets, widths = as_indices(op, buckets), as_indices(op, widths)
-    place = _fields(op, places, op("Gather", widths, buckets), delay)
-    starts = op("CumSum", op("Gather", _BUCKET_SIZES, widths), 0, exclusive=1)
-    return op("Add", op("Gather", delay(starts), buckets), as_indices(op, place))
-
-
-def _tuples(op: Builder, table: Value, length: Value, rows: Value) -> Value:
-    table = op("Reshape", table, op("Concat", [-1], length, axis=0))
-    return op("Reshape", op("Gather", table, rows), [-1])
-
-
-def _fields(op: Builder, run: Value, widths: Value, delay: Delay = _now) -> Value:
-    """The fields of bits in `run`. Bytes take a quarter of the memory of whole words."""
-    starts = op("CumSum", widths, 0, exclusive=1)
-    byte = op("Div", starts, delay(np.array([8], np.int32)))
-    bit = op("BitwiseAnd", op("Cast", starts, to=TensorProto.UINT8), np.uint8(7))
-    padded = op("Pad", run, [0, 2])
-    low = op("BitShift", op("Gather", padded, byte), bit, direction="RIGHT")
-    # In two steps, since a shift by 8 is not defined.
-    following = op("BitShift", op("Slice", padded, [1], _END), np.uint8(1), direction="LEFT")
-    rest = op("BitwiseXor", bit, np.uint8(7))
-    high = op("BitShift", op("Gather", following, byte), rest, direction="LEFT")
-    masks = op("Gather", (_BUCKET_SIZES - 1).astype(np.uint8), widths)
-    return op("BitwiseAnd", op("BitwiseOr", low, high), masks)
