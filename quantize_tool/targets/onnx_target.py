@@ -140,9 +140,11 @@ class OnnxTarget(Target):
         table = self.write(graph)
         has_streams = any(layer.weight.is_stream for layer in lowered.layers)
         if not self.fix_shapes:
-            narrow_constants(file.graph, constants, to_half=has_streams)
+            narrow_constants(file.graph, constants, to_16_bits=has_streams)
         add_size_checks(file.graph, list(feed), free, interface.size_limits)
         writing.tidy(file, list(feed), interface.output_names)
+        if has_streams:
+            writing.drop_hints(file.graph, {layer.name for layer in lowered.layers})
         if table:
             text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
             file.metadata_props[TABLE_KEY] = text

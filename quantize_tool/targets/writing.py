@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,15 @@ def tidy(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str
         value.name = name
     for value, name in zip(graph.outputs, output_names, strict=True):
         value.name = f"{name}_output" if name in input_names else name
+
+
+def drop_hints(graph: ir.Graph, layers: Container[str | None]) -> None:
+    """Leave out what no runtime needs: numbers as names of operators, and initializers' types."""
+    for node in graph.all_nodes():
+        if not node.domain and node.name not in layers and re.fullmatch(r"[n#]\d+", node.name or ""):
+            node.name = None
+    for value in graph.initializers.values():
+        value.type = value.shape = None
 
 
 def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:

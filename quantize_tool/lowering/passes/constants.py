@@ -8,6 +8,7 @@ import onnx_ir as ir
 #: Of elements. Below this, the nodes that expand a constant would take the room that they save.
 _SMALLEST = 1024
 SMALLEST_TO_HALVE = 24
+_HALVES: dict[ir.DataType, type] = {ir.DataType.FLOAT: np.float16, ir.DataType.INT64: np.int16}
 
 
 def share_constants(graph: ir.Graph) -> None:
@@ -25,22 +26,22 @@ def share_constants(graph: ir.Graph) -> None:
                 value.replace_all_uses_with(kept[key])
 
 
-def narrow_constants(graph: ir.Graph, values: list[ir.Value], to_half: bool = False) -> None:
+def narrow_constants(graph: ir.Graph, values: list[ir.Value], to_16_bits: bool = False) -> None:
     """Store them exactly in fewer bytes, which a runtime expands at load."""
     _as_bytes(graph, values)
-    if to_half:
-        _as_float16(graph, values)
+    if to_16_bits:
+        _in_16_bits(graph, values)
 
 
-def _as_float16(graph: ir.Graph, values: list[ir.Value]) -> None:
+def _in_16_bits(graph: ir.Graph, values: list[ir.Value]) -> None:
     for value in values:
         tensor = value.const_value
         if tensor is None or not value.uses() or tensor.size < SMALLEST_TO_HALVE:
             continue
-        if tensor.dtype != ir.DataType.FLOAT:
+        if tensor.dtype not in _HALVES:
             continue
         with np.errstate(over="ignore"):
-            half = tensor.numpy().astype(np.float16)
+            half = tensor.numpy().astype(_HALVES[tensor.dtype])
         if np.array_equal(half, tensor.numpy()):
             stored = ir.val(f"{value.name}#half", const_value=ir.tensor(half))
             graph.register_initializer(stored)
