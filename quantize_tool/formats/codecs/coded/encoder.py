@@ -1,6 +1,6 @@
 """Choose the tuples and the buckets that make a short stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -18,15 +18,16 @@ from quantize_tool.formats.codecs.coded.stream import (
 )
 
 Counts = NDArray[np.intp]
-_Choice = TypeVar("_Choice")
 _Whole = TypeVar("_Whole", np.uint8, np.uint16)
 
 _LENGTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, LONGEST_TUPLE)
 _MOST_TUPLES = 1 << 14
 _WIDEST_HEAD = 6
-#: What a tuple of codes is charged beyond its entropy: the buckets' loss, and a little for the
-#: time and memory that each takes to decode.
-_TUPLE_BITS = 0.15
+#: A tuple of codes is charged this beyond its bits, for the memory and time that it takes to load.
+_TUPLE_BITS = 0.04
+#: More buckets fit the counts better, and make the next tier's table longer. These are guesses at
+#: the bits that it takes for each pair of buckets: the first to search with, the rest to try last.
+_PAIR_BITS = (64, 16, 512)
 
 
 class _Tuples(NamedTuple):
@@ -46,42 +47,66 @@ class _Tuples(NamedTuple):
         return Tier(widths, self.table, write_fields(places, widths.take(buckets)))
 
 
+class _Heads(NamedTuple):
+    """A tier of buckets, whose own bucket numbers have a fixed `width`."""
+
+    bits: float
+    tuples: _Tuples
+    widths: Bytes
+    width: int
+
+
+class _Layout(NamedTuple):
+    """Both tiers of a stream."""
+
+    bits: float
+    tuples: _Tuples
+    widths: Bytes
+    heads: _Heads
+
+
+_Choice = TypeVar("_Choice", _Heads, _Layout)
+
+
 def encode(codes: Codes) -> Stream:
     """The stream of a flat array of codes."""
     symbols = codes.view(np.uint8) if codes.size else np.zeros(1, np.uint8)
-    of_codes = _best_tuples(symbols, 4, _estimate)[1]
-    choices = []
-    for place_bits, widths in _promising_cuts(of_codes.counts):
-        bits, found = _best_tuples(of_codes.buckets(widths), 4.5, _with_heads)
-        choices.append((bits + place_bits + 8 * len(widths), widths, *found))
-    _, widths, of_buckets, upper_widths, width = min(choices, key=lambda choice: choice[0])
-    heads = of_buckets.buckets(upper_widths)
-    whole_groups = _padded(of_codes.rows, of_buckets.table.shape[1])
-    tiers = of_buckets.tier(upper_widths), of_codes._replace(rows=whole_groups).tier(widths)
+    best = _best_length(symbols, 4.2, lambda tuples: _layout(tuples, *_cut(tuples, _PAIR_BITS[:1])))
+    others = (cut for cut in _cut(best.tuples, _PAIR_BITS[1:]) if len(cut) != len(best.widths))
+    best = min([best, *(_layout(best.tuples, cut) for cut in others)], key=lambda x: x.bits)
+
+    _, upper, upper_widths, width = best.heads
+    heads = upper.buckets(upper_widths)
+    in_whole_groups = best.tuples._replace(rows=_padded(best.tuples.rows, upper.table.shape[1]))
+    tiers = upper.tier(upper_widths), in_whole_groups.tier(best.widths)
     run = write_fields(heads, np.full(len(heads), width, np.uint8))
     return Stream(codes.size, len(heads), width, run, *tiers)
 
 
-def _best_tuples(
-    symbols: Bytes, least_bits: float, rate: Callable[[_Tuples], tuple[float, _Choice]]
-) -> tuple[float, _Choice]:
-    """Lengthen or shorten tuples of about `least_bits` of entropy while `rate` gives fewer bits."""
+def _layout(tuples: _Tuples, widths: Bytes) -> _Layout:
+    heads = _best_length(tuples.buckets(widths), 6, _with_heads)
+    places = int(np.add.reduceat(tuples.counts, bucket_starts(widths)) @ widths)
+    own = places + 8 * (tuples.table.size + len(widths)) + _TUPLE_BITS * len(tuples.rows)
+    return _Layout(own + heads.bits, tuples, widths, heads)
+
+
+def _best_length(symbols: Bytes, bits: float, rate: Callable[[_Tuples], _Choice]) -> _Choice:
+    """Start from tuples of up to `bits` of entropy, and shorten or lengthen them while it pays."""
     counts = np.bincount(symbols)
     alphabet = np.flatnonzero(counts)
     digits = (np.cumsum(counts > 0) - 1).astype(np.uint8).take(symbols)
     entropy = _entropy(counts[alphabet]) / len(symbols)
-    start = max(sum(n * entropy <= least_bits and n * n <= len(symbols) for n in _LENGTHS) - 1, 0)
-    best: tuple[float, _Choice] | None = None
-    for lengths in (_LENGTHS[start:], _LENGTHS[:start][::-1]):
-        gains = 0
+    start = max(sum(n * entropy <= bits and n * n <= len(symbols) for n in _LENGTHS), 1)
+    best: _Choice | None = None
+    for lengths in (_LENGTHS[:start][::-1], _LENGTHS[start:]):
         for length in lengths:
             tuples = _count_tuples(digits, alphabet.astype(np.uint8), length)
             rated = rate(tuples) if tuples else None
-            if rated and (best is None or rated[0] < best[0]):
-                best, gains = rated, gains + 1
-            elif best or length >= _LENGTHS[start]:
+            if rated and (best is None or rated.bits < best.bits):
+                best = rated
+            elif best and not length == 4 < start:  # Threes suit the rows of a 3x3 window.
                 break
-        if gains > 1:
+        if best and best.tuples.table.shape[1] < _LENGTHS[start - 1]:
             break
     assert best  # Single symbols always fit a table.
     return best
@@ -90,54 +115,44 @@ def _best_tuples(
 def _count_tuples(digits: Bytes, alphabet: Bytes, length: int) -> _Tuples | None:
     """None if there are too many for a table. Nothing as long as the input is sorted."""
     grid = _padded(digits, length).reshape(-1, length)
-    keys, span = np.zeros(len(grid), np.intp), 1
+    keys, span = np.zeros(len(grid), np.int32), 1
     for column in grid.T:
-        if span * len(alphabet) > max(len(keys), _MOST_TUPLES):
-            numbers = np.cumsum(np.bincount(keys) > 0)
+        if span * len(alphabet) > np.clip(len(keys), _MOST_TUPLES, 1 << 22):
+            numbers = np.cumsum(np.bincount(keys) > 0, dtype=np.int32)
             keys, span = (numbers - 1).take(keys), int(numbers[-1])
             if span > _MOST_TUPLES:
                 return None
         keys *= len(alphabet)
         keys += column
         span *= len(alphabet)
-    counts = np.bincount(keys)
+    counts = np.bincount(index := keys.astype(np.intp))
     present = np.flatnonzero(counts)
     if len(present) > _MOST_TUPLES:
         return None
     present = present[np.argsort(-counts[present], kind="stable")]
-    ranks, examples = np.zeros(len(counts), np.uint16), np.zeros(len(present), np.intp)
-    ranks[present] = np.arange(len(present))
-    rows = ranks.take(keys)
-    examples[rows] = np.arange(len(rows))
-    return _Tuples(alphabet[grid[examples]], counts[present], rows)
+    ranks, examples = np.zeros(len(counts), np.uint16), np.zeros(len(counts), np.int32)
+    ranks[present], examples[index] = np.arange(len(present)), np.arange(len(grid), dtype=np.int32)
+    return _Tuples(alphabet[grid[examples[present]]], counts[present], ranks.take(index))
 
 
-def _estimate(tuples: _Tuples) -> tuple[float, _Tuples]:
-    return _entropy(tuples.counts) + 8 * tuples.table.size + _TUPLE_BITS * len(tuples.rows), tuples
-
-
-def _with_heads(tuples: _Tuples) -> tuple[float, tuple[_Tuples, Bytes, int]]:
-    """The bits of a tier whose bucket numbers have a fixed width, and its widths and that one."""
-    choices = []
-    for count, (bits, cut) in enumerate(_cuts(tuples.counts, False, 1 << _WIDEST_HEAD), 1):
+def _with_heads(tuples: _Tuples) -> _Heads:
+    best = _Heads(np.inf, tuples, np.zeros(0, np.uint8), 0)
+    for count, (places, cut) in enumerate(_cuts(tuples.counts, False, 1 << _WIDEST_HEAD), 1):
         width = max(count - 1, 1).bit_length()
-        choices.append((bits + width * len(tuples.rows) + 8 * count, width, cut))
-    bits, width, cut = min(choices, key=lambda choice: choice[0])
-    return bits + 8 * tuples.table.size, (tuples, cut(), width)
+        if count in (1 << width, len(tuples.counts)) and places < np.inf:
+            bits = places + width * len(tuples.rows) + 8 * (count + tuples.table.size)
+            if bits >= best.bits:
+                break
+            best = _Heads(bits, tuples, cut(), width)
+    return best
 
 
-def _promising_cuts(counts: Counts) -> Iterator[tuple[int, Bytes]]:
-    """Some ways to cut the table of codes, as the bits of their places and their widths.
-
-    More buckets fit the counts better, and make the next tier's table longer.
-    """
-    fewest = -(-len(counts) >> WIDEST)
-    cuts = list(_cuts(counts, True, fewest + 24))
-    bits = np.array([bits for bits, _ in cuts])
-    pairs = np.arange(1, len(cuts) + 1) ** 2
-    for best in sorted({int(np.argmin(bits + price * pairs)) for price in (16, 128)}):
-        widths = cuts[best][1]()
-        yield int(np.add.reduceat(counts, bucket_starts(widths)) @ widths), widths
+def _cut(tuples: _Tuples, pair_bits: Sequence[int]) -> list[Bytes]:
+    """The widths of the buckets of codes, for each guess that gives others."""
+    fewest = -(-len(tuples.counts) >> WIDEST)
+    cuts = list(_cuts(tuples.counts, True, fewest + 16))
+    bits, pairs = np.array([bits for bits, _ in cuts]), np.arange(1, len(cuts) + 1) ** 2
+    return [cuts[n][1]() for n in sorted({int(np.argmin(bits + x * pairs)) for x in pair_bits})]
 
 
 def _cuts(
