@@ -31,7 +31,7 @@ _NODE_BYTES = 170
 
 def write(graph: LayerGraph) -> list[dict[str, Any]]:
     """Returns the table of layers, which docs/runtimes.md describes. It refers to values."""
-    return _Writer(graph).run()
+    return _StandardWriter(graph).run()
 
 
 def room_to_grow(table: list[dict[str, Any]]) -> int:
@@ -46,7 +46,7 @@ def room_to_grow(table: list[dict[str, Any]]) -> int:
     )
 
 
-class _Writer:
+class _StandardWriter:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph)
         self._streams = Streams(self._op, [layer for _, layer in graph.steps(PackedLayer)])
