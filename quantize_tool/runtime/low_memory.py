@@ -6,8 +6,10 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
+from quantize_tool.formats.codecs import CODECS
+from quantize_tool.formats.codecs.codec import Width
 from quantize_tool.runtime.layer_table import layer_table
-from quantize_tool.runtime.reader import layer_nodes
+from quantize_tool.runtime.reader import layer_nodes, variant_of
 from quantize_tool.runtime.session import (
     PROVIDERS,
     look_for_data_in,
@@ -20,16 +22,22 @@ MOST_WEIGHTS_TO_FOLD = 64_000_000
 
 
 def can_fold(file: onnx.ModelProto) -> bool:
-    """Whether the weights are few enough to unpack at load. Embedding tables never are unpacked."""
+    """Whether the weights are few enough to unpack at load. Tables of a fixed width stay packed."""
     weights = sum(
         math.prod(attribute.ints)
         for node in layer_nodes(file)
         for attribute in node.attribute
-        if attribute.name == "weight_shape" and not node.op_type.startswith("Embedding")
+        if attribute.name == "weight_shape" and _is_unpacked(*variant_of(node).split("_")[:2])
     )
-    listed = (entry for entry in layer_table(file) if entry["kind"] != "Embedding")
+    listed = (
+        entry for entry in layer_table(file) if _is_unpacked(entry["kind"], entry["encoding"])
+    )
     weights += sum(math.prod(entry["weight_shape"]) for entry in listed)
     return weights <= MOST_WEIGHTS_TO_FOLD
+
+
+def _is_unpacked(kind: str, encoding: str = "") -> bool:
+    return kind != "Embedding" or not isinstance(CODECS.get(encoding), Width)
 
 
 def low_memory_session(

@@ -52,7 +52,11 @@ def tidy(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str
 def drop_hints(graph: ir.Graph, layers: Container[str | None]) -> None:
     """Leave out what no runtime needs: numbers as names of operators, and initializers' types."""
     for node in graph.all_nodes():
-        if not node.domain and node.name not in layers and re.fullmatch(r"[n#]\d+", node.name or ""):
+        if (
+            not node.domain
+            and node.name not in layers
+            and re.fullmatch(r"[n#]\d+", node.name or "")
+        ):
             node.name = None
     for value in graph.initializers.values():
         value.type = value.shape = None

@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "fixtures" / "version1"
 #: By target. MatMulNBits and the int8 kernels round values that PyTorch does not.
 TOLERANCES = {"portable": 1e-4, "ort": 3e-2, "standard": 3e-2}
+#: A file's name is its target, and then its packing if it has one.
+FILES = (*TOLERANCES, "portable-coded", "standard-coded")
 
 
 def run(*command, cwd):
@@ -77,13 +79,16 @@ def exports(tmp_path_factory):
     del feed["output"]
     inputs = {name: torch.from_numpy(array) for name, array in feed.items()}
     model = qt.load(STORED / "model.safetensors", Network())
-    for target in TOLERANCES:
+    for name in FILES:
+        target, _, packing = name.partition("-")
         with warnings.catch_warnings(action="ignore"):
-            qt.export(model, inputs, folder / f"{target}.onnx", target=target)
+            qt.export(
+                model, inputs, folder / f"{name}.onnx", target=target, packing=packing or None
+            )
     expected = model(**inputs).detach().numpy()
 
-    def check(target, found):
-        tolerance = TOLERANCES[target] * np.abs(expected).max()
+    def check(name, found):
+        tolerance = TOLERANCES[name.partition("-")[0]] * np.abs(expected).max()
         np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=tolerance)
 
     return SimpleNamespace(folder=folder, feed=feed, check=check)

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.deployment
 
 def test_onnxruntime_web_matches_pytorch(exports):
     targets = [file.stem for file in exports.folder.glob("*.onnx")]
-    assert {"portable", "ort"} <= set(targets)
+    assert {"portable", "ort", "portable-coded", "standard-coded"} <= set(targets)
     inputs = {
         name: {"type": x.dtype.name, "shape": x.shape, "values": x.ravel().tolist()}
         for name, x in exports.feed.items()

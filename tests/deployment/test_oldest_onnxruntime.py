@@ -7,6 +7,7 @@ import pytest
 
 from quantize_tool.formats.layers import KERNEL_DOMAIN
 from quantize_tool.runtime import library_path
+from tests.deployment.conftest import FILES
 
 pytestmark = pytest.mark.deployment
 
@@ -32,16 +33,17 @@ def test_onnxruntime_1_20_alone_matches_pytorch(exports, environment):
     def run(*arguments):
         return json.loads(environment.run("python", "-c", PROGRAM, *arguments))
 
-    for target in ("portable", "ort", "standard"):
-        exports.check(target, run(exports.folder / f"{target}.onnx"))
+    for name in FILES:
+        exports.check(name, run(exports.folder / f"{name}.onnx"))
 
     # Without the functions of its layers, only the kernels can run the file.
-    file = onnx.load(exports.folder / "portable.onnx")
-    kept = [function for function in file.functions if function.domain != KERNEL_DOMAIN]
-    assert len(kept) < len(file.functions)
-    del file.functions[:]
-    file.functions.extend(kept)
-    onnx.save(file, kernels_only := environment.folder / "kernels_only.onnx")
     library = shutil.copy(library_path(), environment.folder)
-    for path in (exports.folder / "portable.onnx", kernels_only):
-        exports.check("portable", run(path, library))
+    for name in ("portable", "portable-coded"):
+        file = onnx.load(exports.folder / f"{name}.onnx")
+        kept = [function for function in file.functions if function.domain != KERNEL_DOMAIN]
+        assert len(kept) < len(file.functions)
+        del file.functions[:]
+        file.functions.extend(kept)
+        onnx.save(file, kernels_only := environment.folder / "kernels_only.onnx")
+        for path in (exports.folder / f"{name}.onnx", kernels_only):
+            exports.check(name, run(path, library))

@@ -41,12 +41,12 @@ class Residual(nn.Module):
         return self.head(self.hidden(x.mean((2, 3))).relu())
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+@pytest.fixture(scope="module", params=["fixed", "coded"])
+def exported(request, tmp_path_factory):
     x = torch.randn(5, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     model = qt.convert(seeded(Residual), (x,), "ttq", activations="int8", keep=["inner.0=ternary2"])
     path = tmp_path_factory.mktemp("runtimes") / "model.onnx"
-    export_quietly(model, (x,), path, "standard")
+    export_quietly(model, (x,), path, "standard", request.param)
     expected = qt.open_session(path).run(None, {"x": x.numpy()})[0]
 
     def error(found):
