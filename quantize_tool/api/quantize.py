@@ -86,6 +86,7 @@ def quantize(
     precision: str = "auto",
     resume: bool = False,
     target: str = "portable",
+    packing: str | None = None,
     save_pretrained: StrPath | None = None,
     listener: Listener | None = None,
     return_model: bool = True,
@@ -146,6 +147,8 @@ def quantize(
         precision: auto, fp32, or bf16 or fp16 for autocast.
         resume: Go on from the state that an interrupted run left beside `output`.
         target: The kind of file, as for `export`.
+        packing: coded or fixed. With `max_size` or `max_drop` the default is coded, a fit for bits,
+            and fixed chooses a width for each layer. A scheme is by default stored at its width.
         save_pretrained: A folder to write a Hugging Face model to, for transformers.js and Optimum.
         listener: Receives notes and progress. By default they go to standard error, and
             `Listener()` silences them.
@@ -216,7 +219,7 @@ def quantize(
             max_size=None if size is None else MaxSize.parse(size),
             resume=resume,
             output=None if output is None else Path(output),
-            target=find_target(target),
+            target=find_target(target).with_packing(packing),
             save_pretrained=None if save_pretrained is None else Path(save_pretrained),
         )
         return _run_job(request, Run(recorder, deadline=deadline), recorder.notes, return_model)
@@ -236,7 +239,7 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
             job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
             outputs.check(job.files)
             folder = pretrained_folder(job, request, run)
-            plan = first_plan(job, recipe, request.target, run)
+            plan = first_plan(job, recipe, request, run)
             check_job(job, request.settings, run.listener)
             if not request.plain_rounding:
                 run = held.enter_context(run.saving_state(outputs.state))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from quantize_tool.assessment import measuring
 from quantize_tool.assessment.advice import changes_to_try
-from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.assessment.notes import closing_notes
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.graph.feeding import Feeder
@@ -59,18 +58,16 @@ class Assessor:
             self.path = self._folder / "scored.onnx"
             draft = Draft(self.path, translator=job.translator)
             export_with_free_sizes(fitted.model, job.example, request.target, draft)
-        self._plan, self._errors = fitted.model.quantization.plan, fitted.layer_errors
-        self._outcome = replace(
-            outcome, notes=(*outcome.notes, *closing_notes(job, fitted, request))
-        )
+        total = sum(fitted.layer_errors.values())
+        shares = {name: error / total for name, error in fitted.layer_errors.items() if total > 0}
+        notes = (*outcome.notes, *closing_notes(job, fitted, request))
+        self._outcome = replace(outcome, notes=notes, error_shares=shares)
 
     def assess(self) -> tuple[Outcome, list[ChangedRow]]:
         """The outcome with all its figures and its verdict, and the rows that changed most."""
         gc.collect()
         self.run.listener.progress(_STAGE, 0)
-        with own_randomness(0):
-            errors = self._errors or errors_alone(self.job, self._plan, self.rows.data, self.run)
-        outcome, changed = self._judged(replace(self._outcome, error_shares=as_shares(errors)))
+        outcome, changed = self._judged(self._outcome)
         outcome = self._beside_peers(outcome)
         self.run.listener.progress(_STAGE, 1)
         return outcome, changed

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize_tool.capture.nodes import bias_argument, op_name
+from quantize_tool.capture.operators import OPTIONAL_KINDS
 from quantize_tool.capture.site import Call, Site
 
 #: More frozen layers than this are a backbone.
@@ -73,7 +74,7 @@ def settle_frozen(
 ) -> list[str]:
     """Freeze again what `thaw` took for learned and is not. Returns notes on what will train."""
     tables = {site.parameter for site in sites.values() if site.is_fixed}
-    learned = {s.parameter for s in sites.values() if s.kind != "elementwise"} - tables
+    learned = {s.parameter for s in sites.values() if s.kind not in OPTIONAL_KINDS} - tables
     for name in frozen:
         if name in tables or not (name in learned or _is_named_as_learned(name)):
             state[name].requires_grad_(False)

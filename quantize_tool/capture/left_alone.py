@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, fx, nn
 
 from quantize_tool.capture.nodes import ancestors, op_name, reachable, tensor_of
-from quantize_tool.capture.operators import weight_operands
+from quantize_tool.capture.operators import OPTIONAL_KINDS, weight_operands
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.site_finding import find_calls, is_view, layer_name
 from quantize_tool.capture.tracing import Trace
@@ -16,7 +16,7 @@ def unquantizable(
 ) -> dict[str, tuple[int, str]]:
     """Each such matrix's size and reason, by layer name."""
     sizes = {name: t.numel() for name, t in state.items() if isinstance(t, nn.Parameter)}
-    calls = [call for call in find_calls(trace, sizes) if call.role.kind != "elementwise"]
+    calls = [call for call in find_calls(trace, sizes) if call.role.kind not in OPTIONAL_KINDS]
     # What only goes into a computed weight, such as a low-rank update, is quantized with it.
     roots = [call.root for call in calls if call.site in sites]
     taken = ancestors(roots)

@@ -8,7 +8,11 @@ from torch import fx
 
 from quantize_tool.capture.nodes import arguments, op_name, tensor_of
 
-LayerKind = Literal["linear", "conv", "transposed conv", "embedding", "recurrent", "elementwise"]
+LayerKind = Literal[
+    "linear", "conv", "transposed conv", "embedding", "recurrent", "elementwise", "table"
+]
+#: The kinds that stay in float unless a recipe names them, or a fit for bits takes the tables.
+OPTIONAL_KINDS = ("elementwise", "table")
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,15 @@ from quantize_tool.capture.nodes import (
     op_name,
     reachable,
     value_users,
+    writers_of,
 )
-from quantize_tool.capture.operators import PICKS, VIEWS, Role, weight_operands
+from quantize_tool.capture.operators import OPTIONAL_KINDS, PICKS, VIEWS, Role, weight_operands
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.schemes.activations import InputLayout
 
 _WEIGHT_SUFFIX = re.compile(r"\.(weight(_v|_orig)?|parametrizations\.weight\.original\d*)$")
+_SMALLEST_TABLE = 4096
 
 
 def layer_name(parameter: str) -> str:
@@ -56,7 +58,20 @@ def find_calls(trace: Trace, parameters: Mapping[str, int]) -> list[Call]:
             name = f"{site}#{counts[site]}" if counts[site] else site
             counts[site] += 1
             calls.append(Call(name, site, parameter, role, node, root, operand))
+    taken = ancestors([call.root for call in calls])
+    for root, name in names.items():
+        is_free = root not in taken and layer_name(name) not in counts and bool(root.users)
+        if parameters.get(name, 0) >= _SMALLEST_TABLE and is_free and _is_table(root):
+            axis = next(axis for axis, size in enumerate(example_shape(root)) if size > 1)
+            site, role = layer_name(name), Role("table", "", None, axis)
+            calls.append(Call(site, site, name, role, min(root.users), root, root))
     return calls
+
+
+def _is_table(parameter: fx.Node) -> bool:
+    """Whether a parameter that no layer uses, such as one of positions, could be quantized."""
+    is_float = parameter.meta["val"].is_floating_point()
+    return is_float and _is_matrix(parameter) and not writers_of(parameter)
 
 
 def _root(operand: fx.Node, role: Role) -> fx.Node:
@@ -83,7 +98,7 @@ def find_sites(
     sizes = {name: t.numel() for name, t in state.items() if isinstance(t, nn.Parameter)}
     calls = find_calls(trace, sizes)
     from_input = reachable(trace.input_nodes, value_users)
-    products = [call for call in calls if call.role.kind != "elementwise"]
+    products = [call for call in calls if call.role.kind not in OPTIONAL_KINDS]
     # Word vectors are often frozen, and always learned.
     words = {c.parameter for c in products if c.role.kind == "embedding" and c.node in from_input}
     fixed = fixed_tables(products, state, set(frozen) - words)

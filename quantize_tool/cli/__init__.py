@@ -64,6 +64,8 @@ def main() -> None:
     for number in stop_signals():
         # As an exception, each lets drafts be cleared away like Ctrl-C does.
         signal.signal(number, signal.default_int_handler)
+    # torch then asks Linux for huge pages, without which a fifth of a fit is page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     _prepare_streams()
     try:
         app(prog_name="quantize-tool")

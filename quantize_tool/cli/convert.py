@@ -104,6 +104,7 @@ def convert(
     precision: Annotated[str, Option(help="auto, fp32, or bf16 or fp16 for autocast.")] = "auto",
     resume: Annotated[bool, Option("--resume", help="Continue an interrupted run.")] = False,
     target: options.TargetName = "portable",
+    packing: options.Packing = None,
     save_pretrained: options.SavePretrained = None,
     output: options.Output = None,
     as_json: options.Json = False,

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import arguments, bias_argument, example_shape, op_name
+from quantize_tool.capture.nodes import arguments, bias_argument, example_shape
 from quantize_tool.capture.site import Call, Site
+from quantize_tool.fitting.biases import shifts_of
 from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
@@ -23,6 +24,7 @@ from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms
 from quantize_tool.graph.feeding import first_rows
 from quantize_tool.graph.model import QuantizedModel, state_of
+from quantize_tool.graph.plan import coded_sites
 from quantize_tool.graph.rewrite import quantize_input
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import FeedBatch
@@ -39,19 +41,15 @@ def patches_wanted(site: Site) -> int:
     return max(_LEAST_PATCHES, PATCHES_PER_COLUMN * min(site.size // site.channels, LONGEST_BLOCK))
 
 
-def bias_of(call: Call) -> tuple[fx.Node, int] | None:
-    """The tensor that can shift each output channel of this call alone, and the sign it has."""
-    users = list(call.node.users)
-    candidates = [(bias_argument(call.node), 1)]
-    is_along_channels = call.role.kind != "linear" or len(example_shape(call.node)) == 2
-    if len(users) == 1 and op_name(users[0]) == "batch_norm" and is_along_channels:
-        candidates.append((arguments(users[0])["running_mean"], -1))
-    channels = example_shape(call.node)[-1 if call.role.kind == "linear" else 1]
-    for node, sign in candidates:
-        is_own = isinstance(node, fx.Node) and node.op == "placeholder" and len(node.users) == 1
-        if is_own and isinstance(node, fx.Node) and example_shape(node) == (channels,):
-            return node, sign
-    return None
+def sites_to_calibrate(model: QuantizedModel) -> list[str]:
+    """The quantized ones, less fixed tables, those trained quantized and those fitted for bits."""
+    quantization, plan = model.quantization, model.quantization.plan
+    return [
+        name
+        for name in quantization.quantized_sites
+        if not (quantization.was_trained_quantized(name) or quantization.sites[name].is_fixed)
+        if not plan[name].error
+    ]
 
 
 @dataclass
@@ -62,7 +60,7 @@ class Calibration:
     reference: QuantizedModel
     #: Gives the same batches each time that it is called.
     batches: Callable[[], Iterable[FeedBatch]]
-    #: From `measure_error_weights`. Without them, errors at all positions count alike.
+    #: By node. Without them, errors at all positions count alike.
     weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
     thorough: bool = True
@@ -71,14 +69,20 @@ class Calibration:
         quantization = self.model.quantization
         self._sites, calls = quantization.sites, quantization.eval_graph.calls
         uses = Counter(call.site for call in calls)
+        self._shifts = shifts_of(self.model)
+        coded = coded_sites(quantization.plan)
+        #: The calls that the fit for bits has settled, with their biases and BatchNorm.
+        self._coded = {call.node for call in calls if call.site in coded}
         self._layers = {
             call.node: call
             for call in calls
             if uses[call.site] == 1 and not self._sites[call.site].is_fixed
+            if call.node not in self._coded
             # A routed expert gets other rows in the two models.
             if sampler_for(call, self._sites[call.site]) and -1 not in example_shape(call.node)
         }
-        work = sum(self._sites[n].size ** 2 / self._sites[n].channels for n in self._fitted_sites())
+        self._fitted_sites = sites_to_calibrate(self.model)
+        work = sum(self._sites[n].size ** 2 / self._sites[n].channels for n in self._fitted_sites)
         self._anneals = self.thorough = self.thorough and work <= _MOST_TO_ANNEAL
         self._starved: list[str] = []
 
@@ -106,18 +110,14 @@ class Calibration:
             del self._walks  # Frees the disk.
         self.run.listener.progress(_STAGE, 1)
 
-    def _fitted_sites(self) -> list[str]:
-        """The quantized sites, but for fixed tables and layers trained with their quantizer."""
-        quantization = self.model.quantization
-        return [
-            name
-            for name in quantization.quantized_sites
-            if not (quantization.was_trained_quantized(name) or self._sites[name].is_fixed)
-        ]
-
     def _fitted_nodes(self) -> list[fx.Node]:
         """The nodes at which something is fitted: one step each."""
-        corrected = {user for node in self._layers for user in node.users if len(node.users) == 1}
+        corrected = {
+            user
+            for node in (*self._layers, *self._coded)
+            for user in node.users
+            if len(node.users) == 1
+        }
         norms = {arguments(n)["running_mean"]: n for n in reversed(tracked_norms(self.model))}
         nodes = self._layers.keys() | (set(norms.values()) - corrected)
         return [
@@ -169,7 +169,7 @@ class Calibration:
     def _fit_others(self) -> None:
         """Fit tables, and shared and recurrent weights, on their inputs in the float model."""
         in_step = {call.site for call in self._layers.values()}
-        others = [self._sites[name] for name in self._fitted_sites() if name not in in_step]
+        others = [self._sites[name] for name in self._fitted_sites if name not in in_step]
         others = [site for site in others if not site.computed]
         quotas = {site.name: patches_wanted(site) / sum(self._walks.rows) for site in others}
         stage = self.run.for_stage(Stage.TABLES_AND_SHARED_WEIGHTS)
@@ -192,7 +192,7 @@ class Calibration:
         if site.name not in self.model.quantization.quantized_sites:
             return rows
         quantizer = self.model.quantization.weight_quantizer(site.name)
-        if site.name in self._fitted_sites():
+        if site.name in self._fitted_sites:
             problem = problem_for(self.reference, site, statistics, self.weights)
             if problem is None or self.run.is_late:
                 rows = fit_alone(quantizer, rows)
@@ -211,7 +211,7 @@ class Calibration:
         twin = self._walks.twin(node)
         sampler = sampler_for(call, site, self.weights.get(node.name))
         assert sampler is not None
-        shift = bias_of(call)
+        shift = self._shifts.get(site.name)
         rows = site.as_rows(state_of(self.model)[site.parameter])
         statistics = LayerStatistics(rows, sampler.named.get("groups", 1), shift is not None)
         generator = torch.Generator().manual_seed(0)
@@ -244,4 +244,6 @@ class Calibration:
                 site, statistics, sampler.weights.channels() if sampler.weights else None
             )
         if shift is not None:
-            self._walks.student.state(shift[0]).add_(statistics.bias_change(fitted), alpha=shift[1])
+            state_of(self.model)[shift.tensor].add_(
+                statistics.bias_change(fitted), alpha=shift.sign
+            )

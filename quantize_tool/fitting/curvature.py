@@ -1,12 +1,13 @@
 """How much an error in each weight changes the model's result, from one pass over the rows."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from quantize_tool.capture.backends import without_cudnn
 from quantize_tool.capture.batch_axis import TRACED_ROWS
@@ -18,6 +19,7 @@ from quantize_tool.fitting.sketches import LayerCurvature, Sketch
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
+from quantize_tool.run.store import Entry, under_prefix, with_prefix
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks import fisher
 from quantize_tool.tasks.losses import TEMPERATURE, relative_error
@@ -42,6 +44,21 @@ class Curvature:
     #: The sites on which no output that counts depends.
     idle: frozenset[str]
     rows: int
+
+    def as_entry(self) -> Entry:
+        tensors = with_prefix("others", self.others)
+        for name, layer in self.layers.items():
+            tensors |= with_prefix(f"layers/{name}", layer._asdict())
+        return tensors, {"layers": list(self.layers), "idle": sorted(self.idle), "rows": self.rows}
+
+    @classmethod
+    def from_entry(cls, entry: Entry, device: torch.device) -> Self:
+        tensors, facts = {name: x.to(device) for name, x in entry[0].items()}, entry[1]
+        layers = {
+            name: LayerCurvature(**under_prefix(f"layers/{name}", tensors))
+            for name in facts["layers"]
+        }
+        return cls(layers, under_prefix("others", tensors), frozenset(facts["idle"]), facts["rows"])
 
 
 def batch_size_for(reference: QuantizedModel) -> int:

@@ -5,27 +5,15 @@ same everywhere; a class token can matter more than all the others. The gradient
 output show this, as a covariance along each axis.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from quantize_tool.capture.backends import without_cudnn
-from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.running import Runner
-from quantize_tool.graph.walk import Walk
-from quantize_tool.support.batches import FeedBatch
-
-#: The distance of a model's outputs from the float model's, on a batch.
-OutputError = Callable[[dict[str, Tensor], dict[str, Tensor], FeedBatch], Tensor]
 
 #: Along a longer axis, all positions count alike.
 _LONGEST_AXIS = 600
 #: Every pattern of error counts at least this much, where the mean is 1.
 _FLOOR = 0.1
 _MOST_CHANNELS, _CHANNEL_DAMPING = 3072, 0.05
-_NUDGE = 0.05
 
 
 class ErrorWeights:
@@ -91,40 +79,3 @@ class ErrorWeights:
 
 def _resized(sums: Tensor, size: int) -> Tensor:
     return F.pad(sums, (0, size - sums.shape[1]) * 2)
-
-
-def measure_error_weights(
-    reference: QuantizedModel,
-    channel_axes: Mapping[str, int],
-    batches: Iterable[FeedBatch],
-    error: OutputError,
-) -> dict[str, ErrorWeights]:
-    """The weights of the float graph's named nodes, whose outputs have channels on these axes."""
-    found = {name: ErrorWeights(with_channels=axis == -1) for name, axis in channel_axes.items()}
-    names, runner = reference.quantization.interface.output_names, Runner(reference)
-    for batch in batches:
-        walk, probes = Walk(reference, runner.prepare(batch.feed)), {}
-        # cuDNN has no backward pass for a recurrent layer in eval mode.
-        with torch.enable_grad(), without_cudnn():
-            for node in (node for node in walk if node.name in found):
-                value = walk.result(node)
-                if value.ndim > 1 and value.numel():
-                    probes[node.name] = value.new_zeros(()).requires_grad_().expand_as(value)
-                    walk.values[node] = value + probes[node.name]
-            outputs = dict(zip(names, walk.outputs, strict=True))
-            nudged = {name: _nudged(output.detach()) for name, output in outputs.items()}
-            loss = error(outputs, nudged, batch)
-        if not (probes and loss.requires_grad):
-            break
-        gradients = torch.autograd.grad(loss, list(probes.values()), allow_unused=True)
-        for name, gradient in zip(probes, gradients, strict=True):
-            if gradient is not None:
-                found[name].add(gradient.movedim(channel_axes[name], -1))
-    return found
-
-
-def _nudged(output: Tensor) -> Tensor:
-    if not output.is_floating_point():
-        return output
-    deviation = output.nan_to_num(0, 0, 0).std(correction=0)
-    return torch.randn_like(output).mul_(_NUDGE * deviation).add_(output)

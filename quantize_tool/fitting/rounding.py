@@ -8,7 +8,6 @@ the blocks of a long row share its step. docs/training.md describes the stages.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -68,7 +67,7 @@ class Problem:
 
     def with_best_step(self, levels: Tensor) -> Rounded:
         """The levels with their best step, and its error less that of all-zero weights."""
-        projected = levels @ self.gram
+        projected = product(levels, self.gram)
         overlap = self.by_step(projected * self.target).clamp(min=0)
         power = self.by_step(projected.mul_(levels)).clamp(min=1e-30)
         step = overlap / power
@@ -91,7 +90,11 @@ def factored(gram: Tensor) -> tuple[Tensor, Tensor]:
 
     U says how a column makes up for the errors before it, and d what its own rounding then costs.
     """
-    upper = torch.linalg.cholesky(gram.flatten(0, 1).flip(1, 2)).flip(1, 2)
+    gram = gram.flatten(0, 1)
+    lower, failed = torch.linalg.cholesky_ex(gram.flip(1, 2))
+    upper = lower.flip(1, 2)
+    if failed.any():  # Rounding noise has outweighed the damping, so the columns stand alone.
+        upper[failed > 0] = torch.diag_embed(gram[failed > 0].diagonal(dim1=1, dim2=2).sqrt())
     roots = upper.diagonal(dim1=1, dim2=2).clone()
     return upper.div_(roots[:, None]), roots.square()
 
@@ -110,7 +113,9 @@ def compensate(
         shares = carry[:, :end, start:end].mT.contiguous()
         columns[:, start:end] += product(shares[:, :, :start], errors[:, :start])
         block = errors[:, start:end]
-        parts = (x.split(1, 1) for x in (columns[:, start:end], block, shares[:, :, start:].tril(-1)))
+        parts = (
+            x.split(1, 1) for x in (columns[:, start:end], block, shares[:, :, start:].tril(-1))
+        )
         for index, (column, error, share) in enumerate(zip(*parts, strict=True)):
             column.baddbmm_(share[:, :, :index], block[:, :index])
             error.sub_(round_column(column, start + index))
@@ -170,8 +175,9 @@ def anneal(problem: Problem, step: Tensor) -> Rounded:
     def mover(pull: float) -> Callable[[Tensor], Tensor]:
         correlation.diagonal(dim1=2, dim2=3).copy_((1 + pull * unit)[..., None])
         factor = torch.linalg.cholesky(correlation) / (pull * unit).sqrt()[..., None, None]
-        solve = partial(torch.linalg.solve_triangular, left=False)
-        return lambda wish: solve(factor, solve(factor.mT, wish, upper=True), upper=False)
+        # Many steps share a pull, and products run several times as fast as triangular solves.
+        inverse = torch.cholesky_inverse(factor)
+        return lambda wish: product(wish, inverse)
 
     return problem.with_best_step(_settle(problem, step, norms, mover)[0])
 
@@ -197,7 +203,9 @@ def anneal_coupled(problem: Problem, step: Tensor, outputs: Tensor) -> Rounded:
 
     def mover(pull: float) -> Callable[[Tensor], Tensor]:
         shares = pull / (pull + row_values[:, None] * column_values)
-        return lambda wish: left @ (left.T @ wish @ right).mul_(shares) @ right.T
+        return lambda wish: product(
+            product(left, product(product(left.T, wish[0, 0]), right).mul_(shares)), right.T
+        )[None, None]
 
     levels, _ = _settle(problem, step, row_norms[:, None] * column_norms, mover)
     return problem.with_best_step(levels)
@@ -206,7 +214,7 @@ def anneal_coupled(problem: Problem, step: Tensor, outputs: Tensor) -> Rounded:
 def slack(problem: Problem, found: Rounded) -> Tensor:
     """How far each level is from its best real value given all the others, in steps."""
     diagonal = problem.gram.diagonal(dim1=2, dim2=3)[:, :, None]
-    return ((problem.target / found.step - found.levels) @ problem.gram).div_(diagonal)
+    return product(problem.target / found.step - found.levels, problem.gram).div_(diagonal)
 
 
 def sweep(problem: Problem, found: Rounded) -> Rounded:
@@ -224,7 +232,7 @@ def sweep(problem: Problem, found: Rounded) -> Rounded:
             block[:, index + 1 :].addcmul_(later, moves[-1], value=-1)
         moved = torch.cat(moves, 1)
         levels[:, start:end] += moved
-        wanted[:, end:].baddbmm_(coupling[:, _BLOCK:], moved, alpha=-1)
+        wanted[:, end:] -= product(coupling[:, _BLOCK:], moved)
     return problem.with_best_step(levels.mT.reshape(found.levels.shape))
 
 
@@ -235,7 +243,7 @@ def with_two_scales(problem: Problem, found: Rounded, whole: bool) -> tuple[Prob
     """
     for _ in range(_RATIO_ROUNDS):
         parts = torch.stack([found.levels > 0, found.levels < 0]) * found.levels.sign() * found.step
-        projected = (parts @ problem.gram).flatten(1)
+        projected = torch.stack([product(part, problem.gram) for part in parts]).flatten(1)
         scales, failed = torch.linalg.solve_ex(
             projected @ parts.flatten(1).T, projected @ problem.target.flatten()
         )
@@ -257,7 +265,7 @@ def with_full_variance(problem: Problem, found: Rounded) -> Rounded:
 
     Least squares shrinks them, and an activation after the layer would then fire too seldom.
     """
-    energy = problem.by_step((problem.target @ problem.gram).mul_(problem.target))
+    energy = problem.by_step(product(problem.target, problem.gram).mul_(problem.target))
     return found._replace(step=found.step * (energy / (1e-30 - found.error)).clamp(1, 2).sqrt())
 
 

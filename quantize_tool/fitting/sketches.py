@@ -18,6 +18,8 @@ from quantize_tool.fitting.statistics import as_blocks
 _WAITING = 1024
 #: Projections for the rows' importance, which is one number a row and soon known.
 _ROW_SKETCHES = 8
+#: The second is times the row length over the vectors: with few, correlations are mostly noise.
+_LEAST_DAMPING, _NOISE_DAMPING = 0.015, 0.3
 
 
 class LayerCurvature(NamedTuple):
@@ -34,6 +36,31 @@ class LayerCurvature(NamedTuple):
     #: How many independent vectors `inputs` is worth.
     worth: Tensor
 
+    @property
+    def is_full(self) -> bool:
+        return self.inputs.ndim == 4
+
+    def without_matrix(self) -> "LayerCurvature":
+        if not self.is_full:
+            return self
+        return self._replace(inputs=self.inputs.diagonal(dim1=2, dim2=3).clone())
+
+    def cost_of(self, error: Tensor) -> float:
+        """For an error in the rows that is as likely to add to the others as to cancel them."""
+        squares = as_blocks(error.float().square().reshape(*self.importance.shape, -1))
+        weighted = (squares * self.without_matrix().inputs[:, :, None]).sum((1, 3))
+        return float((weighted * self.importance).sum() / 2)
+
+    def damped_inputs(self) -> Tensor:
+        """`inputs`, positive definite, and trusted less where it rests on few vectors."""
+        inputs = self.inputs.clone()
+        energies = inputs.diagonal(dim1=2, dim2=3) if self.is_full else inputs
+        # A few outlier channels must not set the damping of all the others.
+        typical = energies.clamp(max=4).mean(2, keepdim=True).clamp(min=1e-3)
+        noise = _NOISE_DAMPING * inputs.shape[-1] / max(float(self.worth), 1) * self.is_full
+        energies += (_LEAST_DAMPING + noise) * (energies + typical) / 2
+        return inputs
+
 
 class Sketch:
     """The sums for one weight. Without `is_full`, only the diagonal of the input matrix is kept."""
@@ -45,6 +72,7 @@ class Sketch:
         self._bias_importance = torch.zeros_like(self._importance)
         #: The first batch's mean input, whose removal keeps short floats exact enough.
         self._shift: Tensor | None = None
+        self._order: Tensor | None = None
         self._sums = self._importance.new_zeros(groups, 1, length)
         *blocks, _, width = as_blocks(self._sums).shape
         self._inputs = self._sums.new_zeros(*blocks, *[width] * (1 + is_full))
@@ -73,8 +101,6 @@ class Sketch:
         self._ones += ones.square().sum(2, keepdim=True)
         self._sums += ones @ vectors
         self._add_vectors(vectors)
-
-    _order: Tensor | None = None
 
     def add_gradient(self, gradient: Tensor, rows: Tensor | None = None) -> None:
         """Add a gradient of the weight, or of some of its `rows`, which may repeat."""

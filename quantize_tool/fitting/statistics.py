@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.fitting.products import add_gram, mirrored, product
+
 #: Longer rows are fitted in blocks, as the Gram matrix would cost more than the fit is worth.
 LONGEST_BLOCK = 6144
-_PANEL = 512
 _LEAST_DAMPING = 0.01
 #: Times the row length over the number of patches: with few, the correlations are mostly noise.
 _NOISE_DAMPING = 0.1
@@ -57,25 +58,21 @@ class LayerStatistics:
         inputs, ones = patches.inputs, patches.ones[:, None]
         if not (count := float(ones.square().sum())):
             return
-        error = None if patches.wanted is None else patches.wanted - inputs @ self.weight.mT
+        error = None if patches.wanted is None else patches.wanted - product(inputs, self.weight.mT)
         if self._centred:
             # Taking out the first batch's mean keeps float32 sums exact enough.
             self._shift = self._shift if self._ones else ones.T @ inputs / count
             inputs = torch.addcmul(inputs, ones, self._shift, value=-1)
         self.worth, self._ones = self.worth + patches.worth, self._ones + count
         self._input_sum += ones.T @ inputs
-        blocks, gram = as_blocks(inputs).flatten(0, 1), self._gram.flatten(0, 1)
-        for start in range(0, blocks.shape[2], _PANEL):  # The upper triangle is enough.
-            panel = blocks[..., start : start + _PANEL].mT
-            gram[:, start : start + _PANEL, start:].baddbmm_(panel, blocks[..., start:])
+        add_gram(self._gram, as_blocks(inputs))
         if error is not None:
             self._error_sum += ones.T @ error
-            self._cross += as_blocks(error.mT @ inputs)
+            self._cross += as_blocks(product(error.mT, inputs))
 
     def target_and_gram(self) -> tuple[Tensor, Tensor]:
         """The float weights that best give what is wanted, and a positive definite Gram matrix."""
-        gram, cross = self._gram.triu(), self._cross
-        gram += gram.triu(1).mT
+        gram, cross = mirrored(self._gram), self._cross
         if self._centred and self._ones:
             sums = as_blocks(self._input_sum)
             gram -= sums.mT @ (sums / self._ones)

@@ -6,6 +6,7 @@ from torch import fx
 
 from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name
+from quantize_tool.capture.operators import OPTIONAL_KINDS
 from quantize_tool.graph.model import QuantizedModel, graph_of
 
 LAYER_NORMS = ("layer_norm", "rms_norm")
@@ -43,7 +44,7 @@ def work_per_row(model: QuantizedModel) -> float:
         if call.role.kind == "recurrent":
             steps = _per_row(call.node.all_input_nodes[0]) / site.shape[1]
             total += site.size * max(1.0, steps)
-        elif call.role.kind not in ("embedding", "elementwise"):
+        elif call.role.kind not in ("embedding", *OPTIONAL_KINDS):
             # Each value of a product with a stack of matrices comes from one of them.
             stack = math.prod(site.shape[:-2]) if call.role.is_general else 1
             total += _per_row(call.node) * site.size / site.channels / stack

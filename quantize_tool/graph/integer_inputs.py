@@ -4,7 +4,9 @@ from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.nodes import arguments
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.site_finding import find_calls
-from quantize_tool.schemes.presets import FLOAT, INT8, weight_quantizer
+from quantize_tool.formats.codecs import CODECS
+from quantize_tool.schemes.layer_config import LayerConfig
+from quantize_tool.schemes.presets import CODED, FLOAT, INT8, weight_quantizer
 
 INT6 = "int6"
 _LEVELS = (INT8, INT6, "ternary", "binary", "step")
@@ -13,6 +15,11 @@ _WIDE_INPUT = 256
 # What the kernels' Winograd takes.
 _LARGEST_CODE = 14
 _CHANNELS = range(32, 1025, 16)
+
+
+def largest_code(config: LayerConfig) -> int:
+    """That of a coded layer. With int6 inputs it stays small enough for Winograd."""
+    return _LARGEST_CODE if config.activations == INT6 else CODECS[CODED].top
 
 
 def eight_bit_input(site: Site, activations: str) -> str:
@@ -28,7 +35,9 @@ def six_bits_where_faster(site: Site, captured: Capture, scheme: str, activation
     """`activations`, but int8 in place of an int6 that Winograd could not use."""
     if activations != INT6:
         return activations
-    is_small = weight_quantizer(scheme, 1).codec.top <= _LARGEST_CODE
+    is_small = (
+        weight_quantizer(scheme, 1).codec.top <= _LARGEST_CODE or LayerConfig(scheme).error > 0
+    )
     if site.shape[2:] != (3, 3) or site.kind != "conv" or site.shape[1] not in _CHANNELS:
         return INT8
     calls = find_calls(captured.evaluation.trace, {site.parameter: site.size})

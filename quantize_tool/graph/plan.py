@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.operators import OPTIONAL_KINDS
 from quantize_tool.capture.site import Site
 from quantize_tool.graph.integer_inputs import eight_bit_input, six_bits_where_faster
 from quantize_tool.schemes.layer_config import LayerConfig
@@ -26,7 +27,7 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, LayerConfig]:
     plan = {
         name: _default_choice(site, recipe, captured)
         for name, site in sites.items()
-        if site.kind != "elementwise"
+        if site.kind not in OPTIONAL_KINDS
     }
     for pattern, table in recipe.layers.items():
         matched = [site for site in sites.values() if _matches(site, pattern, table, sites)]
@@ -64,6 +65,21 @@ def make_plan(captured: Capture, recipe: Recipe) -> dict[str, LayerConfig]:
     return {name: plan[name] for name in sites if name in plan}
 
 
+def with_tables(plan: Plan, sites: Mapping[str, Site], recipe: Recipe) -> Plan:
+    """The plan with the tables that are no layer's weight, but for those that a pattern covers."""
+    return {
+        name: plan.get(name) or LayerConfig(INT8)
+        for name, site in sites.items()
+        if name in plan
+        or (site.kind == "table" and not any(_names(name, pattern) for pattern in recipe.layers))
+    }
+
+
+def coded_sites(plan: Plan) -> list[str]:
+    """The layers that are fitted for bits."""
+    return [name for name, config in plan.items() if config.error]
+
+
 def recipe_of(plan: Plan, recipe: Recipe) -> Recipe:
     """A recipe that spells out the plan, layer by layer."""
     layers = {n: {"weights": c.scheme, "activations": c.activations} for n, c in plan.items()}
@@ -75,7 +91,7 @@ def _names(name: str, pattern: str) -> bool:
 
 
 def _matches(site: Site, pattern: str, table: Mapping[str, str], sites: Mapping[str, Site]) -> bool:
-    if site.kind == "elementwise":
+    if site.kind in OPTIONAL_KINDS:
         # A glob must not sweep up layer scales and hand-written normalisation gains.
         by_glob = site.owner_class.endswith("Hadamard") and _names(site.name, pattern)
         return "weights" in table and (pattern in site.aliases or by_glob)

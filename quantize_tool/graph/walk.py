@@ -1,6 +1,6 @@
 """Run a model's graph one node at a time, to look at values or replace them on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from quantize_tool.capture.cleanup import CONTEXT
 from quantize_tool.capture.node_settings import call_node
-from quantize_tool.capture.nodes import in_place_updates, reachable
+from quantize_tool.capture.nodes import ancestors, in_place_updates, reachable
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site_finding import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
@@ -67,15 +67,27 @@ class Walk:
         self.outputs = list(self.value(self._nodes[-1].args[0]))
 
 
-@torch.no_grad()
+def weight_sources(model: QuantizedModel, names: Collection[str]) -> set[str]:
+    """The tensors that these sites' weights are, or are computed from."""
+    graph = model.quantization.eval_graph
+    sources = ancestors([call.root for call in graph.calls if call.site in names])
+    return {name for node, name in graph.trace.state_nodes.items() if node in sources}
+
+
 def latent_weights(model: QuantizedModel) -> Iterator[tuple[str, Tensor]]:
     """Each quantized site's float weight in eval mode, as rows."""
+    return float_rows(model, model.quantization.quantized_sites)
+
+
+@torch.no_grad()
+def float_rows(model: QuantizedModel, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """The float weight of each of these sites in eval mode, as rows."""
     quantization = model.quantization
     was_training, model.training = model.training, False
     walk = Walk(model, {})
     model.training = was_training
     roots = {call.site: call.root for call in quantization.eval_graph.calls}
-    for name in quantization.quantized_sites:
+    for name in names:
         for step in sorted(in_place_updates(roots[name])):
             walk.result(step)
         yield name, quantization.sites[name].as_rows(walk.value(roots[name]).detach())

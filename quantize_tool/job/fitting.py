@@ -1,13 +1,14 @@
 """The middle of a job: from its first plan to a fitted and tuned model."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 
-from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.fitting.calibrator import Calibrator
+from quantize_tool.graph.architecture import default_batch_size, work_per_row
 from quantize_tool.graph.feeding import Feeder, hold_out
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.plan import Plan, make_plan
+from quantize_tool.graph.plan import Plan, make_plan, with_tables
 from quantize_tool.inputs import Split
 from quantize_tool.job.identity import identity_of
 from quantize_tool.job.job import Job
@@ -17,22 +18,24 @@ from quantize_tool.outputs.exporting import export_float, trial_size
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.reader import stored_size
+from quantize_tool.schemes.presets import CODED, is_coarse
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.search.budget import BudgetSearch
-from quantize_tool.search.sensitivity import weigh_layers
+from quantize_tool.search.budget import Attempt, BudgetSearch
+from quantize_tool.search.frontier import Frontier
 from quantize_tool.search.sizing import SizeSearch
-from quantize_tool.search.widths import Frontier, plan_bytes
+from quantize_tool.search.space import Bits, SearchSpace, Widths
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
-from quantize_tool.targets.target import Target
 from quantize_tool.training.loop import History
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.training.tuning import Tuner, record_output_ranges
 
 #: The final export, the float baseline and their measurement, in trial exports.
 _CLOSING_COST = 2.5
+#: Multiply-adds a row up to which plain rounding spends a backward pass on the report.
+_MOST_WORK_TO_WEIGH = 5e9
 _TRIAL_STAGE = "Trying the export"
 
 
@@ -43,48 +46,86 @@ class Fitted:
     history: History
     #: The best rows to score on, but for any that the user kept for that.
     rows: ScoredRows
+    #: What each layer adds to the task's distance, by its curvature.
+    layer_errors: dict[str, float]
     #: The bytes that the file may take, if a size was asked for.
     allowance: int | None = None
     #: Where widths were chosen: (file bytes, predicted error) of the best plan at each size.
     size_curve: tuple[tuple[int, float], ...] = ()
-    #: Likewise: the error in the output that each layer causes alone.
-    layer_errors: dict[str, float] = field(default_factory=dict)
 
 
-def first_plan(job: Job, recipe: Recipe, target: Target, run: Run) -> Plan:
+def first_plan(job: Job, recipe: Recipe, request: Request, run: Run) -> Plan:
     """The plan that the recipe and the target give, before any search."""
     plan: Plan = make_plan(job.captured, recipe)
-    for rule in target.plan_rules:
+    for rule in request.target.plan_rules:
         plan = rule(job.sites, plan, recipe, run.listener.note)
-    return plan
+    if not _fits_for_bits(plan, request):
+        return plan
+    if request.choices.scheme is not None:
+        run.listener.note(
+            f"The weights are fitted for bits, so {Option('scheme')} only sets the activations. "
+            f"With {Option('packing', 'fixed')}, layers keep its levels where they suffice."
+        )
+    return with_tables(plan, job.sites, recipe)
+
+
+def _fits_for_bits(plan: Plan, request: Request) -> bool:
+    """Inputs of two or three levels need tuned codes, so by default they get fixed widths."""
+    has_coarse_inputs = any(is_coarse(config.activations) for config in plan.values())
+    is_wanted = request.target.packing is not None or not has_coarse_inputs
+    return request.searches and request.packing == CODED and is_wanted
 
 
 def fit(job: Job, plan: Plan, request: Request, run: Run) -> Fitted:
     """Round plainly, or fit and tune: by this plan, or by the one that a search finds from it."""
     model = job.converted(plan)
     if request.plain_rounding:
-        data = job.rows(Split.TRAINING)
-        record_output_ranges(model, [job.example_batch] if data is None else data, 0)
-        return Fitted(model, History(), rows_without_a_fit(job))
+        return _plainly_rounded(model, job, run)
     run.store.open(identity_of(job, plan, request), request.resume, run.listener)
+    space = _search_space(job, plan, request)
     # So that an unsupported operator or a size out of reach costs seconds, not hours.
     run.listener.progress(_TRIAL_STAGE, 0)
-    started, sizes = time.monotonic(), _size_search(job, plan, request, run)
-    trial_bytes = 0 if sizes else _exported_bytes(model, True, job, request, run)
+    started, sizes = time.monotonic(), _size_search(job, space, request, run)
+    if sizes is None:
+        _exported_bytes(model, True, job, request, run)
     run.listener.progress(_TRIAL_STAGE, 1)
     run = _sparing_the_end(run, job, time.monotonic() - started)
     tuner = _tuner(model.to(request.device), job, request, run)
     rows = rows_beside_the_fit(job, tuner)
-    if sizes is None and request.max_drop is None:
+    if not request.searches:
         history = tuner.tune(model)
-        return Fitted(model.cpu(), history, rows)
+        return Fitted(model.cpu(), history, rows, tuner.calibrator.rounding_errors(plan))
     del model
+    frontier = space.measure(tuner.calibrator, run)
     if sizes is None:
-        return _within_budget(job, plan, request, tuner, rows, trial_bytes)
-    frontier = weigh_layers(tuner.calibrator, sizes.options, run)
-    plan, other_bytes = sizes.choose(frontier, run.listener)
-    history = tuner.tune(model := job.converted(plan).to(request.device))
-    return _with_choice(Fitted(model.cpu(), history, rows, sizes.allowance), frontier, other_bytes)
+        found = _within_budget(job, request, tuner, rows, frontier)
+        model, history, plan = found.model.cpu(), found.history, found.plan
+        other_bytes = _exported_bytes(model, False, job, request, run) - frontier.bytes_of(plan)
+    else:
+        plan, other_bytes = sizes.choose(frontier, run.listener)
+        history = tuner.tune(model := job.converted(plan).to(request.device))
+    curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
+    allowance = sizes and sizes.allowance
+    return Fitted(model.cpu(), history, rows, frontier.errors_of(plan), allowance, curve)
+
+
+def _plainly_rounded(model: QuantizedModel, job: Job, run: Run) -> Fitted:
+    given, rows = job.rows(Split.TRAINING), rows_without_a_fit(job)
+    record_output_ranges(model, [job.example_batch] if given is None else given, 0)
+    errors = {}
+    if job.task is not None and work_per_row(model) <= _MOST_WORK_TO_WEIGH and not run.is_late:
+        errors = Calibrator(job.feeder(rows.data), job.task, 0).rounding_errors(
+            model.quantization.plan
+        )
+    return Fitted(model, History(), rows, errors)
+
+
+def _search_space(job: Job, plan: Plan, request: Request) -> SearchSpace:
+    if _fits_for_bits(plan, request):
+        return Bits(job.sites, plan)
+    if request.max_size is None:
+        return Widths(job.sites, plan, "raised to meet the allowed drop", only_wider=True)
+    return Widths(job.sites, plan, "chosen for the size")
 
 
 def _tuner(model: QuantizedModel, job: Job, request: Request, run: Run) -> Tuner:
@@ -96,7 +137,7 @@ def _tuner(model: QuantizedModel, job: Job, request: Request, run: Run) -> Tuner
     return tuner
 
 
-def _size_search(job: Job, plan: Plan, request: Request, run: Run) -> SizeSearch | None:
+def _size_search(job: Job, space: SearchSpace, request: Request, run: Run) -> SizeSearch | None:
     if (limit := request.max_size) is None:
         return None
     float_bytes = 0
@@ -107,30 +148,23 @@ def _size_search(job: Job, plan: Plan, request: Request, run: Run) -> SizeSearch
             float_bytes = stored_size(path)
     file_bytes = partial(_exported_bytes, job=job, request=request, run=run)
     float_bytes = distributed.from_first(float_bytes)
-    return SizeSearch(job.sites, plan, limit, job.converted, file_bytes, float_bytes)
+    return SizeSearch(space, limit, job.converted, file_bytes, float_bytes)
 
 
 def _within_budget(
-    job: Job, plan: Plan, request: Request, tuner: Tuner, rows: ScoredRows, plan_file_bytes: int
-) -> Fitted:
+    job: Job, request: Request, tuner: Tuner, rows: ScoredRows, frontier: Frontier
+) -> Attempt:
     assert request.max_drop is not None
     if Split.VALIDATION not in job.data:
         tuner.run.listener.note(
             f"Without {Option('val_data')}, {Option('max_drop')} is judged on {rows.name}"
             + (", which the float model has seen." if Split.TRAINING in job.data else ".")
         )
-    search = BudgetSearch(
-        tuner, lambda chosen: job.converted(chosen).to(request.device), rows.data, request.max_drop
-    )
-    found, frontier = search.find(plan)
-    fitted = Fitted(found.model.cpu(), found.history, rows)
-    return _with_choice(fitted, frontier, plan_file_bytes - plan_bytes(job.sites, plan))
 
+    def build(plan: Plan) -> QuantizedModel:
+        return job.converted(plan).to(request.device)
 
-def _with_choice(fitted: Fitted, frontier: Frontier, other_bytes: int) -> Fitted:
-    curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
-    errors = frontier.errors_of(fitted.model.quantization.plan)
-    return replace(fitted, size_curve=curve, layer_errors=errors)
+    return BudgetSearch(tuner, build, rows.data, request.max_drop, frontier).find()
 
 
 def _exported_bytes(

@@ -9,6 +9,7 @@ import torch
 from quantize_tool.inputs import Split
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.sources import Sources
+from quantize_tool.schemes.presets import CODED
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import Option
@@ -80,13 +81,23 @@ class Request:
         return frozenset(name for name, value in options.items() if value is not None)
 
     @property
+    def searches(self) -> bool:
+        return self.max_size is not None or self.max_drop is not None
+
+    @property
     def is_open_search(self) -> bool:
         """Whether a search chooses the widths, with no scheme of the user's to start from."""
-        return bool(self.given & {"max_drop", "max_size"}) and not self.given & {"scheme", "recipe"}
+        return self.searches and not self.given & {"scheme", "recipe"}
+
+    @property
+    def packing(self) -> str:
+        """That of a search."""
+        return self.target.packing or self.target.packings[0]
 
     @property
     def starting_choices(self) -> Choices:
         """The choices, with the scheme from which a search starts if the user gave none."""
         if not self.is_open_search:
             return self.choices
-        return replace(self.choices, scheme="binary" if self.max_size is None else "twn")
+        only_widens = self.max_size is None and self.packing != CODED
+        return replace(self.choices, scheme="binary" if only_widens else "twn")

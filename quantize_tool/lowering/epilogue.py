@@ -1,5 +1,6 @@
 """What follows a layer and can be folded into its node: bias, BatchNorm, residual, activation."""
 
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from quantize_tool.capture.nodes import arguments, mutates, op_name, tensor_of, writers_of
+from quantize_tool.capture.nodes import (
+    aliases_of,
+    arguments,
+    bias_argument,
+    example_shape,
+    mutates,
+    op_name,
+    reachable,
+    tensor_of,
+    writers_of,
+)
 from quantize_tool.formats.layers import Activation
+from quantize_tool.graph.model import QuantizedModel, device_of
+from quantize_tool.graph.walk import Walk
 
 #: The value of an argument that does not depend on the model's inputs; None for one that does.
 Constant = Callable[[Any], Any]
@@ -23,6 +36,45 @@ class Epilogue:
     nodes: list[fx.Node] = field(default_factory=list)
     residual: fx.Node | None = None
     activation: Activation = "none"
+
+
+def constants_of(model: QuantizedModel, walk: Walk) -> Constant:
+    """`walk` is one of the model in eval mode, with no inputs."""
+    varying = reachable(model.quantization.eval_graph.trace.input_nodes, lambda node: node.users)
+
+    def constant(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            sources = reachable([argument], lambda node: node.all_input_nodes)
+            # A constant that something fills in place is not what its own node computed.
+            is_written = any(
+                user not in sources and mutates(user) and user.args[0] is view
+                for source in sources
+                for view in aliases_of(source)
+                for user in view.users
+            )
+            if argument in varying or is_written:
+                return None
+        return walk.value(argument)
+
+    return constant
+
+
+@torch.no_grad()
+def folded_affines(model: QuantizedModel) -> dict[str, Epilogue]:
+    """By site, the epilogue of each layer that is called once. The model must be in eval mode."""
+    quantization, constant, found = model.quantization, constants_of(model, Walk(model, {})), {}
+    uses = Counter(call.site for call in quantization.eval_graph.calls)
+    for call in quantization.eval_graph.calls:
+        site, axis = quantization.sites[call.site], 1 if call.role.kind == "conv" else -1
+        is_layer = call.role.kind in ("conv", "linear") and call.name in site.input_layouts
+        if uses[call.site] > 1 or not is_layer:
+            continue
+        given = bias_argument(call.node)
+        bias = constant(given) if given else torch.zeros(site.channels, device=device_of(model))
+        if bias is not None and bias.shape == (site.channels,) == (example_shape(call.node)[axis],):
+            x = arguments(call.node)[call.role.input or ""]
+            found[call.site] = find_epilogue(call.node, x, bias, axis, constant, ())
+    return found
 
 
 def find_epilogue(

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from quantize_tool.capture.nodes import (
-    aliases_of,
     arguments,
     bias_argument,
     example_shape,
-    mutates,
     op_name,
-    reachable,
 )
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.formats.layers import Floats, LayerKind, PackedLayer
@@ -22,7 +19,7 @@ from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight
 from quantize_tool.graph.walk import Walk, latent_weights
-from quantize_tool.lowering.epilogue import find_epilogue
+from quantize_tool.lowering.epilogue import constants_of, find_epilogue
 from quantize_tool.lowering.geometry import convolution_geometry
 from quantize_tool.schemes.weights import FrozenWeight
 from quantize_tool.support.errors import QuantizeError
@@ -47,7 +44,7 @@ class Freezer:
         self.quantization = model.quantization
         source = model.quantization.eval_graph
         self.walk = Walk(model, {})
-        self.varying = reachable(source.trace.input_nodes, lambda node: node.users)
+        self._constant = constants_of(model, self.walk)
         self.frozen = {
             name: self.quantization.weight_quantizer(name).freeze(weight)
             for name, weight in latent_weights(model)
@@ -66,20 +63,6 @@ class Freezer:
         weight = self.frozen[site]
         layer = self._packed(f"{site}#weight", site, "Weight", tuple(weight.codes.shape), weight)
         return self._add_layer(layer, None)
-
-    def _constant(self, argument: Any) -> Any:
-        if isinstance(argument, fx.Node):
-            sources = reachable([argument], lambda node: node.all_input_nodes)
-            # A constant that something fills in place is not what its own node computed.
-            is_written = any(
-                user not in sources and mutates(user) and user.args[0] is view
-                for source in sources
-                for view in aliases_of(source)
-                for user in view.users
-            )
-            if argument in self.varying or is_written:
-                return None
-        return self.walk.value(argument)
 
     def _add_layer(self, layer: PackedLayer, x: fx.Node | None) -> int:
         for role, array in layer.stored_arrays().items():

@@ -13,11 +13,12 @@ from quantize_tool.graph.kept_ranges import Ranges, kept_ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.outputs.source_paths import located_source, relative_source
 from quantize_tool.schemes.layer_config import LayerConfig
+from quantize_tool.schemes.presets import CODED
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, first_line
 
-#: The newest. It rounds shortcuts, and a model that has none to round is written as version 1.
-CHECKPOINT_VERSION = 2
+#: The newest. Version 2 rounds shortcuts and 3 has coded layers; a model gets the lowest it needs.
+CHECKPOINT_VERSION = 3
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
 _ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
 
@@ -50,8 +51,9 @@ def write_checkpoint(
             raise InputError(f"Cannot store the argument {name}. Pass a number, string or tensor.")
         return {"tensor": leaf.name} if isinstance(leaf, Slot) else leaf
 
+    is_coded = any(c.scheme.partition(":")[0] == CODED for c in quantization.plan.values())
     header = {
-        "checkpoint_version": CHECKPOINT_VERSION if quantization.eval_graph.shortcuts else 1,
+        "checkpoint_version": 3 if is_coded else 2 if quantization.eval_graph.shortcuts else 1,
         "inputs": [asdict(spec) for spec in quantization.interface.inputs],
         "arguments": map_leaves(encode, quantization.interface.signature.arguments),
         "plan": {

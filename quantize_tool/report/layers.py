@@ -7,11 +7,12 @@ from rich.console import Group, RenderableType
 from torch import Tensor
 
 from quantize_tool.capture.nodes import op_name
+from quantize_tool.formats.codecs.codec import Width
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.wording import size_text
-from quantize_tool.schemes.presets import FLOAT
+from quantize_tool.schemes.presets import CODED, FLOAT
 from quantize_tool.search.widths import layer_bytes, sizes_on_offer
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
@@ -76,15 +77,16 @@ def summary(model: QuantizedModel) -> Summary:
 def summarise(model: QuantizedModel) -> Summary:
     """`summary`, with notes that name flags."""
     quantization, captured = model.quantization, model.quantization.capture
-    measured = {name: _zeros(model, name, weight) for name, weight in latent_weights(model)}
+    measured = {
+        name: _zeros_and_bytes(model, name, weight) for name, weight in latent_weights(model)
+    }
     layers = []
     for name, choice in quantization.plan.items():
         site = captured.sites[name]
-        zeros, size = measured.get(name), layer_bytes(site, choice)
+        zeros, size = measured.get(name, (None, layer_bytes(site, choice)))
+        scheme = CODED if choice.error else choice.scheme
         layers.append(
-            LayerSummary(
-                name, choice.scheme, choice.activations, choice.reason, site.size, zeros, size
-            )
+            LayerSummary(name, scheme, choice.activations, choice.reason, site.size, zeros, size)
         )
     for name, (count, reason) in captured.left_alone.items():
         if name not in quantization.plan:
@@ -118,13 +120,18 @@ def summarise(model: QuantizedModel) -> Summary:
         predicted,
         captured.unreached,
         tuple(notes),
-        sizes_on_offer(captured.sites, quantization.plan, predicted),
+        {} if CODED in encodings else sizes_on_offer(captured.sites, quantization.plan, predicted),
     )
 
 
-def _zeros(model: QuantizedModel, name: str, weight: Tensor) -> float:
-    codes = model.quantization.weight_quantizer(name).freeze(weight).codes
-    return 1 - int(codes.count_nonzero()) / codes.numel()
+def _zeros_and_bytes(model: QuantizedModel, name: str, weight: Tensor) -> tuple[float, int]:
+    quantization = model.quantization
+    quantizer, site = quantization.weight_quantizer(name), quantization.sites[name]
+    codes, size = quantizer.freeze(weight).codes, layer_bytes(site, quantization.plan[name])
+    if not isinstance(quantizer.codec, Width):
+        halves = 1 + (site.kind in ("conv", "linear"))
+        size = quantizer.codec.pack(codes.cpu().numpy()).nbytes + 2 * halves * len(codes)
+    return 1 - int(codes.count_nonzero()) / codes.numel(), size
 
 
 LAYER_COLUMNS = ("Layer", "Scheme", "Input", "Weights", "Zeros", "Bytes", "Why")

@@ -32,7 +32,7 @@ class Stage(Enum):
 #: The share that a stage may take of the time that is left when it starts.
 TIME_SHARES = {
     Stage.SYNTHESIS: 0.4,
-    Stage.WEIGHING_LAYERS: 0.25,
+    Stage.WEIGHING_LAYERS: 0.55,
     Stage.TRYING_SIZES: 0.2,
     Stage.ROUND_BEFORE_THE_LAST: 0.55,
     Stage.FIT_BEFORE_SHORT_TUNING: 0.7,

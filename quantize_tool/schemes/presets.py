@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from quantize_tool.formats.codecs import widths
 from quantize_tool.schemes import activations as inputs
 from quantize_tool.schemes.ttq import TTQ
-from quantize_tool.schemes.uniform import Coded, Uniform
+from quantize_tool.schemes.uniform import CodedWeights, Uniform
 from quantize_tool.schemes.weights import TWN, Binary, BitNet, Int8Weights, WeightQuantizer
 from quantize_tool.support.errors import InputError
 
@@ -59,7 +59,7 @@ _PRESETS = {
         Scheme("binary", Binary),
         Scheme("xnor", Binary, "binary"),
         Scheme(INT8, Int8Weights),
-        Scheme(CODED, Coded),
+        Scheme(CODED, CodedWeights),
     )
 }
 _REGISTERED: dict[str, Scheme] = {}

@@ -40,7 +40,7 @@ class Uniform(WeightQuantizer):
         return (weight / threshold).round_().clamp_(-self.codec.top, self.codec.top)
 
 
-class Coded(Uniform):
+class CodedWeights(Uniform):
     """round(w / step), with steps so fine that nothing is clipped. A code costs what it is rare.
 
     Args:

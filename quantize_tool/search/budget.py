@@ -7,8 +7,7 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Stage
-from quantize_tool.search.sensitivity import weigh_layers
-from quantize_tool.search.widths import Frontier, plan_bytes, width_options
+from quantize_tool.search.frontier import Frontier
 from quantize_tool.support.batches import Data
 from quantize_tool.support.errors import BudgetMissed
 from quantize_tool.support.options import Option
@@ -18,12 +17,8 @@ from quantize_tool.training.tuning import Tuner
 
 #: The most trainings. The third is only for when neither of the others met the budget.
 MOST_ROUNDS = 3
-_QUICK_FITS = 4
-#: How much of a quick fit's drop a whole run is expected to keep.
-_KEPT_BY_TUNING = 0.4
 #: Another round is not worth its time for less than this share of the size.
 _WORTH_A_ROUND = 0.15
-_REASON = "raised to meet the allowed drop"
 
 
 @dataclass(frozen=True)
@@ -40,12 +35,10 @@ class BudgetSearch:
     build: Callable[[Plan], QuantizedModel]
     judged_on: Data
     max_drop: float
+    frontier: Frontier
 
-    def find(self, start: Plan) -> tuple[Attempt, Frontier]:
+    def find(self) -> Attempt:
         """Quick fits along the best plans find the size; a whole run then has to confirm it."""
-        self._sites = self.tuner.teacher.reference.quantization.sites
-        options = width_options(self._sites, start, _REASON, only_wider=True)
-        self._frontier = weigh_layers(self.tuner.calibrator, options, self.tuner.run)
         attempts = [self._attempt(self._first_guess(), 0)]
         while len(attempts) < MOST_ROUNDS and not self.tuner.run.is_late_anywhere():
             last, is_met = attempts[-1], any(self._is_safe(found.score) for found in attempts)
@@ -54,7 +47,7 @@ class BudgetSearch:
             # The drop is taken to change in step with the summed error.
             factor = 0.8 * self._room(last.score) / max(last.score.drop, self.max_drop / 8, 1e-9)
             factor = factor if is_met else min(factor, 0.6) / len(attempts) ** 2
-            plan = self._frontier.smallest(self._error(last.plan) * factor)
+            plan = self.frontier.smallest(self._error(last.plan) * factor)
             saves_little = self._bytes(plan) > (1 - _WORTH_A_ROUND) * self._bytes(last.plan)
             if plan == last.plan or (is_met and saves_little):
                 break
@@ -68,19 +61,19 @@ class BudgetSearch:
                 f"{Option('epochs')} or more time, or keep sensitive layers in float with "
                 f"{Option('keep', 'GLOB=float')}."
             )
-        return min(safe, key=lambda a: self._bytes(a.plan), default=closest), self._frontier
+        return min(safe, key=lambda a: self._bytes(a.plan), default=closest)
 
     def _first_guess(self) -> Plan:
         """Bisect on the summed error, with fits on few rows and no tuning."""
-        tuner, frontier = self.tuner, self._frontier
+        tuner, frontier = self.tuner, self.frontier
         if saved := tuner.run.store.load("guess"):
             return frontier.smallest(saved[1]["error"])
-        allowed = self.max_drop / (1 if tuner.settings.epochs == 0 else _KEPT_BY_TUNING)
+        allowed = self.max_drop / (1 if tuner.settings.epochs == 0 else frontier.kept_by_tuning)
         trials = tuner.run.for_stage(Stage.TRYING_SIZES)
         error = failed = self._error(frontier.smallest(1e300))
         passed = 0.0
-        for number in range(_QUICK_FITS):
-            tuner.run.listener.progress("Trying sizes", number / _QUICK_FITS)
+        for number in range(frontier.quick_fits):
+            tuner.run.listener.progress("Trying sizes", number / frontier.quick_fits)
             if trials.is_late_anywhere():
                 break
             model = self.build(frontier.smallest(error))
@@ -99,10 +92,10 @@ class BudgetSearch:
         return frontier.smallest(error)
 
     def _error(self, plan: Plan) -> float:
-        return sum(self._frontier.errors_of(plan).values())
+        return sum(self.frontier.errors_of(plan).values())
 
     def _bytes(self, plan: Plan) -> int:
-        return plan_bytes(self._sites, plan)
+        return self.frontier.bytes_of(plan)
 
     def _room(self, score: Score) -> float:
         """The budget less a one-sided 95% bound, so that it also holds on rows not seen here."""
@@ -118,9 +111,8 @@ class BudgetSearch:
         history = self.tuner.tune(model, name, run)
         score = distributed.from_first(self.tuner.score(model, self.judged_on))
         found = score.headline
-        raised = sum(choice.reason == _REASON for choice in plan.values())
         self.tuner.run.listener.note(
-            f"Round {number + 1}, with {raised} layer(s) raised: {found.measure.name} "
-            f"{found.quantized:.2f}, against {found.float_model:.2f} in float."
+            f"Round {number + 1}, with {self._bytes(plan):,} bytes of weights: "
+            f"{found.measure.name} {found.quantized:.2f}, against {found.float_model:.2f} in float."
         )
         return Attempt(plan, model, history, score)

@@ -1,14 +1,15 @@
 """Find the best plan whose whole file fits a size, by writing trial files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 
-from quantize_tool.capture.site import Site
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.plan import Plan
-from quantize_tool.schemes.presets import INT8
-from quantize_tool.search.widths import Frontier, layer_bytes, plan_bytes, width_options
+from quantize_tool.graph.plan import Plan, coded_sites
+from quantize_tool.graph.walk import weight_sources
+from quantize_tool.run import distributed
+from quantize_tool.search.frontier import Frontier
+from quantize_tool.search.space import SearchSpace
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.max_size import MaxSize
@@ -16,11 +17,9 @@ from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
 
 _STAGE = "Choosing widths"
-_REASON = "chosen for the size"
 _TRIALS = 6
+#: A file that takes less of its allowance gets a note.
 _WELL_USED = 0.95
-#: Aimed for, so that a trial that comes out a little short still uses enough.
-_AIM = 0.97
 
 
 class SizeSearch:
@@ -32,76 +31,76 @@ class SizeSearch:
 
     def __init__(
         self,
-        sites: Mapping[str, Site],
-        plan: Plan,
+        space: SearchSpace,
         limit: MaxSize,
         build: Callable[[Plan], QuantizedModel],
         file_bytes: Callable[[QuantizedModel, bool], int],
         float_bytes: int,
     ) -> None:
-        self._sites, self._build, self._file_bytes = sites, build, file_bytes
-        self.options = width_options(self._sites, plan, _REASON)
-        self._smallest = {
-            name: min(configs, key=lambda config: layer_bytes(self._sites[name], config))
-            for name, configs in self.options.items()
-        }
-        self._least = self._trial(self._smallest, validates=True)
+        self._build, self._file_bytes, self._smallest = build, file_bytes, space.smallest()
+        self._least = self._trial(self._smallest, space.settle_smallest, validates=True)
         self.allowance = limit.bytes_allowed(float_bytes)
         if self._least > self.allowance:
             kilobytes, ratio = -(-self._least // 100) / 10, float_bytes * 10 // self._least / 10
             raise InputError(
                 f"{Option('max_size', limit.text)} allows {self.allowance:,} bytes, but the "
                 f"smallest file for this model takes {self._least:,}, with every free layer "
-                f"binary. Ask for {(f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB')} "
-                "or a larger size."
+                f"{space.at_least}. Ask for "
+                f"{(f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB')} or a larger size."
             )
 
     def choose(self, frontier: Frontier, listener: Listener) -> tuple[Plan, int]:
-        """The plan, and the bytes of its file that are not its layers' codes and scales."""
+        """The plan, and the bytes of its file that do not depend on the plan."""
+        listener.progress(_STAGE, 0)
         best: Plan = self._smallest
-        best_size = size = self._least
-        plan, ceiling, tried = best, self.allowance, [best]
+        best_size, rest = self._least, self._least - frontier.bytes_of(best)
+        ceiling, tried, slack = self.allowance, [best], int((1 - frontier.fills) * self.allowance)
         for number in range(_TRIALS):
             listener.progress(_STAGE, number / _TRIALS)
-            rest = size - plan_bytes(self._sites, plan)
             most = min(self.allowance - rest, ceiling)
-            # The first trial shows what the functions of further widths take.
-            most -= (self.allowance // 100) * (number == 0)
-            plan = frontier.within(most, int(_AIM * self.allowance) - rest)
+            # The first trial shows what further functions and wider floats take.
+            most -= slack // 5 * (number == 0)
+            plan = distributed.from_first(
+                frontier.within(most, self.allowance - rest - slack * 3 // 5)
+            )
             if plan in tried:
                 if number:
                     break
                 continue
             tried.append(plan)
-            size = self._trial(plan)
+            size = self._trial(plan, frontier.settle)
+            rest = size - frontier.bytes_of(plan)
             if size > self.allowance:
-                ceiling = plan_bytes(self._sites, plan) - 1 - number * (size - self.allowance) // 2
+                ceiling = frontier.bytes_of(plan) - 1 - number * (size - self.allowance) // 2
                 continue
-            if size >= best_size:
+            if size >= best_size or best is self._smallest:
                 best, best_size = plan, size
-            if size >= _WELL_USED * self.allowance:
+            if size >= self.allowance - slack:
                 break
         listener.progress(_STAGE, 1)
-        is_widest = all(c.scheme == INT8 or len(self.options[n]) == 1 for n, c in best.items())
-        if best_size < _WELL_USED * self.allowance and not is_widest:
+        is_short = best_size < _WELL_USED * self.allowance
+        if is_short and frontier.bytes_of(frontier.smallest(0)) > frontier.bytes_of(best):
             listener.note(
                 f"The file takes about {best_size:,} of the {self.allowance:,} bytes allowed: the "
                 "layers are too few or too unequal for any choice of widths to come closer."
             )
-        return best, best_size - plan_bytes(self._sites, best)
+        return best, best_size - frontier.bytes_of(best)
 
-    def _trial(self, plan: Plan, validates: bool = False) -> int:
+    def _trial(
+        self, plan: Plan, settle: Callable[[QuantizedModel], None], validates: bool = False
+    ) -> int:
         """A file stores equal tensors once, so these are made to differ, as fitted ones do."""
         model = self._build(plan)
+        settled = weight_sources(model, coded_sites(plan))
         with own_randomness(0), torch.no_grad():
-            for parameter in model.parameters():
-                if parameter.requires_grad or (
-                    parameter.is_floating_point() and parameter.ndim == 1
-                ):
+            for name, parameter in model.named_parameters():
+                is_vector = parameter.is_floating_point() and parameter.ndim == 1
+                if name not in settled and (parameter.requires_grad or is_vector):
                     parameter.addcmul_(
                         parameter.abs() + 1e-3, torch.randn_like(parameter), value=1e-3
                     )
             for name, buffer in model.named_buffers():
                 if name.endswith(("running_mean", ".scale")):
                     buffer += 1e-3 * (buffer.abs() + 1e-3) * torch.rand_like(buffer)
+        settle(model)
         return self._file_bytes(model, validates)

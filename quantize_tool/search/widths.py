@@ -11,12 +11,14 @@ from quantize_tool.graph.integer_inputs import INT6, eight_bit_input
 from quantize_tool.graph.plan import Plan
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import INT8, is_coarse, width_schemes
+from quantize_tool.search.frontier import Frontier
 
 #: By layer, from narrow to wide.
 Options = Mapping[str, Sequence[LayerConfig]]
 
 #: Sizes are told apart to this part of the range between the smallest and the largest plan.
 _STEPS = 1 << 15
+_CURVE_POINTS = 48
 
 
 def layer_bytes(site: Site, config: LayerConfig) -> int:
@@ -64,13 +66,15 @@ def sizes_on_offer(sites: Mapping[str, Site], plan: Plan, file_bytes: int) -> di
     }
 
 
-class Frontier:
-    """The best plan for every size: a knapsack, in which the layers' errors add up."""
+class WidthFrontier(Frontier):
+    """A knapsack over each layer's widths."""
+
+    fills, quick_fits, kept_by_tuning = 0.95, 4, 0.4
 
     def __init__(
         self, sites: Mapping[str, Site], options: Options, effects: Mapping[str, Sequence[float]]
     ) -> None:
-        self._options, self._effects = options, effects
+        self._sites, self._options, self._effects = sites, options, effects
         sizes = {n: [layer_bytes(sites[n], c) for c in configs] for n, configs in options.items()}
         least = sum(map(min, sizes.values()))
         unit = max(1, (sum(map(max, sizes.values())) - least) // _STEPS)
@@ -97,7 +101,6 @@ class Frontier:
         return dict(reversed(plan.items()))
 
     def within(self, most: int, least: int = 0) -> dict[str, LayerConfig]:
-        """The best plan of at most `most` bytes, and of `least` or more if there is one."""
         fits = (self._bytes <= most) & np.isfinite(self._errors)
         fills = fits & (self._bytes >= least)
         return self._plan(
@@ -105,16 +108,17 @@ class Frontier:
         )
 
     def smallest(self, error: float) -> dict[str, LayerConfig]:
-        """The smallest plan with at most this error, or else the one with the least."""
         return self._plan(int((self._errors <= max(error, self._errors.min())).argmax()))
+
+    def bytes_of(self, plan: Plan) -> int:
+        return plan_bytes(self._sites, plan)
 
     def errors_of(self, plan: Plan) -> dict[str, float]:
         return {n: self._effects[n][self._options[n].index(config)] for n, config in plan.items()}
 
-    def curve(self, points: int = 48) -> list[tuple[int, float]]:
-        """(bytes, error) of plans that no smaller one beats, from the smallest to the best."""
+    def curve(self) -> list[tuple[int, float]]:
         best = np.minimum.accumulate(self._errors)
         steps = np.flatnonzero(np.diff(best, prepend=np.inf) < 0)
-        marks = np.geomspace(self._bytes[steps[0]], self._bytes[steps[-1]], points)
+        marks = np.geomspace(self._bytes[steps[0]], self._bytes[steps[-1]], _CURVE_POINTS)
         chosen = np.unique(np.abs(self._bytes[steps] - marks[:, None]).argmin(1))
         return [(int(self._bytes[step]), float(best[step])) for step in steps[chosen]]

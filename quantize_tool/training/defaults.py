@@ -114,6 +114,7 @@ def choose_schedule(
         other_rate = max(other_rate, _FEW_ROW_OTHER_RATE)
     # A loss of the user's own, with no teacher, is written for what train mode returns.
     may_train = model.quantization.modes_agree or (not distils and bool(settings.loss))
+    is_fast = task.tolerates_bf16 and bf16_pays(model, feeder.device)
     return Schedule(
         objective,
         rate * typical,
@@ -124,14 +125,14 @@ def choose_schedule(
         * max(1, math.ceil(steps / per_epoch / _MOST_CHECKS) if is_few else 1),
         augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
         train_mode=may_train and (not distils or (not transformer and (is_coarse or not is_few))),
-        dtype=PRECISIONS.get(settings.precision) or _fastest_dtype(model, task, feeder.device),
+        dtype=PRECISIONS.get(settings.precision) or (torch.bfloat16 if is_fast else torch.float32),
     )
 
 
-def _fastest_dtype(model: QuantizedModel, task: Task, device: torch.device) -> torch.dtype:
-    """bf16 where the processor has it and the work is in large products.
+def bf16_pays(model: QuantizedModel, device: torch.device) -> bool:
+    """Whether the processor has bf16 and the work is in large products.
 
-    Depthwise and small layers run slower in it, and regression needs more than its three digits.
+    Depthwise and small layers run slower in it.
     """
     if device.type == "cuda":
         pays = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -139,5 +140,4 @@ def _fastest_dtype(model: QuantizedModel, task: Task, device: torch.device) -> t
         calls = model.quantization.eval_graph.calls
         is_dense = all(arguments(call.node).get("groups", 1) == 1 for call in calls)
         pays = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and is_dense
-    is_large = work_per_row(model) >= _BF16_WORK
-    return torch.bfloat16 if pays and is_large and task.tolerates_bf16 else torch.float32
+    return pays and work_per_row(model) >= _BF16_WORK

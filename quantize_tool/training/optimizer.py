@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from quantize_tool.capture.nodes import bias_argument
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, state_of
+from quantize_tool.graph.plan import coded_sites
 from quantize_tool.graph.running import Runner
-from quantize_tool.graph.walk import Walk
+from quantize_tool.graph.walk import Walk, weight_sources
 from quantize_tool.schemes.pruning import pruned_mask
 
 _WARM_UP = 0.05
@@ -98,6 +99,9 @@ class UnitAdam(torch.optim.Optimizer):
             for key, parameter in quantization.weight_quantizer(name).named_parameters()
             if key in ("log_positive", "log_negative")
         }
+        # The file's size rests on these codes.
+        state = state_of(model)
+        held |= {id(state[name]) for name in weight_sources(model, coded_sites(quantization.plan))}
         groups = [
             {
                 "params": [parameter],

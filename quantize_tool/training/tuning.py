@@ -27,7 +27,13 @@ from quantize_tool.tasks.guessing import Hints, choose_task, stated_task
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training import evidence
-from quantize_tool.training.defaults import FEW_ROWS, Schedule, choose_schedule, learns_from_labels
+from quantize_tool.training.defaults import (
+    FEW_ROWS,
+    Schedule,
+    bf16_pays,
+    choose_schedule,
+    learns_from_labels,
+)
 from quantize_tool.training.loop import History, Trainer
 from quantize_tool.training.objective import Objective
 from quantize_tool.training.settings import Settings
@@ -125,7 +131,12 @@ class Tuner:
     @cached_property
     def calibrator(self) -> Calibrator:
         feeder = self.feeder(self.teacher.reference)
-        return Calibrator(feeder, self.task, self.settings.seed)
+        is_fast = self.settings.precision != "fp32" and bf16_pays(
+            self.teacher.reference, feeder.device
+        )
+        return Calibrator(
+            feeder, self.task, self.settings.seed, torch.bfloat16 if is_fast else torch.float32
+        )
 
     def tune(self, model: QuantizedModel, name: str = "tuning", run: Run | None = None) -> History:
         """Leave the model in eval mode, in the best state that the run reached.
@@ -153,6 +164,8 @@ class Tuner:
                 model, self.teacher, feeder, schedule, settings, run, name, judge, weigh
             )
             history = trainer.train(saved)
+        if history.kept_step:
+            self.calibrator.halve_again(model.eval())
         record_output_ranges(model.eval(), self.data, settings.seed)
         return history
 

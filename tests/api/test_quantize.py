@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 import typer
+from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
-from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from quantize_tool.cli import app
 from quantize_tool.inputs import Split
 from quantize_tool.outputs.output_files import OutputFiles

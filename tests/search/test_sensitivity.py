@@ -1,8 +1,8 @@
 import pytest
 import torch
+from quantize_tool.search.sensitivity import _local_errors
 
 from quantize_tool.formats.codecs import CODECS
-from quantize_tool.search.sensitivity import _local_errors
 
 
 @pytest.mark.parametrize("has_inputs", [True, False])
