@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from quantize_tool.formats.layers import BIAS_NOISE, Floats
 
@@ -20,11 +20,11 @@ def narrowed_bias(bias: Floats) -> NDArray[Any]:
     return _narrowed(bias, BIAS_NOISE * np.abs(bias).max(initial=0))
 
 
-def _narrowed(array: Floats, noise: Floats | np.float32) -> NDArray[Any]:
+def _narrowed(array: Floats, noise: ArrayLike) -> NDArray[Any]:
     """As float16 or else bfloat16 if no entry moves by more than `noise`, and else as it is."""
     for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         with np.errstate(over="ignore", invalid="ignore"):
             half = array.astype(dtype.numpy())
-            if (np.abs(half.astype(np.float32) - array) <= noise).all():
+            if np.less_equal(np.abs(half.astype(np.float32) - array), noise).all():
                 return half
     return array

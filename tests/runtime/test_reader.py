@@ -43,16 +43,16 @@ def test_a_layer_on_levels_reads_back_as_written(kind, tmp_path):
 
 
 def newer_opset(model):
-    next(opset for opset in model.opset_import if opset.domain).version = 3
+    next(opset for opset in model.opset_import if opset.domain).version = 4
 
 
 def newer_node(model):
-    next(a for a in model.graph.node[0].attribute if a.name == "format_version").i = 3
+    next(a for a in model.graph.node[0].attribute if a.name == "format_version").i = 4
 
 
 @pytest.mark.parametrize("edit", [newer_opset, newer_node])
 def test_a_newer_version_is_refused(edit, tmp_path):
-    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 4.*Upgrade"):
         read_layers(saved(tmp_path, random_layer("Linear", "ternary", (3, 7)), edit))
 
 

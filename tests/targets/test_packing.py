@@ -97,7 +97,7 @@ def test_other_targets_take_fixed_packing_and_say_so(target, small, tmp_path):
     assert f"The {target} target cannot hold entropy-coded weights" in notes[0]
     if target != "c" or shutil.which("cc"):
         qt.validate(small[0], (images(),), path)
-    with pytest.raises(InputError, match="cannot write packing='coded'. Use packing='fixed'"):
+    with pytest.raises(InputError, match=r"cannot write packing='coded'\. Use packing='fixed'"):
         qt.export(small[0], (images(),), path, target=target, packing="coded")
 
 

@@ -1,9 +1,11 @@
 """Store the model's own constants, such as masks and tables of positions, once and compactly."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 #: Of elements. Below this, the nodes that expand a constant would take the room that they save.
 _SMALLEST = 1024
@@ -41,7 +43,7 @@ def _in_16_bits(graph: ir.Graph, values: list[ir.Value]) -> None:
         if tensor.dtype not in _HALVES:
             continue
         with np.errstate(over="ignore"):
-            half = tensor.numpy().astype(_HALVES[tensor.dtype])
+            half: NDArray[Any] = tensor.numpy().astype(_HALVES[tensor.dtype])
         if np.array_equal(half, tensor.numpy()):
             stored = ir.val(f"{value.name}#half", const_value=ir.tensor(half))
             graph.register_initializer(stored)

@@ -101,7 +101,7 @@ def read_fields(run: Bytes, widths: Bytes) -> Bytes:
     padded = np.pad(run, (0, 2)).astype(np.uint16)
     pairs = padded[:-1] | padded[1:] << 8
     masks = (np.uint16(1) << widths) - np.uint16(1)
-    return (pairs[starts >> 3] >> (starts.astype(np.uint8) & 7) & masks).astype(np.uint8)
+    return np.asarray(pairs[starts >> 3] >> (starts.astype(np.uint8) & 7) & masks, np.uint8)
 
 
 def _field_starts(widths: Bytes) -> tuple[NDArray[np.int64], int]:
