@@ -42,7 +42,7 @@ def export(
             "c" writes no ONNX file, but a C source for one sample at `path`, which ends in .c,
             and its header; the result then has `flash_bytes`, `ram_bytes` and `compiler`.
         packing: "coded" entropy-codes every layer, for the smallest file. "fixed" gives coded
-            layers a fixed width, for a faster load in less memory. The weights are the same in
+            layers a fixed width, for a faster load. The weights are the same in
             both. By default each layer is stored as its scheme says.
 
     Example:

@@ -63,7 +63,7 @@ TargetName = Annotated[
 Packing = Annotated[
     str | None,
     Option(
-        help="coded, for the smallest file; or fixed, for a faster load in less memory. By default "
+        help="coded, for the smallest file; or fixed, for a faster load. By default "
         "each layer is stored as its scheme says."
     ),
 ]

@@ -38,9 +38,9 @@ AnyTensor view_any(const ort::Functions& api, const ort::Value* value, const std
       info, api.ReleaseTensorTypeAndShapeInfo);
   int type = 0;
   check(api, api.GetTensorElementType(info, &type));
-  require(type == ort::kUint8 || type == ort::kFloat || type == ort::kFloat16 ||
-              type == ort::kBfloat16,
-          name + " has the wrong type");
+  require(
+      type == ort::kUint8 || type == ort::kFloat || type == ort::kFloat16 || type == ort::kBfloat16,
+      name + " has the wrong type");
   size_t rank = 0;
   check(api, api.GetDimensionsCount(info, &rank));
   Shape shape(rank);
@@ -112,7 +112,8 @@ class NodeReader {
   // Floats that may be stored in 16 bits. They last as long as the reader.
   Tensor<float> widened(size_t position, const std::string& name) const {
     const AnyTensor stored = any_constant(position, name);
-    if (stored.type != ort::kFloat16 && stored.type != ort::kBfloat16) return stored.as<float>(name);
+    if (stored.type != ort::kFloat16 && stored.type != ort::kBfloat16)
+      return stored.as<float>(name);
     std::vector<float>& floats = widened_.emplace_back(element_count(stored.shape));
     const auto* halves = static_cast<const uint16_t*>(stored.data);
     std::transform(halves, halves + floats.size(), floats.begin(),

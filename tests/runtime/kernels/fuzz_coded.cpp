@@ -56,7 +56,8 @@ int main(int count, char** arguments) {
   for (int number = 2; number < count; ++number) {
     std::ifstream file(arguments[number], std::ios::binary);
     const Stream sound{std::istreambuf_iterator<char>(file), {}};
-    if (!decodes(sound, stated_total(sound))) return std::printf("%s is refused\n", arguments[number]), 1;
+    if (!decodes(sound, stated_total(sound)))
+      return std::printf("%s is refused\n", arguments[number]), 1;
     for (long round = std::atol(arguments[1]); round > 0; --round) {
       Stream stream = sound;
       for (int times = 1 + random() % 3; times > 0; --times) damage(stream, random);
