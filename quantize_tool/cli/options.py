@@ -63,8 +63,8 @@ TargetName = Annotated[
 Packing = Annotated[
     str | None,
     Option(
-        help="coded, for the smallest file; or fixed, for a faster load in less memory. By default "
-        "a size or a budget is coded, and a scheme keeps its own width."
+        help="coded, for the smallest file; or fixed, for a faster load. By default "
+        "each layer is stored as its scheme says."
     ),
 ]
 SavePretrained = Annotated[
