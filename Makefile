@@ -25,7 +25,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -n '/^dependencies/,/^hubs/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install -q -c $(LOWEST)/pins.txt -e ".[audio,test]"
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) -m "not slow and not deployment" \
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/$(PYTEST) -m "not slow" --ignore tests/deployment \
 		$$(grep -rlE '^ *(import|from) (qonnx|timm|torchvision|transformers|benchmarks.zoo)' tests --include '*.py' \
 			| sed 's|/conftest.py||; s|^|--ignore=|')
 

@@ -100,6 +100,8 @@ def test_docstrings_give_each_argument_and_an_example_that_runs(
     name, docstring_names, tmp_path, monkeypatch
 ):
     (path, names), text = docstring_names, inspect.getdoc(PUBLIC[name])
+    if "transformers" in text.partition("Example:")[2]:
+        pytest.importorskip("transformers")
     if inspect.isfunction(PUBLIC[name]):
         arguments = inspect.signature(PUBLIC[name]).parameters
         assert [argument for argument in arguments if f"    {argument}:" not in text] == []

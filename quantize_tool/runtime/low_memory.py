@@ -48,5 +48,6 @@ def low_memory_session(
         options.enable_mem_pattern = options.enable_mem_reuse = False
     if isinstance(source, bytes):
         look_for_data_in(options, folder)
-    skipped = None if fold else ["ConstantFolding"]
+    # In onnxruntime 1.21 the second fails on unfolded decoders, whose nodes have no names.
+    skipped = None if fold else ["ConstantFolding", "GatherSliceToSplitFusion"]
     return onnxruntime.InferenceSession(source, options, PROVIDERS, disabled_optimizers=skipped)

@@ -39,6 +39,11 @@ def add_size_checks(
             "Gather", zero or number(0), apply("Max", number(0), *excesses), name=str(limit)
         )
     for index, output in enumerate(list(graph.outputs) if zero else ()):
-        checked = apply("Reshape", output, apply("Add", apply("Shape", output), zero))
+        if output.shape is not None and not len(output.shape):
+            # onnxruntime 1.21 gives a scalar's empty shape an entry when a number is added to it.
+            shape = apply("Slice", zero, number(0), zero)
+        else:
+            shape = apply("Add", apply("Shape", output), zero)
+        checked = apply("Reshape", output, shape)
         checked.type, checked.shape = output.type, output.shape
         graph.outputs[index] = checked

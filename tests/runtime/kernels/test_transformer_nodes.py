@@ -44,7 +44,8 @@ def compared(step, feed):
     expected = run(create_session(model_of(step, feed, True).SerializeToString()), feed)
     for instruction_set in ("", "reference"):
         found = run(load(model_of(step, feed), instruction_set, threads=2), feed)
-        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
     return expected
 
 
