@@ -64,7 +64,7 @@ Packing = Annotated[
     str | None,
     Option(
         help="coded, for the smallest file; or fixed, for a faster load. By default "
-        "each layer is stored as its scheme says."
+        "a size or a budget is coded, and a scheme keeps its own width."
     ),
 ]
 SavePretrained = Annotated[

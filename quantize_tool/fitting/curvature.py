@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantize_tool.capture.backends import without_cudnn
 from quantize_tool.capture.batch_axis import TRACED_ROWS
-from quantize_tool.capture.nodes import arguments, example_shape, tensor_of, writers_of
+from quantize_tool.capture.nodes import arguments, example_shape, op_name, tensor_of, writers_of
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.biases import shifts_of
 from quantize_tool.fitting.float_inputs import is_lookup, sampler_for
@@ -202,6 +202,8 @@ class GradientPass:
         assert sampler is not None
         vectors = max(_LEAST_VECTORS, _VECTORS_PER_COLUMN * site.size // site.channels)
         count = min(max(vectors // self._expected_rows, _FEWEST_SKETCHES), _MOST_SKETCHES)
+        if _has_steps_first(call) and x.numel() % (rows * x.shape[-1]) == 0:
+            x, gradient = (v.reshape(-1, rows, v.shape[-1]).transpose(0, 1) for v in (x, gradient))
         x, g, order = sampler.by_row(x, gradient.to(x.dtype), rows)
         sketch.add_layer(x, g, count, order)
 
@@ -209,6 +211,15 @@ class GradientPass:
 def _is_plain(call: Call, site: Site) -> bool:
     """Whether the call's inputs and gradients show what it does with the site's rows."""
     return not site.computed and (is_lookup(call) or sampler_for(call, site) is not None)
+
+
+def _has_steps_first(call: Call) -> bool:
+    """Whether a Linear's input is `[steps, rows, ...]`, perhaps flattened, as in attention."""
+    source = arguments(call.node)[call.role.input or ""]
+    if len(example_shape(source)) == 2 and op_name(source) in ("view", "reshape"):
+        source = source.all_input_nodes[0]
+    shape = example_shape(source)
+    return call.role.kind == "linear" and len(shape) > 2 and shape[0] != TRACED_ROWS == shape[1]
 
 
 def _is_float_parameter(tensor: Tensor) -> bool:

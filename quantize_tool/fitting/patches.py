@@ -88,8 +88,6 @@ class Sampler:
             places = torch.arange(math.prod(self.kernel) * x.shape[-1], device=x.device)
             x, order = x.movedim(-2, 0), places.view(-1, x.shape[-1]).T.flatten()
         else:
-            if x.ndim > 2 and x.shape[1] == rows != len(x):
-                x, outputs = x.transpose(0, 1), outputs.transpose(0, 1)
             x = x[None]
         positions = outputs.numel() // outputs.shape[-1]
         # Tokens that were routed or packed no longer show their row, and each counts alone.

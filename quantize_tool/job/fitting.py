@@ -105,7 +105,7 @@ def fit(job: Job, plan: Plan, request: Request, run: Run) -> Fitted:
         plan, other_bytes = sizes.choose(frontier, run.listener)
         history = tuner.tune(model := job.converted(plan).to(request.device))
     curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
-    allowance = sizes and sizes.allowance
+    allowance = sizes.allowance if sizes else None
     return Fitted(model.cpu(), history, rows, frontier.errors_of(plan), allowance, curve)
 
 

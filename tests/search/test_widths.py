@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 import torch
-from quantize_tool.search.sensitivity import weigh_layers
+from quantize_tool.search.width_errors import width_frontier
 from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.run.run import Run
-from quantize_tool.search.widths import Frontier, plan_bytes, sizes_on_offer, width_options
+from quantize_tool.search.widths import WidthFrontier, plan_bytes, sizes_on_offer, width_options
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner
 
@@ -32,7 +32,7 @@ def measured():
     converted = qt.convert(model, (x,), keep=["first=int4"])
     options = width_options(converted.quantization.sites, converted.quantization.plan, "chosen")
     tuner = Tuner.prepare(converted, model, [x], None, Settings(0), Run())
-    return converted.quantization, options, weigh_layers(tuner.calibrator, options, Run())
+    return converted.quantization, options, width_frontier(tuner.calibrator, options, Run())
 
 
 def test_bytes_go_to_the_layer_that_matters_and_a_kept_one_stays(measured):
@@ -58,7 +58,7 @@ def test_the_choice_is_the_best_of_all_that_fit(measured):
 def test_a_plan_that_fills_the_allowance_goes_before_a_better_one_that_does_not(measured):
     quantization, options, _ = measured
     sites = quantization.sites
-    flat = Frontier(sites, options, {n: list(range(len(c))) for n, c in options.items()})
+    flat = WidthFrontier(sites, options, {n: list(range(len(c))) for n, c in options.items()})
     assert 2000 <= plan_bytes(sites, flat.within(2200, 2000)) <= 2200
 
 

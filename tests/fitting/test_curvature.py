@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch import nn
+
+import quantize_tool as qt
+from quantize_tool.fitting.curvature import Curvature, GradientPass
+from quantize_tool.fitting.statistics import as_blocks
+from quantize_tool.graph.model import copy_state, state_of, with_plan
+from quantize_tool.support.batches import FeedBatch
+from quantize_tool.tasks.losses import relative_error
+from quantize_tool.tasks.regression import Regression
+from tests.conversion_checks import Net
+
+
+def smooth(*shape):
+    return torch.randn(shape).cumsum(-1) / 2
+
+
+def pooled(layer, *shape):
+    return Net(lambda m, x: m.layer(x).relu_().flatten(2).mean(2), layer=layer), smooth(512, *shape)
+
+
+def attention():
+    def forward(m, x):
+        return m.layer(x, x, x, need_weights=False)[0].mean(1)
+
+    return Net(forward, layer=nn.MultiheadAttention(8, 2, batch_first=True)), smooth(512, 5, 8)
+
+
+def positions():
+    table = nn.Parameter(torch.randn(1, 64, 64))
+    model = Net(lambda m, x: m.head(x + m.table).tanh(), table=table, head=nn.Linear(64, 4))
+    return model, smooth(128, 64, 64)
+
+
+CASES = {
+    "linear": lambda: (nn.Sequential(nn.Linear(12, 9), nn.Tanh()), smooth(512, 12)),
+    "grouped": lambda: pooled(nn.Conv2d(4, 6, 3, 2, 1, groups=2), 4, 9, 9),
+    "depthwise": lambda: pooled(nn.Conv2d(4, 4, (3, 2), dilation=2, groups=4), 4, 9, 9),
+    "transposed": lambda: pooled(nn.ConvTranspose2d(3, 5, 3, 2, 1), 3, 5, 5),
+    "grouped and transposed": lambda: pooled(nn.ConvTranspose1d(4, 4, 3, 2, groups=2), 4, 9),
+    "1-D": lambda: pooled(nn.Conv1d(3, 5, 4, padding=2), 3, 200),
+    "table": lambda: (
+        Net(lambda m, x: m.layer(x).tanh().mean(1), layer=nn.Embedding(9, 6)),
+        torch.randint(9, (512, 7)),
+    ),
+    "attention": attention,
+    "recurrent": lambda: (
+        Net(lambda m, x: m.layer(x)[0][:, -1], layer=nn.LSTM(4, 6, batch_first=True)),
+        smooth(512, 5, 4),
+    ),
+    "shared": lambda: (
+        Net(lambda m, x: torch.cat([m.layer(x), 3 * m.layer(x.flip(1))], 1), layer=nn.Linear(6, 6)),
+        smooth(512, 6),
+    ),
+    "positions": positions,
+}
+
+
+def measured(model, x):
+    converted = qt.convert(model.eval(), (x[:4],), quantize_all=True)
+    reference = with_plan(converted, copy_state(state_of(converted)), {})
+    interface, sites = reference.quantization.interface, reference.quantization.sites
+    task, name = Regression(output=interface.output_names[0]), interface.inputs[0].name
+    batches = [FeedBatch({name: part}, None) for part in x.split(32)]
+    return reference, GradientPass(reference, task, sites, sites, len(x)).measure(batches)
+
+
+@pytest.mark.parametrize("case", CASES)
+@torch.no_grad()
+def test_it_foretells_what_an_error_in_a_weight_costs(case):
+    torch.manual_seed(0)
+    reference, curvature = measured(*(made := CASES[case]()))
+    x, state = made[1], state_of(reference)
+    expected = reference(x)
+    assert case != "positions" or "table" in curvature.layers
+    for name, layer in curvature.layers.items():
+        site, costs = reference.quantization.sites[name], []
+        weight, bias = state[site.parameter], state.get(f"{name}.bias", torch.zeros(site.channels))
+        before = weight.clone(), bias.clone()
+        for _ in range(12):
+            # Smooth along a row, so that the correlations of the inputs count.
+            error = 1e-3 * smooth(*site.as_rows(weight).shape)
+            blocks = as_blocks(error.view(*layer.importance.shape, -1))
+            foretold = ((blocks @ layer.inputs * blocks).sum((1, 3)) * layer.importance).sum() / 2
+            weight += site.from_rows(error)
+            if layer.centre.any():
+                bias -= (blocks[:, 0] @ layer.centre[..., None]).flatten()
+            costs.append([foretold, relative_error(reference(x), expected)])
+            weight.copy_(before[0]), bias.copy_(before[1])
+        foretold, found = torch.tensor(costs).sum(0)
+        assert 0.6 < foretold / found < 1.6, name
+
+
+def test_it_is_saved_and_loaded_whole():
+    _, curvature = measured(*CASES["attention"]())
+    again = Curvature.from_entry(curvature.as_entry(), torch.device("cpu"))
+    torch.testing.assert_close((again.layers, again.others), (curvature.layers, curvature.others))
+    assert (again.idle, again.rows) == (curvature.idle, 512)
