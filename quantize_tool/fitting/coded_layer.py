@@ -21,6 +21,8 @@ _FLOOR, _TABLE_FLOOR = 0.1, 0.7
 _DEAD_ZONE, _TABLE_DEAD_ZONE, _WIDEST_DEAD_ZONE = 0.03, 0.06, 0.25
 #: Error feedback needs room beyond the largest weight.
 _HEADROOM = 0.94
+#: Times a row's largest weight, a step at which all its codes are zero.
+_COARSEST = 256
 _SAMPLED_WEIGHTS = 16384
 #: The share of its code's interval that a latent weight may start in.
 _INSIDE = 0.96
@@ -95,7 +97,7 @@ class CodedLayer:
         """Rounding in steps of s leaves s² / 12 of squared error, and half of that is the cost."""
         step = (24 * error / (self._importance * self._unit).double().clamp(min=1e-60)).sqrt()
         least = self._largest / (_HEADROOM * top)
-        return step.float().clamp(least, 4 * self._largest).clamp_(min=SMALLEST_SCALE)
+        return step.float().clamp(least, _COARSEST * self._largest).clamp_(min=SMALLEST_SCALE)
 
     def estimate(self, error: float, top: int) -> tuple[float, float]:
         """About the bytes of the codes and the error that they add, from a sample of weights."""
