@@ -10,8 +10,9 @@ from pathlib import Path
 from benchmarks.accuracy.runs import convert, print_row
 
 RESNET = "timm:resnet18.a1_in1k"
+VIT = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
-SENTENCES, MANY_SENTENCES = 3000, 10000
+SENTENCES = 3000
 
 
 def unlabelled_sentences(data: Path, results: Path, count: int) -> Path:
@@ -42,22 +43,24 @@ def wikitext_halves(data: Path, results: Path) -> tuple[Path, Path]:
 def cases(data: Path, results: Path) -> dict[str, list[object]]:
     scored = ["--eval-data", data / "photos/labelled"]
     photos = ["--data", data / "photos/unlabelled", *scored]
-    pairs, many = (
-        ["--data", unlabelled_sentences(data, results, count), "--eval-data", data / "stsb/dev.csv"]
-        for count in (SENTENCES, MANY_SENTENCES)
-    )
+    sentences = unlabelled_sentences(data, results, SENTENCES)
+    pairs = ["--data", sentences, "--eval-data", data / "stsb/dev.csv"]
     fit, score = wikitext_halves(data, results)
-    text = ["--data", fit, "--eval-data", score, "--time-limit", "30m"]
+    text = ["--data", fit, "--eval-data", score]
     return {
         "resnet18-ttq": [RESNET, "--scheme", "ttq", *photos],
         "resnet18-16x": [RESNET, "--max-size", "16x", *photos],
         "resnet18-16x-int6": [RESNET, "--max-size", "16x", "--activations", "int6", *photos],
+        "resnet18-24x": [RESNET, "--max-size", "24x", *photos],
         "resnet18-10x": [RESNET, "--max-size", "10x", *photos],
         "resnet18-ttq-no-data": [RESNET, "--scheme", "ttq", *scored],
         "resnet18-16x-no-data": [RESNET, "--max-size", "16x", *scored],
         "minilm-ttq": [MINILM, "--scheme", "ttq", *pairs],
-        "minilm-ttq-many": [MINILM, "--scheme", "ttq", *many],
+        "minilm-5.4MB": [MINILM, "--max-size", "5.4MB", *pairs],
         "minilm-8MB": [MINILM, "--max-size", "8MB", *pairs],
+        "resnet50-16x": ["timm:resnet50.a1_in1k", "--max-size", "16x", *photos],
+        "mobilenetv2-10x": ["timm:mobilenetv2_100.ra_in1k", "--max-size", "10x", *photos],
+        "vit-10x": [VIT, "--max-size", "10x", *photos],
         "dinov2-10x": ["hf:facebook/dinov2-small", "--max-size", "10x", *photos],
         "distilgpt2-8x": ["hf:distilbert/distilgpt2", "--max-size", "8x", *text],
     }
@@ -74,7 +77,7 @@ def main() -> None:
     for name in options.cases or known:
         result = convert(options.results, name, known[name])
         figures = (
-            "{measure} {quantized:.2f} against {float_model:.2f}".format(**figure)
+            "{measure} {quantized:.3f} against {float_model:.2f}".format(**figure)
             for figure in result["quality"]["measures"]
         )
         size = (options.results / f"{name}.onnx").stat().st_size

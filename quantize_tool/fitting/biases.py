@@ -7,7 +7,7 @@ from torch import fx
 
 from quantize_tool.capture.nodes import arguments, bias_argument, example_shape, op_name
 from quantize_tool.capture.site import Call
-from quantize_tool.fitting.float_inputs import sampler_for
+from quantize_tool.fitting.patches import sampler_for
 from quantize_tool.graph.model import QuantizedModel
 
 

@@ -1,5 +1,7 @@
 """The fit for bits: give every weight of a model the same share of the error."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -21,15 +23,17 @@ _ERRORS_PER_HALVED = 11
 
 
 class BitFit:
-    """Rounds the coded layers of any plan for this model. It spends the curvature's matrices."""
+    """Rounds the named layers for any error. It takes their matrices out of the curvature."""
 
-    def __init__(self, reference: QuantizedModel, curvature: Curvature) -> None:
+    def __init__(
+        self, reference: QuantizedModel, curvature: Curvature, names: Iterable[str]
+    ) -> None:
         self._curvature = curvature
         self.layers: dict[str, CodedLayer] = {}
         #: A trial's answers stand, so that the file keeps the size that it had.
         self._consents: dict[tuple[str, float], bool] = {}
         sites, affines = reference.quantization.sites, folded_affines(reference)
-        for name, rows in float_rows(reference, list(curvature.layers)):
+        for name, rows in float_rows(reference, names):
             gain = affines[name].gain.float() if name in affines else rows.new_ones(len(rows))
             found = curvature.layers[name]
             self.layers[name] = CodedLayer(rows, found, gain, sites[name].kind == "embedding")

@@ -15,14 +15,14 @@ from quantize_tool.capture.nodes import arguments, bias_argument, example_shape
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.biases import shifts_of
 from quantize_tool.fitting.error_weights import ErrorWeights
-from quantize_tool.fitting.float_inputs import float_statistics, problem_for, sampler_for
 from quantize_tool.fitting.lockstep import Lockstep
 from quantize_tool.fitting.norms import correct_norm
+from quantize_tool.fitting.patches import sampler_for
 from quantize_tool.fitting.residuals import find_residual
-from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics
+from quantize_tool.fitting.sketches import LayerCurvature
+from quantize_tool.fitting.statistics import LONGEST_BLOCK, LayerStatistics, as_blocks
 from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms
-from quantize_tool.graph.feeding import first_rows
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.plan import coded_sites
 from quantize_tool.graph.rewrite import quantize_input
@@ -35,6 +35,8 @@ _LEAST_PATCHES, PATCHES_PER_COLUMN = 32768, 24
 _RANGE_BATCHES = 16
 #: Weights times their row length, summed over the model, up to which annealing takes minutes.
 _MOST_TO_ANNEAL = 2e11
+#: The curvature's share in the matrix that weighs a layer's errors. Its real inputs give the rest.
+_CURVATURE_SHARE = 0.6
 
 
 def patches_wanted(site: Site) -> int:
@@ -62,6 +64,8 @@ class Calibration:
     batches: Callable[[], Iterable[FeedBatch]]
     #: By node. Without them, errors at all positions count alike.
     weights: Mapping[str, ErrorWeights] = field(default_factory=dict)
+    #: By site. Without it, a weight that is no plain layer is rounded to the nearest codes.
+    curvature: Mapping[str, LayerCurvature] = field(default_factory=dict)
     run: Run = field(default_factory=Run)
     thorough: bool = True
 
@@ -134,7 +138,7 @@ class Calibration:
         walks, note = self._walks, self.run.listener.note
         cut = "The time limit cut calibration short: the last layers were"
         if self.run.is_late:
-            note(f"{cut} fitted on few rows, or plainly rounded.")
+            note(f"{cut} fitted mostly by their curvature, without annealing.")
         elif walks.count < len(walks.rows):
             note(f"{cut} fitted on {walks.rows_walked} of {sum(walks.rows)} rows.")
         elif self.thorough and not self._anneals:
@@ -167,21 +171,26 @@ class Calibration:
             quantizer.fit(rows, call in quantization.eval_graph.rectifying)
 
     def _fit_others(self) -> None:
-        """Fit tables, and shared and recurrent weights, on their inputs in the float model."""
+        """Fit tables, and shared and recurrent weights, by their curvature in the float model."""
         in_step = {call.site for call in self._layers.values()}
-        others = [self._sites[name] for name in self._fitted_sites if name not in in_step]
-        others = [site for site in others if not site.computed]
-        quotas = {site.name: patches_wanted(site) / sum(self._walks.rows) for site in others}
-        stage = self.run.for_stage(Stage.TABLES_AND_SHARED_WEIGHTS)
-        batches = first_rows(self.batches(), sum(self._walks.rows), stage)
-        used = {
-            c.site for c in self.model.quantization.eval_graph.calls if c.role.kind != "embedding"
-        }
-        found = float_statistics(
-            self.reference, used & quotas.keys(), batches, quotas, self.weights
+        for name in self._fitted_sites:
+            if name not in in_step and not self._sites[name].computed:
+                self._fit_codes(self._sites[name], None)
+
+    def _problem(
+        self, site: Site, rows: Tensor, statistics: LayerStatistics | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """The target and the matrix for `fit_weights`, if anything is known of the site's use."""
+        problem, curvature = (
+            statistics and statistics.target_and_gram(),
+            self.curvature.get(site.name),
         )
-        for site in others:
-            self._fit_codes(site, found.pop(site.name, None))
+        if curvature is None or not curvature.is_full:
+            return problem
+        matrix = curvature.damped_inputs()
+        if problem is None:
+            return as_blocks(rows.view(len(matrix), -1, rows.shape[1])), matrix
+        return problem[0], problem[1].lerp_(matrix, _CURVATURE_SHARE)
 
     def _fit_codes(
         self, site: Site, statistics: LayerStatistics | None, outputs: Tensor | None = None
@@ -193,12 +202,14 @@ class Calibration:
             return rows
         quantizer = self.model.quantization.weight_quantizer(site.name)
         if site.name in self._fitted_sites:
-            problem = problem_for(self.reference, site, statistics, self.weights)
-            if problem is None or self.run.is_late:
+            problem = self._problem(site, rows, statistics)
+            if problem is None:
                 rows = fit_alone(quantizer, rows)
             else:
                 whole_ratio = self.model.quantization.plan[site.name].has_integer_inputs
-                options = FitOptions(self._anneals, not site.is_last, whole_ratio, outputs)
+                options = FitOptions(
+                    self._anneals and not self.run.is_late, not site.is_last, whole_ratio, outputs
+                )
                 rows = fit_weights(quantizer, rows, *problem, options)
                 if statistics and statistics.is_underdetermined and not quantizer.tracking:
                     self._starved.append(site.name)

@@ -14,7 +14,7 @@ from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name, tensor_of, writers_of
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.biases import shifts_of
-from quantize_tool.fitting.float_inputs import is_lookup, sampler_for
+from quantize_tool.fitting.patches import is_lookup, sampler_for
 from quantize_tool.fitting.sketches import LayerCurvature, Sketch
 from quantize_tool.graph.model import QuantizedModel, device_of
 from quantize_tool.graph.running import Runner

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize_tool.capture.nodes import arguments, example_shape, op_name
+from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.statistics import Patches
 
@@ -142,6 +144,23 @@ class Sampler:
         stride = 1 if self.transposed else self._along("stride", axis)
         taps = x.unfold(axis, self._span(axis), stride)[..., :: self._along("dilation", axis)]
         return taps.flip(-1) if self.transposed else taps
+
+
+def sampler_for(call: Call, site: Site, weights: ErrorWeights | None = None) -> Sampler | None:
+    """A sampler of the call's input, if it multiplies patches by the site's rows as they are."""
+    named, shape = arguments(call.node), example_shape(call.operand)
+    is_transposed = call.role.kind == "transposed conv"
+    is_whole = shape in (site.shape, site.shape[::-1]) and site.channel_axis is not None
+    if not is_whole or call.name not in site.input_layouts or site.computed:
+        return None
+    if shape[call.role.channel_axis] != site.channels or (is_transposed and named["groups"] != 1):
+        return None
+    is_plain = named.get("alpha", 1) == named.get("beta", 1) == 1
+    return Sampler(shape[2:], named, is_transposed, weights) if is_plain else None
+
+
+def is_lookup(call: Call) -> bool:
+    return op_name(call.node) == "embedding" and call.operand is call.root
 
 
 def _is_mask_of(mask: Tensor, ones: Tensor) -> bool:

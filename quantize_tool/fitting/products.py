@@ -33,3 +33,15 @@ def add_gram(total: Tensor, vectors: Tensor) -> None:
 def mirrored(upper: Tensor) -> Tensor:
     """The symmetric matrix with this upper triangle."""
     return upper.triu().add_(upper.triu(1).mT)
+
+
+def inverse(matrix: Tensor) -> Tensor:
+    """For well-conditioned positive definite matrices. Taken by halves, it is mostly products."""
+    if (half := matrix.shape[-1] // 2) < _PANEL // 2:
+        return torch.cholesky_inverse(torch.linalg.cholesky(matrix))
+    first, corner = inverse(matrix[..., :half, :half]), matrix[..., :half, half:]
+    solved = product(first, corner)
+    last = inverse(matrix[..., half:, half:] - product(corner.mT, solved))
+    corner = product(solved, last).neg_()
+    top = torch.cat([first - product(corner, solved.mT), corner], -1)
+    return torch.cat([top, torch.cat([corner.mT, last], -1)], -2)

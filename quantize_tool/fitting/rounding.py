@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting.grid import CodeGrid
-from quantize_tool.fitting.products import product
+from quantize_tool.fitting.products import inverse, product
 from quantize_tool.schemes.weights import SMALLEST_SCALE
 
 #: Compensation pushes the weights outwards, so the best step is larger than the plain one.
@@ -174,10 +174,9 @@ def anneal(problem: Problem, step: Tensor) -> Rounded:
 
     def mover(pull: float) -> Callable[[Tensor], Tensor]:
         correlation.diagonal(dim1=2, dim2=3).copy_((1 + pull * unit)[..., None])
-        factor = torch.linalg.cholesky(correlation) / (pull * unit).sqrt()[..., None, None]
         # Many steps share a pull, and products run several times as fast as triangular solves.
-        inverse = torch.cholesky_inverse(factor)
-        return lambda wish: product(wish, inverse)
+        shares = inverse(correlation).mul_((pull * unit)[..., None, None])
+        return lambda wish: product(wish, shares)
 
     return problem.with_best_step(_settle(problem, step, norms, mover)[0])
 

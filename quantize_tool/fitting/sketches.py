@@ -88,7 +88,10 @@ class Sketch:
         """
         if self._is_centred:
             if self._shift is None:
-                self._shift = x[:, :, :: -(-x.shape[2] // 64)].float().mean((1, 2)).to(x.dtype)
+                # Padding has no gradient, and must not count.
+                some, counted = (v[:, :, :: -(-x.shape[2] // 64)] for v in (x, g.any(3, True)))
+                mean = (some * counted).float().sum((1, 2)) / counted.sum((1, 2)).clamp(min=1)
+                self._shift = mean.to(x.dtype)
             x -= self._shift[:, None, None]
         by_output = _projections(x, _ROW_SKETCHES) @ g
         self._importance += by_output.float().square_().sum((1, 2))

@@ -35,7 +35,7 @@ from quantize_tool.training.tuning import Tuner, record_output_ranges
 #: The final export, the float baseline and their measurement, in trial exports.
 _CLOSING_COST = 2.5
 #: Multiply-adds a row up to which plain rounding spends a backward pass on the report.
-_MOST_WORK_TO_WEIGH = 5e9
+_MOST_WORK_TO_WEIGH = 3e10
 _TRIAL_STAGE = "Trying the export"
 
 

@@ -21,24 +21,24 @@ class Stage(Enum):
 
     SYNTHESIS = auto()
     WEIGHING_LAYERS = auto()
+    WEIGHING_BEFORE_CALIBRATION = auto()
     TRYING_SIZES = auto()
     ROUND_BEFORE_THE_LAST = auto()
     FIT_BEFORE_SHORT_TUNING = auto()
     FIT_BEFORE_LONG_TUNING = auto()
     READING_ROWS = auto()
-    TABLES_AND_SHARED_WEIGHTS = auto()
 
 
 #: The share that a stage may take of the time that is left when it starts.
 TIME_SHARES = {
     Stage.SYNTHESIS: 0.4,
     Stage.WEIGHING_LAYERS: 0.55,
+    Stage.WEIGHING_BEFORE_CALIBRATION: 0.25,
     Stage.TRYING_SIZES: 0.2,
     Stage.ROUND_BEFORE_THE_LAST: 0.55,
     Stage.FIT_BEFORE_SHORT_TUNING: 0.7,
     Stage.FIT_BEFORE_LONG_TUNING: 0.3,
     Stage.READING_ROWS: 0.1,
-    Stage.TABLES_AND_SHARED_WEIGHTS: 0.15,
 }
 
 

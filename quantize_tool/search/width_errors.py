@@ -26,10 +26,12 @@ def width_frontier(calibrator: Calibrator, options: Options, run: Run) -> WidthF
     """The best plans among these options, by each layer's curvature."""
     reference = calibrator.feeder.model
     names = [name for name, configs in options.items() if len(configs) > 1]
-    layers, effects = calibrator.curvature(names, run).layers, {name: [0.0] for name in options}
+    narrowest = {name: configs[0] for name, configs in options.items()}
+    layers = calibrator.weighing.curvature(narrowest, run).layers
+    effects = {name: [0.0] for name in options}
     for name, rows in float_rows(reference, names):
         codecs = [config.codec for config in options[name]]
-        effects[name] = errors_by_codec(rows.float(), layers.pop(name), codecs)
+        effects[name] = errors_by_codec(rows.float(), layers[name], codecs)
     return WidthFrontier(reference.quantization.sites, options, distributed.from_first(effects))
 
 

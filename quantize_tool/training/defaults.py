@@ -9,6 +9,7 @@ from quantize_tool.capture.nodes import arguments
 from quantize_tool.graph.architecture import LAYER_NORMS, is_transformer, work_per_row
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.plan import coded_sites
 from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.task import Task
@@ -27,6 +28,7 @@ _WORK_PER_WEIGHT = 300
 #: Fewer steps of distillation do not better calibration on the same rows.
 _FEWEST_USEFUL_STEPS = 100
 _MOST_CHECKS = 10
+_TRIAL_SHARE = 0.2
 _LONG_RUN = 1600
 _BF16_WORK = 5e6
 #: Biases and gains have no threshold to cross, so they move by far less of their unit.
@@ -50,6 +52,8 @@ class Schedule:
     dtype: torch.dtype
     #: Whether labelled images are mirrored at random; `evidence.mirrors_help` tells.
     mirrors: bool = False
+    #: The step after which the run ends, unless it has bettered the fit by then.
+    trial_step: int | None = None
 
 
 def learns_from_labels(task: Task, settings: Settings, sample: FeedBatch) -> bool:
@@ -114,6 +118,9 @@ def choose_schedule(
         other_rate = max(other_rate, _FEW_ROW_OTHER_RATE)
     # A loss of the user's own, with no teacher, is written for what train mode returns.
     may_train = model.quantization.modes_agree or (not distils and bool(settings.loss))
+    # Where no code can flip, tuning that is going to help does so from the start.
+    is_on_trial = settings.epochs is None and bool(coded_sites(model.quantization.plan))
+    is_on_trial &= not is_coarse
     is_fast = task.tolerates_bf16 and bf16_pays(model, feeder.device)
     return Schedule(
         objective,
@@ -126,6 +133,7 @@ def choose_schedule(
         augments=is_few and has_floats and steps > _EPOCHS * per_epoch,
         train_mode=may_train and (not distils or (not transformer and (is_coarse or not is_few))),
         dtype=PRECISIONS.get(settings.precision) or (torch.bfloat16 if is_fast else torch.float32),
+        trial_step=max(round(_TRIAL_SHARE * steps), 1) if is_on_trial else None,
     )
 
 

@@ -170,9 +170,12 @@ class Trainer:
             losses.append(loss)
             done = min(max(len(losses) / schedule.steps, by_clock), 1)
             self.run.listener.progress("Fine-tuning", done, loss, rows * distributed.world_size())
-            is_check = len(losses) % schedule.steps_per_check == 0 or done == 1
+            is_trial = len(losses) == schedule.trial_step
+            is_check = len(losses) % schedule.steps_per_check == 0 or done == 1 or is_trial
             if is_check:
                 self._check()
+            if is_trial and not self._history.kept_step:
+                self.run.listener.progress("Fine-tuning", done := 1)
             if (is_check or must_save or must_stop) and done < 1:
                 self._save()
                 last_save = time.monotonic()

@@ -9,6 +9,7 @@ from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.lowering.lowering import lower
+from quantize_tool.training import defaults
 from tests.conversion_checks import Net
 from tests.fitting.test_calibration import correlated, error
 from tests.small_models import seeded
@@ -131,3 +132,12 @@ def test_an_offset_that_16_bits_would_spoil_stays_whole():
 def test_the_same_seed_gives_the_same_model():
     model, x = convolutions()
     assert same_state(fitted(model, x).state_dict(), fitted(model, x).state_dict())
+
+
+@pytest.mark.parametrize(("rate", "helps"), [(None, True), (50.0, False)])
+def test_tuning_goes_on_only_if_its_first_steps_gain(rate, helps, monkeypatch):
+    monkeypatch.setattr(defaults, "_FEW_ROW_STEPS", 100)
+    model, x = convolutions()
+    quantized = qt.convert(model.eval(), (x[:4],), "coded:1e-4", quantize_all=True)
+    history = qt.finetune(quantized, list(x.split(64)), model, val_data=[x], lr=rate)
+    assert (len(history.losses), history.kept_step > 0) == (100 if helps else 20, helps)

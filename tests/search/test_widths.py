@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 import torch
-from quantize_tool.search.width_errors import width_frontier
 from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.run.run import Run
+from quantize_tool.search.width_errors import width_frontier
 from quantize_tool.search.widths import WidthFrontier, plan_bytes, sizes_on_offer, width_options
 from quantize_tool.training.settings import Settings
 from quantize_tool.training.tuning import Tuner

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from quantize_tool.formats.codecs.codec import Bytes, Codec, Codes
 from quantize_tool.formats.codecs.coded import encoder, operators
@@ -13,12 +16,23 @@ if TYPE_CHECKING:
 
     from quantize_tool.formats.builder import Builder
 
+#: By a digest of their codes, the last streams. A search, its trial file, the export and the
+#: summary all pack the same ones, which takes far longer than rounding them.
+_RECENT: dict[bytes, Bytes] = {}
+_RECENT_BYTES, _RECENT_STREAMS = 1 << 27, 1024
+
 
 class Coded(Codec):
     """All of a weight's codes as one stream of bytes."""
 
     def pack(self, codes: Codes) -> Bytes:
-        return encoder.encode(codes.ravel()).to_bytes()
+        key = hashlib.sha256(flat := np.ascontiguousarray(codes).ravel()).digest()
+        if (packed := _RECENT.pop(key, None)) is None:
+            packed = encoder.encode(flat).to_bytes()
+        _RECENT[key] = packed
+        while sum(map(len, _RECENT.values())) > _RECENT_BYTES or len(_RECENT) > _RECENT_STREAMS:
+            del _RECENT[next(iter(_RECENT))]
+        return packed.copy()
 
     def unpack(self, packed: Bytes, rows: int, length: int) -> Codes:
         return Stream.from_bytes(packed, rows * length).codes().reshape(rows, length)

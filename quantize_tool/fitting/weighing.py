@@ -1,0 +1,152 @@
+"""Choose the rows on which gradients are taken, and keep what they showed."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantize_tool.capture.site import Call
+from quantize_tool.fitting.augmenting import is_image, mirrored
+from quantize_tool.fitting.curvature import Curvature, GradientPass, batch_size_for
+from quantize_tool.fitting.error_weights import ErrorWeights
+from quantize_tool.fitting.synthesis import SyntheticRows
+from quantize_tool.graph.architecture import work_per_row
+from quantize_tool.graph.feeding import Feeder, first_rows
+from quantize_tool.graph.plan import Plan, coded_sites
+from quantize_tool.run import distributed
+from quantize_tool.run.run import Run, Stage
+from quantize_tool.schemes.presets import FLOAT, INT8
+from quantize_tool.support.batches import FeedBatch, Rows
+from quantize_tool.support.options import Option
+from quantize_tool.support.seeding import own_randomness
+from quantize_tool.tasks.task import Task
+
+_STAGE = "Weighing layers"
+_TOO_FEW_ROWS = 32
+
+
+class _Budget(NamedTuple):
+    """A count of multiply-adds of forward passes, not a time, so that runs are repeatable."""
+
+    work: float
+    fewest_rows: int
+    most_rows: int
+
+
+_FOR_BITS, _BEFORE_CALIBRATION = _Budget(4e12, 256, 8192), _Budget(1.8e12, 128, 2048)
+_FOR_PATTERNS, _FOR_THE_REPORT = _Budget(1e11, 64, 512), _Budget(3e10, 4, 64)
+
+
+@dataclass
+class Weighing:
+    #: The rows to fit on, for the float model.
+    feeder: Feeder
+    task: Task
+    seed: int
+    dtype: torch.dtype
+    #: What `curvature` has measured.
+    latest: Curvature | None = None
+
+    def curvature(self, plan: Plan, run: Run) -> Curvature:
+        """That of the plan's layers. It is measured once and saved, and serves later plans too."""
+        if self.latest is None:
+            run.listener.progress(_STAGE, 0)
+            if saved := run.store.load("curvature"):
+                self.latest = Curvature.from_entry(saved, self.feeder.device)
+            else:
+                self.latest = self._measure(plan, run)
+                run.store.save("curvature", *self.latest.as_entry())
+            run.listener.progress(_STAGE, 1)
+        return self.latest
+
+    def _measure(self, plan: Plan, run: Run) -> Curvature:
+        names = [name for name, config in plan.items() if config.scheme != FLOAT]
+        if not (in_full := [name for name in names if plan[name].scheme != INT8]):
+            return self.diagonals(names)
+        is_coded, available = bool(coded_sites(plan)), self.feeder.row_count
+        stage = run.for_stage(
+            Stage.WEIGHING_LAYERS if is_coded else Stage.WEIGHING_BEFORE_CALIBRATION
+        )
+        rows = self._affordable(_FOR_BITS if is_coded else _BEFORE_CALIBRATION)
+        mirrors = rows >= 1.5 * available and may_mirror(self.feeder)
+        rows = min(rows, available * (1 + mirrors))
+
+        def shown(batches: Iterable[FeedBatch]) -> Iterator[FeedBatch]:
+            done = 0
+            for batch in first_rows(batches, rows, stage):
+                yield batch
+                done += len(batch)
+                run.listener.progress(_STAGE, min(done / rows, 0.99), rows=len(batch))
+
+        with own_randomness(self.seed):
+            gradients = GradientPass(self.feeder.model, self.task, names, in_full, rows, self.dtype)
+            found = gradients.measure(shown(fitting_batches(self._small, rows, mirrors, self.seed)))
+        if stage.is_late and found.rows < rows:
+            run.listener.note(
+                f"The layers were weighed on {found.rows:,} of {rows:,} rows. A longer "
+                f"{Option('time_limit')} gives a better model."
+            )
+        elif is_coded and available < _TOO_FEW_ROWS:
+            run.listener.note(
+                "The rows are too few for a good fit. Give a few hundred varied ones."
+            )
+        return found
+
+    def diagonals(self, names: Collection[str]) -> Curvature:
+        """A rough curvature of these sites, without their matrices."""
+        rows = self._affordable(_FOR_THE_REPORT)
+        with own_randomness(self.seed):
+            gradients = GradientPass(self.feeder.model, self.task, names, (), rows, self.dtype)
+            return gradients.measure(self._small.draw(rows, self.seed))
+
+    @cached_property
+    def error_weights(self) -> dict[str, ErrorWeights]:
+        """By node, the patterns of error that matter, from the gradients of a few rows."""
+        reference, rows = self.feeder.model, self._affordable(_FOR_PATTERNS)
+        found: dict[str, ErrorWeights] = {}
+
+        def observe(call: Call, gradient: Tensor) -> None:
+            axis = 1 if "conv" in call.role.kind else -1
+            if gradient.ndim > 1 and call.role.kind != "embedding":
+                own = found.setdefault(call.node.name, ErrorWeights(with_channels=axis == -1))
+                own.add(gradient.movedim(axis, -1))
+
+        if reference.quantization.interface.is_batch_first:
+            with own_randomness(self.seed):
+                sites = reference.quantization.sites
+                gradients = GradientPass(reference, self.task, sites, (), rows, self.dtype)
+                gradients.observer = observe
+                gradients.measure(self._small.draw(rows, self.seed))
+        return found
+
+    def _affordable(self, budget: _Budget) -> int:
+        rows = budget.work / work_per_row(self.feeder.model)
+        return int(min(max(rows, budget.fewest_rows), budget.most_rows))
+
+    @cached_property
+    def _small(self) -> Feeder:
+        """A feeder of batches whose backward pass fits in memory."""
+        reference = self.feeder.model
+        size = min(self.feeder.batch_size, batch_size_for(reference))
+        return Feeder(reference, self.feeder.data, size)
+
+
+def may_mirror(feeder: Feeder) -> bool:
+    with own_randomness(0):
+        has_images = any(map(is_image, feeder.first.feed.values()))
+    return has_images and not isinstance(feeder.data, SyntheticRows)
+
+
+def fitting_batches(feeder: Feeder, rows: int, mirrors: bool, seed: int) -> Iterator[FeedBatch]:
+    """About so many rows, the same on each call, and with `mirrors` each batch mirrored too."""
+    batches = feeder.draw(rows, seed)
+    if isinstance(feeder.data, Rows) and distributed.world_size() == 1:
+        # An epoch groups texts by length, which saves the work on padding.
+        chosen = feeder.subset(rows, seed)
+        batches = itertools.islice(chosen.shuffled(seed), chosen.batches_per_epoch)
+    for batch in batches:
+        yield from (batch, mirrored(batch)) if mirrors else (batch,)
