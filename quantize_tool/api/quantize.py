@@ -226,7 +226,7 @@ def quantize(
 
 
 def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -> Outcome | None:
-    """load → capture → plan → fit and tune → write and validate → score → publish.
+    """load → capture → plan → measure, fit and tune → write and validate → score → publish.
 
     `notes` grows with what the listener is told.
     """

@@ -11,6 +11,7 @@ from quantize_tool.capture.nodes import example_shape
 from quantize_tool.fitting.bit_fit import BitFit
 from quantize_tool.fitting.calibration import PATCHES_PER_COLUMN, Calibration, sites_to_calibrate
 from quantize_tool.fitting.weighing import Weighing, fitting_batches, may_mirror
+from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan, coded_sites
@@ -23,6 +24,8 @@ from quantize_tool.tasks.task import Task
 
 SAVE_SECONDS = 60
 _QUICK_ROWS = 256
+#: Multiply-adds of a forward pass over the rows, above which twice as many take too long.
+_MOST_WORK_TO_MIRROR = 1e12
 #: Enough for the ranges of quantized inputs.
 _RANGE_ROWS = 512
 
@@ -57,7 +60,9 @@ class Calibrator:
                 last_save = time.monotonic()
 
         with own_randomness(self.seed):
-            mirrors = may_mirror(feeder) and _lacks_patches(model, min(rows, feeder.row_count))
+            used = min(rows, feeder.row_count)
+            is_cheap = used * work_per_row(model) <= _MOST_WORK_TO_MIRROR
+            mirrors = is_cheap and may_mirror(feeder) and _lacks_patches(model, used)
             if calibration := self._calibration(model, rows, mirrors, run):
                 calibration.fit(done, save_now_and_then)
         model.quantization.calibrated.fill_(True)

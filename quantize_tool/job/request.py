@@ -62,8 +62,8 @@ class Request:
         if not self.target.packs_weights:
             raise InputError(
                 f"A {self.target.name} file stores every weight as a float, so "
-                f"{Option('max_size')} cannot apply to it. Convert with {Option('max_size')}, "
-                "then export the checkpoint with "
+                f"{Option('max_size')} cannot apply to it. Convert with {Option('max_size')} and "
+                f"{Option('packing', 'fixed')}, then export the checkpoint with "
                 f"{Option('target', self.target.name)}."
             )
 

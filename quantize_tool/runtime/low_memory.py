@@ -9,7 +9,7 @@ import onnxruntime
 from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.codecs.codec import Width
 from quantize_tool.runtime.layer_table import layer_table
-from quantize_tool.runtime.reader import layer_nodes, variant_of
+from quantize_tool.runtime.reader import layer_nodes, read_metadata, variant_of
 from quantize_tool.runtime.session import (
     PROVIDERS,
     look_for_data_in,
@@ -19,6 +19,8 @@ from quantize_tool.runtime.session import (
 
 #: onnxruntime needs 12 bytes a weight to unpack them all at load; see docs/training.md.
 MOST_WEIGHTS_TO_FOLD = 64_000_000
+#: Decoding streams again for each batch would take longer than the fit, so they get more memory.
+_ALLOWANCE_FOR_STREAMS = 3
 
 
 def can_fold(file: onnx.ModelProto) -> bool:
@@ -33,7 +35,8 @@ def can_fold(file: onnx.ModelProto) -> bool:
         entry for entry in layer_table(file) if _is_unpacked(entry["kind"], entry["encoding"])
     )
     weights += sum(math.prod(entry["weight_shape"]) for entry in listed)
-    return weights <= MOST_WEIGHTS_TO_FOLD
+    has_streams = read_metadata(file).get("format_version", 1) >= CODECS["coded"].version
+    return weights <= MOST_WEIGHTS_TO_FOLD * (_ALLOWANCE_FOR_STREAMS if has_streams else 1)
 
 
 def _is_unpacked(kind: str, encoding: str = "") -> bool:

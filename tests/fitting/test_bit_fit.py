@@ -134,7 +134,7 @@ def test_the_same_seed_gives_the_same_model():
     assert same_state(fitted(model, x).state_dict(), fitted(model, x).state_dict())
 
 
-@pytest.mark.parametrize(("rate", "helps"), [(None, True), (50.0, False)])
+@pytest.mark.parametrize(("rate", "helps"), [(None, True), (0.5, False)])
 def test_tuning_goes_on_only_if_its_first_steps_gain(rate, helps, monkeypatch):
     monkeypatch.setattr(defaults, "_FEW_ROW_STEPS", 100)
     model, x = convolutions()
