@@ -24,16 +24,14 @@ from brevitas.quant import Int8WeightPerTensorFloat, ShiftedUint8WeightPerChanne
 from timm.models import ResNet
 from torch import Tensor, nn
 
-from benchmarks.accuracy import peers, pretrained
-from benchmarks.accuracy.runs import Result, print_row, remembered
-from quantize_tool import Listener
+from benchmarks.accuracy import peers
+from benchmarks.accuracy.neural_codec import opened, print_result, summary
+from benchmarks.accuracy.runs import Result, remembered
 from quantize_tool.assessment.measuring import score_file
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.inputs import Split
 from quantize_tool.job.job import Job
-from quantize_tool.job.opening import open_job
-from quantize_tool.job.sources import Sources
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.training.teacher import Teacher
 
@@ -144,18 +142,12 @@ def written_and_scored(job: Job, flat: Flat, example: FeedBatch, path: Path) -> 
     )
     rows = job.feeder(job.rows(Split.EVALUATION))
     score = score_file(path, job.reference, job.scoring_task, rows, "rows", None, None)
-    figures = {r.measure.name: [r.quantized, r.float_model] for r in score.readings}
-    return {"bytes": path.stat().st_size, "measures": figures}
+    return summary(path, score)
 
 
 def run_case(case: str, data: Path, results: Path) -> None:
     network, bits = case.split("-")[0], int(case.split("-")[1])
-    source, *flags = map(str, pretrained.cases(data, results)[f"{network}-ttq"])
-    given = dict(zip(flags[::2], flags[1::2], strict=True))
-    sources = Sources(
-        source, data={role: given[role] for role in (Split.TRAINING, Split.EVALUATION)}
-    )
-    job = open_job(sources, sources.load_model(Listener()), Listener(), trainable=False)
+    job = opened(network, data, results)
     feeder = Feeder(job.reference, job.rows(Split.TRAINING), BATCH_ROWS[network])
     # An epoch groups texts by length, so that little padding enters the statistics.
     batches = list(itertools.islice(feeder.shuffled(0), feeder.batches_per_epoch))
@@ -174,9 +166,7 @@ def run_case(case: str, data: Path, results: Path) -> None:
         f"brevitas-{case}.{best}",
         lambda: written_and_scored(job, fitted(job, bits, best, batches), batches[0], path),
     )
-    figures = (f"{name} {q:.2f} against {f:.2f}" for name, (q, f) in result["measures"].items())
-    cost = f"{result['cpu_seconds']:.0f} s of CPU"
-    print_row(case, best, "; ".join(figures), f"{result['bytes']:,} bytes", cost)
+    print_result(case, best, result)
 
 
 if __name__ == "__main__":
