@@ -24,8 +24,8 @@ from quantize_tool.tasks.task import Task
 
 SAVE_SECONDS = 60
 _QUICK_ROWS = 256
-#: Multiply-adds of a forward pass over the rows, above which twice as many take too long.
-_MOST_WORK_TO_MIRROR = 1e12
+#: Multiply-adds of forward passes on images, beyond which the curvature leaves them little to add.
+_IMAGE_WORK = 9e11
 #: Enough for the ranges of quantized inputs.
 _RANGE_ROWS = 512
 
@@ -60,9 +60,11 @@ class Calibrator:
                 last_save = time.monotonic()
 
         with own_randomness(self.seed):
-            used = min(rows, feeder.row_count)
-            is_cheap = used * work_per_row(model) <= _MOST_WORK_TO_MIRROR
-            mirrors = is_cheap and may_mirror(feeder) and _lacks_patches(model, used)
+            mirrors = False
+            if may_mirror(feeder):
+                enough = max(int(_IMAGE_WORK / work_per_row(model)), _QUICK_ROWS)
+                rows = min(rows, feeder.row_count, enough)
+                mirrors = 2 * rows <= enough and _lacks_patches(model, rows)
             if calibration := self._calibration(model, rows, mirrors, run):
                 calibration.fit(done, save_now_and_then)
         model.quantization.calibrated.fill_(True)
