@@ -219,7 +219,8 @@ def quantize(
             max_size=None if size is None else MaxSize.parse(size),
             resume=resume,
             output=None if output is None else Path(output),
-            target=find_target(target).with_packing(packing),
+            target=find_target(target),
+            packing=packing,
             save_pretrained=None if save_pretrained is None else Path(save_pretrained),
         )
         return _run_job(request, Run(recorder, deadline=deadline), recorder.notes, return_model)

@@ -10,7 +10,7 @@ from quantize_tool.fitting.coded_layer import CodedLayer, Rounding
 from quantize_tool.fitting.curvature import Curvature
 from quantize_tool.fitting.halving import Halving
 from quantize_tool.graph.integer_inputs import largest_code
-from quantize_tool.graph.model import QuantizedModel, state_of
+from quantize_tool.graph.model import QuantizedModel, device_of, state_of
 from quantize_tool.graph.walk import float_rows
 from quantize_tool.lowering.epilogue import folded_affines
 from quantize_tool.schemes.layer_config import LayerConfig
@@ -28,13 +28,13 @@ class BitFit:
     def __init__(
         self, reference: QuantizedModel, curvature: Curvature, names: Iterable[str]
     ) -> None:
-        self._curvature = curvature
+        self._curvature, self.device = curvature, device_of(reference)
         self.layers: dict[str, CodedLayer] = {}
         #: A trial's answers stand, so that the file keeps the size that it had.
         self._consents: dict[tuple[str, float], bool] = {}
         sites, affines = reference.quantization.sites, folded_affines(reference)
         for name, rows in float_rows(reference, names):
-            gain = affines[name].gain.float() if name in affines else rows.new_ones(len(rows))
+            gain = affines[name].gain.to(rows) if name in affines else rows.new_ones(len(rows))
             found = curvature.layers[name]
             self.layers[name] = CodedLayer(rows, found, gain, sites[name].kind == "embedding")
             curvature.layers[name] = found.without_matrix()
@@ -82,7 +82,7 @@ class BitFit:
         def allows(name: str, importance: Tensor | None, change: Tensor) -> bool:
             if importance is None:
                 return False
-            cost = (importance.view_as(change) * change.square()).mean() / 2
+            cost = (importance.cpu().view_as(change) * change.square()).mean() / 2
             return self._consents.setdefault(
                 (name, error), bool(cost <= _ERRORS_PER_HALVED * error)
             )

@@ -76,7 +76,9 @@ class Calibration:
         self._shifts = shifts_of(self.model)
         coded = coded_sites(quantization.plan)
         #: The calls that the fit for bits has settled, with their biases and BatchNorm.
-        self._coded = {call.node for call in calls if call.site in coded}
+        self._coded = {
+            call.node for call in calls if call.site in coded and call.role.kind != "table"
+        }
         self._layers = {
             call.node: call
             for call in calls

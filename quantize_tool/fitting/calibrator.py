@@ -36,13 +36,12 @@ class Calibrator:
     feeder: Feeder
     task: Task
     seed: int
-    #: That of the products in the pass for gradients.
-    dtype: torch.dtype = torch.float32
+    prefers_bf16: bool = False
     _bit_fit: BitFit | None = field(default=None, init=False)
 
     @cached_property
     def weighing(self) -> Weighing:
-        return Weighing(self.feeder, self.task, self.seed, self.dtype)
+        return Weighing(self.feeder, self.task, self.seed, self.prefers_bf16)
 
     def calibrate(self, model: QuantizedModel, rows: int, name: str, run: Run) -> None:
         """Fit on at most `rows` rows, going on from the entry `name` if the store has it."""
@@ -102,10 +101,10 @@ class Calibrator:
             )
         return self._bit_fit
 
-    def halve_again(self, model: QuantizedModel) -> None:
+    def halve_again(self, model: QuantizedModel, run: Run) -> None:
         """Bring back to 16 bits the values that a fit for bits left so, and tuning has moved."""
-        if self._bit_fit is not None:
-            self._bit_fit.halve(model)
+        if coded_sites(plan := model.quantization.plan):
+            self.bit_fit(plan, run).halve(model)
 
     @torch.no_grad()
     def rounding_errors(self, plan: Plan) -> dict[str, float]:

@@ -95,9 +95,10 @@ class CodedLayer:
 
     def _steps(self, error: float, top: int) -> Tensor:
         """Rounding in steps of s leaves s² / 12 of squared error, and half of that is the cost."""
-        step = (24 * error / (self._importance * self._unit).double().clamp(min=1e-60)).sqrt()
+        # Apart, as the ratio may lie outside float32.
+        step = math.sqrt(24 * error) * (self._importance * self._unit).clamp(min=1e-36).rsqrt()
         least = self._largest / (_HEADROOM * top)
-        return step.float().clamp(least, _COARSEST * self._largest).clamp_(min=SMALLEST_SCALE)
+        return step.clamp(least, _COARSEST * self._largest).clamp_(min=SMALLEST_SCALE)
 
     def estimate(self, error: float, top: int) -> tuple[float, float]:
         """About the bytes of the codes and the error that they add, from a sample of weights."""

@@ -1,17 +1,24 @@
 """How much an error in each weight changes the model's result, from one pass over the rows."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from quantize_tool.capture.backends import without_cudnn
 from quantize_tool.capture.batch_axis import TRACED_ROWS
-from quantize_tool.capture.nodes import arguments, example_shape, op_name, tensor_of, writers_of
+from quantize_tool.capture.nodes import (
+    ancestors,
+    arguments,
+    example_shape,
+    op_name,
+    tensor_of,
+    writers_of,
+)
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.biases import shifts_of
 from quantize_tool.fitting.patches import is_lookup, sampler_for
@@ -49,6 +56,7 @@ class Curvature:
         tensors = with_prefix("others", self.others)
         for name, layer in self.layers.items():
             tensors |= with_prefix(f"layers/{name}", layer._asdict())
+        tensors = {name: x.cpu() for name, x in tensors.items()}
         return tensors, {"layers": list(self.layers), "idle": sorted(self.idle), "rows": self.rows}
 
     @classmethod
@@ -101,7 +109,6 @@ class GradientPass:
         self._sites = {name: quantization.sites[name] for name in names}
         self._calls = [call for call in quantization.eval_graph.calls if call.site in self._sites]
         self._opaque = {c.site for c in self._calls if not _is_plain(c, self._sites[c.site])}
-        self._reached: set[str] = set()
         self._others: dict[str, Tensor] = {}
         shifts, device = shifts_of(reference), device_of(reference)
         self._sketches: dict[str, Sketch] = {}
@@ -126,7 +133,17 @@ class GradientPass:
             self._rows += len(batch)
         layers = {name: sketch.curvature(self._rows) for name, sketch in self._sketches.items()}
         others = {name: (x / self._rows).nan_to_num(0, 0, 0) for name, x in self._others.items()}
-        return Curvature(layers, others, frozenset(layers.keys() - self._reached), self._rows)
+        return Curvature(layers, others, self._idle_sites(), self._rows)
+
+    def _idle_sites(self) -> frozenset[str]:
+        """By the graph, as a layer before an argmax gets no gradient and yet matters."""
+        quantization = self._reference.quantization
+        results = quantization.eval_graph.trace.module.graph.output_node().args[0]
+        assert isinstance(results, Sequence)
+        idle = {task.output for task in self._task.others if task.why_idle}
+        outputs = zip(quantization.interface.output_names, results, strict=True)
+        read = ancestors([n for name, n in outputs if name not in idle and isinstance(n, fx.Node)])
+        return frozenset(self._sites.keys() - {c.site for c in self._calls if c.root in read})
 
     def _add(self, batch: FeedBatch) -> None:
         quantization, device = self._reference.quantization, device_of(self._reference)
@@ -159,7 +176,6 @@ class GradientPass:
             (noise * len(batch)).backward(inputs=leaves)
         for name, nudge in nudges.items():
             if nudge.grad is not None:
-                self._reached.add(name)
                 self._sketches[name].add_gradient(self._sites[name].as_rows(nudge.grad))
         for name, value in others.items():
             if value.grad is not None:
@@ -189,7 +205,6 @@ class GradientPass:
     @torch.no_grad()
     def _add_call(self, call: Call, held: list[Tensor], rows: int, gradient: Tensor) -> None:
         site, sketch, x = self._sites[call.site], self._sketches[call.site], held.pop()
-        self._reached.add(site.name)
         if not gradient.numel():
             return
         gradient = gradient.nan_to_num(0, 0, 0)
@@ -200,6 +215,9 @@ class GradientPass:
             return
         sampler = sampler_for(call, site)
         assert sampler is not None
+        if 1 < sampler.named.get("groups", 1) == site.channels == x.shape[1]:
+            sketch.add_depthwise(*sampler.depthwise_gradients(x, gradient.to(x.dtype)))
+            return
         vectors = max(_LEAST_VECTORS, _VECTORS_PER_COLUMN * site.size // site.channels)
         count = min(max(vectors // self._expected_rows, _FEWEST_SKETCHES), _MOST_SKETCHES)
         if _has_steps_first(call) and x.numel() % (rows * x.shape[-1]) == 0:

@@ -41,16 +41,16 @@ class Halving:
                 and tensor.is_floating_point()
             ):
                 change = tensor.half().to(tensor.dtype) - tensor
-                if change.isfinite().all() and self.allows_parameter(name, change):
+                if change.isfinite().all() and self.allows_parameter(name, change.cpu()):
                     tensor.copy_(tensor.half())
         affines = folded_affines(model)
         for name in names:
             log_scale = quantization.weight_quantizer(name).log_scale[:, 0]
-            gain = affines[name].gain if name in affines else torch.ones_like(log_scale)
-            scale = log_scale.double().exp() * gain
-            log_scale += (scale.bfloat16() / scale).log().nan_to_num(0, 0, 0)
+            gain = affines[name].gain if name in affines else torch.ones(len(log_scale))
+            scale = log_scale.cpu().double().exp() * gain
+            log_scale += (scale.bfloat16() / scale).log().nan_to_num(0, 0, 0).to(log_scale)
             if name in shifts and name in affines:
                 bias = affines[name].bias
                 change = ((bias.half() - bias) / gain).where(gain.abs() > _LEAST_GAIN, 0).float()
                 if change.isfinite().all() and self.allows_bias(name, change):
-                    state[shifts[name].tensor].add_(change, alpha=shifts[name].sign)
+                    state[shifts[name].tensor].add_(change.to(log_scale), alpha=shifts[name].sign)

@@ -1,5 +1,6 @@
 """The input vectors that a layer multiplies by its weight rows, sampled from one batch."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,19 @@ class Sampler:
         x = x.clone(memory_format=torch.contiguous_format).view(groups, rows, positions // rows, -1)
         outputs = outputs.reshape(rows, positions // rows, groups, -1).movedim(2, 0)
         return x, outputs, order
+
+    def depthwise_gradients(self, x: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's gradient of the weight, `[channels, rows, taps]`, and that of the bias.
+
+        Tap by tap, which is many times faster than copying such short patches.
+        """
+        x, gradient = self._padded(x.movedim(1, -1)), gradient.movedim(1, -1).contiguous()
+        axes = tuple(range(1, 1 + len(self.kernel)))
+        for axis in axes:
+            x = self._windows(x, axis)
+        taps = (x[(..., *tap)] for tap in itertools.product(*map(range, self.kernel)))
+        sums = [(gradient * tap).sum(axes, dtype=torch.float32).T for tap in taps]
+        return torch.stack(sums, 2), gradient.sum(axes, dtype=torch.float32).T
 
     def _channels_last(self, x: Tensor) -> Tensor:
         return (x.movedim(1, -1) if self.kernel else x if x.ndim > 1 else x[None]).float()

@@ -23,14 +23,14 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_gram(total: Tensor, vectors: Tensor) -> None:
-    """Add `vectorsᵀ vectors` to the upper triangle of `total`. `mirrored` gives the whole."""
+    """Add `vectorsᵀ vectors` to the upper triangle of `total`. `symmetric` gives the whole."""
     columns = vectors.mT.contiguous()
     for start in range(0, total.shape[-1], _PANEL):
         panel, rest = columns[..., start : start + _PANEL, :], columns[..., start:, :]
         total[..., start : start + _PANEL, start:] += product(panel, rest.mT)
 
 
-def mirrored(upper: Tensor) -> Tensor:
+def symmetric(upper: Tensor) -> Tensor:
     """The symmetric matrix with this upper triangle."""
     return upper.triu().add_(upper.triu(1).mT)
 

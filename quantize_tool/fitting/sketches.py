@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantize_tool.fitting.products import add_gram, mirrored
+from quantize_tool.fitting.products import add_gram, symmetric
 from quantize_tool.fitting.statistics import as_blocks
 
 #: Vectors that wait to be multiplied together, since a short product runs slowly.
@@ -100,7 +100,19 @@ class Sketch:
         vectors = (mixing @ x).flatten(1, 2).float()
         if order is not None:
             vectors, self._order = vectors[..., order], order
-        ones = mixing.sum(3, dtype=torch.float32).flatten(1)[:, None]
+        self._add_centred(vectors, mixing.sum(3, dtype=torch.float32).flatten(1))
+
+    def add_depthwise(self, gradients: Tensor, bias_gradients: Tensor) -> None:
+        """Add each row's whole gradient, for groups that have one output each."""
+        if self._is_centred:
+            self._shift = torch.zeros_like(gradients[:, 0])
+        self._importance += 1
+        self._bias_importance += bias_gradients.square().sum(1, keepdim=True)
+        self._add_centred(gradients, bias_gradients)
+
+    def _add_centred(self, vectors: Tensor, ones: Tensor) -> None:
+        """`ones` says how many times each vector takes the bias."""
+        ones = ones[:, None]
         self._ones += ones.square().sum(2, keepdim=True)
         self._sums += ones @ vectors
         self._add_vectors(vectors)
@@ -131,7 +143,7 @@ class Sketch:
         """The mean over so many rows. The sums are spent."""
         self._multiply()
         inputs, length = self._inputs, self._sums.shape[2]
-        inputs = diagonal = mirrored(inputs) if self._is_full else inputs
+        inputs = diagonal = symmetric(inputs) if self._is_full else inputs
         del self._inputs
         if self._is_full:
             diagonal = inputs.diagonal(dim1=2, dim2=3)

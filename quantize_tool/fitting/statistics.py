@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.fitting.products import add_gram, mirrored, product
+from quantize_tool.fitting.products import add_gram, product, symmetric
 
 #: Longer rows are fitted in blocks, as the Gram matrix would cost more than the fit is worth.
 LONGEST_BLOCK = 6144
@@ -72,7 +72,7 @@ class LayerStatistics:
 
     def target_and_gram(self) -> tuple[Tensor, Tensor]:
         """The float weights that best give what is wanted, and a positive definite Gram matrix."""
-        gram, cross = mirrored(self._gram), self._cross
+        gram, cross = symmetric(self._gram), self._cross
         if self._centred and self._ones:
             sums = as_blocks(self._input_sum)
             gram -= sums.mT @ (sums / self._ones)

@@ -17,6 +17,7 @@ from quantize_tool.fitting.synthesis import SyntheticRows
 from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.feeding import Feeder, first_rows
 from quantize_tool.graph.plan import Plan, coded_sites
+from quantize_tool.graph.running import Runner
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.schemes.presets import FLOAT, INT8
@@ -27,6 +28,8 @@ from quantize_tool.tasks.task import Task
 
 _STAGE = "Weighing layers"
 _TOO_FEW_ROWS = 32
+#: The task's distance up to which a model in bf16 stands for itself.
+_BF16_DISTANCE = 0.05
 
 
 class _Budget(NamedTuple):
@@ -47,7 +50,8 @@ class Weighing:
     feeder: Feeder
     task: Task
     seed: int
-    dtype: torch.dtype
+    #: Whether bf16 would be faster.
+    prefers_bf16: bool
     #: What `curvature` has measured.
     latest: Curvature | None = None
 
@@ -58,8 +62,10 @@ class Weighing:
             if saved := run.store.load("curvature"):
                 self.latest = Curvature.from_entry(saved, self.feeder.device)
             else:
-                self.latest = self._measure(plan, run)
-                run.store.save("curvature", *self.latest.as_entry())
+                # A time limit gives each process other rows, and all must come to one plan.
+                entry = distributed.from_first(self._measure(plan, run).as_entry())
+                run.store.save("curvature", *entry)
+                self.latest = Curvature.from_entry(entry, self.feeder.device)
             run.listener.progress(_STAGE, 1)
         return self.latest
 
@@ -83,7 +89,9 @@ class Weighing:
                 run.listener.progress(_STAGE, min(done / rows, 0.99), rows=len(batch))
 
         with own_randomness(self.seed):
-            gradients = GradientPass(self.feeder.model, self.task, names, in_full, rows, self.dtype)
+            gradients = GradientPass(
+                self.feeder.model, self.task, names, in_full, rows, self._dtype
+            )
             found = gradients.measure(shown(fitting_batches(self._small, rows, mirrors, self.seed)))
         if stage.is_late and found.rows < rows:
             run.listener.note(
@@ -100,7 +108,7 @@ class Weighing:
         """A rough curvature of these sites, without their matrices."""
         rows = self._affordable(_FOR_THE_REPORT)
         with own_randomness(self.seed):
-            gradients = GradientPass(self.feeder.model, self.task, names, (), rows, self.dtype)
+            gradients = GradientPass(self.feeder.model, self.task, names, (), rows, self._dtype)
             return gradients.measure(self._small.draw(rows, self.seed))
 
     @cached_property
@@ -118,10 +126,32 @@ class Weighing:
         if reference.quantization.interface.is_batch_first:
             with own_randomness(self.seed):
                 sites = reference.quantization.sites
-                gradients = GradientPass(reference, self.task, sites, (), rows, self.dtype)
+                gradients = GradientPass(reference, self.task, sites, (), rows, self._dtype)
                 gradients.observer = observe
                 gradients.measure(self._small.draw(rows, self.seed))
         return found
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        """bf16 only if the model runs in it, backwards too, and gives much the same results."""
+        if not self.prefers_bf16:
+            return torch.float32
+        reference = self.feeder.model
+        with own_randomness(self.seed):
+            runner, batch = Runner(reference), next(self._small.draw(1, self.seed))
+            try:
+                with torch.no_grad():
+                    expected = runner(batch.feed).outputs
+                    with torch.autocast(self.feeder.device.type, torch.bfloat16):
+                        found = runner(batch.feed).outputs
+                    is_alike = self.task.distillation_loss(found, expected, batch) < _BF16_DISTANCE
+                sites = reference.quantization.sites
+                GradientPass(reference, self.task, sites, (), len(batch), torch.bfloat16).measure(
+                    [batch]
+                )
+            except RuntimeError:
+                is_alike = False
+        return torch.bfloat16 if is_alike else torch.float32
 
     def _affordable(self, budget: _Budget) -> int:
         rows = budget.work / work_per_row(self.feeder.model)

@@ -23,8 +23,8 @@ from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.search.budget import Attempt, BudgetSearch
 from quantize_tool.search.frontier import Frontier
 from quantize_tool.search.sizing import SizeSearch
-from quantize_tool.search.space import Bits, SearchSpace, Widths
-from quantize_tool.support.errors import InputError
+from quantize_tool.search.space import Bits, SearchSpace, Widths, free_for_bits
+from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
@@ -72,8 +72,13 @@ def first_plan(job: Job, recipe: Recipe, request: Request, run: Run) -> Plan:
 def _fits_for_bits(plan: Plan, request: Request) -> bool:
     """Inputs of two or three levels need tuned codes, so by default they get fixed widths."""
     has_coarse_inputs = any(is_coarse(config.activations) for config in plan.values())
-    is_wanted = request.target.packing is not None or not has_coarse_inputs
-    return request.searches and request.packing == CODED and is_wanted
+    is_wanted = request.packing is not None or not has_coarse_inputs
+    return (
+        request.searches
+        and request.search_packing == CODED
+        and is_wanted
+        and bool(free_for_bits(plan))
+    )
 
 
 def fit(job: Job, plan: Plan, request: Request, run: Run) -> Fitted:
@@ -114,9 +119,11 @@ def _plainly_rounded(model: QuantizedModel, job: Job, run: Run) -> Fitted:
     record_output_ranges(model, [job.example_batch] if given is None else given, 0)
     errors = {}
     if job.task is not None and work_per_row(model) <= _MOST_WORK_TO_WEIGH and not run.is_late:
-        errors = Calibrator(job.feeder(rows.data), job.task, 0).rounding_errors(
-            model.quantization.plan
-        )
+        calibrator = Calibrator(job.feeder(rows.data), job.task, 0)
+        try:
+            errors = calibrator.rounding_errors(model.quantization.plan)
+        except RuntimeError as error:  # Only the report needs this backward pass.
+            run.listener.note(f"The report has no layer's share of the error: {first_line(error)}")
     return Fitted(model, History(), rows, errors)
 
 

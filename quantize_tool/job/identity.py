@@ -42,7 +42,7 @@ def identity_of(job: Job, plan: Plan, request: Request) -> dict[str, Any]:
         "accumulate": settings.accumulate,
         "max_drop": request.max_drop,
         "max_size": request.max_size and request.max_size.text,
-        "packing": request.searches and request.packing,
+        "packing": request.searches and request.search_packing,
         "target": request.max_size and request.target.name,
         "the layers kept": [name for name, config in plan.items() if config.pinned],
         "task": job.task and job.task.name,

@@ -34,8 +34,13 @@ class Request:
     output: Path | None = None
     target: Target = field(default_factory=find_target)
     save_pretrained: Path | None = None
+    packing: str | None = None
 
     def __post_init__(self) -> None:
+        packed = self.target.with_packing(self.packing)
+        # In a search, a kept layer stays at its width: calibration would change its entropy.
+        if not (self.searches and self.packing == CODED):
+            object.__setattr__(self, "target", packed)
         if self.sources.task is not None:
             task_type(self.sources.task)
         if self.max_drop is not None and not 0 <= self.max_drop < math.inf:
@@ -90,14 +95,13 @@ class Request:
         return self.searches and not self.given & {"scheme", "recipe"}
 
     @property
-    def packing(self) -> str:
-        """That of a search."""
-        return self.target.packing or self.target.packings[0]
+    def search_packing(self) -> str:
+        return self.packing or self.target.packings[0]
 
     @property
     def starting_choices(self) -> Choices:
         """The choices, with the scheme from which a search starts if the user gave none."""
         if not self.is_open_search:
             return self.choices
-        only_widens = self.max_size is None and self.packing != CODED
+        only_widens = self.max_size is None and self.search_packing != CODED
         return replace(self.choices, scheme="binary" if only_widens else "twn")

@@ -20,7 +20,7 @@ from quantize_tool.capture.nodes import (
     writers_of,
 )
 from quantize_tool.formats.layers import Activation
-from quantize_tool.graph.model import QuantizedModel, device_of
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import Walk
 
 #: The value of an argument that does not depend on the model's inputs; None for one that does.
@@ -61,8 +61,13 @@ def constants_of(model: QuantizedModel, walk: Walk) -> Constant:
 
 @torch.no_grad()
 def folded_affines(model: QuantizedModel) -> dict[str, Epilogue]:
-    """By site, the epilogue of each layer that is called once. The model must be in eval mode."""
-    quantization, constant, found = model.quantization, constants_of(model, Walk(model, {})), {}
+    """By site, on the CPU, the epilogue of each layer that a model in eval mode calls once."""
+    quantization, on_device, found = model.quantization, constants_of(model, Walk(model, {})), {}
+
+    def constant(argument: Any) -> Any:
+        """Apple's GPUs have no float64."""
+        return value.cpu() if isinstance(value := on_device(argument), Tensor) else value
+
     uses = Counter(call.site for call in quantization.eval_graph.calls)
     for call in quantization.eval_graph.calls:
         site, axis = quantization.sites[call.site], 1 if call.role.kind == "conv" else -1
@@ -70,7 +75,7 @@ def folded_affines(model: QuantizedModel) -> dict[str, Epilogue]:
         if uses[call.site] > 1 or not is_layer:
             continue
         given = bias_argument(call.node)
-        bias = constant(given) if given else torch.zeros(site.channels, device=device_of(model))
+        bias = constant(given) if given else torch.zeros(site.channels)
         if bias is not None and bias.shape == (site.channels,) == (example_shape(call.node)[axis],):
             x = arguments(call.node)[call.role.input or ""]
             found[call.site] = find_epilogue(call.node, x, bias, axis, constant, ())

@@ -117,4 +117,5 @@ class BitFrontier(Frontier):
         return sorted(found.items())
 
     def settle(self, model: QuantizedModel) -> None:
-        self._fit.apply(model)
+        self._fit.apply(model.to(self._fit.device))
+        model.cpu()

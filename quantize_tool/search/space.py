@@ -56,19 +56,24 @@ class Widths(SearchSpace):
         return width_frontier(calibrator, self._options, run)
 
 
+def free_for_bits(plan: Plan) -> list[str]:
+    """The layers whose error a search sets. A recipe's coded layers stay coded, at that error."""
+    return [name for name, c in plan.items() if c.error or not (c.scheme == FLOAT or c.pinned)]
+
+
 class Bits(SearchSpace):
     at_least = "all but empty"
 
     @property
     def free(self) -> list[str]:
-        return [name for name, c in self.start.items() if c.scheme != FLOAT and not c.pinned]
+        return free_for_bits(self.start)
 
     def smallest(self) -> Plan:
         plan = bits.at_error(self.start, self.free, bits.COARSEST)
         return {n: c if c is self.start[n] else replace(c, reason="") for n, c in plan.items()}
 
     def settle_smallest(self, model: QuantizedModel) -> None:
-        bits.settle_coarsest(model, [n for n, c in model.quantization.plan.items() if c.error])
+        bits.settle_coarsest(model, self.free)
 
     def measure(self, calibrator: Calibrator, run: Run) -> Frontier:
         plan = self.smallest()

@@ -22,7 +22,9 @@ def untrained_outputs(model: QuantizedModel, outputs: Mapping[str, fx.Node]) -> 
     quantization, state = model.quantization, state_of(model)
     trace, sites = quantization.eval_graph.trace, quantization.sites
     tensors = {n.name: state[name] for n, name in trace.state_nodes.items()}
-    layers = {call.node.name: call for call in quantization.eval_graph.calls}
+    layers = {
+        call.node.name: call for call in quantization.eval_graph.calls if call.role.kind != "table"
+    }
 
     def weights_before(output: fx.Node) -> list[tuple[Tensor, Tensor | None]]:
         """The weight rows and the bias of each of the output's last layers."""

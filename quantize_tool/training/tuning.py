@@ -134,9 +134,7 @@ class Tuner:
         is_fast = self.settings.precision != "fp32" and bf16_pays(
             self.teacher.reference, feeder.device
         )
-        return Calibrator(
-            feeder, self.task, self.settings.seed, torch.bfloat16 if is_fast else torch.float32
-        )
+        return Calibrator(feeder, self.task, self.settings.seed, is_fast)
 
     def tune(self, model: QuantizedModel, name: str = "tuning", run: Run | None = None) -> History:
         """Leave the model in eval mode, in the best state that the run reached.
@@ -165,7 +163,7 @@ class Tuner:
             )
             history = trainer.train(saved)
         if history.kept_step:
-            self.calibrator.halve_again(model.eval())
+            self.calibrator.halve_again(model.eval(), run)
         record_output_ranges(model.eval(), self.data, settings.seed)
         return history
 

@@ -9,7 +9,7 @@ from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.graph.walk import latent_weights
 from quantize_tool.lowering.lowering import lower
-from quantize_tool.training import defaults
+from quantize_tool.training import defaults, tuning
 from tests.conversion_checks import Net
 from tests.fitting.test_calibration import correlated, error
 from tests.small_models import seeded
@@ -56,15 +56,28 @@ def test_correlated_inputs_let_later_weights_make_up_for_earlier_ones():
     assert steered < 0.2 * error(quantized, model, x)
 
 
-def test_a_layer_that_the_rows_never_reach_keeps_bits_and_one_that_nothing_reads_does_not():
+def test_layers_that_the_rows_or_the_gradients_never_reach_keep_bits():
     def forward(m, x):
-        return m.used(x) + m.rare(x) * (x[:, :1] > 50), m.unread(x).detach().argmax(1)
+        return m.used(x) + m.rare(x) * (x[:, :1] > 50) + m.book(m.chooser(x).argmax(1))
 
     torch.manual_seed(0)
-    model = Net(forward, **{name: nn.Linear(64, 64) for name in ("used", "rare", "unread")})
+    layers = {name: nn.Linear(64, 64) for name in ("used", "rare", "chooser")}
+    model = Net(forward, book=nn.Embedding(64, 64), **layers)
     found = {name: bits(x) for name, x in codes_of(fitted(model, torch.randn(512, 64))).items()}
-    assert found["rare"] == pytest.approx(found["used"], abs=0.3)
-    assert 1 < found["unread"] < found["used"] - 2
+    assert min(found["rare"], found["chooser"]) > found["used"] - 0.3 > 2
+
+
+@pytest.mark.parametrize("flaw", ["overflow", "three digits"])
+def test_a_model_that_bf16_does_not_suit_is_weighed_in_float32(flaw, monkeypatch):
+    def forward(m, x):
+        if flaw == "overflow":
+            return m.layer(x).masked_fill(x > 2, torch.finfo(torch.float32).min).softmax(1)
+        return m.layer(x + 1e4) - m.layer(torch.full_like(x, 1e4))
+
+    model, x = Net(forward, layer=nn.Linear(64, 64)), torch.randn(256, 64)
+    exact = fitted(model, x)
+    monkeypatch.setattr(tuning, "bf16_pays", lambda *_: True)
+    assert same_state(fitted(model, x).state_dict(), exact.state_dict())
 
 
 def test_tokens_that_the_rows_lack_keep_bits():

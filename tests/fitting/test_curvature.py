@@ -97,3 +97,14 @@ def test_it_is_saved_and_loaded_whole():
     again = Curvature.from_entry(curvature.as_entry(), torch.device("cpu"))
     torch.testing.assert_close((again.layers, again.others), (curvature.layers, curvature.others))
     assert (again.idle, again.rows) == (curvature.idle, 512)
+
+
+def test_a_layer_is_idle_only_if_no_output_that_counts_reads_it():
+    layers = {name: nn.Linear(4, 4) for name in ("main", "pooler", "chooser")}
+    model = Net(lambda m, x: (m.main(x), m.pooler(x), m.chooser(x).argmax(1)), **layers)
+    reference, _ = measured(model, x := torch.randn(32, 4))
+    interface = reference.quantization.interface
+    main, pooled, _ = interface.output_names
+    task = Regression(output=main, others=(Regression(output=pooled, why_idle="it is untrained"),))
+    batch = FeedBatch({interface.inputs[0].name: x}, None)
+    assert GradientPass(reference, task, layers, (), 32).measure([batch]).idle == {"pooler"}

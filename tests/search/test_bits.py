@@ -33,7 +33,7 @@ def schemes(result):
 
 
 def test_the_file_fills_its_size_with_a_table_coded_too_and_a_kept_layer_at_its_width(convert):
-    result = convert(max_size=40_000, keep="last=int4", output="m.onnx")
+    result = convert(max_size=40_000, keep="last=int4", packing="coded", output="m.onnx")
     assert 39_500 <= Path("m.onnx").stat().st_size <= 40_000
     coded = dict.fromkeys(["first", "middle", "positions"], "coded")
     assert schemes(result) == coded | {"last": "int4"}
@@ -81,3 +81,8 @@ def test_a_size_beyond_eight_bits_gives_eight_bits(convert):
     result = convert(max_size="1MB")
     assert 55_000 < result.quantized_bytes < 90_000 and result.quality.quantized > 99.9
     assert not any("come closer" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_a_size_with_every_layer_kept_is_only_checked(convert):
+    assert set(schemes(convert(max_size="1MB", keep="*=int4")).values()) == {"int4", "float"}
