@@ -21,16 +21,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from nncodec import nnc
+from nncodec.framework.pytorch_model import PytorchModel
 from torch import nn
 
-from benchmarks.accuracy import pretrained
-from benchmarks.accuracy.runs import Result, print_row, remembered
-from quantize_tool import Listener
+from benchmarks.accuracy.peer_cases import opened, print_result, summary
+from benchmarks.accuracy.runs import Result, remembered
 from quantize_tool.graph.model import float_view
 from quantize_tool.inputs import Split
 from quantize_tool.job.job import Job
-from quantize_tool.job.opening import open_job
-from quantize_tool.job.sources import Sources
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.scoring import Score, score
 from quantize_tool.training.teacher import Teacher
@@ -60,34 +59,11 @@ _TIE = 1.05
 _FINAL = {"use_dq": True, "lambda_scale": 0.5}
 
 
-def opened(network: str, data: Path, results: Path) -> Job:
-    source, *flags = map(str, pretrained.cases(data, results)[f"{network}-ttq"])
-    given = dict(zip(flags[::2], flags[1::2], strict=True))
-    rows = {Split.TRAINING: given["--data"], Split.EVALUATION: given["--eval-data"]}
-    sources = Sources(source, data=rows)
-    return open_job(sources, sources.load_model(Listener()), Listener(), trainable=False)
-
-
-def summary(path: Path, found: Score) -> Result:
-    figures = {r.measure.name: [r.quantized, r.float_model] for r in found.readings}
-    return {"bytes": path.stat().st_size, "measures": figures}
-
-
-def print_result(case: str, setting: str, result: Result) -> None:
-    figures = (f"{name} {q:.2f} against {f:.2f}" for name, (q, f) in result["measures"].items())
-    cost = f"{result['cpu_seconds']:.0f} s of CPU"
-    print_row(case, setting, "; ".join(figures), f"{result['bytes']:,} bytes", cost)
-
-
 class Codec:
     """NNCodec on one model's weights."""
 
     def __init__(self, model: nn.Module) -> None:
-        # Imported here, so that `post_training` can use this module without NNCodec.
-        from nncodec import nnc
-        from nncodec.framework.pytorch_model import PytorchModel
-
-        self.nnc, reader = nnc, PytorchModel()
+        reader = PytorchModel()
         self.weights: Weights = reader.init_model_from_dict(model.state_dict())
         self.matrices = {name: x for name, x in self.weights.items() if x.ndim > 1}
         # Without BatchNorm there is nothing to fold, and blocks would give LayerNorm a coarse step.
@@ -102,7 +78,7 @@ class Codec:
             name: qp + round(_OCTAVE * SHARINGS[sharing] * math.log2(x.size / largest))
             for name, x in self.matrices.items()
         }
-        return self.nnc.compress(
+        return nnc.compress(
             weights,
             bitstream_path=None,
             return_bitstream=True,
@@ -133,7 +109,7 @@ class Codec:
         return self.compress(self.weights, sharing, qp, **_FINAL, **folding)
 
     def decoded(self, path: Path) -> Weights:
-        found: Weights = self.nnc.decompress(str(path))
+        found: Weights = nnc.decompress(str(path))
         if self.blocks is None:
             return found
         # The bitstream names a folded BatchNorm's scale and shift after the convolution.

@@ -25,7 +25,7 @@ from timm.models import ResNet
 from torch import Tensor, nn
 
 from benchmarks.accuracy import peers
-from benchmarks.accuracy.neural_codec import opened, print_result, summary
+from benchmarks.accuracy.peer_cases import opened, print_result, summary
 from benchmarks.accuracy.runs import Result, remembered
 from quantize_tool.assessment.measuring import score_file
 from quantize_tool.capture.structure import tensors_in

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from quantize_tool.formats.layers import BIAS_NOISE, Floats
+from quantize_tool.formats.layers import BIAS_NOISE
+from quantize_tool.formats.levels import Floats
 
 #: Of each scale. Folding a BatchNorm into one rounds it a few times.
 _SCALE_NOISE = 4e-6

@@ -8,8 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantize_tool.formats.codecs.codec import Bytes, Codes
-from quantize_tool.formats.levels import INPUT_LEVELS, Attributes, InputKind, PoolWindow, Quantizer
-from quantize_tool.formats.levels import Floats as Floats
+from quantize_tool.formats.levels import (
+    INPUT_LEVELS,
+    Attributes,
+    Floats,
+    InputKind,
+    PoolWindow,
+    Quantizer,
+)
 from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.formats.versions import HALF_FLOATS_VERSION, LEVELS_VERSION, TRANSFORMER_VERSION
 

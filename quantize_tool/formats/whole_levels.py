@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.layers import Floats, PackedLayer
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Floats
 
 #: Without VNNI, x86 adds two products of a byte and a weight in 16 bits, which hold 2 * 255 * 64.
 SAFE_LEVEL = 64

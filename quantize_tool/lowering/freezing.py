@@ -14,7 +14,8 @@ from quantize_tool.capture.nodes import (
     op_name,
 )
 from quantize_tool.capture.site import Call, Site
-from quantize_tool.formats.layers import Floats, LayerKind, PackedLayer
+from quantize_tool.formats.layers import LayerKind, PackedLayer
+from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.rewrite import quantize_input, quantize_weight

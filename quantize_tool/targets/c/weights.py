@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from quantize_tool.formats.codecs import CODECS, widths
 from quantize_tool.formats.codecs.codec import Width
-from quantize_tool.formats.layers import Floats, PackedLayer
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Floats
 from quantize_tool.targets.c.calls import Argument
 from quantize_tool.targets.c.library import definitions_for
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from quantize_tool.formats.layers import Floats, PackedLayer
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.whole_levels import levels_of
 
 QONNX_DOMAIN = "qonnx.custom_op.general"

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from quantize_tool.formats.codecs.codec import Bytes, Width, as_indices
 from quantize_tool.formats.codecs.digits import WholeBytes
 from quantize_tool.formats.half_floats import narrowed_scales
-from quantize_tool.formats.layers import Floats, PackedLayer
+from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.whole_levels import SAFE_LEVEL, least_step, levels_of
 from quantize_tool.lowering.passes.constants import SMALLEST_TO_HALVE
 from quantize_tool.targets.operators import Operators
