@@ -6,7 +6,7 @@ from quantize_tool.formats.codecs import narrowest_width
 from quantize_tool.formats.codecs.codec import Width
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.walk import latent_weights
-from quantize_tool.schemes.presets import CODED as CODED
+from quantize_tool.schemes.presets import CODED
 from quantize_tool.targets.adjusting import FixedWeight, adjusted
 
 FIXED = "fixed"

@@ -12,12 +12,12 @@ from quantize_tool.graph.kept_ranges import Ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.lowering.translation import Translator
-from quantize_tool.schemes.presets import INT8
+from quantize_tool.schemes.presets import CODED, INT8
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.options import Option
 from quantize_tool.targets.adjusting import some_names
-from quantize_tool.targets.packing import CODED, FIXED, PACKINGS, repacked
+from quantize_tool.targets.packing import FIXED, PACKINGS, repacked
 from quantize_tool.validation.checks import Validation
 
 #: Changes the plan that a recipe gave, and tells the user why through its last argument.
