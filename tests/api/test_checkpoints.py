@@ -80,7 +80,7 @@ def test_a_wrong_architecture_is_refused(saved, architecture, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"checkpoint_version": 3}, "version 3 checkpoint. Upgrade"),
+        ({"checkpoint_version": 4}, "version 4 checkpoint. Upgrade"),
         ({"checkpoint_version": None}, "not a whole quantize-tool checkpoint"),
         ({"plan": [1]}, "damaged"),
         ({"inputs": [{"name": "image"}]}, "damaged"),

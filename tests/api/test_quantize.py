@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 import torch
 import typer
-from quantize_tool.assessment.error_shares import as_shares, errors_alone
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import quantize_tool as qt
 from quantize_tool.cli import app
+from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.inputs import Split
 from quantize_tool.outputs.output_files import OutputFiles
-from quantize_tool.run.run import Run
 from quantize_tool.schemes.layer_config import LayerConfig
 from tests.trained_models import same_state, split, trained
 
@@ -117,9 +116,9 @@ def test_the_layer_that_rounds_worst_has_most_of_the_error(until_fitting):
         name: LayerConfig(scheme)
         for name, scheme in zip("012", ["int8", "binary", "int4"], strict=True)
     }
-    shares = as_shares(errors_alone(job, plan, job.rows(Split.TRAINING), Run()))
-    assert shares["1"] > 0.9 and shares["2"] > shares["0"] > 0
-    assert sum(shares.values()) == pytest.approx(1) and same_state(model.state_dict(), before)
+    errors = Calibrator(job.feeder(job.rows(Split.TRAINING)), job.task, 0).rounding_errors(plan)
+    assert errors["1"] > 0.9 * sum(errors.values()) and errors["2"] > errors["0"] > 0
+    assert same_state(model.state_dict(), before)
 
 
 @pytest.mark.parametrize(

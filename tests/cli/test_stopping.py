@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.cli import main
 from quantize_tool.fitting import paused_walks
+from quantize_tool.fitting.calibrator import Calibrator
 
 pytestmark = [
     pytest.mark.slow,
@@ -101,8 +103,9 @@ def stop_and_run_again(line, folder):
         library.BertForSequenceClassification(config).save_pretrained("bert")
     (temporary := folder / "temporary").mkdir()
     tempfile.tempdir, paused_walks.MEMORY_BYTES = str(temporary), 0
-    # This also imports what the forks need.
-    qt.quantize("net.pt", plain_rounding=True, output="first.onnx", listener=qt.Listener())
+    # This also imports what the forks need. Its report must not start autograd.
+    with mock.patch.object(Calibrator, "rounding_errors", return_value={}):
+        qt.quantize("net.pt", plain_rounding=True, output="first.onnx", listener=qt.Listener())
     mine = contents()
 
     status, changes = run(line)
