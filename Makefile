@@ -10,7 +10,7 @@ KERNEL_SOURCES := $(shell find quantize_tool/runtime/kernels -type f)
 demo: $(INSTALLED)
 	$(BIN)/python -m sample_models.fashion_mnist build/demo
 	$(BIN)/quantize-tool convert sample_models/cnn.pt --model sample_models/cnn.py:ResidualCNN \
-		--scheme ttq --data build/demo/train.npz --eval-data build/demo/test.npz --epochs 2 \
+		--scheme ttq --data build/demo/train.npz --eval-data build/demo/test.npz --epochs 0 \
 		-o build/demo/cnn.ttq.onnx
 
 test: $(INSTALLED)
