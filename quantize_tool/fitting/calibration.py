@@ -183,10 +183,8 @@ class Calibration:
         self, site: Site, rows: Tensor, statistics: LayerStatistics | None
     ) -> tuple[Tensor, Tensor] | None:
         """The target and the matrix for `fit_weights`, if anything is known of the site's use."""
-        problem, curvature = (
-            statistics and statistics.target_and_gram(),
-            self.curvature.get(site.name),
-        )
+        problem = statistics.target_and_gram() if statistics else None
+        curvature = self.curvature.get(site.name)
         if curvature is None or not curvature.is_full:
             return problem
         matrix = curvature.damped_inputs()

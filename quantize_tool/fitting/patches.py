@@ -1,11 +1,11 @@
 """The input vectors that a layer multiplies by its weight rows, sampled from one batch."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -108,7 +108,7 @@ class Sampler:
         axes = tuple(range(1, 1 + len(self.kernel)))
         for axis in axes:
             x = self._windows(x, axis)
-        taps = (x[(..., *tap)] for tap in itertools.product(*map(range, self.kernel)))
+        taps = (x[(*[slice(None)] * gradient.ndim, *tap)] for tap in np.ndindex(self.kernel))
         sums = [(gradient * tap).sum(axes, dtype=torch.float32).T for tap in taps]
         return torch.stack(sums, 2), gradient.sum(axes, dtype=torch.float32).T
 

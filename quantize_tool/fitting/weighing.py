@@ -144,14 +144,14 @@ class Weighing:
                     expected = runner(batch.feed).outputs
                     with torch.autocast(self.feeder.device.type, torch.bfloat16):
                         found = runner(batch.feed).outputs
-                    is_alike = self.task.distillation_loss(found, expected, batch) < _BF16_DISTANCE
+                    distance = float(self.task.distillation_loss(found, expected, batch))
                 sites = reference.quantization.sites
                 GradientPass(reference, self.task, sites, (), len(batch), torch.bfloat16).measure(
                     [batch]
                 )
             except RuntimeError:
-                is_alike = False
-        return torch.bfloat16 if is_alike else torch.float32
+                return torch.float32
+        return torch.bfloat16 if distance < _BF16_DISTANCE else torch.float32
 
     def _affordable(self, budget: _Budget) -> int:
         rows = budget.work / work_per_row(self.feeder.model)

@@ -26,7 +26,8 @@ class Coded(Codec):
     """All of a weight's codes as one stream of bytes."""
 
     def pack(self, codes: Codes) -> Bytes:
-        key = hashlib.sha256(flat := np.ascontiguousarray(codes).ravel()).digest()
+        flat = np.ascontiguousarray(codes).ravel()
+        key = hashlib.sha256(flat.data).digest()
         if (packed := _RECENT.pop(key, None)) is None:
             packed = encoder.encode(flat).to_bytes()
         _RECENT[key] = packed
