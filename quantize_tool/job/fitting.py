@@ -91,8 +91,7 @@ def fit(job: Job, plan: Plan, request: Request, run: Run) -> Fitted:
     # So that an unsupported operator or a size out of reach costs seconds, not hours.
     run.listener.progress(_TRIAL_STAGE, 0)
     started, sizes = time.monotonic(), _size_search(job, space, request, run)
-    if sizes is None:
-        _exported_bytes(model, True, job, request, run)
+    _exported_bytes(model, True, job, request, run)
     run.listener.progress(_TRIAL_STAGE, 1)
     run = _sparing_the_end(run, job, time.monotonic() - started)
     tuner = _tuner(model.to(request.device), job, request, run)
@@ -153,7 +152,7 @@ def _size_search(job: Job, space: SearchSpace, request: Request, run: Run) -> Si
             path = folder / "float.onnx"
             export_float(job.reference, job.example_feed, path, job.translator)
             float_bytes = stored_size(path)
-    file_bytes = partial(_exported_bytes, job=job, request=request, run=run)
+    file_bytes = partial(_exported_bytes, validates=False, job=job, request=request, run=run)
     float_bytes = distributed.from_first(float_bytes)
     return SizeSearch(space, limit, job.converted, file_bytes, float_bytes)
 

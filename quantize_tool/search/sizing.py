@@ -25,8 +25,7 @@ _WELL_USED = 0.95
 class SizeSearch:
     """`build` converts the model by a plan, and `file_bytes` gives the size of its export.
 
-    The smallest plan is tried at once, so that a size out of reach is refused early. That trial
-    alone is also validated, which the second argument of `file_bytes` asks for.
+    The smallest plan is tried at once, so that a size out of reach is refused early.
     """
 
     def __init__(
@@ -34,11 +33,11 @@ class SizeSearch:
         space: SearchSpace,
         limit: MaxSize,
         build: Callable[[Plan], QuantizedModel],
-        file_bytes: Callable[[QuantizedModel, bool], int],
+        file_bytes: Callable[[QuantizedModel], int],
         float_bytes: int,
     ) -> None:
         self._build, self._file_bytes, self._smallest = build, file_bytes, space.smallest()
-        self._least = self._trial(self._smallest, space.settle_smallest, validates=True)
+        self._least = self._trial(self._smallest, space.settle_smallest)
         self.allowance = limit.bytes_allowed(float_bytes)
         if self._least > self.allowance:
             kilobytes, ratio = -(-self._least // 100) / 10, float_bytes * 10 // self._least / 10
@@ -86,9 +85,7 @@ class SizeSearch:
             )
         return best, best_size - frontier.bytes_of(best)
 
-    def _trial(
-        self, plan: Plan, settle: Callable[[QuantizedModel], None], validates: bool = False
-    ) -> int:
+    def _trial(self, plan: Plan, settle: Callable[[QuantizedModel], None]) -> int:
         """A file stores equal tensors once, so these are made to differ, as fitted ones do."""
         model = self._build(plan)
         settled = weight_sources(model, coded_sites(plan))
@@ -103,4 +100,4 @@ class SizeSearch:
                 if name.endswith(("running_mean", ".scale")):
                     buffer += 1e-3 * (buffer.abs() + 1e-3) * torch.rand_like(buffer)
         settle(model)
-        return self._file_bytes(model, validates)
+        return self._file_bytes(model)

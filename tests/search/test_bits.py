@@ -86,3 +86,13 @@ def test_a_size_beyond_eight_bits_gives_eight_bits(convert):
 @pytest.mark.slow
 def test_a_size_with_every_layer_kept_is_only_checked(convert):
     assert set(schemes(convert(max_size="1MB", keep="*=int4")).values()) == {"int4", "float"}
+
+
+@pytest.mark.slow
+def test_a_deep_model_is_not_judged_by_its_coarsest_file(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(135)))
+    for layer in model:
+        layer.weight.data = torch.eye(8) + 0.01 * layer.weight.data
+    options = {"max_size": "1MB", "epochs": 0, "task": "regression", "output": tmp_path / "m.onnx"}
+    assert qt.quantize(model, torch.randn(128, 8), **options).quality.quantized > 90
