@@ -43,10 +43,12 @@ def main() -> None:
                 axes.plot(*zip(*points, strict=True), style, color=f"C{color}", label=name)
         axes.set(title=model, xlabel="file, MB", ylabel=label, xscale="log")
         low, high = axes.get_xlim()
-        axes.set_xticks([size for size in (2, 3, 5, 8, 12, 23) if low <= size <= high])
+        axes.set_xticks([size for size in (2, 3, 4, 6, 8, 12, 23) if low <= size <= high])
         axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, fontsize=8
+    )
     figure.savefig(DOCS / "error_against_size.png", dpi=110)
 
 

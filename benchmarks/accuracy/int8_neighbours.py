@@ -1,0 +1,29 @@
+"""Every measure of MiniLM in int8: python -m benchmarks.accuracy.int8_neighbours DATA RESULTS
+
+The command's summary gives only the first.
+"""
+
+import sys
+from pathlib import Path
+
+from benchmarks.accuracy.peer_cases import opened, summary
+from quantize_tool.assessment.measuring import score_file
+from quantize_tool.inputs import Split
+from quantize_tool.outputs.exporting import export_float
+from quantize_tool.runtime.int8_peer import write_int8
+
+
+def main(data: Path, results: Path) -> None:
+    job = opened("minilm", data, results)
+    exact, path = results / "minilm-float.onnx", results / "minilm-int8.onnx"
+    export_float(job.reference, job.example_feed, exact)
+    batches = job.feeder(job.rows(Split.TRAINING)).draw(128, 0)
+    form = write_int8(exact, path, ({n: x.numpy() for n, x in b.feed.items()} for b in batches))
+    rows = job.feeder(job.rows(Split.EVALUATION))
+    print(
+        form, summary(path, score_file(path, job.reference, job.scoring_task, rows, "", None, None))
+    )
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
