@@ -96,6 +96,7 @@ PUBLIC = {name: getattr(qt, name) for name in qt.__all__} | {
 @pytest.mark.parametrize(
     "name", [name for name, found in PUBLIC.items() if callable(found) and "Error" not in name]
 )
+@pytest.mark.slow
 def test_docstrings_give_each_argument_and_an_example_that_runs(
     name, docstring_names, tmp_path, monkeypatch
 ):

@@ -98,6 +98,7 @@ def test_only_a_shortcut_projection_keeps_an_8_bit_input():
     assert fine_inputs("xnor", quantize_all=True) == {"stem": ""} and not fine_inputs("ttq")
 
 
+@pytest.mark.slow
 def test_step_activations(model, tmp_path):
     path = tmp_path / "model.onnx"
     converted = check_conversion(model, (X,), path, activations="step", modes_agree=False)
@@ -196,6 +197,7 @@ def test_bad_input(model, options, message):
         qt.convert(**{"model": model, "example_inputs": (X,), **options})
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
     monkeypatch.chdir(tmp_path)

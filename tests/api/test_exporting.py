@@ -92,6 +92,7 @@ def test_outputs_have_ordinary_permissions(model, exported, tmp_path):
     assert len({stat.S_IMODE(f.stat().st_mode) for f in (ordinary, exported, checkpoint)}) == 1
 
 
+@pytest.mark.slow
 def test_a_failed_validation_keeps_the_earlier_file(model, tmp_path, monkeypatch):
     qt.export(model, (images(),), path := tmp_path / "m.onnx", target="ort")
     earlier = path.read_bytes()
@@ -103,6 +104,7 @@ def test_a_failed_validation_keeps_the_earlier_file(model, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("what", ["file", "external data", "checkpoint"])
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_earlier_file(model, what, tmp_path, monkeypatch):
     path = tmp_path / "out"
     qt.save(model, path) if what == "checkpoint" else qt.export(model, (images(),), path)
@@ -119,6 +121,7 @@ def test_a_full_disk_keeps_the_earlier_file(model, what, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["portable", "ort"])
+@pytest.mark.slow
 def test_external_data_is_validated_counted_and_replaced(model, target, tmp_path, monkeypatch):
     path, x = tmp_path / "m[1].onnx", images()
     (bystander := tmp_path / "m[1].onnx.mine.data").touch()

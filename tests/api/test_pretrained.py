@@ -112,6 +112,7 @@ def test_a_target_that_is_not_for_onnxruntime(tmp_path):
         check_request(tmp_path, inputs.loaded_from(tiny.bert()), find_target("qonnx"))
 
 
+@pytest.mark.slow
 def test_added_inputs_change_nothing_at_their_defaults_and_others_are_refused():
     model, ids = tiny.bert(), torch.arange(10).view(2, 5)
     loaded, converted = inputs.loaded_from(model), qt.convert(model, ids, "ttq", activations="int8")

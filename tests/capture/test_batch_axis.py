@@ -7,6 +7,7 @@ from quantize_tool.capture.batch_axis import find_batch_axes
 from tests.conversion_checks import Net, check_conversion, file_outputs, free_axes
 
 
+@pytest.mark.slow
 def test_sequence_first_model_with_a_batch_of_one(path):
     def forward(m, x, state):
         x = m.gru(x, state)[0]
@@ -56,6 +57,7 @@ class Messages(nn.Module):
         return self.b(hidden.index_add(0, edges[1], hidden[edges[0]]))
 
 
+@pytest.mark.slow
 def test_nodes_and_edges_both_vary(path):
     def graph(nodes, edges):
         return torch.randn(nodes, 3), torch.randint(nodes, (2, edges))

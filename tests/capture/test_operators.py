@@ -117,6 +117,7 @@ def test_recurrent_layers(path):
     assert free_axes(path) == [[0, 1]]
 
 
+@pytest.mark.slow
 def test_recurrent_cells(path):
     def forward(m, x):
         state, hidden, plain = None, None, None

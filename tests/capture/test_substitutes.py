@@ -118,6 +118,7 @@ def packing(m, x, lengths):
 
 
 @pytest.mark.parametrize("padding", [lambda x: {}, lambda x: {"total_length": x.shape[1]}])
+@pytest.mark.slow
 def test_packed_sequences(padding, path):
     layers = {"lstm": nn.LSTM(3, 4, 2, bidirectional=True), "gru": nn.GRU(8, 4)}
     model = Net(packing, head=nn.Linear(4, 2), padding=padding, **layers)

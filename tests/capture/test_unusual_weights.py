@@ -139,6 +139,7 @@ def test_synchronised_and_frozen_batch_norm_are_batch_norms():
     assert torch.equal(converted.get_buffer("3.running_mean"), frozen.running_mean)
 
 
+@pytest.mark.slow
 def test_experts_in_all_their_forms(path):
     def forward(m, x):
         hidden = torch.einsum("bi,eio->ebo", x, m.up).relu()

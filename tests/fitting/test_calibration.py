@@ -106,6 +106,7 @@ def test_every_kind_of_layer_is_fitted(factory):
     assert error(fitted, model, x[500:]) < 0.5 * rounded
 
 
+@pytest.mark.slow
 def test_batches_on_disk_give_the_same_model(monkeypatch):
     model, batches = trained(), split("train")[0][:200].split(50)
     in_memory = calibrated(model, batches, "tnn")
@@ -148,6 +149,7 @@ def test_poor_rows_give_a_finite_model_and_a_note(rows):
     assert error(quantized, model, x[:500]) < 1
 
 
+@pytest.mark.slow
 def test_a_fit_goes_on_from_any_stop():
     model, batches = trained(), [next(iter(loader(labels=False)))[0]]
     whole, states = qt.convert(model, batches[0], "tnn"), {}

@@ -50,6 +50,7 @@ def bert():
     return model, qt.convert(model, {"input_ids": IDS[:2], "attention_mask": IDS[:2] * 0 + 1})
 
 
+@pytest.mark.slow
 def test_the_stock_trainer_trains_evaluates_and_resumes(bert, tmp_path):
     model, converted = bert[0], pickle.loads(pickle.dumps(bert[1]))
     assert list(inspect.signature(converted.forward).parameters) == list(

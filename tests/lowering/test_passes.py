@@ -43,6 +43,7 @@ def int6(tmp_path_factory):
     return exported(tmp_path_factory.mktemp("passes") / "model.onnx", "twn", "int6")
 
 
+@pytest.mark.slow
 def test_integers_flow_between_layers(int6):
     file = onnx.load(int6[1])
     assert [variant_of(node) for node in file.graph.node] == [

@@ -50,6 +50,7 @@ def assert_file_matches(path, model):
     torch.testing.assert_close(torch.from_numpy(found), model(*EXAMPLE))
 
 
+@pytest.mark.slow
 def test_export_without_convert_packs_the_weights(trained, path):
     qt.export(trained, EXAMPLE, path)
     encodings = [layer.encoding for layer in qt.read_layers(path)]

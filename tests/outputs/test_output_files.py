@@ -53,6 +53,7 @@ def test_the_users_weights_and_an_edited_recipe_stay_and_the_notes_give_the_new_
     assert contents() == after
 
 
+@pytest.mark.slow
 def test_a_main_file_that_is_the_users_is_refused_by_name_and_avoided_by_default(model):
     qt.export(qt.convert(model, X), X, "model.twn.onnx")
     edited = onnx.load("model.twn.onnx")
@@ -100,6 +101,7 @@ def test_edited_external_data_is_neither_replaced_nor_removed(model, monkeypatch
     assert data.read_text() == "mine" and qt.validate(small, X, "model.onnx").batch_sizes
 
 
+@pytest.mark.slow
 def test_no_output_holds_an_absolute_path(model, tmp_path):
     torch.save(model, source := tmp_path / "net.pt")
     torch.save({"x": X}, data := tmp_path / "rows.pt")

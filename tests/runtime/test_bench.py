@@ -61,6 +61,7 @@ def test_the_tables_show_any_onnx_file(tmp_path):
     assert "(Mul)" in shown
 
 
+@pytest.mark.slow
 def test_int8_is_made_from_our_file_if_no_float_one_is_given():
     stored = Path(__file__).parents[1] / "fixtures" / "version2"
     found = measure([stored / "model.onnx"], seconds=0.01).int8

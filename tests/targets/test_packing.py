@@ -53,6 +53,7 @@ def test_fixed_packing_has_the_same_weights_at_the_narrowest_width(small, tmp_pa
 
 
 @pytest.mark.parametrize("target", ["portable", "standard"])
+@pytest.mark.slow
 def test_coded_packing_of_other_schemes(target, tmp_path):
     model, ids = networks.sequences()
     export_quietly(model, (ids,), path := tmp_path / "coded.onnx", target, "coded")
@@ -71,6 +72,7 @@ def test_the_library_takes_coded_layers_on_levels_and_merged_ones(tmp_path):
     assert all("V3_" in node.op_type for node in nodes)
 
 
+@pytest.mark.slow
 def test_standard_shares_a_stream_and_halves_only_rows_that_could_overflow(tmp_path):
     model, path = coded(networks.Images, x := images(5, 12), "int8"), tmp_path / "model.onnx"
     assert any("7 bits" in note for note in export_quietly(model, (x,), path, "standard").notes)

@@ -27,6 +27,7 @@ def without_package(monkeypatch):
     monkeypatch.setattr(validation, "find_spec", lambda name: None)
 
 
+@pytest.mark.slow
 def test_every_layer_is_the_portable_one():
     for layer in networks.every_layer():
         networks.assert_like_portable(layer, "qonnx")
@@ -47,6 +48,7 @@ def test_the_file_has_the_form_that_finn_takes(exported):
 
 
 @pytest.mark.parametrize(("network", "scheme"), [("plain", "tnn"), ("residual", "twn")])
+@pytest.mark.slow
 def test_unsigned_levels_follow_a_relu_of_their_own(network, scheme, tmp_path):
     circuits.exported(getattr(circuits, network), scheme, path := tmp_path / "m.onnx")
     circuits.assert_finn_takes(path)

@@ -57,6 +57,7 @@ def test_each_target_is_named_after_its_folder():
     assert [find_target(name).name for name in names] == names
 
 
+@pytest.mark.slow
 def test_a_new_target_is_one_folder(toy_folder, tmp_path):
     model = seeded(lambda: nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)))
     x, path = torch.randn(32, 8), tmp_path / "m.onnx"

@@ -168,6 +168,7 @@ def test_a_rounding_that_does_not_span_its_range_is_caught(exported, operand, fa
 
 
 @pytest.mark.parametrize("factor", [0.4, 40])
+@pytest.mark.slow
 def test_a_range_that_was_measured_wrongly_is_caught(exported, factor, tmp_path):
     ranges = measure_ranges(exported.model, [feed := {"image": exported.x}])
     ranges["outer.0"] = tuple(factor * end for end in ranges["outer.0"])

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from transformers import (
     DistilBertConfig,
@@ -11,6 +12,7 @@ from quantize_tool.fitting import synthesis
 from quantize_tool.training import defaults
 
 
+@pytest.mark.slow
 def test_padded_batches_of_any_length_are_distilled():
     torch.manual_seed(0)
     config = DistilBertConfig(

@@ -20,6 +20,7 @@ def converted(model, scheme="ttq", **options):
     ("scheme", "allowed"),
     [("ttq", 2), ("twn", 2), ("bitnet", 3), ("tnn", 7), ("binary", 4), ("xnor", 12)],
 )
+@pytest.mark.slow
 def test_each_preset_comes_back_near_float(scheme, allowed):
     model = trained()
     before, quantized = copy.deepcopy(model.state_dict()), converted(model, scheme)
@@ -37,6 +38,7 @@ def test_zero_epochs_calibrates_without_a_step():
     assert accuracy(quantized) > rounded + 5
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_and_leaves_the_global_generator_alone():
     model, states = trained(), []
     for seed in (1, 1, 2):
@@ -50,6 +52,7 @@ def test_a_seed_repeats_a_run_and_leaves_the_global_generator_alone():
 
 
 @pytest.mark.parametrize("factory", [None, MLP])
+@pytest.mark.slow
 def test_no_data_beats_plain_rounding(monkeypatch, factory):
     monkeypatch.setattr(synthesis, "_BUDGET", 1)
     monkeypatch.setattr(defaults, "_FEW_ROW_STEPS", 60)

@@ -108,6 +108,7 @@ def test_a_big_model_is_checked_without_folding_and_says_so(exported, tmp_path, 
     assert "layer by layer" in qt.validate(model, (images(),), path).notes[0]
 
 
+@pytest.mark.slow
 def test_flips_at_a_threshold_are_tolerated(tmp_path):
     layers = [nn.Linear(64, 64) for _ in range(4)]
     x = torch.randn(5, 64)

@@ -69,6 +69,7 @@ def test_a_shape_that_the_stream_does_not_have_is_refused():
         load(model)
 
 
+@pytest.mark.slow
 def test_the_library_and_numpy_agree_on_damaged_streams():
     layer, rng = with_codes(LINEAR, bell_codes((70, 33), 0.7)), np.random.default_rng(0)
     feed, outcomes = random_feed(layer, (2, 33)), set()

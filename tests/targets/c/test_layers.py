@@ -44,6 +44,7 @@ def cases():
         yield with_weight(layer, negative_scale=layer.negative_scale * (1 + seed % 2)), shape
 
 
+@pytest.mark.slow
 def test_layers_compute_what_their_onnx_functions_do(tmp_path):
     program, inputs, outputs, feed, expected = Program(), [], {}, {}, {}
     generator = torch.Generator().manual_seed(0)
