@@ -31,6 +31,9 @@ bool has_strided_window(const LayerSpec& spec) {
 // Whether this processor's dot products keep up with tables of any size.
 bool products_keep_up(const LayerSpec& spec, const Kernels& kernels) {
   const bool is_ternary = spec.variant.format->base == 3, is_wide = is_avx512(kernels);
+  const bool fills_matrix_unit =
+      kernels.level_products[0].on_matrix_unit && spec.depth() >= kMatrixWords * kWordBytes;
+  if (fills_matrix_unit && spec.variant.input != Input::kFloat) return true;
   switch (spec.variant.input) {
     case Input::kFloat:
       return is_wide && is_ternary && (suits_winograd(spec) || has_strided_window(spec));

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "amx_support.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
@@ -37,6 +39,9 @@ std::vector<InstructionSet> detect() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+#if QT_HAS_AMX
+      if (enable_amx()) found.push_back({"amx", &amx_kernels()});
+#endif
       found.push_back({"avx512", &avx512_kernels()});
     }
 #if QT_HAS_AVX_VNNI

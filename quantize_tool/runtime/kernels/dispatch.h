@@ -3,8 +3,9 @@
 
 #include "kernels.h"
 
-// Older compilers come with assemblers that lack AVX-VNNI.
+// Older compilers come with assemblers that lack these instructions.
 #define QT_HAS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define QT_HAS_AMX (QT_HAS_AVX_VNNI && __x86_64__ && __linux__)
 
 namespace qt {
 
@@ -23,6 +24,7 @@ const InstructionSet& chosen_instruction_set();
 bool kernels_are_worthwhile();
 
 // Each exists only on its architecture, and may be called only if the processor supports it.
+const Kernels& amx_kernels();
 const Kernels& avx512_kernels();
 const Kernels& avx_vnni_kernels();
 const Kernels& avx2_kernels();

@@ -156,7 +156,7 @@ class DotLayer final : public Layer {
     const bool is_exact = has_floats() || (weights_.kind() == WordKind::kLevels &&
                                            weights_.top() <= kMaxWinogradWeight &&
                                            input.highest - input.lowest <= kMaxWinogradByte);
-    if (!is_exact || !suits_winograd(spec)) return nullptr;
+    if (!is_exact || !suits_winograd(spec) || product_.on_matrix_unit) return nullptr;
     const Product& product = product_for(kWeightGrowth * weights_.top());
     return product.cost < 2 * product_.cost ? &product : nullptr;
   }
@@ -218,8 +218,9 @@ class DotLayer final : public Layer {
     char* sums = scratch.sums.reserve<char>(weights_.parts() * kPartBytes);
     uint8_t* lines = scratch.lines.reserve<uint8_t>(kPanelBlocks * kChunkWords * kLineBytes);
     const bool is_large = weights_.field_bits() || words > kChunkWords;
+    const Index unit = product_.on_matrix_unit ? kMatrixRows : kMaxTileRows;
     for_each_piece(
-        {0, task.band.places}, is_large ? kPackedPixels : kUnpackedPixels, kMaxTileRows,
+        {0, task.band.places}, (is_large ? kPackedPixels : kUnpackedPixels) / unit * unit, unit,
         [&](Range piece) {
           const Range pixels{first_pixel + piece.begin, first_pixel + piece.end};
           for (Index number = task.panels.begin; number < task.panels.end; ++number) {

@@ -33,6 +33,9 @@ constexpr int kWordBytes = 4, kBlockOutputs = kLineBytes / kWordBytes;
 constexpr int kPanelBlocks = 4, kPanelOutputs = kPanelBlocks * kBlockOutputs;
 constexpr int kSumsRowBytes = kPanelOutputs * kWordBytes;
 constexpr int kMaxTileRows = 6, kMaxPackedRows = 4;
+// A matrix unit (AMX) multiplies this many rows by this many words at once. It leaves a job with
+// fewer to the vector kernels.
+constexpr int kMatrixRows = 16, kMatrixWords = 16;
 // Bits are packed this many at a time. With fewer channels, bytes are as fast.
 constexpr int kBitChannels = 32;
 
@@ -73,6 +76,8 @@ struct Product {
   // Each output multiplies its own channel. A word of `offsets` is a tap, and in a line the lane i
   // of each vector has the weight of depthwise_channel(i), in that channel's byte.
   ProductKernel depthwise;
+  // Then `expanded` outruns Winograd and sum tables, and is best given whole kMatrixRows.
+  bool on_matrix_unit = false;
 };
 
 constexpr int depthwise_channel(int lane, int lanes) {

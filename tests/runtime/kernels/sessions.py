@@ -16,7 +16,7 @@ from tests.layer_models import single_layer_model
 
 ENCODINGS = ["binary", "ternary", "ternary2", "int4"]
 INPUT_KINDS = ["float", "int8", "ternary", "binary"]
-VECTOR_SETS = ["avx512", "avxvnni", "avx2", "neondot", "neon"]
+VECTOR_SETS = ["amx", "avx512", "avxvnni", "avx2", "i8mm", "neondot", "neon"]
 
 
 def kernel_model(layer):
