@@ -81,12 +81,12 @@ class DotLayer final : public Layer {
     const Plan plan = plan_for(shape);
     const Index per_strip = plan.winograd ? 2 : 1, columns = plan.pixels.columns;
     const Range strips{rows.begin / per_strip, ceil_div(rows.end, per_strip)};
-    float* y = target.reserve<float>(
-        element_count({strips.end - strips.begin, per_strip, columns, outputs_}));
+    const Index size = element_count({strips.end - strips.begin, per_strip, columns, outputs_});
     const Index first = strips.begin * per_strip;
-    const bool has_nan = run_strips({x, shape, nullptr, y, nullptr, first * columns}, plan, strips,
-                                    {0, panel_count()});
-    return has_nan ? Layer::run_rows(x, shape, rows, target) : Rows{y, first};
+    Call call = call_into(target, size, x, shape);
+    call.first_pixel = first * columns;
+    const bool has_nan = run_strips(call, plan, strips, {0, panel_count()});
+    return has_nan ? Layer::run_rows(x, shape, rows, target) : Rows{target.data<void>(), first};
   }
 
  private:

@@ -17,6 +17,7 @@ Finisher::Finisher(const LayerSpec& spec, const DotWeights& weights, const Kerne
   const auto is_finite = [](const std::vector<float>& values) {
     return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
   };
+  if (spec.variant.gives_bytes()) kernel_ = kernels.requantize, rounding_.emplace(spec);
   if (spec.rounds_sums()) fold_into_rounding(spec.step());
   if (spec.compares_sums() && is_finite(scales_[0]) && is_finite(bias_))
     fold_into_edges(spec.step(), weights.panels());
@@ -84,6 +85,7 @@ EpilogueJob Finisher::open(const Patch& patch, float step) const {
   job.step = step, job.activation = activation_, job.quantizer = quantizer_;
   if (quantizer_.lower) job.quantizer.lower += first, job.quantizer.upper += first;
   if (!edges_.empty()) job.edges = &edges_[patch.panel.first_block];
+  if (rounding_) job.rounding = rounding_->from(first);
   if (channels_first_) {
     job.stride = kPanelOutputs;
     job.y = Scratch::of_this_thread().outputs.reserve<float>(

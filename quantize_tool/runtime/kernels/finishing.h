@@ -1,6 +1,7 @@
 // Takes the sums of dot products to a layer's outputs, in either layout.
 #pragma once
 
+#include "byte_rounding.h"
 #include "dot_weights.h"
 #include "quantizer.h"
 
@@ -42,6 +43,7 @@ class Finisher {
   StoredQuantizer quantizer_;
   std::vector<float> scales_[kMaxParts], bias_;
   std::vector<SumEdges> edges_;  // by block, if the sums are compared
+  std::optional<StoredByteRounding> rounding_;
 };
 
 }  // namespace qt

@@ -32,7 +32,7 @@ inline constexpr WeightFormat kWeightFormats[] = {
     {"int8", 127, 1, 256, 1, 1, 1},
 };
 
-enum class Input { kFloat, kInt8, kTernary, kBinary, kInt6 };
+enum class Input { kFloat, kInt8, kTernary, kBinary, kInt6, kGrid256, kGrid64 };
 
 // Levels are rounded to if there are no thresholds. Between layers a level is one byte, its
 // distance from `lowest`.
@@ -47,14 +47,18 @@ inline constexpr InputFormat kInputFormats[] = {
     {"int8", 255, -127, 127, 0},  //
     {"ternary", 3, -1, 1, 2},     //
     {"binary", 2, -1, 1, 1},      //
-    {"int6", 64, -32, 31, 0},
+    {"int6", 64, -32, 31, 0},     //
+    {"256 bytes", 256, 0, 255, 0}, {"64 bytes", 64, 0, 63, 0},
 };
 
 constexpr const InputFormat& format_of(Input input) {
   return kInputFormats[static_cast<int>(input)];
 }
 
-// The byte that NaN is rounded to. It is above every level, so a maximum keeps it.
+// On a byte grid any level may be the zero point, and none stands for NaN.
+constexpr bool is_byte_grid(Input input) { return input >= Input::kGrid256; }
+
+// The byte that NaN is rounded to among other levels. It is above them all, so a maximum keeps it.
 constexpr uint8_t kNanByte = 255;
 
 }  // namespace qt

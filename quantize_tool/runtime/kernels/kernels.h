@@ -22,6 +22,8 @@ struct Quantizer {
   int zero;         // what is stored for the zero point
   // Thresholds by channel, padded, or null. For binary levels the two are equal.
   const float *lower, *upper;
+
+  int nan_byte() const { return is_byte_grid(input) ? 0 : kNanByte; }
 };
 
 // ---- Dot products. See simd/products.h. ----
@@ -114,6 +116,20 @@ struct SumEdges {
   int32_t flip[kBlockOutputs], lower[kBlockOutputs], upper[kBlockOutputs];
 };
 
+// How a layer that gives bytes ends: onnxruntime's QLinearConv, and then its QLinearAdd or a table.
+//
+//     a = clamp(round(((sum << shift) + whole_bias) * multiplier) + zero, 0, 255)
+//     b = round(a * sum_gain + (residual * residual_gain + offset)), or table[a], or a
+//     byte = clamp(b, least, most)
+struct ByteRounding {
+  const int32_t* whole_bias;  // these two are by output, and padded
+  const float* multipliers;
+  int shift, zero;
+  float sum_gain, residual_gain, offset;
+  const uint8_t* table;  // or null
+  uint8_t least, most;
+};
+
 // Rows of a panel's sums to outputs with their channels last. See simd/epilogue.h.
 struct EpilogueJob {
   int parts;
@@ -132,6 +148,7 @@ struct EpilogueJob {
   float residual_step, residual_zero;
   Quantizer quantizer;
   const SumEdges* edges;  // for compare_sums, in place of the scales, the bias and the quantizer
+  ByteRounding rounding;  // for requantize, likewise
 };
 
 // EpilogueJob::pixels, for rows that all go to their own place.
@@ -270,6 +287,7 @@ struct Kernels {
   // the quantizer's two bounds.
   void (*round_sums)(const EpilogueJob&);
   void (*compare_sums)(const EpilogueJob&);
+  void (*requantize)(const EpilogueJob&);
   void (*pool_floats)(const PoolJob&);
   void (*pool_levels)(const PoolJob&);
 

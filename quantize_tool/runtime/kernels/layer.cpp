@@ -46,9 +46,13 @@ Shape Layer::output_shape(const Shape& input) const {
 }
 
 Rows Layer::run_rows(const void* x, const Shape& shape, Range, Buffer& target) const {
-  float* y = target.reserve<float>(element_count(output_shape(shape)));
-  run({x, shape, nullptr, y, nullptr}, SerialPool());
-  return {y, 0};
+  run(call_into(target, element_count(output_shape(shape)), x, shape), SerialPool());
+  return {target.data<void>(), 0};
+}
+
+Call Layer::call_into(Buffer& target, Index size, const void* x, const Shape& shape) const {
+  if (variant_.gives_floats) return {x, shape, nullptr, target.reserve<float>(size), nullptr};
+  return {x, shape, nullptr, nullptr, target.reserve<uint8_t>(size)};
 }
 
 Images Layer::images_of(const Shape& input) const {

@@ -13,7 +13,7 @@ struct Images {
 
 // Rows of one image's output, from the row `first` on.
 struct Rows {
-  const float* data;
+  const void* data;
   Index first;
 };
 
@@ -25,13 +25,15 @@ class Layer : public Operation {
     return variant_.adds_levels ? Residual::kLevels : Residual::kFloats;
   }
 
-  // At least `rows` of one image, on this thread, for a layer from levels to floats with no
+  // At least `rows` of one image, on this thread, for a layer on levels with one output and no
   // residual.
   virtual Rows run_rows(const void* x, const Shape& shape, Range rows, Buffer& target) const;
 
  protected:
   explicit Layer(const LayerSpec& spec);
 
+  // A call whose one output, of `size` floats or levels, goes to `target`.
+  Call call_into(Buffer& target, Index size, const void* x, const Shape& shape) const;
   Images images_of(const Shape& input) const;
   // Where a value lies in x, or in an output, given that tensor's sizes.
   Index position(Index image, Index channel, Index pixel, Index channels, Index area) const {

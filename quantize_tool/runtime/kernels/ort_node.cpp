@@ -18,6 +18,7 @@ constexpr int64_t kFormatVersion = 3;
 // Each registered op_type costs every session some 18 KB, and version 2 has hundreds of variants.
 // So a file numbers those that it uses, and an attribute names the variant.
 constexpr int kSlots = 24;
+constexpr char kCoded[] = "_coded_";  // in a variant's name
 
 struct AnyTensor {
   int type;
@@ -163,17 +164,18 @@ void check_version(const NodeReader& node, int least) {
 }
 
 // The attribute gives the number of levels.
-Input read_kind(const NodeReader& node, const char* name) {
+Input read_kind(const NodeReader& node, const char* name, bool on_grid) {
   const int64_t count = node.integer(name);
   for (const InputFormat& format : kInputFormats) {
-    if (count > 0 && format.count == count) return static_cast<Input>(&format - kInputFormats);
+    const auto kind = static_cast<Input>(&format - kInputFormats);
+    if (count > 0 && format.count == count && is_byte_grid(kind) == on_grid) return kind;
   }
   throw std::invalid_argument(std::string(name) + " cannot be " + std::to_string(count));
 }
 
-LevelSpec read_quantizer(const NodeReader& node, Rule rule, size_t position) {
+LevelSpec read_quantizer(const NodeReader& node, Rule rule, bool on_grid, size_t position) {
   LevelSpec spec;
-  spec.kind = read_kind(node, "output_levels");
+  spec.kind = read_kind(node, "output_levels", on_grid);
   spec.zero_point = node.integer("output_zero_point");
   if (rule == Rule::kRounded) spec.scale = node.constant<float>(position, "output_scale");
   if (rule == Rule::kCompared)
@@ -188,7 +190,7 @@ PoolSpec read_pooling(const NodeReader& node, bool on_levels) {
 
 LayerSpec read_spec(const NodeReader& node, Variant variant) {
   check_version(node, variant.version());
-  if (variant.takes_levels) variant.input = read_kind(node, "input_levels");
+  if (variant.takes_levels) variant.input = read_kind(node, "input_levels", variant.takes_bytes());
   LayerSpec spec;
   spec.variant = variant;
   spec.weight_shape = node.integers("weight_shape");
@@ -211,9 +213,15 @@ LayerSpec read_spec(const NodeReader& node, Variant variant) {
     spec.residual_scale = node.real("residual_scale");
     spec.residual_zero_point = node.integer("residual_zero_point");
   }
-  if (variant.pools) spec.pooling = read_pooling(node, false);
+  if (variant.gives_bytes()) spec.factors = node.integers("factors");
+  if (variant.has_sum_grid()) {
+    spec.sum_scale = node.real("sum_scale");
+    spec.sum_zero_point = node.integer("sum_zero_point");
+  }
+  if (variant.pools) spec.pooling = read_pooling(node, variant.gives_bytes());
   if (variant.gives_levels != Rule::kNone) {
-    spec.output = read_quantizer(node, variant.gives_levels, kOutputQuantizer);
+    spec.output =
+        read_quantizer(node, variant.gives_levels, variant.takes_bytes(), kOutputQuantizer);
   }
   return spec;
 }
@@ -221,6 +229,7 @@ LayerSpec read_spec(const NodeReader& node, Variant variant) {
 // What a layer takes and gives. With a number it is the op_type of a slot.
 std::string signature_of(const Variant& variant) {
   if (!variant.takes_levels) return "FloatsToFloats";
+  if (variant.takes_bytes()) return variant.gives_floats ? "BytesToFloats" : "BytesToBytes";
   if (variant.gives_levels == Rule::kNone) return "LevelsToFloats";
   return variant.gives_floats ? "LevelsToBoth" : "LevelsToLevels";
 }
@@ -244,14 +253,10 @@ const Variant& named_variant(const std::string& name, const std::string& signatu
 }
 
 // A coded layer runs as the layer with the same codes in the narrowest format.
-std::unique_ptr<Operation> make_coded_layer(const NodeReader& node, const std::string& signature,
-                                            const Kernels* kernels) {
-  check_version(node, 3);
-  const std::string name = node.text("variant"), word = "_coded_";
-  const size_t place = name.find(word);
-  require(place != std::string::npos, "variant does not name a coded layer");
+std::unique_ptr<Operation> make_coded_layer(const NodeReader& node, const std::string& name,
+                                            const std::string& signature, const Kernels* kernels) {
   const auto name_in = [&](const WeightFormat& format) {
-    return std::string(name).replace(place + 1, word.size() - 2, format.name);
+    return std::string(name).replace(name.find(kCoded) + 1, sizeof kCoded - 3, format.name);
   };
   LayerSpec spec = read_spec(node, named_variant(name_in(kWeightFormats[0]), signature));
   require_list(spec.weight_shape, 2 + spec.variant.spatial_axes, 1, INT32_MAX, "weight_shape");
@@ -280,27 +285,29 @@ NodeType layer_type(const Variant& like, int version, int slot = 0) {
           outputs,
           kBias + 1,
           [like, version, signature](const NodeReader& node, const Kernels* kernels) {
-            if (version == 3) return make_coded_layer(node, signature, kernels);
             check_version(node, version);
-            const Variant& variant =
-                version == 1 ? like : named_variant(node.text("variant"), signature);
-            return make_layer(read_spec(node, variant), kernels);
+            if (version == 1) return make_layer(read_spec(node, like), kernels);
+            const std::string name = node.text("variant");
+            if (version == 3 && name.find(kCoded) != std::string::npos)
+              return make_coded_layer(node, name, signature, kernels);
+            return make_layer(read_spec(node, named_variant(name, signature)), kernels);
           },
           like.takes_levels && like.gives_floats};
 }
 
-NodeType quantize_type(const char* name, Rule rule) {
+NodeType quantize_type(const char* name, Rule rule, bool on_grid = false) {
   return {name,
           {ort::kFloat, ort::kFloat},
           {ort::kUint8},
           2,
-          [rule](const NodeReader& node, const Kernels* kernels) {
-            check_version(node, 2);
+          [rule, on_grid](const NodeReader& node, const Kernels* kernels) {
+            check_version(node, on_grid ? 3 : 2);
             const Shape order = node.integers("perm");
             const bool channels_first = order == Shape{0, 2, 3, 1};
             require(channels_first || order == Shape{0, 1, 2, 3},
                     "perm must be [0, 2, 3, 1] or [0, 1, 2, 3]");
-            return make_quantize(read_quantizer(node, rule, 1), rule, channels_first, kernels);
+            return make_quantize(read_quantizer(node, rule, on_grid, 1), rule, channels_first,
+                                 kernels);
           }};
 }
 
@@ -369,6 +376,7 @@ void check(const ort::Functions& api, ort::Status* status) {
 std::vector<NodeType> all_node_types() {
   std::vector<NodeType> types{quantize_type("Quantize_rounded", Rule::kRounded),
                               quantize_type("Quantize_compared", Rule::kCompared),
+                              quantize_type("Quantize_bytes", Rule::kRounded, true),
                               max_pool_type("MaxPool_float", ort::kFloat),
                               max_pool_type("MaxPool_levels", ort::kUint8),
                               image_mean_type(),
@@ -383,7 +391,8 @@ std::vector<NodeType> all_node_types() {
   }
   for (const auto& [signature, variant] : signatures) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      for (const int version : {2, 3}) types.push_back(layer_type(variant, version, slot));
+      if (!variant.takes_bytes()) types.push_back(layer_type(variant, 2, slot));
+      types.push_back(layer_type(variant, 3, slot));
     }
   }
   return types;

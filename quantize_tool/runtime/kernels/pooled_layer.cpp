@@ -13,12 +13,16 @@ constexpr Index kBandFloats = 96 << 10;
 class PooledLayer final : public Operation {
  public:
   PooledLayer(const LayerSpec& spec, const Kernels* kernels)
-      : max_pool_(spec.pooling, kernels), cycles_per_output_(ceil_div(spec.depth(), 128)) {
+      : max_pool_(spec.pooling, kernels),
+        pools_bytes_(spec.pooling.on_levels),
+        cycles_per_output_(ceil_div(spec.depth(), 128)) {
     LayerSpec unpooled = spec;
-    unpooled.variant.gives_floats = true, unpooled.variant.gives_levels = Rule::kNone;
-    unpooled.output = {};
+    if (!pools_bytes_) {
+      unpooled.variant.gives_floats = true, unpooled.variant.gives_levels = Rule::kNone;
+      unpooled.output = {};
+    }
     layer_ = kernels ? make_dot_layer(unpooled, *kernels) : make_reference(unpooled);
-    if (spec.variant.gives_levels == Rule::kNone) return;
+    if (pools_bytes_ || spec.variant.gives_levels == Rule::kNone) return;
     quantize_ = make_quantize(spec.output, spec.variant.gives_levels, false, kernels);
   }
 
@@ -53,15 +57,19 @@ class PooledLayer final : public Operation {
 
     const Shape band{1, rows.end - rows.begin, shape[2], shape[3]};
     const Index row_size = shape[2] * shape[3], done = (image * shape[1] + rows.begin) * row_size;
+    const auto pool_into = [&](auto* target) {
+      for (Index row = rows.begin; row < rows.end; ++row, target += row_size) {
+        max_pool_.pool_row(unpooled.data, unpooled.first, wide, row, target);
+      }
+    };
+    if (pools_bytes_) return pool_into(call.levels + done);
     float* y = call.y ? call.y + done : scratch.outputs.reserve<float>(element_count(band));
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      max_pool_.pool_row(unpooled.data, unpooled.first, wide, row,
-                         y + (row - rows.begin) * row_size);
-    }
+    pool_into(y);
     if (quantize_) quantize_->run({y, band, nullptr, nullptr, call.levels + done}, SerialPool());
   }
 
   const MaxPool max_pool_;
+  const bool pools_bytes_;
   const Index cycles_per_output_;
   std::unique_ptr<Layer> layer_;
   std::unique_ptr<Operation> quantize_;

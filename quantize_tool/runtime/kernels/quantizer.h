@@ -45,7 +45,7 @@ class StoredQuantizer : public Quantizer {
   int level(float x, Index channel, float scale) const {
     if (lower) return zero + least + (!(x < upper[channel]) ? 2 : !(x < lower[channel]));
     const float ratio = x / scale;
-    if (std::isnan(ratio)) return kNanByte;
+    if (std::isnan(ratio)) return nan_byte();
     return zero + static_cast<int>(std::clamp<float>(std::nearbyint(ratio), least, most));
   }
 

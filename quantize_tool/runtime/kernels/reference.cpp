@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "byte_rounding.h"
 #include "layer.h"
 #include "quantizer.h"
 
@@ -23,6 +24,7 @@ class Reference final : public Layer {
         residual_zero_(spec.residual_zero()),
         whole_(spec.whole_scales()),
         rounds_sums_(spec.rounds_sums()) {
+    if (variant_.gives_bytes()) rounding_.emplace(spec);
     for (Index output = 0; output < outputs_; ++output) {
       spec.unpack_row(output, &codes_[output * depth_]);
     }
@@ -80,7 +82,7 @@ class Reference final : public Layer {
     const int byte = variant_.takes_levels
                          ? static_cast<const uint8_t*>(call.x)[at]
                          : input_.level(static_cast<const float*>(call.x)[at], channel, step);
-    return byte == kNanByte ? kLost : byte - input_.zero;
+    return byte == kNanByte && !variant_.takes_bytes() ? kLost : byte - input_.zero;
   }
 
   template <class T>
@@ -105,6 +107,12 @@ class Reference final : public Layer {
   }
 
   void write(const Call& call, Index at, Index output, Sums sums, float step) const {
+    if (rounding_) {
+      call.levels[at] = rounding_->byte(
+          static_cast<int64_t>(whole_->positive * sums.above - whole_->negative * sums.below),
+          output, call.residual_levels ? call.residual_levels + at : nullptr);
+      return;
+    }
     const int byte = call.residual_levels ? call.residual_levels[at] : 0;
     if (byte == kNanByte) sums = {NAN, NAN};
     float y = static_cast<float>(sums.above) * positive_[output] -
@@ -158,6 +166,7 @@ class Reference final : public Layer {
   const float residual_step_, residual_zero_;
   const std::optional<WholeScales> whole_;
   const bool rounds_sums_;
+  std::optional<StoredByteRounding> rounding_;
 };
 
 }  // namespace

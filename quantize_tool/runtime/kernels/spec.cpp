@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace qt {
 namespace {
@@ -26,16 +27,17 @@ void require_scale(const Tensor<float>& scale, const std::string& name) {
   require(*scale.data > 0 && std::isfinite(*scale.data), name + " must be finite and above 0");
 }
 
-void require_zero_point(Index zero_point, Index lowest, const std::string& name) {
-  require(zero_point == 0 || zero_point == lowest,
+void require_zero_point(Index zero_point, Input kind, const std::string& name) {
+  const InputFormat& format = format_of(kind);
+  require(is_byte_grid(kind) ? 0 <= zero_point && zero_point <= format.highest
+                             : zero_point == 0 || zero_point == format.lowest,
           name + " cannot be " + std::to_string(zero_point));
 }
 
 void validate_quantizer(const LayerSpec& spec) {
   const Variant& variant = spec.variant;
   const bool has_scale = variant.has_input_scale();
-  require_zero_point(spec.zero_point, has_scale ? format_of(variant.input).lowest : 0,
-                     "zero_point");
+  require_zero_point(spec.zero_point, has_scale ? variant.input : Input::kFloat, "zero_point");
   if (has_scale) require_scale(spec.input_scale, "input_scale");
   if (variant.threshold_rows()) {
     require_shape(spec.thresholds.shape, {variant.threshold_rows(), spec.channels()}, "thresholds");
@@ -52,6 +54,33 @@ void validate_codes(const LayerSpec& spec) {
     if (!present[byte] || format.is_valid(byte)) continue;
     throw std::invalid_argument("packed holds the byte " + std::to_string(byte) +
                                 ", which is not made of " + format.name + " codes");
+  }
+}
+
+void validate_factors(const LayerSpec& spec) {
+  require_list(spec.factors, 2, 1, INT8_MAX, "factors");
+  const Index larger = std::max(spec.factors[0], spec.factors[1]);
+  const Index common = std::gcd(spec.factors[0], spec.factors[1]);
+  const int top = spec.variant.format->top;
+  require((common & (common - 1)) == 0, "the common divisor of factors must be a power of two");
+  require(larger / common <= (top == 1 ? kMaxWholeScale : 1),
+          "factors must be equal, or for ternary and binary codes in a ratio of numbers up to 14");
+  require(top * larger <= INT8_MAX || spec.largest_code() * larger <= INT8_MAX,
+          "factors take a code beyond 127");
+}
+
+// `variant` is a Conv2d on levels that gives floats.
+void add_byte_variants(Variant variant, std::vector<Variant>& variants) {
+  const bool clamps = variant.activation <= Activation::kRelu6;
+  variant.input = Input::kGrid256;
+  for (const bool gives_bytes : {false, true}) {
+    if (gives_bytes && variant.has_residual && !clamps) continue;
+    variant.gives_floats = !gives_bytes, variant.adds_levels = gives_bytes && variant.has_residual;
+    variant.gives_levels = gives_bytes ? Rule::kRounded : Rule::kNone;
+    for (const bool pools : {false, true}) {
+      variant.pools = pools;
+      if (!pools || (clamps && !variant.has_residual)) variants.push_back(variant);
+    }
   }
 }
 
@@ -96,10 +125,13 @@ std::string Variant::op_type() const {
                                             "_gelu", "_silu", "_hardswish"};
   static const char* const rules[] = {"", "_rounded", "_compared"};
   return std::string(kinds[spatial_axes]) + format->name + "_" +
-         (takes_levels ? "levels" : format_of(input).name) +
+         (takes_bytes()  ? "bytes"
+          : takes_levels ? "levels"
+                         : format_of(input).name) +
          activations[static_cast<int>(activation)] + (has_residual ? "_add" : "") +
-         (adds_levels ? "int8" : "") + (pools ? "_pool" : "") +
-         (takes_levels && gives_floats ? "_float" : "") + rules[static_cast<int>(gives_levels)];
+         (adds_levels && !takes_bytes() ? "int8" : "") + (pools ? "_pool" : "") +
+         (takes_levels && gives_floats ? "_float" : "") +
+         (gives_bytes() ? "_bytes" : rules[static_cast<int>(gives_levels)]);
 }
 
 std::vector<Variant> all_variants() {
@@ -117,6 +149,7 @@ std::vector<Variant> all_variants() {
             if (add || activation <= Activation::kRelu6) variants.push_back(variant);
           }
         }
+        add_byte_variants({2, &format, Input::kInt8, activation, add, true}, variants);
         if (activation > Activation::kGelu) continue;
         for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary}) {
           if (format.base == 256 && input != Input::kInt8) continue;
@@ -133,7 +166,7 @@ void LevelSpec::validate(Rule rule, Index channels) const {
   const InputFormat& format = format_of(kind);
   require((format.threshold_rows > 0) == (rule == Rule::kCompared),
           "output_levels cannot be " + std::to_string(format.count));
-  require_zero_point(zero_point, format.lowest, "output_zero_point");
+  require_zero_point(zero_point, kind, "output_zero_point");
   if (rule == Rule::kRounded) return require_scale(scale, "output_scale");
   require_shape(thresholds.shape, {format.threshold_rows, channels}, "output_thresholds");
 }
@@ -154,8 +187,21 @@ void LayerSpec::validate() const {
   require_shape(bias.shape, {outputs()}, "bias");
   validate_quantizer(*this);
   require_scale({&residual_scale, {}}, "residual_scale");
-  require_zero_point(residual_zero_point, format_of(Input::kInt8).lowest, "residual_zero_point");
+  require_zero_point(residual_zero_point, residual_kind(), "residual_zero_point");
+  require_scale({&sum_scale, {}}, "sum_scale");
+  require_zero_point(sum_zero_point, Input::kGrid256, "sum_zero_point");
+  if (variant.gives_bytes()) validate_factors(*this);
   if (variant.gives_levels != Rule::kNone) output.validate(variant.gives_levels, outputs());
+}
+
+int LayerSpec::largest_code() const {
+  std::vector<int8_t> codes(depth());
+  int8_t least = 0, most = 0;
+  for (Index output = 0; output < outputs(); ++output) {
+    unpack_row(output, codes.data());
+    for (const int8_t code : codes) least = std::min(least, code), most = std::max(most, code);
+  }
+  return std::max<int>(-least, most);
 }
 
 bool LayerSpec::has_equal_scales() const {
@@ -177,6 +223,10 @@ std::optional<float> LayerSpec::common_ratio() const {
 }
 
 std::optional<WholeScales> LayerSpec::whole_scales() const {
+  if (variant.gives_bytes()) {
+    const int positive = factors[0], negative = factors[1], common = std::gcd(positive, negative);
+    return WholeScales{positive / common, negative / common};
+  }
   if (has_equal_scales()) return WholeScales{1, 1};
   const std::optional<float> ratio = common_ratio();
   if (!ratio || variant.format->top > 1 || depth() > max_depth(kMaxWholeScale)) return std::nullopt;
@@ -192,7 +242,7 @@ std::optional<WholeScales> LayerSpec::whole_scales() const {
 
 bool LayerSpec::sums_give_levels(Rule rule) const {
   const bool folds = !variant.has_residual || (variant.adds_levels && rule == Rule::kRounded);
-  return variant.gives_levels == rule && !variant.gives_floats && folds &&
+  return variant.gives_levels == rule && !variant.gives_floats && !variant.takes_bytes() && folds &&
          variant.activation <= Activation::kRelu6 && whole_scales();
 }
 

@@ -49,10 +49,17 @@ struct Variant {
   bool gives_floats = true;
   Rule gives_levels = Rule::kNone;
   bool pools = false;
-  bool adds_levels = false;  // the residual is int8 levels
+  bool adds_levels = false;  // the residual is int8 levels, or bytes
 
   std::string op_type() const;
-  int version() const { return takes_levels ? 2 : format->version; }
+  int version() const { return takes_bytes() ? 3 : takes_levels ? 2 : format->version; }
+  bool takes_bytes() const { return is_byte_grid(input); }
+  // Then it computes as onnxruntime's QLinearConv does.
+  bool gives_bytes() const { return takes_bytes() && !gives_floats; }
+  // Whether the sums are rounded to a grid of their own, before the residual or the activation.
+  bool has_sum_grid() const {
+    return gives_bytes() && (has_residual || activation > Activation::kRelu6);
+  }
   int threshold_rows() const { return format_of(input).threshold_rows; }
   bool scales_each_row() const { return input == Input::kInt8 && spatial_axes == 0; }
   bool has_input_scale() const { return input != Input::kFloat && !scales_each_row(); }
@@ -92,6 +99,10 @@ struct LayerSpec {
   Index group = 1;
   float residual_scale = 1;
   Index residual_zero_point = 0;
+  // These three are for a layer that gives bytes.
+  Shape factors;
+  float sum_scale = 1;
+  Index sum_zero_point = 0;
   LevelSpec output;
   PoolSpec pooling;
 
@@ -104,17 +115,20 @@ struct LayerSpec {
   Index depth() const { return element_count(weight_shape) / outputs(); }
   float step() const { return variant.has_input_scale() ? *input_scale.data : 1.0f; }
   // The byte that stands for 0 in a residual of levels.
-  int residual_zero() const { return residual_zero_point - format_of(Input::kInt8).lowest; }
+  int residual_zero() const { return residual_zero_point - format_of(residual_kind()).lowest; }
+  Input residual_kind() const { return variant.takes_bytes() ? Input::kGrid256 : Input::kInt8; }
   // Writes the depth() codes of one output channel.
   void unpack_row(Index output, int8_t* codes) const {
     variant.format->unpack(packed.data + output * packed.shape[1], depth(), codes);
   }
 
+  // The largest magnitude among the codes. It reads them all.
+  int largest_code() const;
   bool has_equal_scales() const;
   // negative_scale / positive_scale, if that is the same for every output.
   std::optional<float> common_ratio() const;
   // Exists if the two scales are equal, or if the codes are ternary or binary and the common ratio
-  // is one of small whole numbers.
+  // is one of small whole numbers. A layer that gives bytes has its factors, in lowest terms.
   std::optional<WholeScales> whole_scales() const;
   // Whether each integer sum, with any residual of levels, is rounded straight to a level.
   bool rounds_sums() const { return sums_give_levels(Rule::kRounded); }

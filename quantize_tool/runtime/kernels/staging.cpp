@@ -51,7 +51,7 @@ Band Stager::stage(const void* x, const WindowGrid& grid, Range strips, bool may
     const uint8_t* top = target;
     if (borrows) {
       top = static_cast<const uint8_t*>(x) + (image * height + read.begin) * band.pitch;
-      band.has_nan |= kernels_.has_nan(top, bytes);
+      band.has_nan |= !variant_.takes_bytes() && kernels_.has_nan(top, bytes);
     } else {
       band.has_nan |= stage_rows(x, grid, image, read, target, steps);
       target += bytes;
@@ -122,7 +122,8 @@ bool Stager::convert(const void* source, Index pixels, uint8_t* target, float* s
   }
   if (kind_ == WordKind::kFloat || variant_.takes_levels) {
     std::memcpy(target, source, pixels * pixel_bytes_);
-    return variant_.takes_levels && kernels_.has_nan(levels, pixels * channels_);
+    return variant_.takes_levels && !variant_.takes_bytes() &&
+           kernels_.has_nan(levels, pixels * channels_);
   }
   if (!step) return kernels_.quantize(quantizer_, floats, pixels, channels_, target);
   Quantizer own = quantizer_;

@@ -100,15 +100,16 @@ void compare(Case c) {
   const std::vector<float> added =
       random_floats(element_count(reference->output_shape(x.shape)), 2);
   std::vector<uint8_t> added_levels(added.size());
-  for (uint8_t& byte : added_levels) byte = between(0, c.data == Data::kWithNan ? kNanByte : 254);
+  for (uint8_t& byte : added_levels)
+    byte = between(0, c.data == Data::kWithNan || variant.takes_bytes() ? 255 : 254);
   Call call{x.data(), x.shape, nullptr, nullptr, nullptr};
   if (reference->residual() == Residual::kFloats) call.residual = added.data();
   if (reference->residual() == Residual::kLevels) call.residual_levels = added_levels.data();
   const bool gives_levels = variant.gives_levels != Rule::kNone;
   const Outputs expected = run(*reference, call, variant.gives_floats, gives_levels);
 
-  const bool approximates =
-      variant.activation == Activation::kGelu || variant.activation == Activation::kSilu;
+  const bool approximates = !variant.gives_bytes() && (variant.activation == Activation::kGelu ||
+                                                       variant.activation == Activation::kSilu);
   const float tolerance = variant.input == Input::kFloat ? 2e-5f : approximates * 4e-6f;
   for (const InstructionSet& set : supported_instruction_sets()) {
     if (!set.kernels) continue;
@@ -133,7 +134,11 @@ Variant with_random_ending(Variant variant) {
       static_cast<Index>(variant.takes_levels ? Activation::kHardswish : Activation::kGelu);
   variant.activation = static_cast<Activation>(between(0, between(0, 1) ? last : 2));
   variant.has_residual = between(0, 2) == 0;
-  if (variant.takes_levels) {
+  if (variant.takes_bytes()) {
+    if (between(0, 3) == 0) return variant;
+    variant.gives_floats = false, variant.gives_levels = Rule::kRounded;
+    variant.adds_levels = variant.has_residual &= variant.activation <= Activation::kRelu6;
+  } else if (variant.takes_levels) {
     variant.adds_levels = variant.has_residual && between(0, 1);
     variant.gives_levels = static_cast<Rule>(between(0, 3) % 3 + (between(0, 1) ? 0 : 3));
     if (variant.gives_levels > Rule::kCompared) variant.gives_levels = Rule::kRounded;
@@ -146,12 +151,12 @@ Variant with_random_ending(Variant variant) {
 std::vector<Variant> products(int spatial_axes, int one_in = 1) {
   std::vector<Variant> found;
   for (const WeightFormat& format : kWeightFormats) {
-    for (const Input input :
-         {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary, Input::kInt6}) {
+    for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary,
+                              Input::kInt6, Input::kGrid256, Input::kGrid64}) {
       for (const bool takes_levels : {false, true}) {
         const bool exists =
             takes_levels ? spatial_axes == 2 && input != Input::kFloat
-                         : input != Input::kInt6 && (input != Input::kFloat || format.top <= 7);
+                         : input < Input::kInt6 && (input != Input::kFloat || format.top <= 7);
         if (!exists || between(1, one_in) != 1) continue;
         found.push_back(with_random_ending(
             {spatial_axes, &format, input, Activation::kNone, false, takes_levels}));
@@ -214,10 +219,16 @@ void sweep_extremes() {
   // Winograd at its bounds: the largest transformed inputs and weights, and the most channels.
   for (const Data data : {Data::kHighest, Data::kLowest, Data::kChecked, Data::kStriped}) {
     for (const WeightFormat& format : kWeightFormats) {
-      Case c = same_size({2, &format, Input::kInt6, Activation::kNone, false, true}, 2,
-                         {1, 1024, 6, 7}, data);
-      if (format.top == 1) c.scales = Scales::kWholeRatio;
-      compare(c);
+      for (const Input input : {Input::kInt6, Input::kGrid64}) {
+        Case c = same_size({2, &format, input, Activation::kNone, false, true}, 2, {1, 1024, 6, 7},
+                           data);
+        if (format.top == 1) c.scales = Scales::kWholeRatio;
+        compare(c);
+      }
+      // The byte 255 by the largest codes, directly and depthwise.
+      const Variant variant{2, &format, Input::kGrid256, Activation::kNone, false, true};
+      compare(same_size(variant, 2, {1, 260, 3, 3}, data));
+      compare({variant, {18, 1, 7, 7}, {1, 18, 8, 8}, {1, 1}, {0, 0, 0, 0}, {1, 1}, 18, data});
     }
   }
 }
@@ -270,7 +281,7 @@ void sweep_pointwise() {
 void sweep_winograd() {
   for (const Index channels : {16, 32, 48, 80}) {
     for (const Variant& variant : products(2)) {
-      if (variant.input == Input::kInt8) continue;
+      if (format_of(variant.input).count > 64) continue;
       Case c = same_size(variant, between(1, 20),
                          {between(1, 3), channels, between(3, 8), between(3, 9)});
       for (Index& pad : c.pads) pad = between(0, 2);
@@ -295,6 +306,26 @@ void sweep_shortcuts() {
         c.scales = Scales::kWholeRatio;
         compare(c);
       }
+    }
+  }
+}
+
+// Every width of the epilogue for bytes, with each ending.
+void sweep_byte_endings() {
+  for (const Index outputs : around({4, 8, 16, 24, 32, 48, 64, 96})) {
+    for (const int ending : {0, 1, 2}) {
+      const auto activation = static_cast<Activation>(between(0, 2) + (ending == 2 ? 3 : 0));
+      const Variant variant{2,
+                            &kWeightFormats[between(0, 4)],
+                            Input::kGrid256,
+                            activation,
+                            ending == 1,
+                            true,
+                            false,
+                            Rule::kRounded,
+                            false,
+                            ending == 1};
+      compare(same_size(variant, outputs, {2, 5, 6, 7}));
     }
   }
 }
@@ -361,8 +392,10 @@ void sweep_other_nodes() {
       Case c{{2, nullptr, Input::kInt8}, {}, {2, between(3, 9), between(3, 9), between(3, 9)}};
       c.data = Data::kWithNan;
       c.input_shape[flag ? 1 : 3] = channels;
-      for (const Rule rule : {Rule::kRounded, Rule::kCompared}) {
-        const RandomQuantizer quantizer(random_kind(rule), channels);
+      for (const Input kind : {random_kind(Rule::kRounded), random_kind(Rule::kCompared),
+                               random_kind(Rule::kRounded, true)}) {
+        const Rule rule = format_of(kind).threshold_rows ? Rule::kCompared : Rule::kRounded;
+        const RandomQuantizer quantizer(kind, channels);
         const auto make = [&](const Kernels* kernels) {
           return make_quantize(quantizer.spec, rule, flag, kernels);
         };
@@ -452,6 +485,7 @@ int main(int count, char** arguments) {
   sweep_pointwise();
   sweep_winograd();
   sweep_shortcuts();
+  sweep_byte_endings();
   sweep_pooled_layers();
   sweep_conv_geometry();
   sweep_other_nodes();

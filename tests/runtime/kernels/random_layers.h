@@ -42,6 +42,12 @@ struct BackwardPool final : ThreadPool {
   }
 };
 
+// Either end of a byte grid, or any byte between.
+inline Index random_zero_point(Input grid) {
+  const Index highest = format_of(grid).highest;
+  return std::clamp<Index>(between(-highest / 2, highest * 3 / 2), 0, highest);
+}
+
 // A spec with the arrays that it points to.
 struct RandomQuantizer {
   float scale = 1.0f / 64;
@@ -52,14 +58,15 @@ struct RandomQuantizer {
     const InputFormat& format = format_of(kind);
     thresholds = random_floats(format.threshold_rows * channels, 1);
     spec = {kind,
-            between(0, 1) * format.lowest,
+            is_byte_grid(kind) ? random_zero_point(kind) : between(0, 1) * format.lowest,
             {&scale, {}},
             {thresholds.data(), {format.threshold_rows, channels}}};
   }
 };
 
-inline Input random_kind(Rule rule) {
+inline Input random_kind(Rule rule, bool on_grid = false) {
   if (rule == Rule::kNone) return Input::kFloat;
+  if (on_grid) return between(0, 2) ? Input::kGrid256 : Input::kGrid64;
   if (rule == Rule::kRounded) return between(0, 1) ? Input::kInt8 : Input::kInt6;
   return between(0, 1) ? Input::kTernary : Input::kBinary;
 }
@@ -72,7 +79,7 @@ struct RandomLayer {
 
   explicit RandomLayer(const Case& c)
       : input(c.variant.input, c.weight_shape[1] * c.group),
-        output(random_kind(c.variant.gives_levels), c.weight_shape[0]) {
+        output(random_kind(c.variant.gives_levels, c.variant.takes_bytes()), c.weight_shape[0]) {
     spec.variant = c.variant;
     spec.weight_shape = c.weight_shape;
     spec.strides = c.strides, spec.pads = c.pads, spec.dilations = c.dilations;
@@ -110,6 +117,19 @@ struct RandomLayer {
     spec.residual_scale = 0.011f, spec.residual_zero_point = -127 * between(0, 1);
     const Index pad = between(0, 1);
     spec.pooling = {false, {3, 2}, {between(1, 3), 2}, {pad, pad, pad, pad}, !pad};
+    if (c.variant.takes_bytes()) spec.residual_zero_point = random_zero_point(Input::kGrid256);
+    if (c.variant.gives_bytes()) give_bytes(c.scales == Scales::kWholeRatio, gain);
+  }
+
+  void give_bytes(bool unequal, float gain) {
+    const int top = spec.variant.format->top;
+    spec.factors = unequal && top == 1 ? Shape{13, 14} : Shape{1, 1};
+    const int shift = between(0, std::ilogb(INT8_MAX / (top * spec.factors[1])));
+    for (Index& factor : spec.factors) factor <<= shift;
+    // Far enough from 0 for the bias to be a whole number of steps.
+    for (float& scale : positive) scale += std::copysign(gain / 8, scale);
+    spec.sum_scale = 0.019f, spec.sum_zero_point = random_zero_point(Input::kGrid256);
+    spec.pooling.on_levels = true;
   }
 };
 

@@ -6,6 +6,7 @@
 #include "normalize.h"
 #include "products.h"
 #include "quantize.h"
+#include "requantize.h"
 #include "sum_tables.h"
 #include "table_finish.h"
 #include "winograd.h"
@@ -36,6 +37,7 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.finish_pixels = TableFinish<Isa>::template conv<float>;
   kernels.round_sums = Epilogue<Isa>::round_sums;
   kernels.compare_sums = Epilogue<Isa>::compare_sums;
+  kernels.requantize = requantize<Isa>;
   kernels.softmax = Normalize<Isa>::softmax;
   kernels.layer_norm = Normalize<Isa>::layer_norm;
   kernels.pool_floats = max_pool<Isa, float>;

@@ -56,6 +56,18 @@ struct Avx2 {
   static QT_INLINE Words look_up(Words table, Words indices) {
     return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
   }
+  // table[index] for each byte, where `table` has 256.
+  static QT_INLINE Words translate(const uint8_t* table, Words indices) {
+    Words found{};
+    QT_UNROLL for (int row = 0; row < 16; ++row) {
+      // Only an index in this row stays below 128, and the others look up 0.
+      const __m256i within =
+          _mm256_adds_epu8((__m256i)(indices ^ 0x10101010u * row), _mm256_set1_epi8(0x70));
+      found |= look_up((Words)_mm256_broadcastsi128_si256(load<__m128i>(table + 16 * row)),
+                       (Words)within);
+    }
+    return found;
+  }
   // values[order] for each word.
   static QT_INLINE Words permute(Words values, Words order) {
     return (Words)_mm256_permutevar8x32_epi32((__m256i)values, (__m256i)order);

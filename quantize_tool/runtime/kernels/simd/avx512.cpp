@@ -43,6 +43,22 @@ struct Avx512 {
   static QT_INLINE Words look_up(Words table, Words indices) {
     return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
   }
+  // Looks up pairs of bytes, which needs no VBMI, and then takes one of each pair.
+  static QT_INLINE Words translate(const uint8_t* table, Words indices) {
+    const auto part = [&](int number)
+                          QT_INLINE_LAMBDA { return load<__m512i>(table + 64 * number); };
+    const auto pairs = [&](int top_bit) QT_INLINE_LAMBDA {
+      const __m512i halved = _mm512_srli_epi16((__m512i)indices, top_bit - 6);
+      return _mm512_mask_blend_epi16(
+          _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16(1 << top_bit)),
+          _mm512_permutex2var_epi16(part(0), halved, part(1)),
+          _mm512_permutex2var_epi16(part(2), halved, part(3)));
+    };
+    const Words order = (indices & 0x01010101u) +
+                        (Words)_mm512_set4_epi32(0x0e0e0c0c, 0x0a0a0808, 0x06060404, 0x02020000);
+    return (Words)_mm512_mask_shuffle_epi8((__m512i)look_up((Words)pairs(7), order),
+                                           0xaaaaaaaaaaaaaaaa, pairs(15), (__m512i)order);
+  }
   static QT_INLINE Words permute(Words values, Words order) {
     return (Words)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)order, (__m512i)values);
   }

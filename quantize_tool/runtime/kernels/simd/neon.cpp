@@ -48,6 +48,13 @@ struct Neon {
   static QT_INLINE Words look_up(Words table, Words indices) {
     return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
   }
+  static QT_INLINE Words translate(const uint8_t* table, Words indices) {
+    uint8x16_t found{};
+    QT_UNROLL for (int first = 0; first < 256; first += 64) {
+      found = vqtbx4q_u8(found, vld1q_u8_x4(table + first), (uint8x16_t)indices - uint8_t(first));
+    }
+    return (Words)found;
+  }
   static QT_INLINE Words permute(Words values, Words order) {
     return (Words)pick((Floats)values, order);
   }

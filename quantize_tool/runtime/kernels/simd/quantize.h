@@ -18,6 +18,7 @@ class Rounder {
       : step_(step),
         least_(splat<Floats>(static_cast<float>(q.least))),
         most_(splat<Floats>(static_cast<float>(q.most))),
+        for_nan_(splat<Floats>(static_cast<float>(q.nan_byte() - q.zero))),
         zero_(splat<Ints>(q.zero)) {
     // An inverse that would lose precision is NaN, and so always fails the test below.
     inverse_ = (step > 1e-30f) & (step < 1e30f) ? 1.0f / step : splat<Floats>(__builtin_nanf(""));
@@ -30,8 +31,7 @@ class Rounder {
     if (__builtin_expect(Isa::all_below(distance, splat<Floats>(0.4999f)), 1)) return level + zero_;
     ratio = clamped(x / step_);
     met_nan = met_nan || !Isa::all_below(ratio, splat<Floats>(256.0f));
-    return Isa::round(Isa::min(ratio, __builtin_convertvector(int{kNanByte} - zero_, Floats))) +
-           zero_;
+    return Isa::round(ratio == ratio ? ratio : for_nan_) + zero_;
   }
 
   // Four vectors, for levels that are stored from 0 up.
@@ -56,7 +56,7 @@ class Rounder {
  private:
   QT_INLINE Floats clamped(Floats ratio) const { return Isa::min(most_, Isa::max(least_, ratio)); }
 
-  Floats step_, inverse_, least_, most_;
+  Floats step_, inverse_, least_, most_, for_nan_;
   Ints zero_;
 };
 
