@@ -292,7 +292,7 @@ struct Kernels {
   void (*pool_levels)(const PoolJob&);
 
   void (*softmax)(const SoftmaxJob&);
-  void (*layer_norm)(const float* x, const float* gain, const float* bias, Index size,
+  void (*layer_norm)(const float* x, const float* gain, const float* bias, Index rows, Index size,
                      float epsilon, float* y);
 
   TableKernels tables;

@@ -10,19 +10,21 @@ namespace {
 
 constexpr Index kTaskFloats = 8192;
 
-void reference_row(const float* x, const float* gain, const float* bias, Index size, float epsilon,
-                   float* y) {
-  const double mean = std::accumulate(x, x + size, 0.0) / size;
-  double squares = 0;
-  for (Index i = 0; i < size; ++i) squares += (x[i] - mean) * (x[i] - mean);
-  const double deviation = std::sqrt(squares / size + epsilon);
-  for (Index i = 0; i < size; ++i) y[i] = (x[i] - mean) / deviation * gain[i] + bias[i];
+void reference_rows(const float* x, const float* gain, const float* bias, Index rows, Index size,
+                    float epsilon, float* y) {
+  for (Index row = 0; row < rows; ++row, x += size, y += size) {
+    const double mean = std::accumulate(x, x + size, 0.0) / size;
+    double squares = 0;
+    for (Index i = 0; i < size; ++i) squares += (x[i] - mean) * (x[i] - mean);
+    const double deviation = std::sqrt(squares / size + epsilon);
+    for (Index i = 0; i < size; ++i) y[i] = (x[i] - mean) / deviation * gain[i] + bias[i];
+  }
 }
 
 class LayerNorm final : public Operation {
  public:
   LayerNorm(float epsilon, const Kernels* kernels)
-      : epsilon_(epsilon), kernel_(kernels ? kernels->layer_norm : reference_row) {}
+      : epsilon_(epsilon), kernel_(kernels ? kernels->layer_norm : reference_rows) {}
 
   Shape output_shape(const Shape& input) const override {
     require_rank(input, 1, SIZE_MAX);
@@ -34,12 +36,11 @@ class LayerNorm final : public Operation {
     const Tensor<float>&gain = call.operands[0], &bias = call.operands[1];
     require_shape(gain.shape, {size}, "gain");
     require_shape(bias.shape, {size}, "bias");
-    const Index per_task = ceil_div(kTaskFloats, size);
+    const Index per_task = round_up(ceil_div(kTaskFloats, size), 4);
     scheduler_.for_each(pool, ceil_div(rows, per_task), rows * size / 2, [&](Index task) {
-      for (Index row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) {
-        kernel_(static_cast<const float*>(call.x) + row * size, gain.data, bias.data, size,
-                epsilon_, call.y + row * size);
-      }
+      const Index first = task * per_task;
+      kernel_(static_cast<const float*>(call.x) + first * size, gain.data, bias.data,
+              std::min(per_task, rows - first), size, epsilon_, call.y + first * size);
     });
   }
 

@@ -45,20 +45,14 @@ class Normalize {
     }
   }
 
-  static void layer_norm(const float* x, const float* gain, const float* bias, Index size,
-                         float epsilon, float* y) {
-    const float count = static_cast<float>(size);
-    const Floats mean = sum_of(x, size, [&](Floats v) QT_INLINE_LAMBDA { return v; }) / count;
-    const Floats squares =
-        sum_of(x, size, [&](Floats v) QT_INLINE_LAMBDA { return (v - mean) * (v - mean); });
-    const float inverse = 1 / __builtin_sqrtf(squares[0] / count + epsilon);
-    for (Index i = 0; i < size; i += kWidth) {
-      const Floats normal = (load_up_to<Floats>(x + i, size - i) - mean) * inverse;
-      store_up_to(y + i,
-                  Isa::fma(normal, load_up_to<Floats>(gain + i, size - i),
-                           load_up_to<Floats>(bias + i, size - i)),
-                  size - i);
-    }
+  // A row's passes wait for each other, so several rows go together.
+  static void layer_norm(const float* x, const float* gain, const float* bias, Index rows,
+                         Index size, float epsilon, float* y) {
+    Index row = 0;
+    for (; row + 4 <= rows; row += 4)
+      normalize<4>(x + row * size, gain, bias, size, epsilon, y + row * size);
+    for (; row < rows; ++row)
+      normalize<1>(x + row * size, gain, bias, size, epsilon, y + row * size);
   }
 
  private:
@@ -103,18 +97,52 @@ class Normalize {
     return across(values, [&](Floats a, Floats b) QT_INLINE_LAMBDA { return a + b; });
   }
 
-  // Two sums, so that an addition need not wait for the last.
-  template <class Term>
-  static QT_INLINE Floats sum_of(const float* x, Index size, const Term& term) {
-    Floats even{}, odd{};
-    Index i = 0;
-    for (; i + 2 * kWidth <= size; i += 2 * kWidth) {
-      even += term(load<Floats>(x + i)), odd += term(load<Floats>(x + i + kWidth));
+  // Calls visit(first, count) for each vector of a row. `count` is a constant for the whole ones.
+  template <class Visit>
+  static QT_INLINE void for_each_vector(Index size, const Visit& visit) {
+    Index first = 0;
+    for (; first + kWidth <= size; first += kWidth) visit(first, kWidth);
+    if (first < size) visit(first, size - first);
+  }
+
+  template <int kRows>
+  static void normalize(const float* x, const float* gain, const float* bias, Index size,
+                        float epsilon, float* y) {
+    const float share = 1 / static_cast<float>(size);
+    // `offsets` make up for the rounding of `means`, which shows in a row of nearly equal values.
+    Floats means[kRows], offsets[kRows], scales[kRows];
+    clear(means), clear(offsets), clear(scales);
+    const auto deviation = [&](int row, Index first, Index count) QT_INLINE_LAMBDA {
+      const Floats values = load_up_to<Floats>(x + row * size + first, count) - means[row];
+      return count < kWidth ? first_lanes(values, count, Floats{}) : values;
+    };
+    for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        means[r] += load_up_to<Floats>(x + r * size + first, count);
+      }
+    });
+    QT_UNROLL for (int r = 0; r < kRows; ++r) means[r] = total(means[r]) * share;
+    for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats values = deviation(r, first, count);
+        offsets[r] += values, scales[r] = Isa::fma(values, values, scales[r]);
+      }
+    });
+    QT_UNROLL for (int r = 0; r < kRows; ++r) {
+      scales[r] = splat<Floats>(1 / __builtin_sqrtf(total(scales[r])[0] * share + epsilon));
+      offsets[r] = total(offsets[r]) * -share * scales[r];
     }
-    for (; i < size; i += kWidth) {
-      even += first_lanes(term(load_up_to<Floats>(x + i, size - i)), size - i, Floats{});
-    }
-    return total(even + odd);
+    for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
+      const Floats gains = load_up_to<Floats>(gain + first, count),
+                   biases = load_up_to<Floats>(bias + first, count);
+      Floats normal[kRows];
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        normal[r] = Isa::fma(deviation(r, first, count), scales[r], offsets[r]);
+      }
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        store_up_to(y + r * size + first, Isa::fma(normal[r], gains, biases), count);
+      }
+    });
   }
 };
 
