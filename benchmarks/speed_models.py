@@ -1,6 +1,5 @@
 """The model files that speed.py times. Weights are random, which does not change the speed."""
 
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 import quantize_tool as qt
+from benchmarks.speed_peers import write_int8_forms, write_once
 from quantize_tool.lowering.passes.softmax_guards import simplify_softmax_guards
-from quantize_tool.runtime.int8_peer import FORMS, write_int8
 
 #: Our files by name: the scheme of the weights, and the activations.
 SCHEMES = {
@@ -25,13 +24,13 @@ SCHEMES = {
 }
 
 
-class TextModel(nn.Module):
+class FirstOutput(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(input_ids=x)[0]
+        return self.model(x)[0]
 
 
 def text_model(name: str) -> tuple[nn.Module, Tensor]:
@@ -42,7 +41,14 @@ def text_model(name: str) -> tuple[nn.Module, Tensor]:
     else:
         sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
         model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
-    return TextModel(model), torch.randint(1000, 30000, (1, 128))
+    return FirstOutput(model), torch.randint(1000, 30000, (1, 128))
+
+
+def dinov2_small() -> tuple[nn.Module, Tensor]:
+    import transformers
+
+    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14)
+    return FirstOutput(transformers.Dinov2Model(config)), torch.randn(1, 3, 224, 224)
 
 
 def image_model(name: str) -> tuple[nn.Module, Tensor]:
@@ -68,6 +74,7 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
     "mlp": lambda: (deep_mlp(), torch.randn(1, 100, 784)),
     "distilbert": partial(text_model, "distilbert"),
     "minilm": partial(text_model, "minilm"),
+    "dinov2": dinov2_small,
 }
 
 
@@ -78,7 +85,6 @@ def build(name: str, schemes: list[str], folder: Path) -> None:
     model.eval()
     folder.mkdir(parents=True, exist_ok=True)
     np.save(folder / "input.npy", x.numpy())
-    source = folder / "float.onnx"
 
     def export_float(path: Path) -> None:
         exported = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
@@ -86,21 +92,10 @@ def build(name: str, schemes: list[str], folder: Path) -> None:
         exported.optimize()
         exported.save(path, external_data=False)
 
-    _write_once(source, export_float)
-    has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    for form in FORMS:
-        if form != "dynamic" or not has_convolutions:
-            write = partial(write_int8, source, feeds=[{"x": x.numpy()}], form=form)
-            _write_once(folder / f"int8-{form}.onnx", write)
+    write_once(folder / "float.onnx", export_float)
+    write_int8_forms(folder)
     for scheme in schemes:
         if not (folder / f"{scheme}.onnx").exists():
             weights, activations = SCHEMES[scheme]
             recipe = qt.Recipe(weights, activations, quantize_all=name == "linear-1")
             qt.export(qt.convert(model, (x,), recipe=recipe), (x,), folder / f"{scheme}.onnx")
-
-
-def _write_once(path: Path, write: Callable[[Path], None]) -> None:
-    if not path.exists():
-        draft = path.with_suffix(".draft.onnx")
-        write(draft)
-        shutil.move(draft, path)
