@@ -1,22 +1,18 @@
-// Attention in one pass. A head's keys and values are laid out as the weights of float dot
-// products, and the scores of a few queries at a time never leave the cache.
+// The Attention node: its operands' layouts, and its heads as tasks for simd/attend.h.
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <utility>
 
+#include "attention_job.h"
 #include "buffer.h"
 #include "transformer.h"
 
 namespace qt {
 namespace {
 
-// A task lays out the keys and values anew, which this many queries repay.
-constexpr Index kTaskQueries = 256;
-constexpr Index kPieceQueries = 4 * kMaxTileRows;
-constexpr Index kPieceBytes = kPieceQueries * kSumsRowBytes;
+// Each task lays out the keys and values anew, which takes as long as this many queries.
+constexpr Index kLayoutQueries = 12;
 
 enum Axis { kBatch, kHeads, kTokens, kSize };
 
@@ -37,6 +33,9 @@ struct View {
 
   T* at(Index batch, Index head, Index token) const {
     return data + batch * strides[kBatch] + head * strides[kHeads] + token * strides[kTokens];
+  }
+  Strided<T> rows(Index batch, Index head, Index first_token) const {
+    return {at(batch, head, first_token), strides[kTokens]};
   }
 };
 
@@ -67,7 +66,6 @@ class Attention final : public Operation {
     }
     require_perm(spec.output_perm, "output_perm");
     for (const Index axis : {0, 1, 2, 3}) to_heads_first_[spec.output_perm[axis]] = axis;
-    ones_.fill(1);
   }
 
   Shape output_shape(const Shape& input) const override {
@@ -80,14 +78,20 @@ class Attention final : public Operation {
   void run(const Call& call, const ThreadPool& pool) const override {
     const Tensors tensors = tensors_of(call);
     const Shape& shape = tensors.query.shape;
-    const Index keys = tensors.key.shape[kTokens], pieces = ceil_div(shape[kTokens], kTaskQueries);
-    const Index cycles = element_count({element_count(shape), keys}) / 16;
-    scheduler_.for_each(pool, shape[kBatch] * shape[kHeads] * pieces, cycles, [&](Index task) {
-      const Index first = task % pieces * kTaskQueries;
-      const Head head{task / pieces / shape[kHeads],
-                      task / pieces % shape[kHeads],
-                      {first, std::min(shape[kTokens], first + kTaskQueries)}};
-      kernels_&& keys > 0 ? run_head(tensors, head) : run_reference(tensors, head);
+    const Index keys = tensors.key.shape[kTokens];
+    // A tile is a query, and there are no outputs to cut.
+    const Workload work{shape[kBatch] * shape[kHeads],
+                        shape[kTokens],
+                        1,
+                        kLayoutQueries,
+                        0,
+                        element_count({keys, shape[kSize]}) / 16,
+                        1};
+    scheduler_.share(pool, work, [&](const Share& share) {
+      const Head head{share.group / shape[kHeads],
+                      share.group % shape[kHeads],
+                      {share.first_tile, share.first_tile + share.tiles}};
+      (kernels_ && keys > 0) ? run_head(tensors, head) : run_reference(tensors, head);
     });
   }
 
@@ -135,8 +139,7 @@ class Attention final : public Operation {
     return tensors;
   }
 
-  // Lines [blocks of keys][size].
-  const uint8_t* lay_out_keys(const Operand& key, const Head& head) const {
+  const float* lay_out_keys(const Operand& key, const Head& head) const {
     const Index keys = key.shape[kTokens], size = key.shape[kSize];
     float* lines = Scratch::of_this_thread().lines.reserve<float>(
         element_count({round_up(keys, kBlockOutputs), size}));
@@ -146,91 +149,32 @@ class Attention final : public Operation {
       kernels_->transpose(key.at(head.batch, head.number, first), key.strides[kTokens], count, size,
                           lines + first * size, kBlockOutputs);
     }
-    return reinterpret_cast<const uint8_t*>(lines);
-  }
-
-  // Lines [blocks of the size][keys].
-  const uint8_t* lay_out_values(const Operand& value, const Head& head) const {
-    const Index keys = value.shape[kTokens], size = value.shape[kSize];
-    float* lines = Scratch::of_this_thread().inputs.reserve<float>(
-        element_count({round_up(size, kBlockOutputs), keys}));
-    for (Index token = 0; token < keys; ++token) {
-      const float* row = value.at(head.batch, head.number, token);
-      float* line = lines + token * kBlockOutputs;
-      Index first = 0;
-      for (; first + kBlockOutputs <= size; first += kBlockOutputs)
-        std::memcpy(line + first * keys, row + first, kLineBytes);
-      if (first == size) continue;
-      line += first * keys;
-      std::fill(std::copy(row + first, row + size, line), line + kBlockOutputs, 0);
-    }
-    return reinterpret_cast<const uint8_t*>(lines);
-  }
-
-  // The job's rows by the panel of `lines` that starts at the output `first`.
-  void multiply(ProductJob job, const uint8_t* lines, Index first, Index outputs) const {
-    job.block_bytes = job.words * kLineBytes, job.initial = zeros_.data();
-    job.lines = lines + first / kBlockOutputs * job.block_bytes;
-    job.blocks = std::min<Index>(kPanelBlocks, ceil_div(outputs - first, kBlockOutputs));
-    kernels_->float_product.expanded(job);
+    return lines;
   }
 
   void run_head(const Tensors& tensors, const Head& head) const {
     Scratch& scratch = Scratch::of_this_thread();
-    const Index keys = tensors.key.shape[kTokens], size = tensors.key.shape[kSize];
-    const uint8_t* key_lines = lay_out_keys(tensors.key, head);
-    const uint8_t* value_lines = lay_out_values(tensors.value, head);
-    // The scores are [panels of keys][queries][kPanelOutputs].
-    uint8_t* scores = scratch.totals.reserve<uint8_t>(ceil_div(keys, kPanelOutputs) * kPieceBytes);
-    Index* offsets = scratch.offsets.reserve<Index>(size + keys);
-    for (Index k = 0; k < size; ++k) offsets[k] = k * kWordBytes;
-    for (Index k = 0; k < keys; ++k)
-      offsets[size + k] = k / kPanelOutputs * kPieceBytes + k % kPanelOutputs * kWordBytes;
-
-    const uint8_t* rows[kPieceQueries];
-    float shares[kPieceQueries];
-    ProductJob job{};
-    job.rows = rows;
-    EpilogueJob ending{};
-    ending.parts = 1, ending.scales[0] = ones_.data(), ending.bias = zeros_.data();
-    ending.pixels = kPixelsInOrder.data(), ending.steps = shares;
-    ending.stride = tensors.y.strides[kTokens];
-    for (Index query = head.queries.begin; query < head.queries.end; query += job.count) {
-      ending.count = job.count = std::min(kPieceQueries, head.queries.end - query);
-      for (Index i = 0; i < job.count; ++i) {
-        rows[i] =
-            reinterpret_cast<const uint8_t*>(tensors.query.at(head.batch, head.number, query + i));
-      }
-      job.offsets = offsets, job.words = size;
-      for (Index first = 0; first < keys; first += kPanelOutputs) {
-        job.sums = scores + first / kPanelOutputs * kPieceBytes;
-        multiply(job, key_lines, first, keys);
-      }
-
-      SoftmaxJob softmax{reinterpret_cast<float*>(scores),
-                         job.count,
-                         keys,
-                         kPieceBytes / kWordBytes,
-                         spec_.scale,
-                         spec_.guards,
-                         shares};
-      if (const std::optional<Operand>& mask = tensors.mask) {
-        softmax.mask = mask->at(head.batch, head.number, query);
-        softmax.mask_row_stride = mask->strides[kTokens];
-        softmax.mask_has_keys = mask->strides[kSize] != 0;
-      }
-      kernels_->softmax(softmax);
-
-      for (Index i = 0; i < job.count; ++i) rows[i] = scores + i * kSumsRowBytes;
-      job.offsets = offsets + size, job.words = keys;
-      ending.sums[0] = job.sums = scratch.sums.reserve<char>(kPieceBytes);
-      for (Index first = 0; first < size; first += kPanelOutputs) {
-        multiply(job, value_lines, first, size);
-        ending.outputs = std::min<Index>(kPanelOutputs, size - first);
-        ending.y = tensors.y.at(head.batch, head.number, query) + first;
-        kernels_->finish_floats(ending);
-      }
+    const Index batch = head.batch, first = head.queries.begin;
+    AttentionJob job{};
+    job.queries = head.queries.end - first;
+    job.keys = tensors.key.shape[kTokens], job.size = tensors.key.shape[kSize];
+    job.query = tensors.query.rows(batch, head.number, first);
+    job.value = tensors.value.rows(batch, head.number, 0);
+    if (tensors.mask) {
+      job.mask = tensors.mask->rows(batch, head.number, first);
+      job.mask_has_keys = tensors.mask->strides[kSize] != 0;
     }
+    job.key_lines = lay_out_keys(tensors.key, head);
+    job.scale = spec_.scale, job.guards = spec_.guards;
+    job.y = tensors.y.rows(batch, head.number, first);
+    job.scores = scratch.totals.reserve<float>(kPieceQueries * round_up(job.keys, kPanelOutputs));
+    job.value_lines =
+        scratch.inputs.reserve<float>(element_count({job.keys, round_up(job.size, kBlockOutputs)}));
+    const Index next = (head.number + 1) % tensors.query.shape[kHeads];
+    job.ahead[0] = tensors.query.rows(batch, next, first);
+    job.ahead[1] = tensors.key.rows(batch, next, 0);
+    job.ahead[2] = tensors.value.rows(batch, next, 0);
+    kernels_->attend(job);
   }
 
   void run_reference(const Tensors& tensors, const Head& head) const {
@@ -262,7 +206,6 @@ class Attention final : public Operation {
   const AttentionSpec spec_;
   const Kernels* const kernels_;
   Shape to_heads_first_ = Shape(4);
-  std::array<float, kPanelOutputs> zeros_{}, ones_;
   Scheduler scheduler_;
 };
 

@@ -166,17 +166,7 @@ struct PoolJob {
   uint8_t* target;
 };
 
-// Turns rows of scores into exp(scale * score + mask - the row's largest). See simd/normalize.h.
-struct SoftmaxJob {
-  float* scores;  // [panels][count][kPanelOutputs]
-  Index count, keys, panel_stride;
-  float scale;
-  bool guards;    // a row that would sum to NaN becomes 0
-  float* shares;  // receives 1 over each row's sum
-  const float* mask = nullptr;
-  Index mask_row_stride = 0;
-  bool mask_has_keys = false;  // or else one value serves a whole row
-};
+struct AttentionJob;
 
 // ---- Sum tables: a product for a tile of many rows or pixels. See simd/sum_tables.h. ----
 
@@ -291,7 +281,7 @@ struct Kernels {
   void (*pool_floats)(const PoolJob&);
   void (*pool_levels)(const PoolJob&);
 
-  void (*softmax)(const SoftmaxJob&);
+  void (*attend)(const AttentionJob&);
   void (*layer_norm)(const float* x, const float* gain, const float* bias, Index rows, Index size,
                      float epsilon, float* y);
 

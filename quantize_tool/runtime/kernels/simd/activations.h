@@ -1,4 +1,7 @@
 // The activations that a layer can end in. Each keeps NaN.
+//
+// The long ones take several vectors through each step together. One after another, their chains of
+// dependent steps would fill the processor's queue and leave its arithmetic idle.
 #pragma once
 
 #include "vectors.h"
@@ -6,49 +9,89 @@
 namespace qt {
 namespace {
 
+// The coefficients start at the highest power, and are multiplied by `times`.
+template <class Isa, class Floats, int kCount, int kTerms>
+QT_INLINE void polynomial(const float (&coefficients)[kTerms], float times,
+                          const Floats (&x)[kCount], Floats (&y)[kCount]) {
+  QT_UNROLL for (int i = 0; i < kCount; ++i) y[i] = splat<Floats>(coefficients[0] * times);
+  QT_UNROLL for (int term = 1; term < kTerms; ++term) {
+    QT_UNROLL for (int i = 0; i < kCount; ++i) y[i] =
+        Isa::fma(y[i], x[i], splat<Floats>(coefficients[term] * times));
+  }
+}
+
 // gelu(x) = max(x, 0) - |x| erfc(|x| / sqrt 2) / 2, and erfc(z) = p(z)^-16 to within 3e-7 for a
-// polynomial p of degree 6 (Abramowitz and Stegun, formula 7.1.28).
-template <class Isa, class Floats = Vector<float, Isa>>
-QT_INLINE Floats gelu(Floats x) {
-  constexpr float kCoefficients[] = {0.0002765672f, 0.0001520143f, 0.0092705272f,
-                                     0.0422820123f, 0.0705230784f, 1.0f};
+// polynomial p of degree 6 (Abramowitz and Stegun, formula 7.1.28). These coefficients are those of
+// 2^(1/16) p(|x| / sqrt 2), which takes in both divisions.
+template <class Isa, class Floats, int kCount>
+QT_INLINE void gelu(Floats (&x)[kCount]) {
+  constexpr float kCoefficients[] = {5.6212997e-6f, 5.1055209e-5f, 3.9686137e-5f, 3.4227392e-3f,
+                                     2.2076999e-2f, 5.2075163e-2f, 1.0442738f};
+  Floats magnitude[kCount], p[kCount];
   // Past 10 the second term is below 1e-19, and the limit keeps p^16 finite.
-  const Floats magnitude = Isa::min(magnitude_of<Isa>(x), splat<Floats>(10.0f));
-  const Floats z = magnitude * 0.70710678f;
-  Floats p = splat<Floats>(0.0000430638f);
-  QT_UNROLL for (const float c : kCoefficients) p = Isa::fma(p, z, splat<Floats>(c));
-  QT_UNROLL for (int i = 0; i < 4; ++i) p *= p;
-  return Isa::max(Floats{}, x) - 0.5f * magnitude / p;
+  QT_UNROLL for (int i = 0; i < kCount; ++i) magnitude[i] =
+      Isa::min(magnitude_of<Isa>(x[i]), splat<Floats>(10.0f));
+  polynomial<Isa>(kCoefficients, 1, magnitude, p);
+  QT_UNROLL for (int squaring = 0; squaring < 4; ++squaring) {
+    QT_UNROLL for (int i = 0; i < kCount; ++i) p[i] = Isa::pinned(p[i] * p[i]);
+  }
+  QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Isa::max(Floats{}, x[i]) - magnitude[i] / p[i];
 }
 
-constexpr float kLog2OfE = 1.44269504f;
-
-// For t from -126 to 127, or NaN. With t = n + f for a whole n, 2^f comes from its Taylor series.
-template <class Isa, class Floats = Vector<float, Isa>>
-QT_INLINE Floats two_to_the(Floats t) {
-  constexpr float kCoefficients[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
-                                     0.24022651f,   0.69314718f,   1.0f};
-  const auto n = Isa::round(t);
-  const Floats f = t - __builtin_convertvector(n, Floats);
-  Floats p = splat<Floats>(1.5403530e-4f);
-  QT_UNROLL for (const float c : kCoefficients) p = Isa::fma(p, f, splat<Floats>(c));
-  return p * (Floats)(((Vector<uint32_t, Isa>)n + 127) << 23);
+// e^x for x up to 68, or NaN. It is 0 below about 2^-64, where no sum with 1 would change, so that
+// its products are not slow subnormal numbers.
+template <class Isa, class Floats, int kCount>
+QT_INLINE void exponential(Floats (&x)[kCount]) {
+  // 2^f for f from -1/2 to 1/2: a minimax fit, within 1.1e-7.
+  constexpr float kCoefficients[] = {1.3264701e-3f, 9.6715344e-3f, 5.5507340e-2f,
+                                     0.24022242f,   0.69314700f,   1.0f};
+  // Adding kRounder rounds to a whole n, and leaves n + 64 in the low bits. As an exponent's field
+  // those stand for 2^(n - 63), or for 0.
+  constexpr float kLog2OfE = 1.44269504f, kRounder = 0x1.8p23f + 64;
+  const Floats log2_of_e = splat<Floats>(kLog2OfE);
+  Floats rounded[kCount], fraction[kCount];
+  QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Isa::max(splat<Floats>(-64 / kLog2OfE), x[i]);
+  QT_UNROLL for (int i = 0; i < kCount; ++i) rounded[i] =
+      Isa::fma(x[i], log2_of_e, splat<Floats>(kRounder));
+  QT_UNROLL for (int i = 0; i < kCount; ++i) fraction[i] =
+      Isa::fma(x[i], log2_of_e, kRounder - rounded[i]);
+  polynomial<Isa>(kCoefficients, 0x1p63f, fraction, x);
+  QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] *=
+      (Floats)((Vector<uint32_t, Isa>)rounded[i] << 23);
 }
 
-template <class Isa, class Floats = Vector<float, Isa>>
-QT_INLINE Floats silu(Floats x) {
-  const Floats t = Isa::min(Isa::max(x * -kLog2OfE, splat<Floats>(-99.0f)), splat<Floats>(99.0f));
-  return x / (two_to_the<Isa>(t) + 1.0f);
+template <class Isa, class Floats, int kCount>
+QT_INLINE void silu(Floats (&x)[kCount]) {
+  Floats power[kCount];
+  QT_UNROLL for (int i = 0; i < kCount; ++i) power[i] = Isa::min(-x[i], splat<Floats>(68.0f));
+  exponential<Isa>(power);
+  QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] /= power[i] + 1.0f;
+}
+
+template <class Isa, class Floats, int kCount>
+QT_INLINE void activate_all(Floats (&x)[kCount], Activation activation) {
+  if (activation == Activation::kRelu) {
+    QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] = Isa::max(Floats{}, x[i]);
+  } else if (activation == Activation::kRelu6) {
+    QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] =
+        Isa::min(splat<Floats>(6.0f), Isa::max(Floats{}, x[i]));
+  } else if (activation == Activation::kGelu) {
+    gelu<Isa>(x);
+  } else if (activation == Activation::kSilu) {
+    silu<Isa>(x);
+  } else if (activation == Activation::kHardswish) {
+    QT_UNROLL for (int i = 0; i < kCount; ++i) {
+      x[i] *= Isa::min(splat<Floats>(1.0f), Isa::max(Floats{}, x[i] * (1.0f / 6) + 0.5f));
+    }
+  }
 }
 
 template <class Isa, class Floats = Vector<float, Isa>>
 QT_INLINE Floats activate(Floats x, Activation activation) {
-  if (activation == Activation::kRelu) return Isa::max(Floats{}, x);
   if (activation == Activation::kNone) return x;
-  if (activation == Activation::kRelu6) return Isa::min(splat<Floats>(6.0f), Isa::max(Floats{}, x));
-  if (activation == Activation::kGelu) return gelu<Isa>(x);
-  if (activation == Activation::kSilu) return silu<Isa>(x);
-  return x * Isa::min(splat<Floats>(1.0f), Isa::max(Floats{}, x * (1.0f / 6) + 0.5f));
+  Floats alone[] = {x};
+  activate_all<Isa>(alone, activation);
+  return alone[0];
 }
 
 }  // namespace

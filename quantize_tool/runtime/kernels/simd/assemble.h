@@ -1,6 +1,7 @@
 // Instantiates the kernels that every instruction set shares.
 #pragma once
 
+#include "attend.h"
 #include "epilogue.h"
 #include "moves.h"
 #include "normalize.h"
@@ -38,7 +39,7 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.round_sums = Epilogue<Isa>::round_sums;
   kernels.compare_sums = Epilogue<Isa>::compare_sums;
   kernels.requantize = requantize<Isa>;
-  kernels.softmax = Normalize<Isa>::softmax;
+  kernels.attend = Attend<Isa>::run;
   kernels.layer_norm = Normalize<Isa>::layer_norm;
   kernels.pool_floats = max_pool<Isa, float>;
   kernels.pool_levels = max_pool<Isa, uint8_t>;

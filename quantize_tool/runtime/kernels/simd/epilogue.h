@@ -195,9 +195,10 @@ class Epilogue {
                                           : (byte - job.residual_zero) * job.residual_step;
         }
       }
-      QT_UNROLL for (Floats& value : y) {
-        value = kClamps ? Isa::min(ceiling, Isa::max(floor, value))
-                        : activate<Isa>(value, job.activation);
+      if constexpr (kClamps) {
+        QT_UNROLL for (Floats& value : y) value = Isa::min(ceiling, Isa::max(floor, value));
+      } else {
+        activate_all<Isa>(y, job.activation);
       }
       if (kRule == Rule::kNone || job.y) {
         QT_UNROLL for (int v = 0; v < kVectors; ++v)

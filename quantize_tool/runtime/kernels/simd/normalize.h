@@ -1,7 +1,7 @@
-// Softmax and LayerNorm of rows of floats.
+// LayerNorm of rows of floats.
 #pragma once
 
-#include "activations.h"
+#include "lanes.h"
 
 namespace qt {
 namespace {
@@ -9,42 +9,6 @@ namespace {
 template <class Isa>
 class Normalize {
  public:
-  // A row's passes wait for each other, so each pass covers all rows, which can overlap.
-  static void softmax(const SoftmaxJob& shared) {
-    const SoftmaxJob job = shared;  // a private copy stays in registers across stores
-    const Floats lowest = splat<Floats>(-__builtin_inff()), least = splat<Floats>(-64.0f);
-    for (Index row = 0; row < job.count; ++row) {
-      const float* mask = job.mask ? job.mask + row * job.mask_row_stride : nullptr;
-      Floats added = splat<Floats>(mask ? *mask : 0.0f), peaks = lowest;
-      rewrite_row(job, row, [&](Floats scores, Index key, Index count) QT_INLINE_LAMBDA {
-        if (job.mask_has_keys) added = load_up_to<Floats>(mask + key, count);
-        scores = scores * job.scale + added;
-        if (count < kWidth) scores = first_lanes(scores, count, lowest);
-        peaks = Isa::max(scores, peaks);
-        return scores;
-      });
-      job.shares[row] =
-          across(peaks, [&](Floats a, Floats b) QT_INLINE_LAMBDA { return Isa::max(a, b); })[0];
-    }
-    for (Index row = 0; row < job.count; ++row) {
-      const Floats peak = splat<Floats>(job.shares[row]);
-      Floats sums{};
-      rewrite_row(job, row, [&](Floats scores, Index, Index) QT_INLINE_LAMBDA {
-        const Floats power = (scores - peak) * kLog2OfE;
-        // Smaller weights change no sum, and their products would be slow subnormal numbers.
-        const Floats weights = power < least ? Floats{} : two_to_the<Isa>(Isa::max(least, power));
-        sums += weights;
-        return weights;
-      });
-      job.shares[row] = 1 / total(sums)[0];
-    }
-    for (Index row = 0; job.guards && row < job.count; ++row) {
-      if (job.shares[row] == job.shares[row]) continue;
-      rewrite_row(job, row, [&](Floats, Index, Index) QT_INLINE_LAMBDA { return Floats{}; });
-      job.shares[row] = 1;
-    }
-  }
-
   // A row's passes wait for each other, so several rows go together.
   static void layer_norm(const float* x, const float* gain, const float* bias, Index rows,
                          Index size, float epsilon, float* y) {
@@ -57,45 +21,7 @@ class Normalize {
 
  private:
   using Floats = Vector<float, Isa>;
-  using Words = Vector<uint32_t, Isa>;
   static constexpr int kWidth = Isa::kBytes / sizeof(float);
-
-  // Replaces each vector of a row by change(vector, its first key, the keys from there on).
-  template <class Change>
-  static QT_INLINE void rewrite_row(const SoftmaxJob& job, Index row, const Change& change) {
-    float* scores = job.scores + row * kPanelOutputs;
-    Index key = 0;
-    for (; key + kPanelOutputs <= job.keys; key += kPanelOutputs, scores += job.panel_stride) {
-      QT_PRAGMA(GCC unroll 4) for (int i = 0; i < kPanelOutputs; i += kWidth) {
-        store(scores + i, change(load<Floats>(scores + i), key + i, kWidth));
-      }
-    }
-    for (; key < job.keys; key += kWidth, scores += kWidth) {
-      store(scores, change(load<Floats>(scores), key, job.keys - key));
-    }
-  }
-
-  static QT_INLINE Words lane_numbers() {
-    static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load<Words>(kNumbers);
-  }
-
-  static QT_INLINE Floats first_lanes(Floats values, Index count, Floats others) {
-    return lane_numbers() < static_cast<uint32_t>(count) ? values : others;
-  }
-
-  // All lanes combined, in every lane.
-  template <class Combine>
-  static QT_INLINE Floats across(Floats values, const Combine& combine) {
-    QT_UNROLL for (uint32_t distance = kWidth / 2; distance > 0; distance /= 2) {
-      values = combine(values, (Floats)Isa::permute((Words)values, lane_numbers() ^ distance));
-    }
-    return values;
-  }
-
-  static QT_INLINE Floats total(Floats values) {
-    return across(values, [&](Floats a, Floats b) QT_INLINE_LAMBDA { return a + b; });
-  }
 
   // Calls visit(first, count) for each vector of a row. `count` is a constant for the whole ones.
   template <class Visit>
@@ -114,14 +40,14 @@ class Normalize {
     clear(means), clear(offsets), clear(scales);
     const auto deviation = [&](int row, Index first, Index count) QT_INLINE_LAMBDA {
       const Floats values = load_up_to<Floats>(x + row * size + first, count) - means[row];
-      return count < kWidth ? first_lanes(values, count, Floats{}) : values;
+      return count < kWidth ? first_lanes<Isa>(values, count, Floats{}) : values;
     };
     for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
       QT_UNROLL for (int r = 0; r < kRows; ++r) {
         means[r] += load_up_to<Floats>(x + r * size + first, count);
       }
     });
-    QT_UNROLL for (int r = 0; r < kRows; ++r) means[r] = total(means[r]) * share;
+    QT_UNROLL for (int r = 0; r < kRows; ++r) means[r] = lane_sum<Isa>(means[r]) * share;
     for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
       QT_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats values = deviation(r, first, count);
@@ -129,8 +55,8 @@ class Normalize {
       }
     });
     QT_UNROLL for (int r = 0; r < kRows; ++r) {
-      scales[r] = splat<Floats>(1 / __builtin_sqrtf(total(scales[r])[0] * share + epsilon));
-      offsets[r] = total(offsets[r]) * -share * scales[r];
+      scales[r] = splat<Floats>(1 / __builtin_sqrtf(lane_sum<Isa>(scales[r])[0] * share + epsilon));
+      offsets[r] = lane_sum<Isa>(offsets[r]) * -share * scales[r];
     }
     for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
       const Floats gains = load_up_to<Floats>(gain + first, count),
