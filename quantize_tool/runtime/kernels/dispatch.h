@@ -6,6 +6,7 @@
 // Older compilers come with assemblers that lack these instructions.
 #define QT_HAS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 13)
 #define QT_HAS_AMX (QT_HAS_AVX_VNNI && __x86_64__ && __linux__)
+#define QT_HAS_I8MM (__GNUC__ >= 11 || __clang_major__ >= 13)
 
 namespace qt {
 
@@ -28,6 +29,7 @@ const Kernels& amx_kernels();
 const Kernels& avx512_kernels();
 const Kernels& avx_vnni_kernels();
 const Kernels& avx2_kernels();
+const Kernels& i8mm_kernels();
 const Kernels& neon_dot_kernels();
 const Kernels& neon_kernels();
 

@@ -1,9 +1,10 @@
-// NEON, as every 64-bit Arm processor has it, and the same with the dot product extension.
+// NEON, as every 64-bit Arm processor has it, and the same with the dot product extension or i8mm.
 #if defined(__aarch64__)
 
 #include <arm_neon.h>
 
 #include "assemble.h"
+#include "i8mm.h"
 
 // Only the assembler is told of the extension, so the compiler uses it nowhere else.
 #ifdef __ARM_FEATURE_DOTPROD
@@ -146,10 +147,21 @@ constexpr Kernels kKernels = [] {
   return kernels;
 }();
 
+#if QT_HAS_I8MM
+constexpr Kernels kI8mmKernels = [] {
+  Kernels kernels = kKernels<MultiplyMixedSigns<Neon>>;
+  kernels.level_products[0].expanded = PairedProducts<Neon>::expanded;
+  return kernels;
+}();
+#endif
+
 }  // namespace
 
 const Kernels& neon_kernels() { return kKernels<MultiplyWidening>; }
 const Kernels& neon_dot_kernels() { return kKernels<MultiplyDot>; }
+#if QT_HAS_I8MM
+const Kernels& i8mm_kernels() { return kI8mmKernels; }
+#endif
 
 }  // namespace qt
 
