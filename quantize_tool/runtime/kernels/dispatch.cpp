@@ -33,7 +33,7 @@ bool has_dot_product() {
 #endif
 }
 
-[[maybe_unused]] bool has_i8mm() {
+bool has_i8mm() {
 #if defined(__linux__)
   constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack
   return getauxval(AT_HWCAP2) & kI8mm;
@@ -61,9 +61,7 @@ std::vector<InstructionSet> detect() {
     found.push_back({"avx2", &avx2_kernels()});
   }
 #elif defined(__aarch64__)
-#if QT_HAS_I8MM
   if (has_i8mm()) found.push_back({"i8mm", &i8mm_kernels()});
-#endif
   if (has_dot_product()) found.push_back({"neondot", &neon_dot_kernels()});
   found.push_back({"neon", &neon_kernels()});
 #endif

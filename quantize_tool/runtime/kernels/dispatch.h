@@ -6,7 +6,6 @@
 // Older compilers come with assemblers that lack these instructions.
 #define QT_HAS_AVX_VNNI (__GNUC__ >= 11 || __clang_major__ >= 13)
 #define QT_HAS_AMX (QT_HAS_AVX_VNNI && __x86_64__ && __linux__)
-#define QT_HAS_I8MM (__GNUC__ >= 11 || __clang_major__ >= 13)
 
 namespace qt {
 

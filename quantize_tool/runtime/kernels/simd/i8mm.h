@@ -5,19 +5,8 @@
 // a tile's rows once for all blocks of outputs.
 #pragma once
 
-#include <arm_neon.h>
-
+#include "arm_extensions.h"
 #include "products.h"
-
-// Only the assembler is told of the extension, so the compiler uses it nowhere else. With GCC the
-// directive outlasts its statement, so it must take nothing from a build for a later processor.
-#if defined(__ARM_FEATURE_MATMUL_INT8)
-#define QT_ALLOW_I8MM ""
-#elif defined(__ARM_FEATURE_DOTPROD) && !defined(__clang__)
-#define QT_ALLOW_I8MM ".arch_extension i8mm\n\t"
-#else
-#define QT_ALLOW_I8MM ".arch armv8.2-a+i8mm\n\t"
-#endif
 
 namespace qt {
 namespace {
@@ -26,8 +15,7 @@ namespace {
 template <class Neon>
 struct MultiplyMixedSigns : MultiplyBase<Neon, 6, 1> {
   static QT_INLINE uint32x4_t step(uint32x4_t sums, uint32x4_t x, uint32x4_t w) {
-    asm(QT_ALLOW_I8MM "usdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
-    return sums;
+    return accumulate<kUsdot>(sums, x, w);
   }
 };
 
@@ -128,7 +116,9 @@ class PairedProducts {
       QT_UNROLL for (int p = 0; p < kRowPairs; ++p) x[p] = inputs[k][p];
       QT_UNROLL for (int o = 0; o < kOutputPairs; ++o) {
         const Words w = weights[k][o];
-        QT_UNROLL for (int p = 0; p < kRowPairs; ++p) sums[p][o] = step(sums[p][o], x[p], w);
+        QT_UNROLL for (int p = 0; p < kRowPairs; ++p) {
+          sums[p][o] = accumulate<kUsmmla>(sums[p][o], x[p], w);
+        }
       }
     } while (++k < pairs);
 
@@ -144,11 +134,6 @@ class PairedProducts {
                   load<Words>(earlier + r * stride + v * sizeof(Words)));
       }
     }
-  }
-
-  static QT_INLINE Words step(Words sums, Words x, Words w) {
-    asm(QT_ALLOW_I8MM "usmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
-    return sums;
   }
 };
 

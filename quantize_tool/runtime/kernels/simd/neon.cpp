@@ -3,15 +3,9 @@
 
 #include <arm_neon.h>
 
+#include "arm_extensions.h"
 #include "assemble.h"
 #include "i8mm.h"
-
-// Only the assembler is told of the extension, so the compiler uses it nowhere else.
-#ifdef __ARM_FEATURE_DOTPROD
-#define QT_ALLOW_SDOT ""
-#else
-#define QT_ALLOW_SDOT ".arch armv8.2-a+dotprod\n\t"
-#endif
 
 namespace qt {
 namespace {
@@ -118,8 +112,7 @@ struct MultiplyWidening : MultiplySigned<5> {
 
 struct MultiplyDot : MultiplySigned<6> {
   static QT_INLINE Words step(Words sums, Words x, Words w) {
-    asm(QT_ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(x), "w"(w));
-    return sums;
+    return accumulate<kSdot>(sums, x, w);
   }
 };
 
@@ -147,21 +140,17 @@ constexpr Kernels kKernels = [] {
   return kernels;
 }();
 
-#if QT_HAS_I8MM
 constexpr Kernels kI8mmKernels = [] {
   Kernels kernels = kKernels<MultiplyMixedSigns<Neon>>;
   kernels.level_products[0].expanded = PairedProducts<Neon>::expanded;
   return kernels;
 }();
-#endif
 
 }  // namespace
 
 const Kernels& neon_kernels() { return kKernels<MultiplyWidening>; }
 const Kernels& neon_dot_kernels() { return kKernels<MultiplyDot>; }
-#if QT_HAS_I8MM
 const Kernels& i8mm_kernels() { return kI8mmKernels; }
-#endif
 
 }  // namespace qt
 
