@@ -6,7 +6,7 @@
 namespace qt {
 namespace {
 
-constexpr float kMaxWholeBias = 1 << 30;
+constexpr float kMaxWholeBias = 1 << 30, kMaxVectorRatio = 1 << 30;
 
 uint8_t to_byte(float ratio, int zero) {
   return static_cast<uint8_t>(std::clamp<float>(std::nearbyint(ratio) + zero, 0, UINT8_MAX));
@@ -30,6 +30,9 @@ StoredByteRounding::StoredByteRounding(const LayerSpec& spec)
   const int output_zero = spec.output.zero_point;
   zero = variant.has_sum_grid() ? spec.sum_zero_point : output_zero;
   shift = __builtin_ctz(spec.factors[0] | spec.factors[1]);
+  const Index top =
+      std::min<Index>(variant.format->top * std::max(spec.factors[0], spec.factors[1]), INT8_MAX);
+  const float largest_sum = spec.depth() * float{UINT8_MAX} * top;
   for (Index output = 0; output < spec.outputs(); ++output) {
     const float step = spec.positive_scale.data[output] / spec.factors[0] * spec.step();
     const float bias = std::nearbyint(spec.bias.data[output] / step);
@@ -39,35 +42,50 @@ StoredByteRounding::StoredByteRounding(const LayerSpec& spec)
     if (!(std::fabs(bias) <= kMaxWholeBias))
       throw std::invalid_argument("bias is more than 2^30 steps of the sum");
     whole_bias_[output] = static_cast<int32_t>(bias);
+    suits_vectors_ &=
+        (largest_sum + std::fabs(bias)) * std::fabs(multipliers_[output]) < kMaxVectorRatio;
   }
   whole_bias = whole_bias_.data(), multipliers = multipliers_.data();
 
+  const bool is_relu6 = variant.activation == Activation::kRelu6;
+  least = is_relu6 || variant.activation == Activation::kRelu ? output_zero : 0;
+  most = format_of(spec.output.kind).highest;
+  if (is_relu6) most = std::min(most, to_byte(6 / output_scale, output_zero));
   if (variant.has_residual) {
     sum_gain = scale / output_scale, residual_gain = spec.residual_scale / output_scale;
     require(std::isfinite(256 * (sum_gain + residual_gain)), "output_scale is too small");
+    suits_vectors_ &= 256 * (sum_gain + residual_gain) < kMaxVectorRatio;
     offset = output_zero -
              std::fma(sum_gain, static_cast<float>(zero), residual_gain * spec.residual_zero());
   } else if (variant.has_sum_grid()) {
     require(std::isfinite(256 * scale), "sum_scale is too large");
     for (int level = 0; level < 256; ++level) {
       const float y = static_cast<float>(activate((level - zero) * scale, variant.activation));
-      table_[level] = to_byte(y / output_scale, output_zero);
+      table_.push_back(std::min(most, to_byte(y / output_scale, output_zero)));
     }
-    table = table_.data();
+    most = UINT8_MAX;
   }
-  const bool is_relu6 = variant.activation == Activation::kRelu6;
-  least = is_relu6 || variant.activation == Activation::kRelu ? output_zero : 0;
-  most = format_of(spec.output.kind).highest;
-  if (is_relu6) most = std::min(most, to_byte(6 / output_scale, output_zero));
 }
 
-uint8_t StoredByteRounding::byte(int64_t sum, Index output, const uint8_t* residual) const {
-  const auto whole = static_cast<int32_t>(sum * (1 << shift) + whole_bias[output]);
-  uint8_t level = to_byte(whole * multipliers[output], zero);
-  if (residual) {
-    level = to_byte(std::fmaf(level, sum_gain, std::fmaf(*residual, residual_gain, offset)), 0);
+void StoredByteRounding::requantize(const EpilogueJob& job) {
+  const int32_t* sums = static_cast<const int32_t*>(job.sums[0]);
+  for (Index row = 0; row < job.count; ++row, sums += kPanelOutputs) {
+    for (Index output = 0; job.pixels[row] >= 0 && output < job.outputs; ++output) {
+      const Index at = job.pixels[row] * job.stride + output;
+      job.levels[at] = round_to_byte(job.rounding, sums[output], output,
+                                     job.residual_levels ? job.residual_levels + at : nullptr);
+    }
   }
-  return std::clamp(table ? table[level] : level, least, most);
+}
+
+uint8_t round_to_byte(const ByteRounding& r, int64_t sum, Index output, const uint8_t* residual) {
+  const auto whole = static_cast<int32_t>(sum * (1 << r.shift) + r.whole_bias[output]);
+  uint8_t level = to_byte(whole * r.multipliers[output], r.zero);
+  if (residual) {
+    const float added = std::fmaf(*residual, r.residual_gain, r.offset);
+    level = to_byte(std::fmaf(level, r.sum_gain, added), 0);
+  }
+  return std::clamp(level, r.least, r.most);
 }
 
 }  // namespace qt

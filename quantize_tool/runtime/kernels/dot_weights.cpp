@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "layer.h"
 #include "quantizer.h"
 
 namespace qt {
@@ -10,6 +11,9 @@ namespace {
 
 // Weights that take no more than this are unpacked once, at load.
 constexpr Index kMaxUnpackedBytes = 96 << 10;
+// At most one weight in so many may need a patch. Under Winograd's transform each makes about
+// seven.
+constexpr Index kWeightsPerPatch = 64, kWinogradWeightsPerPatch = 200;
 
 }  // namespace
 
@@ -37,12 +41,18 @@ DotWeights::DotWeights(const LayerSpec& spec, const Window& vertical, const Wind
 void DotWeights::choose_values(const LayerSpec& spec) {
   const WeightFormat& format = *spec.variant.format;
   scales_[0] = padded(spec.positive_scale.data, spec.outputs());
-  top_ = format.top, lowest_code_ = -format.top;
+  top_ = format.base == 256 ? std::max(spec.largest_code(), 1) : format.top;
   const bool floats = spec.variant.input == Input::kFloat;
   if (const std::optional<WholeScales> whole = spec.whole_scales()) {
     above_[0] = whole->positive, below_[0] = whole->negative;
     top_ *= std::max(whole->positive, whole->negative);
     for (float& scale : scales_[0]) scale /= whole->positive;
+    // Product::to_bytes takes any weight and cannot shift. Winograd is better off with small ones.
+    if (spec.variant.gives_bytes() && kernels_.level_products[0].to_bytes &&
+        !may_use_winograd(spec)) {
+      shift_ = __builtin_ctz(spec.factors[0] | spec.factors[1]);
+      above_[0] *= 1 << shift_, below_[0] *= 1 << shift_, top_ <<= shift_;
+    }
   } else if (const std::optional<float> ratio = spec.common_ratio(); ratio && floats) {
     below_[0] = *ratio;
   } else {
@@ -75,8 +85,7 @@ void DotWeights::choose_layout(const LayerSpec& spec) {
     segment_codes_ = round_up(segment_taps_ * channels, unit);
     overreads_ = segment_codes_ != segment_taps_ * channels;
     words_ = taps_ / segment_taps_ * bytes_of(segment_codes_) / kWordBytes;
-    const int top_code = spec.variant.format->top;
-    if (kind_ != WordKind::kBits && top_code <= 7) field_bits_ = top_code == 1 ? 2 : 4;
+    if (kind_ != WordKind::kBits) choose_fields(spec);
   }
   block_bytes_ = (field_bits_ ? ceil_div(words_, words_per_line()) : words_) * kLineBytes;
   const Index outputs = merged_groups_ * group_outputs;
@@ -93,9 +102,38 @@ void DotWeights::choose_layout(const LayerSpec& spec) {
     };
     for (int i = 0; i < 16; ++i) codebooks_[part].floats[i] = weight(i);
     for (int i = 0; kind_ == WordKind::kLevels && i < kLineBytes; ++i) {
-      codebooks_[part].lower[i] = static_cast<int8_t>(weight(i % 16));
-      codebooks_[part].upper[i] = static_cast<int8_t>(weight(i % 16 / 4));
+      codebooks_[part].lower[i] = static_cast<int8_t>(static_cast<int>(weight(i % 16)));
+      codebooks_[part].upper[i] = static_cast<int8_t>(static_cast<int>(weight(i % 16 / 4)));
     }
+  }
+}
+
+// A large layer of 8-bit codes takes narrower fields, if few of its codes need a patch there.
+void DotWeights::choose_fields(const LayerSpec& spec) {
+  int top = spec.variant.format->top;
+  const Index count = spec.outputs() * spec.depth();
+  if (top > 7 && parts_ == 1 && count > kMaxUnpackedBytes && words_ <= Patches::kMaxWords) {
+    const Index most =
+        count / (may_use_winograd(spec) ? kWinogradWeightsPerPatch : kWeightsPerPatch);
+    for (const int narrower : {7, 1}) {
+      const auto is_beyond = [&](uint8_t code) {
+        return static_cast<uint8_t>(code + narrower) > 2 * narrower;
+      };
+      if (std::count_if(spec.packed.data, spec.packed.data + count, is_beyond) > most) break;
+      top = narrower;
+    }
+  }
+  if (top <= 7) field_bits_ = top == 1 ? 2 : 4, lowest_code_ = -top;
+}
+
+void DotWeights::clip_to_fields(Index panel, Index lane, std::vector<int8_t>& codes) {
+  const int top = -lowest_code_;
+  for (Index k = 0, size = codes.size(); k < size; ++k) {
+    if (std::abs(codes[k]) <= top) continue;
+    const Index byte =
+        k / kWordBytes * kLineBytes + lane % kBlockOutputs * kWordBytes + k % kWordBytes;
+    patches_.add(panel, lane / kBlockOutputs, byte, static_cast<int8_t>(value(0, codes[k])));
+    codes[k] = std::clamp<int>(codes[k], -top, top);
   }
 }
 
@@ -115,6 +153,8 @@ void DotWeights::store(const LayerSpec& spec) {
   }
   std::vector<int8_t> row(spec.depth());
   std::vector<int8_t> codes(round_up(taps_ / segment_taps_ * segment_codes_, 16));
+  const bool clips = field_bits_ && spec.variant.format->top > -lowest_code_;
+  if (clips) patches_ = Patches(panels_.size(), words_);
   for (const Panel& panel : panels_) {
     for (Index i = 0; i < panel.outputs; ++i) {
       const Index output = panel.first_output + i;
@@ -136,6 +176,7 @@ void DotWeights::store(const LayerSpec& spec) {
         }
       }
       const Index block = (panel.first_block + i / kBlockOutputs) * block_bytes_;
+      if (clips) clip_to_fields(&panel - panels_.data(), i, codes);
       if (field_bits_)
         store_fields(codes.data(), lines[0] + block + i % kBlockOutputs * kWordBytes);
       for (int part = 0; !field_bits_ && part < parts_; ++part) {
@@ -143,6 +184,7 @@ void DotWeights::store(const LayerSpec& spec) {
       }
     }
   }
+  patches_.close();
 }
 
 void DotWeights::store_fields(const int8_t* codes, uint8_t* lane) const {
@@ -189,7 +231,10 @@ void DotWeights::expand_for_good() {
   Index block_bytes = 0;
   for (int part = 0; part < parts_; ++part) {
     uint8_t* lines = expanded[part].reserve<uint8_t>(blocks_ * round_up(words_, 16) * kLineBytes);
-    block_bytes = unpacked(part, 0, blocks_, 0, words_, lines).block_bytes;
+    for (size_t panel = 0; panel < panels_.size(); ++panel) {
+      block_bytes = unpacked(part, panel, {0, words_}, lines).block_bytes;
+      lines += panels_[panel].blocks() * block_bytes;
+    }
   }
   std::move(expanded, expanded + kMaxParts, lines_);
   field_bits_ = 0, block_bytes_ = block_bytes;
@@ -212,38 +257,55 @@ void DotWeights::transform(int part, const Panel& panel, int row, Range words, u
   const Index per_line = field_bits_ ? words_per_line() : 1, count = words.end - words.begin;
   const uint8_t* source = lines_[field_bits_ ? 0 : part].data<uint8_t>() +
                           panel.first_block * block_bytes_ + words.begin / per_line * kLineBytes;
-  WinogradWeights job{source,
-                      block_bytes_ / 9,
-                      to_next_panel(panel.first_block + panel.blocks()),
-                      &codebooks_[part],
-                      count,
-                      row,
-                      target,
-                      stride};
+  WeightsTransformJob job{source,
+                          block_bytes_ / 9,
+                          to_next_panel(panel.first_block + panel.blocks()),
+                          &codebooks_[part],
+                          count,
+                          row,
+                          target,
+                          kPanelBlocks * stride};
   for (int block = 0; block < panel.blocks(); ++block) {
     kernels.transform_weights[field_bits_ / 2](job);
-    job.first_tap += block_bytes_, job.target += count * kLineBytes;
+    job.first_tap += block_bytes_, job.target += stride;
   }
+}
+
+Upcoming DotWeights::after(Index panel, Range panels) const {
+  if (panel + 1 == panels.end) return {};
+  const Panel& next = panels_[panel + 1];
+  const auto first = reinterpret_cast<uintptr_t>(packed(next).data);
+  return {first, first + next.blocks() * block_bytes_};
 }
 
 Lines DotWeights::packed(const Panel& panel) const {
   return {lines_[0].data<uint8_t>() + panel.first_block * block_bytes_, block_bytes_};
 }
 
-Lines DotWeights::unpacked(int part, Index first_block, int blocks, Index first, Index words,
-                           uint8_t* scratch) const {
-  const Index start = first_block * block_bytes_;
+void DotWeights::add_clipped(Index panel, const uint8_t* row, int shift, int32_t* sums) const {
+  const int top = -lowest_code_;
+  patches_.for_each(panel, {0, words_}, [=](uint32_t block, uint32_t byte, int value) {
+    const int level = row[byte / kLineBytes * kWordBytes + byte % kWordBytes] - shift;
+    sums[block * kBlockOutputs + byte % kLineBytes / kWordBytes] +=
+        level * (value - (value < 0 ? -top : top));
+  });
+}
+
+Lines DotWeights::unpacked(int part, Index number, Range words, uint8_t* scratch) const {
+  const Panel& panel = panels_[number];
+  const Index start = panel.first_block * block_bytes_, length = words.end - words.begin;
+  const Index ahead = to_next_panel(panel.first_block + panel.blocks());
   if (!field_bits_)
-    return {lines_[part].data<uint8_t>() + start + first * kLineBytes, block_bytes_};
+    return {lines_[part].data<uint8_t>() + start + words.begin * kLineBytes, block_bytes_};
   const WordKernels& kernels = kind_ == WordKind::kFloat ? kernels_.on_floats : kernels_.on_levels;
-  const Index per_line = words_per_line(), count = ceil_div(words, per_line);
-  const uint8_t* source = lines_[0].data<uint8_t>() + start + first / per_line * kLineBytes;
-  const Index ahead = to_next_panel(first_block + blocks);
+  const Index per_line = words_per_line(), count = ceil_div(length, per_line);
+  const uint8_t* source = lines_[0].data<uint8_t>() + start + words.begin / per_line * kLineBytes;
   const Index block_bytes = count * per_line * kLineBytes;
-  for (int block = 0; block < blocks; ++block) {
+  for (int block = 0; block < panel.blocks(); ++block) {
     kernels.expand[field_bits_ / 4](codebooks_[part], source + block * block_bytes_, count, ahead,
                                     scratch + block * block_bytes);
   }
+  patches_.apply(number, words, scratch, block_bytes);
   return {scratch, block_bytes};
 }
 

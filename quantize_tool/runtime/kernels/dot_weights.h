@@ -3,6 +3,7 @@
 
 #include "buffer.h"
 #include "operation.h"
+#include "patches.h"
 
 namespace qt {
 
@@ -40,6 +41,8 @@ class DotWeights {
   int parts() const { return parts_; }
   // The largest magnitude of a value.
   int top() const { return top_; }
+  // The values are already this many bits left of the layer's whole scales.
+  int shift() const { return shift_; }
   Index words() const { return words_; }
   const std::vector<Panel>& panels() const { return panels_; }
   // The bytes of this many channels of input.
@@ -51,15 +54,22 @@ class DotWeights {
 
   // Large layers stay packed in fields of 2 or 4 bits, and the others have 0 here.
   int field_bits() const { return field_bits_; }
+  // Whether some codes are too large for their fields. `packed` and `transform` then clip them.
+  bool has_patches() const { return !patches_.empty(); }
   const Codebook& codebook(int part) const { return codebooks_[part]; }
   Lines packed(const Panel& panel) const;
-  // `first` must be a multiple of the words in a packed line. `scratch` is used if the layer is
+  // Adds what `packed` clips to one row's sums. The row's words follow each other, and the product
+  // takes `shift` from their bytes.
+  void add_clipped(Index panel, const uint8_t* row, int shift, int32_t* sums) const;
+  // `words` must start at a multiple of 16. `scratch` is used if the layer is
   // packed, and has room for the blocks' words, rounded up to 16.
-  Lines unpacked(int part, Index first_block, int blocks, Index first, Index words,
-                 uint8_t* scratch) const;
+  Lines unpacked(int part, Index panel, Range words, uint8_t* scratch) const;
 
-  // Writes some words of one row of Winograd's positions, as lines [4][blocks][words] with the
-  // positions `stride` bytes apart.
+  // The weights of the next of these panels, if there is one.
+  Upcoming after(Index panel, Range panels) const;
+
+  // Writes some words of one row of Winograd's positions, as lines [4][kPanelBlocks] that
+  // are `stride` bytes apart.
   void transform(int part, const Panel& panel, int row, Range words, uint8_t* target,
                  Index stride) const;
 
@@ -74,13 +84,16 @@ class DotWeights {
  private:
   void choose_values(const LayerSpec& spec);
   void choose_layout(const LayerSpec& spec);
+  void choose_fields(const LayerSpec& spec);
+  void clip_to_fields(Index panel, Index lane, std::vector<int8_t>& codes);
   void store(const LayerSpec& spec);
   void store_fields(const int8_t* codes, uint8_t* lane) const;
   void store_values(int part, const int8_t* codes, int lane, uint8_t* block) const;
   void expand_for_good();
 
-  // How far ahead to prefetch, given the block after a panel.
+  // How far ahead to prefetch, given the block after a panel, unless the products do it.
   Index to_next_panel(Index end_block) const {
+    if (kind_ == WordKind::kLevels && kernels_.level_products[0].prefetches) return 0;
     return end_block + kPanelBlocks <= blocks_ ? kPanelBlocks * block_bytes_ : 0;
   }
   float value(int part, int code) const { return code * (code > 0 ? above_ : below_)[part]; }
@@ -91,7 +104,7 @@ class DotWeights {
   const Index channels_, taps_, padded_outputs_;
   WordKind kind_ = WordKind::kLevels;
   bool is_depthwise_ = false, overreads_ = false;
-  int parts_ = 1, top_ = 1, field_bits_ = 0, lowest_code_ = 0;
+  int parts_ = 1, top_ = 1, shift_ = 0, field_bits_ = 0, lowest_code_ = 0;
   float above_[kMaxParts] = {1, 0}, below_[kMaxParts] = {1, 0};
   // Narrow groups are merged, with weights of 0 between them, until they fill a block.
   Index merged_groups_ = 1;
@@ -99,6 +112,7 @@ class DotWeights {
   std::vector<Panel> panels_;
   Codebook codebooks_[kMaxParts] = {};
   Buffer lines_[kMaxParts];  // while packed, the first serves both parts
+  Patches patches_;
   std::vector<float> scales_[kMaxParts];
   std::vector<int32_t> tap_totals_[kMaxParts];
 };

@@ -17,7 +17,10 @@ Finisher::Finisher(const LayerSpec& spec, const DotWeights& weights, const Kerne
   const auto is_finite = [](const std::vector<float>& values) {
     return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
   };
-  if (spec.variant.gives_bytes()) kernel_ = kernels.requantize, rounding_.emplace(spec);
+  if (spec.variant.gives_bytes()) {
+    rounding_.emplace(spec).shift -= weights.shift();
+    kernel_ = rounding_->suits_vectors() ? kernels.requantize : StoredByteRounding::requantize;
+  }
   if (spec.rounds_sums()) fold_into_rounding(spec.step());
   if (spec.compares_sums() && is_finite(scales_[0]) && is_finite(bias_))
     fold_into_edges(spec.step(), weights.panels());
@@ -109,6 +112,10 @@ EpilogueJob Finisher::open(const Patch& patch, float step) const {
 }
 
 void Finisher::close(const Patch& patch, const EpilogueJob& job) const {
+  if (rounding_ && rounding_->table()) {
+    kernels_.translate(rounding_->table(), job.levels, patch.pixels.end - patch.pixels.begin,
+                       job.outputs, job.stride);
+  }
   if (!channels_first_) return;
   for_each_image(patch, [&](Index local, Index at, Index count) {
     kernels_.transpose(job.y + local, kPanelOutputs, count, job.outputs, patch.call.y + at,

@@ -22,6 +22,10 @@ class Finisher {
   // A job for the patch, whose pixels count from the patch's first. It lacks its rows of sums.
   EpilogueJob open(const Patch& patch, float step) const;
   void finish(const EpilogueJob& job) const { kernel_(job); }
+  // Null unless `finish` is Kernels::requantize, which other kernels may then do in its place.
+  const ByteRounding* rounding() const {
+    return kernel_ == kernels_.requantize ? &*rounding_ : nullptr;
+  }
   // Once every pixel of the patch is finished.
   void close(const Patch& patch, const EpilogueJob& job) const;
 

@@ -26,6 +26,21 @@ struct Quantizer {
   int nan_byte() const { return is_byte_grid(input) ? 0 : kNanByte; }
 };
 
+// ---- Sums to bytes. See simd/requantize.h. ----
+
+// How a layer that gives bytes ends: onnxruntime's QLinearConv, and then any QLinearAdd.
+//
+//     a = clamp(round(((sum << shift) + whole_bias) * multiplier) + zero, 0, 255)
+//     b = round(a * sum_gain + (residual * residual_gain + offset)), or a
+//     byte = clamp(b, least, most)
+struct ByteRounding {
+  const int32_t* whole_bias;  // these two are by output, and padded
+  const float* multipliers;
+  int shift, zero;
+  float sum_gain, residual_gain, offset;
+  uint8_t least, most;
+};
+
 // ---- Dot products. See simd/products.h. ----
 
 // A word is four bytes of one row's input: a float, four levels, or the bits of 16 or 32 levels.
@@ -49,6 +64,11 @@ struct alignas(kLineBytes) Codebook {
   float floats[16];
 };
 
+// Weights that are needed next. A kernel prefetches a few as it works, and moves `next` past them.
+struct Upcoming {
+  uintptr_t next, end;
+};
+
 struct ProductJob {
   const uint8_t* const* rows;
   Index count;
@@ -62,7 +82,30 @@ struct ProductJob {
   const void* initial;  // what every row's sums start from, or null to add to `sums`
   void* sums;           // [count][kPanelOutputs], float or int32
   const Codebook* codebook;
+  Upcoming* upcoming = nullptr;
 };
+
+// Rows of one image's output. See simd/depthwise.h.
+struct DepthwiseJob {
+  const uint8_t* const* rows;  // of the input, from the first window's top, with those of padding
+  Index count, columns;        // of the output
+  Index width, pad, channels;
+  uint8_t zero;
+  // For each vector of channels, of which the last moves back to be whole: multipliers, initial
+  // sums, and then the weights of each word of each column of the window. Each of those is four
+  // vectors, in the order of Isa::interleave.
+  const uint8_t* constants;
+  uint8_t* target;
+  ByteRounding rounding;
+};
+
+constexpr Index depthwise_vectors(Index size) {
+  return 4 * (2 + size * ceil_div(size, kWordBytes));
+}
+
+struct EpilogueJob;
+// From this many on, any number of rows is whole tiles of the two largest sizes.
+constexpr int kMinRowsToBytes = (kMaxTileRows - 1) * (kMaxTileRows - 2);
 
 using ProductKernel = void (*)(const ProductJob&);
 
@@ -80,6 +123,12 @@ struct Product {
   ProductKernel depthwise;
   // Then `expanded` outruns Winograd and sum tables, and is best given whole kMatrixRows.
   bool on_matrix_unit = false;
+  bool prefetches = false;  // whether it heeds ProductJob::upcoming
+  // `expanded` and then Kernels::requantize, with the sums kept in registers. They must hold the
+  // bias and need no shift, and the pixels must be in order. It may be null.
+  void (*to_bytes)(const ProductJob&, const EpilogueJob&) = nullptr;
+  // For windows of 3 and 5, and strides of 1 and 2. Null if the sums are narrow.
+  void (*depthwise_bytes[2][2])(const DepthwiseJob&) = {};
 };
 
 constexpr int depthwise_channel(int lane, int lanes) {
@@ -87,7 +136,7 @@ constexpr int depthwise_channel(int lane, int lanes) {
 }
 
 // Transforms some words of a block's 3 x 3 weights, for one row of Winograd's 4 x 4 positions.
-struct WinogradWeights {
+struct WeightsTransformJob {
   const uint8_t* first_tap;
   Index tap_bytes, ahead;  // as in `expand`
   const Codebook* codebook;
@@ -97,37 +146,21 @@ struct WinogradWeights {
   Index stride;  // from one position's lines to the next's
 };
 
-constexpr int kMaxWinogradTiles = 18;
-
 // The kernels that exist both for floats and for levels.
 struct WordKernels {
   // Unpacks `count` packed lines of 2-bit or 4-bit fields, and prefetches those `ahead` bytes on.
   void (*expand[2])(const Codebook&, const uint8_t* packed, Index count, Index ahead,
                     uint8_t* lines);
   // Winograd's transforms: see simd/winograd.h.
-  void (*transform_weights[3])(const WinogradWeights&);  // by the bits of a field, halved
+  void (*transform_weights[3])(const WeightsTransformJob&);  // by the bits of a field, halved
   void (*transform_input)(const uint8_t* corner, Index pixel_bytes, Index pitch, uint8_t* target,
                           Index stride);
-  void (*transform_sums)(const void* products, int row, Index tiles, int blocks, void* sums);
+  void (*transform_sums)(const void* products, Index stride, Index tiles, int blocks, void* sums);
 };
 
 // A block's thresholds as integers: with s = sum ^ flip, the level is s > upper ? 2 : s > lower.
 struct SumEdges {
   int32_t flip[kBlockOutputs], lower[kBlockOutputs], upper[kBlockOutputs];
-};
-
-// How a layer that gives bytes ends: onnxruntime's QLinearConv, and then its QLinearAdd or a table.
-//
-//     a = clamp(round(((sum << shift) + whole_bias) * multiplier) + zero, 0, 255)
-//     b = round(a * sum_gain + (residual * residual_gain + offset)), or table[a], or a
-//     byte = clamp(b, least, most)
-struct ByteRounding {
-  const int32_t* whole_bias;  // these two are by output, and padded
-  const float* multipliers;
-  int shift, zero;
-  float sum_gain, residual_gain, offset;
-  const uint8_t* table;  // or null
-  uint8_t least, most;
 };
 
 // Rows of a panel's sums to outputs with their channels last. See simd/epilogue.h.
@@ -262,6 +295,9 @@ struct Kernels {
 
   // Returns whether any value was rounded from NaN.
   bool (*quantize)(const Quantizer&, const float* x, Index pixels, Index channels, uint8_t* levels);
+  // The same for three planes of floats that are `stride` apart, with no thresholds.
+  void (*quantize_colours)(const Quantizer&, const float* x, Index stride, Index pixels,
+                           uint8_t* levels);
   // The step of an int8 row of a Linear.
   float (*row_step)(const float* x, Index count);
   bool (*has_nan)(const uint8_t* levels, Index count);
@@ -278,6 +314,9 @@ struct Kernels {
   void (*round_sums)(const EpilogueJob&);
   void (*compare_sums)(const EpilogueJob&);
   void (*requantize)(const EpilogueJob&);
+  void (*transform_to_bytes)(const void* products, Index stride, const EpilogueJob&);
+  // Replaces each of `count` bytes in each row by its entry among the table's 256.
+  void (*translate)(const uint8_t* table, uint8_t* bytes, Index rows, Index count, Index stride);
   void (*pool_floats)(const PoolJob&);
   void (*pool_levels)(const PoolJob&);
 

@@ -59,9 +59,14 @@ std::unique_ptr<Layer> make_reference(const LayerSpec& spec);
 std::unique_ptr<Layer> make_dot_layer(const LayerSpec& spec, const Kernels& kernels);
 // Whether the dot products could use Winograd, if their weights and levels are small enough.
 bool suits_winograd(const LayerSpec& spec);
+// The same, and its inputs are floats or at most 64 levels.
+bool may_use_winograd(const LayerSpec& spec);
 // A 1 x 1 convolution of floats with no stride, padding or groups, and weights of at most 4 bits.
 bool suits_pointwise(const LayerSpec& spec);
 std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kernels);
+// From bytes to bytes, with a square window of 3 or 5, a stride of 1 or 2, and no residual.
+bool suits_depthwise(const LayerSpec& spec);
+std::unique_ptr<Layer> make_depthwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
 // Sum tables take ternary or binary weights, and floats with their channels first.
 bool tables_can_run(const LayerSpec& spec);

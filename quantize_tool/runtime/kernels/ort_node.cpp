@@ -26,9 +26,10 @@ struct AnyTensor {
   Shape shape;
 
   template <class T>
-  Tensor<T> as(const std::string& name) const {
-    require(type == (sizeof(T) == 1 ? ort::kUint8 : ort::kFloat), name + " has the wrong type");
-    return {static_cast<const T*>(data), shape};
+  Tensor<T> as(const std::string& name) && {
+    if (type != (sizeof(T) == 1 ? ort::kUint8 : ort::kFloat))
+      throw std::invalid_argument(name + " has the wrong type");
+    return {static_cast<const T*>(data), std::move(shape)};
   }
 };
 
@@ -39,16 +40,15 @@ AnyTensor view_any(const ort::Functions& api, const ort::Value* value, const std
       info, api.ReleaseTensorTypeAndShapeInfo);
   int type = 0;
   check(api, api.GetTensorElementType(info, &type));
-  require(
-      type == ort::kUint8 || type == ort::kFloat || type == ort::kFloat16 || type == ort::kBfloat16,
-      name + " has the wrong type");
+  if (type != ort::kUint8 && type != ort::kFloat && type != ort::kFloat16 && type != ort::kBfloat16)
+    throw std::invalid_argument(name + " has the wrong type");
   size_t rank = 0;
   check(api, api.GetDimensionsCount(info, &rank));
   Shape shape(rank);
   if (rank > 0) check(api, api.GetDimensions(info, shape.data(), rank));
   void* data = nullptr;
   check(api, api.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
-  return {type, data, shape};
+  return {type, data, std::move(shape)};
 }
 
 template <class T>
@@ -112,9 +112,9 @@ class NodeReader {
 
   // Floats that may be stored in 16 bits. They last as long as the reader.
   Tensor<float> widened(size_t position, const std::string& name) const {
-    const AnyTensor stored = any_constant(position, name);
+    AnyTensor stored = any_constant(position, name);
     if (stored.type != ort::kFloat16 && stored.type != ort::kBfloat16)
-      return stored.as<float>(name);
+      return std::move(stored).as<float>(name);
     std::vector<float>& floats = widened_.emplace_back(element_count(stored.shape));
     const auto* halves = static_cast<const uint16_t*>(stored.data);
     std::transform(halves, halves + floats.size(), floats.begin(),
@@ -420,7 +420,7 @@ void OrtNode::compute(ort::Context* context) const {
   };
 
   Call call{};
-  const auto take = [&](const auto& x) { call.x = x.data, call.shape = x.shape; };
+  const auto take = [&](auto x) { call.x = x.data, call.shape = std::move(x.shape); };
   type_.inputs[kX] == ort::kUint8 ? take(view<uint8_t>(api_, input(kX, "x"), "x"))
                                   : take(view<float>(api_, input(kX, "x"), "x"));
   for (size_t position = 1; type_.has_operands && position < type_.inputs.size(); ++position) {

@@ -8,7 +8,7 @@
 namespace qt {
 namespace {
 
-constexpr Index kBandFloats = 96 << 10;
+constexpr Index kBandBytes = 384 << 10;
 
 class PooledLayer final : public Operation {
  public:
@@ -33,7 +33,8 @@ class PooledLayer final : public Operation {
   void run(const Call& call, const ThreadPool& pool) const override {
     const Shape wide = layer_->output_shape(call.shape), shape = max_pool_.output_shape(wide);
     const Index rows = shape[1], floats = max_pool_.vertical().stride * wide[2] * wide[3];
-    const Index most = std::max<Index>(kBandFloats / floats, 4);
+    const Index most =
+        std::max<Index>(kBandBytes / (floats * (pools_bytes_ ? 1 : sizeof(float))), 4);
     const Workload work{1, shape[0] * rows, 1, 0, 0, floats * cycles_per_output_, kBlockOutputs};
     scheduler_.share(pool, work, [&](const Share& share) {
       const Index end = share.first_tile + share.tiles;

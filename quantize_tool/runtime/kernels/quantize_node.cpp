@@ -43,6 +43,8 @@ class QuantizeNode final : public Operation {
         }
         return;
       }
+      if (channels_first_ && channels == 3 && !quantizer_.lower)
+        return kernels_->quantize_colours(quantizer_, x, area, pixels, levels);
       if (channels_first_) {
         float* transposed = Scratch::of_this_thread().transposed.reserve<float>(pixels * channels);
         kernels_->transpose(x, area, channels, pixels, transposed, channels);

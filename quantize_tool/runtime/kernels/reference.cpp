@@ -108,9 +108,11 @@ class Reference final : public Layer {
 
   void write(const Call& call, Index at, Index output, Sums sums, float step) const {
     if (rounding_) {
-      call.levels[at] = rounding_->byte(
+      call.levels[at] = round_to_byte(
+          *rounding_,
           static_cast<int64_t>(whole_->positive * sums.above - whole_->negative * sums.below),
           output, call.residual_levels ? call.residual_levels + at : nullptr);
+      if (rounding_->table()) call.levels[at] = rounding_->table()[call.levels[at]];
       return;
     }
     const int byte = call.residual_levels ? call.residual_levels[at] : 0;

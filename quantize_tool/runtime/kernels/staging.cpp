@@ -56,10 +56,10 @@ Band Stager::stage(const void* x, const WindowGrid& grid, Range strips, bool may
       band.has_nan |= stage_rows(x, grid, image, read, target, steps);
       target += bytes;
     }
-    const Index step = horizontal.stride * pixel_bytes_;
+    const Index step = horizontal.stride * pixel_bytes_, columns = grid.columns;
     for (Index row = 0; row < end - first; ++row) {
       const uint8_t* left = top + row * vertical.stride * band.pitch;
-      for (Index column = 0; column < grid.columns; ++column) *corners++ = left + column * step;
+      for (Index column = 0; column < columns; ++column, left += step) *corners++ = left;
     }
   }
   return band;

@@ -122,6 +122,8 @@ void compare(Case c) {
       continue;
     }
     check_layer(" dots", *make_dot_layer(layer.spec, *set.kernels));
+    if (suits_depthwise(layer.spec))
+      check_layer(" depthwise", *make_depthwise(layer.spec, *set.kernels));
     if (suits_pointwise(layer.spec))
       check_layer(" pointwise", *make_pointwise(layer.spec, *set.kernels));
     if (tables_can_run(layer.spec))
@@ -294,6 +296,31 @@ void sweep_winograd() {
                     {3, 160, 17, 25}));
 }
 
+// Codes that stay packed with patches, and that leave Winograd with remainders.
+void sweep_outliers() {
+  for (const int usual : {1, 7}) {
+    for (const Variant& variant : products(0)) {
+      if (variant.format->top < 127 || variant.input != Input::kInt8) continue;
+      for (const Index rows : {3, 9})
+        compare({variant, {67, 1533}, {rows, 1533}, {}, {}, {}, 1, {}, {}, usual, 100});
+    }
+    for (const Input input : {Input::kGrid64, Input::kGrid256}) {
+      const Variant variant{2, &kWeightFormats[4], input, Activation::kNone, false, true};
+      // Few tiles, many, and too few for Winograd.
+      for (const Shape& x : {Shape{1, 176, 7, 7}, {1, 176, 9, 8}, {1, 176, 3, 3}}) {
+        Case c = same_size(between(0, 1) ? variant : with_random_ending(variant), 66, x);
+        c.usual_code = usual, c.outliers = 400;
+        compare(c);
+      }
+      for (const int outliers : {300, 30}) {
+        Case c = same_size(variant, 81, {2, 48, 5, 6});
+        c.usual_code = 3 * usual, c.outliers = outliers;
+        compare(c);
+      }
+    }
+  }
+}
+
 // Every width of the epilogue, with a residual of levels that holds NaN in half of the cases.
 void sweep_shortcuts() {
   for (const Index outputs : around({4, 8, 16, 32, 48, 64, 96})) {
@@ -325,7 +352,19 @@ void sweep_byte_endings() {
                             Rule::kRounded,
                             false,
                             ending == 1};
-      compare(same_size(variant, outputs, {2, 5, 6, 7}));
+      compare(same_size(variant, outputs, {1, 5, between(4, 6), between(4, 7)}));
+      const Index size = between(0, 1) ? 3 : 5, stride = between(1, 2);
+      compare({variant,
+               {outputs, 1, size, size},
+               {2, outputs, between(5, 9), between(5, 12)},
+               {stride, stride},
+               {between(0, 3), between(0, 3), between(0, 3), between(0, 3)},
+               {1, 1},
+               outputs});
+      if (outputs % 64 > 1) continue;
+      Variant narrow = variant;
+      narrow.input = Input::kGrid64;
+      compare(same_size(narrow, outputs, {1, 32, between(7, 8), between(7, 10)}));
     }
   }
 }
@@ -484,6 +523,7 @@ int main(int count, char** arguments) {
   sweep_conv_edges();
   sweep_pointwise();
   sweep_winograd();
+  sweep_outliers();
   sweep_shortcuts();
   sweep_byte_endings();
   sweep_pooled_layers();

@@ -23,6 +23,8 @@ struct Case {
   Index group = 1;
   Data data = Data::kRandom;
   Scales scales = Scales::kEqual;
+  // 8-bit codes stay within `usual_code`, but for one in `outliers`, as a fit for bits leaves them.
+  int usual_code = 0, outliers = 0;
 };
 
 inline std::mt19937 generator(1);
@@ -97,8 +99,12 @@ struct RandomLayer {
       packed.push_back(is_random ? valid[between(0, valid.size() - 1)]
                                  : extremes[i / row_bytes % 2]);
     }
+    for (Index i = 0; c.outliers && i < outputs * row_bytes; ++i) {
+      if (between(1, c.outliers) > 1) packed[i] = between(-c.usual_code, c.usual_code);
+    }
     // Outputs of about 1, so that their levels are not all clamped.
-    const float gain = 1 / (format.top * std::sqrt(static_cast<float>(spec.depth())));
+    const float gain =
+        1 / ((c.outliers ? 8 : format.top) * std::sqrt(static_cast<float>(spec.depth())));
     negative = positive = random_floats(outputs, gain);
     if (c.scales == Scales::kArbitrary) negative = random_floats(outputs, gain);
     for (float& scale : negative) {
@@ -129,6 +135,8 @@ struct RandomLayer {
     // Far enough from 0 for the bias to be a whole number of steps.
     for (float& scale : positive) scale += std::copysign(gain / 8, scale);
     spec.sum_scale = 0.019f, spec.sum_zero_point = random_zero_point(Input::kGrid256);
+    // Now and then a ratio of scales that is too large for the vector kernels.
+    if (between(0, 30) == 0) positive[0] = 1e12f;
     spec.pooling.on_levels = true;
   }
 };
@@ -163,7 +171,7 @@ struct RandomInput {
     if (c.data != Data::kWithNan) return;
     const Index at = between(0, floats.size() - 1);
     floats[at] = NAN;
-    if (takes_levels && !format.threshold_rows) levels[at] = kNanByte;
+    if (takes_levels && !format.threshold_rows && !c.variant.takes_bytes()) levels[at] = kNanByte;
   }
 
   const void* data() const {

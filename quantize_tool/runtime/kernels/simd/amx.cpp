@@ -199,6 +199,7 @@ const qt::Kernels& qt::amx_kernels() {
     Kernels tiled = avx512_kernels();
     tiled.level_products[0].expanded = multiply_on_tiles;
     tiled.level_products[0].on_matrix_unit = true;
+    tiled.level_products[0].prefetches = false;
     return tiled;
   }();
   return kernels;

@@ -31,6 +31,7 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.on_floats = word_kernels<Isa, true>();
   kernels.on_levels = word_kernels<Isa, false>();
   kernels.quantize = Quantize<Isa>::pixels;
+  kernels.quantize_colours = Quantize<Isa>::colours;
   kernels.row_step = Quantize<Isa>::row_step;
   kernels.has_nan = Quantize<Isa>::has_nan;
   kernels.finish_floats = Epilogue<Isa>::template finish<float>;
@@ -40,6 +41,8 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.compare_sums = Epilogue<Isa>::compare_sums;
   kernels.requantize = requantize<Isa>;
   kernels.attend = Attend<Isa>::run;
+  kernels.transform_to_bytes = Winograd<Isa, false>::to_bytes;
+  kernels.translate = translate<Isa>;
   kernels.layer_norm = Normalize<Isa>::layer_norm;
   kernels.pool_floats = max_pool<Isa, float>;
   kernels.pool_levels = max_pool<Isa, uint8_t>;

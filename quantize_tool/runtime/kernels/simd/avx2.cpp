@@ -111,7 +111,28 @@ struct Avx2 {
   static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
     const __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b),
                                               _mm256_packs_epi32((__m256i)c, (__m256i)d));
-    return permute((Words)bytes, Words{0, 4, 1, 5, 2, 6, 3, 7});
+    return in_order((Words)bytes);
+  }
+  // Byte i of a, b, c and d makes a word. Within each 16 bytes, words[v] has the bytes from 4 v on.
+  static QT_INLINE void interleave(Words a, Words b, Words c, Words d, Words (&words)[4]) {
+    const __m256i ab[] = {_mm256_unpacklo_epi8((__m256i)a, (__m256i)b),
+                          _mm256_unpackhi_epi8((__m256i)a, (__m256i)b)};
+    const __m256i cd[] = {_mm256_unpacklo_epi8((__m256i)c, (__m256i)d),
+                          _mm256_unpackhi_epi8((__m256i)c, (__m256i)d)};
+    QT_UNROLL for (int i = 0; i < 2; ++i) {
+      words[2 * i] = (Words)_mm256_unpacklo_epi16(ab[i], cd[i]);
+      words[2 * i + 1] = (Words)_mm256_unpackhi_epi16(ab[i], cd[i]);
+    }
+  }
+  // Four vectors plus `zero` as bytes, clamped to 0 and 255. It undoes the order of `interleave`.
+  static QT_INLINE Words packed(Ints a, Ints b, Ints c, Ints d, Shorts zero) {
+    return (Words)_mm256_packus_epi16(
+        _mm256_adds_epi16(_mm256_packs_epi32((__m256i)a, (__m256i)b), (__m256i)zero),
+        _mm256_adds_epi16(_mm256_packs_epi32((__m256i)c, (__m256i)d), (__m256i)zero));
+  }
+  // Takes packed bytes to the order of their four vectors.
+  static QT_INLINE Words in_order(Words bytes) {
+    return permute(bytes, Words{0, 4, 1, 5, 2, 6, 3, 7});
   }
 
   // Two rounds of interleaving transpose each 4 x 4 quarter, and a third swaps two quarters.

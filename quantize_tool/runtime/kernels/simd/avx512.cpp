@@ -74,7 +74,31 @@ struct Avx512 {
   static QT_INLINE Words narrowed(Ints a, Ints b, Ints c, Ints d) {
     const __m512i bytes = _mm512_packus_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b),
                                               _mm512_packs_epi32((__m512i)c, (__m512i)d));
-    return permute((Words)bytes, Words{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
+    return in_order((Words)bytes);
+  }
+  static QT_INLINE void interleave(Words a, Words b, Words c, Words d, Words (&words)[4]) {
+    const __m512i ab[] = {_mm512_unpacklo_epi8((__m512i)a, (__m512i)b),
+                          _mm512_unpackhi_epi8((__m512i)a, (__m512i)b)};
+    const __m512i cd[] = {_mm512_unpacklo_epi8((__m512i)c, (__m512i)d),
+                          _mm512_unpackhi_epi8((__m512i)c, (__m512i)d)};
+    QT_UNROLL for (int i = 0; i < 2; ++i) {
+      words[2 * i] = (Words)_mm512_unpacklo_epi16(ab[i], cd[i]);
+      words[2 * i + 1] = (Words)_mm512_unpackhi_epi16(ab[i], cd[i]);
+    }
+  }
+  static QT_INLINE Words packed(Ints a, Ints b, Ints c, Ints d, Shorts zero) {
+    return (Words)_mm512_packus_epi16(
+        _mm512_adds_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), (__m512i)zero),
+        _mm512_adds_epi16(_mm512_packs_epi32((__m512i)c, (__m512i)d), (__m512i)zero));
+  }
+  static QT_INLINE Words in_order(Words bytes) {
+    return permute(bytes, Words{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
+  }
+  static QT_INLINE Words load_masked(const uint8_t* source, uint64_t mask) {
+    return (Words)_mm512_maskz_loadu_epi8(mask, source);
+  }
+  static QT_INLINE void store_masked(uint8_t* target, Words bytes, uint64_t mask) {
+    _mm512_mask_storeu_epi8(target, mask, (__m512i)bytes);
   }
 
   template <int kHalf, class V>
@@ -102,6 +126,8 @@ using Words = Avx512::Words;
 // Multiplies unsigned levels by signed weights, and adds fours into 32 bits. With the intrinsic,
 // GCC copies each sum to another register and back.
 struct MultiplyVnni : MultiplyBase<Avx512, 6, 4> {
+  static constexpr bool kPrefetches = true;
+
   static QT_INLINE Words step(Words sums, Words x, Words w) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
     return sums;

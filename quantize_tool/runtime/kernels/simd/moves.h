@@ -82,14 +82,16 @@ QT_INLINE void pool_at(const PoolJob& job, const uint8_t* source, uint8_t* targe
 }
 
 template <class Isa, class T>
-void max_pool(const PoolJob& shared) {
-  const PoolJob job = shared;  // a private copy stays in registers across stores
+QT_INLINE void pool_windows(const PoolJob& job) {
   for (Index window = 0; window < job.count; ++window) {
     const uint8_t* source = job.corner + window * job.step;
     uint8_t* target = job.target + window * job.pixel_bytes;
     Index at = 0;
     for (; at + 4 * Isa::kBytes <= job.pixel_bytes; at += 4 * Isa::kBytes) {
       pool_at<Vector<T, Isa>, 4>(job, source + at, target + at);
+    }
+    for (; at + Isa::kBytes <= job.pixel_bytes; at += Isa::kBytes) {
+      pool_at<Vector<T, Isa>>(job, source + at, target + at);
     }
     for (; at + 32 <= job.pixel_bytes; at += 32) {
       pool_at<typename VectorOf<T, 16>::Type, 2>(job, source + at, target + at);
@@ -99,6 +101,15 @@ void max_pool(const PoolJob& shared) {
     }
     for (; at < job.pixel_bytes; at += sizeof(T)) pool_at<T>(job, source + at, target + at);
   }
+}
+
+template <class Isa, class T>
+void max_pool(const PoolJob& shared) {
+  const PoolJob job = shared;  // a private copy stays in registers across stores
+  // The usual window gets loops of a known length.
+  if (job.rows != 3 || job.columns != 3) return pool_windows<Isa, T>(job);
+  pool_windows<Isa, T>(
+      {job.corner, 3, 3, job.pitch, job.pixel_bytes, job.count, job.step, job.target});
 }
 
 }  // namespace

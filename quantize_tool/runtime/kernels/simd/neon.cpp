@@ -78,6 +78,19 @@ struct Neon {
     return (Words)vqmovun_high_s16(vqmovun_s16(vqmovn_high_s32(vqmovn_s32(a), b)),
                                    vqmovn_high_s32(vqmovn_s32(c), d));
   }
+  static QT_INLINE void interleave(Words a, Words b, Words c, Words d, Words (&words)[4]) {
+    const uint8x16x2_t ab = vzipq_u8((uint8x16_t)a, (uint8x16_t)b);
+    const uint8x16x2_t cd = vzipq_u8((uint8x16_t)c, (uint8x16_t)d);
+    QT_UNROLL for (int i = 0; i < 2; ++i) {
+      const uint16x8x2_t all = vzipq_u16((uint16x8_t)ab.val[i], (uint16x8_t)cd.val[i]);
+      words[2 * i] = (Words)all.val[0], words[2 * i + 1] = (Words)all.val[1];
+    }
+  }
+  static QT_INLINE Words packed(Ints a, Ints b, Ints c, Ints d, Shorts zero) {
+    return (Words)vqmovun_high_s16(vqmovun_s16(vqaddq_s16(vqmovn_high_s32(vqmovn_s32(a), b), zero)),
+                                   vqaddq_s16(vqmovn_high_s32(vqmovn_s32(c), d), zero));
+  }
+  static QT_INLINE Words in_order(Words bytes) { return bytes; }
 
   static QT_INLINE void transpose(Floats (&rows)[4]) {
     QT_UNROLL for (int round = 0; round < 2; ++round) {

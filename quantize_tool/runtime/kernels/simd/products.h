@@ -8,7 +8,7 @@
 //   kNarrow, widen(sums)  whether `step` keeps sums in another form than float or int32
 #pragma once
 
-#include "vectors.h"
+#include "depthwise.h"
 
 namespace qt {
 namespace {
@@ -18,7 +18,7 @@ struct MultiplyBase {
   using Isa = IsaType;
   using Words = Vector<uint32_t, Isa>;
   static constexpr int kRows = kTileRows, kBlocks = kTileBlocks;
-  static constexpr bool kNarrow = false, kFloats = false;
+  static constexpr bool kNarrow = false, kFloats = false, kPrefetches = false;
   static constexpr int kMaxWeight = 127, kCost = 1, kShift = 0;
   static constexpr Index kCapacity = INT32_MAX;
 
@@ -87,17 +87,18 @@ template <class Multiply>
 class Products {
  public:
   static void expanded(const ProductJob& job) {
-    // Rows are shared out evenly, since a tile of few rows waits for its weights.
     constexpr int kRows = Multiply::kRows;
-    const Index tiles = ceil_div(job.count, kRows);
-    int rows = kRows;
-    while ((rows - 1) * tiles >= job.count) --rows;
-    const Index split = (job.count - (rows - 1) * tiles) * rows;
+    const auto [rows, split] = share_rows(job.count);
     for (int block = 0; block < job.blocks; block += Multiply::kBlocks) {
       pick_tile<kRows, Multiply::kBlocks>(job, {0, split}, rows, block);
       if (split == job.count) continue;
       pick_tile<kRows - 1, Multiply::kBlocks>(job, {split, job.count}, rows - 1, block);
     }
+  }
+
+  static void to_bytes(const ProductJob& job, const EpilogueJob& ending) {
+    static_assert(Multiply::kRows == kMaxTileRows && Multiply::kBlocks * kPerBlock == 4);
+    ending.residual_levels ? pick_ending<true, 4>(job, ending) : pick_ending<false, 4>(job, ending);
   }
 
   template <int kBits>
@@ -129,6 +130,20 @@ class Products {
   using Words = Vector<uint32_t, Isa>;
   static constexpr int kPerBlock = kLineBytes / Isa::kBytes;
 
+  // Tiles have `rows` up to the row `split`, and one fewer after it.
+  struct Sharing {
+    int rows;
+    Index split;
+  };
+
+  // Rows are shared out evenly, since a tile of few rows waits for its weights.
+  static QT_INLINE Sharing share_rows(Index count) {
+    const Index tiles = ceil_div(count, Multiply::kRows);
+    int rows = Multiply::kRows;
+    while ((rows - 1) * tiles >= count) --rows;
+    return {rows, (count - (rows - 1) * tiles) * rows};
+  }
+
   static QT_INLINE Words broadcast(const uint8_t* word) {
     // Only as a float does the load become a part of the multiply-add.
     if constexpr (Multiply::kFloats) return (Words)splat<Vector<float, Isa>>(load<float>(word));
@@ -148,44 +163,133 @@ class Products {
     if constexpr (kBlocks > 1) {
       if (job.blocks - block < kBlocks) return pick_width<kRows, kBlocks - 1>(job, row, block);
     }
-    tiles<kRows, kBlocks * kPerBlock>(job, row, block);
+    for (; row.begin < row.end; row.begin += kRows)
+      tile<kRows, kBlocks * kPerBlock>(job, row.begin, block);
   }
 
+  // A function of its own leaves the loop all registers. Else GCC keeps addresses in vector ones,
+  // and the next tile's loads wait behind this one's products.
   template <int kRows, int kVectors>
-  static __attribute__((noinline)) void tiles(const ProductJob& job, Range range, int block) {
-    char* target = static_cast<char*>(job.sums) + range.begin * kSumsRowBytes + block * kLineBytes;
-    for (Index row = range.begin; row < range.end; row += kRows, target += kRows * kSumsRowBytes) {
-      const uint8_t* line = job.lines + block * job.block_bytes;
-      const char* initial =
-          job.initial ? static_cast<const char*>(job.initial) + block * kLineBytes : nullptr;
-      const Index *offset = job.offsets, *const last = offset + job.words;
-      do {
-        Words sums[kRows][kVectors];
-        clear(sums);
-        if (!Multiply::kNarrow) add_earlier(initial, target, sums);
-        const Index* end = Multiply::kNarrow && last - offset > job.run ? offset + job.run : last;
-        const uint8_t* rows[kRows];
-        QT_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = job.rows[row + r];
-        do {
-          Words w[kVectors];
-          QT_UNROLL for (int v = 0; v < kVectors; ++v) {
-            w[v] = Isa::pinned(
-                load<Words>(line + v / kPerBlock * job.block_bytes + v % kPerBlock * Isa::kBytes));
-          }
-          QT_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Words x = broadcast(rows[r] + (*offset + job.shift));
-            QT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-                Multiply::step(sums[r][v], x, w[v]);
-          }
-          line += kLineBytes;
-        } while (++offset != end);
-        if (Multiply::kNarrow) add_earlier(initial, target, sums);
-        QT_UNROLL for (int r = 0; r < kRows; ++r) {
-          QT_UNROLL for (int v = 0; v < kVectors; ++v)
-              store(target + r * kSumsRowBytes + v * Isa::kBytes, sums[r][v]);
-        }
-        initial = nullptr;
-      } while (Multiply::kNarrow && offset != last);
+  static __attribute__((noinline)) void tile(const ProductJob& job, Index row, int block) {
+    char* const volatile saved =
+        static_cast<char*>(job.sums) + row * kSumsRowBytes + block * kLineBytes;
+    const uint8_t* line = job.lines + block * job.block_bytes;
+    const char* initial =
+        job.initial ? static_cast<const char*>(job.initial) + block * kLineBytes : nullptr;
+    const Index *offset = job.offsets, *const last = offset + job.words;
+    do {
+      Words sums[kRows][kVectors];
+      clear(sums);
+      if (!Multiply::kNarrow) add_earlier(initial, saved, sums);
+      const Index* end = Multiply::kNarrow && last - offset > job.run ? offset + job.run : last;
+      add_products(job, row, offset, end, line, sums);
+      char* const target = saved;
+      if (Multiply::kNarrow) add_earlier(initial, target, sums);
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        QT_UNROLL for (int v = 0; v < kVectors; ++v)
+            store(target + r * kSumsRowBytes + v * Isa::kBytes, sums[r][v]);
+      }
+      initial = nullptr;
+    } while (Multiply::kNarrow && offset != last);
+  }
+
+  // Takes `offset` to `end`, and `line` with it.
+  template <int kRows, int kVectors>
+  static QT_INLINE void add_products(const ProductJob& job, Index row, const Index*& offset,
+                                     const Index* end, const uint8_t*& line,
+                                     Words (&sums)[kRows][kVectors]) {
+    const uint8_t* rows[kRows];
+    QT_UNROLL for (int r = 0; r < kRows; ++r) {
+      rows[r] = job.rows[row + r] + job.shift;
+      asm("" : "+r"(rows[r]));  // or else the shift is added for each word
+    }
+    uintptr_t ahead = 0;
+    if (Upcoming* upcoming = job.upcoming;
+        Multiply::kPrefetches && upcoming && upcoming->next < upcoming->end) {
+      ahead = upcoming->next - reinterpret_cast<uintptr_t>(line);
+      upcoming->next += (end - offset) * kLineBytes;
+    }
+    const Index block_bytes = job.block_bytes;
+    const uint8_t* third = line + (kVectors > 2 * kPerBlock ? 2 * block_bytes : 0);
+    do {
+      if constexpr (kVectors > 2 * kPerBlock) asm("" : "+r"(third), "+r"(line));
+      if constexpr (Multiply::kPrefetches)
+        __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(line) + ahead), 0,
+                           2);
+      Words w[kVectors];
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const uint8_t* pair = v < 2 * kPerBlock ? line : third;
+        w[v] = Isa::pinned(
+            load<Words>(pair + v / kPerBlock % 2 * block_bytes + v % kPerBlock * Isa::kBytes));
+      }
+      QT_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Words x = broadcast(rows[r] + *offset);
+        QT_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+            Multiply::step(sums[r][v], x, w[v]);
+      }
+      line += kLineBytes, third += kLineBytes;
+    } while (++offset != end);
+  }
+
+  // Where a tile's bytes go.
+  struct Ending {
+    Requantizer<Isa> requantizer;
+    const float* multipliers;
+    const uint8_t* residual;
+    uint8_t* target;
+    Index stride, outputs;
+
+    QT_INLINE void skip(int rows) {
+      target += rows * stride;
+      if (residual) residual += rows * stride;
+    }
+  };
+
+  template <bool kAdds, int kVectors>
+  static QT_INLINE void pick_ending(const ProductJob& job, const EpilogueJob& ending) {
+    if constexpr (kVectors > 1) {
+      if (job.blocks < kVectors) return pick_ending<kAdds, kVectors - 1>(job, ending);
+    }
+    const auto [rows, split] = share_rows(job.count);
+    const Index smaller = rows == kMaxTileRows ? split : 0;
+    Ending next{Requantizer<Isa>(ending.rounding),
+                ending.rounding.multipliers,
+                ending.residual_levels,
+                ending.levels,
+                ending.stride,
+                ending.outputs};
+    Index row = 0;
+    for (; row < smaller; row += kMaxTileRows, next.skip(kMaxTileRows))
+      tile_to_bytes<kMaxTileRows, kVectors, kAdds>(job, row, next);
+    for (; row < job.count; row += kMaxTileRows - 1, next.skip(kMaxTileRows - 1))
+      tile_to_bytes<kMaxTileRows - 1, kVectors, kAdds>(job, row, next);
+  }
+
+  template <int kRows, int kVectors, bool kAdds>
+  static __attribute__((noinline)) void tile_to_bytes(const ProductJob& job, Index row,
+                                                      const Ending& shared) {
+    const Ending* const volatile saved = &shared;
+    Words sums[kRows][kVectors];
+    clear(sums);
+    add_earlier(static_cast<const char*>(job.initial),
+                static_cast<const char*>(job.sums) + row * kSumsRowBytes, sums);
+    const uint8_t* line = job.lines;
+    const Index* offset = job.offsets;
+    add_products(job, row, offset, offset + job.words, line, sums);
+    Words totals[kRows][kVectors];  // without these copies, GCC keeps the sums in memory
+    QT_UNROLL for (int r = 0; r < kRows; ++r) {
+      QT_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::pinned(sums[r][v]);
+    }
+    const Ending& ending = *saved;
+    Vector<float, Isa> multipliers[kVectors];
+    QT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      multipliers[v] = load<Vector<float, Isa>>(ending.multipliers + v * kBlockOutputs);
+    }
+    const Index stride = ending.stride, count = ending.outputs;
+    const uint8_t* residual = kAdds ? ending.residual : nullptr;
+    uint8_t* target = ending.target;
+    QT_UNROLL for (int r = 0; r < kRows; ++r, target += stride, residual += kAdds * stride) {
+      ending.requantizer.template write<kAdds>(totals[r], multipliers, residual, target, count);
     }
   }
 
@@ -308,10 +412,19 @@ constexpr Product product_of() {
                   P::expanded,
                   {},
                   nullptr};
+  product.prefetches = Multiply::kPrefetches;
   if constexpr (kOperands != Operands::kBits) {
     product.packed[0] = P::template packed<2>, product.packed[1] = P::template packed<4>;
   }
   if constexpr (kOperands == Operands::kLevels) product.depthwise = P::depthwise;
+  if constexpr (kOperands == Operands::kLevels && !Multiply::kNarrow) {
+    product.depthwise_bytes[0][0] = Depthwise<Multiply, 3, 1>::run;
+    product.depthwise_bytes[0][1] = Depthwise<Multiply, 3, 2>::run;
+    product.depthwise_bytes[1][0] = Depthwise<Multiply, 5, 1>::run;
+    product.depthwise_bytes[1][1] = Depthwise<Multiply, 5, 2>::run;
+  }
+  if constexpr (kOperands == Operands::kLevels && Multiply::kBlocks == kPanelBlocks)
+    product.to_bytes = P::to_bytes;
   return product;
 }
 

@@ -83,6 +83,31 @@ class Quantize {
     return false;
   }
 
+  static void colours(const Quantizer& q, const float* x, Index stride, Index pixels,
+                      uint8_t* levels) {
+    using Words = Vector<uint32_t, Isa>;
+    Rounder<Isa> round(q, splat<Floats>(q.step));
+    // A pixel is first a word. These two close the gaps within each 16 bytes, and then between
+    // them.
+    Words bytes{}, words{};
+    QT_UNROLL for (int i = 0; i < kWidth; ++i) {
+      bytes[i] = i % 4 == 0 ? 0x04020100 : i % 4 == 1 ? 0x09080605 : 0x0e0d0c0a;
+      words[i] = (i + i / 3) % kWidth;
+    }
+    const auto convert = [&](Index first, Index count) QT_INLINE_LAMBDA {
+      Words pixel{};
+      QT_UNROLL for (int c = 0; c < 3; ++c) {
+        __builtin_prefetch(x + c * stride + first + kFloatsAhead / 8);
+        pixel |= (Words)round(load_up_to<Floats>(x + c * stride + first, count)) << 8 * c;
+      }
+      store_first<Isa>(levels + 3 * first, Isa::permute(Isa::look_up(pixel, bytes), words),
+                       3 * count);
+    };
+    Index i = 0;
+    for (; i + kWidth <= pixels; i += kWidth) convert(i, kWidth);
+    if (i < pixels) convert(i, pixels - i);
+  }
+
   static float row_step(const float* x, Index count) {
     // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
     const auto larger = [&](Ints peak, Floats values) QT_INLINE_LAMBDA {

@@ -84,6 +84,31 @@ QT_INLINE void store_bytes(uint8_t* target, Vector<int32_t, Isa> values, Index c
   copy_part<kWidth>(target, bytes, count);
 }
 
+// The first `count` bytes of a vector, with zeros after them. AVX-512 has masks for this.
+template <class Isa, class Words = Vector<uint32_t, Isa>>
+QT_INLINE Words load_first(const uint8_t* source, Index count) {
+  if constexpr (Isa::kBytes == 64) {
+    return Isa::load_masked(source, ~uint64_t{0} >> (64 - count));
+  } else {
+    if (__builtin_expect(count == Isa::kBytes, 1)) return load<Words>(source);
+    uint8_t bytes[Isa::kBytes] = {};
+    copy_part<Isa::kBytes>(bytes, source, count);
+    return load<Words>(bytes);
+  }
+}
+
+template <class Isa, class Words = Vector<uint32_t, Isa>>
+QT_INLINE void store_first(uint8_t* target, Words value, Index count) {
+  if constexpr (Isa::kBytes == 64) {
+    Isa::store_masked(target, value, ~uint64_t{0} >> (64 - count));
+  } else {
+    if (__builtin_expect(count == Isa::kBytes, 1)) return store(target, value);
+    uint8_t bytes[Isa::kBytes];
+    store(bytes, value);
+    copy_part<Isa::kBytes>(target, bytes, count);
+  }
+}
+
 template <class Isa>
 QT_INLINE Vector<float, Isa> magnitude_of(Vector<float, Isa> x) {
   return (Vector<float, Isa>)((Vector<int32_t, Isa>)x & INT32_MAX);

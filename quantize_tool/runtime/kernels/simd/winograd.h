@@ -3,13 +3,13 @@
 // Along one axis, with inputs d0..d3 and weights g0..g2:
 //
 //     inputs    d0 - d2,  d1 + d2,       d2 - d1,       d1 - d3
-//     weights   2 g0,     g0 + g1 + g2,  g0 - g1 + g2,  2 g2
-//     outputs   (m0 + m1 + m2) / 2 and (m1 - m2 - m3) / 2, for the four products m
+//     weights   g0,       g0 + g1 + g2,  g0 - g1 + g2,  g2
+//     outputs   m0 + (m1 + m2) / 2 and (m1 - m2) / 2 - m3, for the four products m
 //
-// Over both axes the weights are whole numbers of at most 9 times the largest weight, so a byte
-// holds them for weights up to 14. Inputs of 0 to 63 give 0 to 252 at position (1, 1), and
-// -126 to 126 at the others, which are stored plus 128. Each output is four times the direct sum,
-// so with levels the result is exact.
+// Both halves are whole numbers, so with levels the result is exact. Over both axes a weight is at
+// most 9 times the largest, and wraps round if a byte cannot hold it. Inputs of 0 to 63 give 0 to
+// 252 at position (1, 1), and -126 to 126 at the others, which are stored plus 128.
+// Floats double g0 and g2, and halve the whole output.
 #pragma once
 
 #include "products.h"
@@ -22,7 +22,7 @@ class Winograd {
  public:
   // kBits is the width of the packed fields, or 0 for lines that are not packed.
   template <int kBits>
-  static void weights(const WinogradWeights& job) {
+  static void weights(const WeightsTransformJob& job) {
     if (job.row == 1) return weights_of_row<kBits, 1>(job);
     job.row == 2 ? weights_of_row<kBits, -1>(job) : weights_of_row<kBits, 0>(job);
   }
@@ -50,13 +50,26 @@ class Winograd {
     }
   }
 
-  // Adds one row of positions, as rows of sums [4][kMaxWinogradTiles], to rows [tiles][2][2].
-  static void sums(const void* products, int row, Index tiles, int blocks, void* sums) {
-    switch (row) {
-      case 0: return add_row<0>(products, tiles, blocks, sums);
-      case 1: return add_row<1>(products, tiles, blocks, sums);
-      case 2: return add_row<2>(products, tiles, blocks, sums);
-      default: return add_row<3>(products, tiles, blocks, sums);
+  // From 16 positions' rows of sums, `stride` bytes apart, to rows [tiles][2][2].
+  static void sums(const void* products, Index stride, Index tiles, int blocks, void* sums) {
+    for (Index tile = 0; tile < tiles; ++tile) {
+      for (Index at = 0; at < blocks * kLineBytes; at += Isa::kBytes) {
+        Sums outputs[4];
+        of_positions(static_cast<const char*>(products) + tile * kSumsRowBytes + at, stride,
+                     outputs);
+        QT_UNROLL for (int i = 0; i < 4; ++i) {
+          store(static_cast<char*>(sums) + (4 * tile + i) * kSumsRowBytes + at, outputs[i]);
+        }
+      }
+    }
+  }
+
+  // `sums` and then Kernels::requantize, for a whole panel. The job has four rows for each tile.
+  static void to_bytes(const void* products, Index stride, const EpilogueJob& job) {
+    for (Index first = 0; first < kPanelOutputs; first += Isa::kBytes) {
+      const char* source = static_cast<const char*>(products) + first * kWordBytes;
+      job.residual_levels ? columns_to_bytes<true>(source, stride, job, first)
+                          : columns_to_bytes<false>(source, stride, job, first);
     }
   }
 
@@ -67,8 +80,8 @@ class Winograd {
 
   // kMiddle is the sign of the window's middle row, or 0 for a row of positions at an end.
   template <int kBits, int kMiddle>
-  static void weights_of_row(const WinogradWeights& shared) {
-    const WinogradWeights job = shared;  // a private copy stays in registers across stores
+  static void weights_of_row(const WeightsTransformJob& shared) {
+    const WeightsTransformJob job = shared;  // a private copy stays in registers across stores
     using Unpack = Unpacker<Isa, kFloats, kBits ? kBits : 2>;
     constexpr int kLines = kBits ? Unpack::kLines : 1, kTaps = kMiddle ? 9 : 3;
     const Unpack unpack(*job.codebook);
@@ -77,8 +90,7 @@ class Winograd {
       typename Unpack::Words taps[kTaps];
       QT_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
         taps[tap] = load<typename Unpack::Words>(source + tap * job.tap_bytes + at);
-        if (kBits && kMiddle > 0)
-          __builtin_prefetch(source + tap * job.tap_bytes + at + job.ahead, 0, 2);
+        if (kMiddle > 0) __builtin_prefetch(source + tap * job.tap_bytes + at + job.ahead, 0, 2);
       }
       uint8_t* target = job.target + at / kLineBytes * kLines * kLineBytes + at % kLineBytes;
       QT_PRAGMA(GCC unroll 4) for (int line = 0; line < kLines; ++line, target += kLineBytes) {
@@ -87,38 +99,59 @@ class Winograd {
           const auto weight = [&](int tap) QT_INLINE_LAMBDA {
             return (V)(kBits ? unpack(taps[tap], line) : taps[tap]);
           };
-          g[j] = weight(j) + weight(kTaps - 3 + j);
+          g[j] = kMiddle ? weight(j) + weight(kTaps - 3 + j) : at_end(weight(j));
           if constexpr (kMiddle > 0) g[j] += weight(3 + j);
           if constexpr (kMiddle < 0) g[j] -= weight(3 + j);
         }
         const V ends = g[0] + g[2];
-        store(target, g[0] + g[0]);
+        store(target, at_end(g[0]));
         store(target + job.stride, ends + g[1]);
         store(target + 2 * job.stride, ends - g[1]);
-        store(target + 3 * job.stride, g[2] + g[2]);
+        store(target + 3 * job.stride, at_end(g[2]));
       }
     }
   }
 
-  template <int kRow>
-  static void add_row(const void* products, Index tiles, int blocks, void* sums) {
-    for (Index tile = 0; tile < tiles; ++tile) {
-      for (Index at = 0; at < blocks * kLineBytes; at += Isa::kBytes) {
-        const char* source = static_cast<const char*>(products) + tile * kSumsRowBytes + at;
-        Sums m[4];
-        QT_UNROLL for (int j = 0; j < 4; ++j) m[j] =
-            load<Sums>(source + j * kMaxWinogradTiles * kSumsRowBytes);
-        const Sums pair[2] = {m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
-        QT_UNROLL for (int j = 0; j < 2; ++j) {
-          char* upper = static_cast<char*>(sums) + (4 * tile + j) * kSumsRowBytes + at;
-          char* lower = upper + 2 * kSumsRowBytes;
-          if (kRow == 0) store(upper, pair[j]);
-          if (kRow == 1) store(upper, load<Sums>(upper) + pair[j]), store(lower, pair[j]);
-          if (kRow == 2) store(upper, quarter(load<Sums>(upper) + pair[j]));
-          if (kRow == 2) store(lower, load<Sums>(lower) - pair[j]);
-          if (kRow == 3) store(lower, quarter(load<Sums>(lower) - pair[j]));
-        }
+  template <bool kAdds>
+  static void columns_to_bytes(const char* source, Index stride, const EpilogueJob& job,
+                               Index first) {
+    const Requantizer<Isa> requantizer(job.rounding);
+    const Sums shift = splat<Sums>(static_cast<uint32_t>(job.rounding.shift));
+    const int32_t* bias = job.rounding.whole_bias + first;
+    Vector<float, Isa> multipliers[4];
+    std::memcpy(multipliers, job.rounding.multipliers + first, sizeof multipliers);
+    for (const Index *pixels = job.pixels, *end = pixels + job.count; pixels != end; pixels += 4) {
+      Sums rows[4][4];
+      QT_UNROLL for (int v = 0; v < 4; ++v) {
+        Sums outputs[4];
+        of_positions(source + v * Isa::kBytes, stride, outputs);
+        const Sums added = load<Sums>(bias + v * Isa::kBytes / kWordBytes);
+        QT_UNROLL for (int i = 0; i < 4; ++i) rows[i][v] =
+            Isa::pinned((outputs[i] << shift) + added);
       }
+      source += kSumsRowBytes;
+      QT_UNROLL for (int i = 0; i < 4; ++i) {
+        if (pixels[i] < 0) continue;
+        const Index at = pixels[i] * job.stride + first;
+        requantizer.template write<kAdds>(rows[i], multipliers,
+                                          kAdds ? job.residual_levels + at : nullptr,
+                                          job.levels + at, Isa::kBytes);
+      }
+    }
+  }
+
+  static QT_INLINE void of_positions(const char* source, Index stride, Sums (&outputs)[4]) {
+    Sums rows[4][2];
+    QT_UNROLL for (int i = 0; i < 4; ++i, source += 4 * stride) {
+      asm("" : "+r"(source));  // or else each position gets an address of its own, in memory
+      of_products(load<Sums>(source), load<Sums>(source + stride), load<Sums>(source + 2 * stride),
+                  load<Sums>(source + 3 * stride), rows[i]);
+    }
+    QT_UNROLL for (int j = 0; j < 2; ++j) {
+      Sums column[2];
+      of_products(rows[0][j], rows[1][j], rows[2][j], rows[3][j], column);
+      if constexpr (kFloats) column[0] *= 0.25f, column[1] *= 0.25f;
+      outputs[j] = column[0], outputs[2 + j] = column[1];
     }
   }
 
@@ -126,11 +159,14 @@ class Winograd {
     v[0] = d0 - d2, v[1] = d1 + d2, v[2] = d2 - d1, v[3] = d1 - d3;
   }
 
-  static QT_INLINE Sums quarter(Sums sum) {
+  static QT_INLINE V at_end(V weight) { return kFloats ? weight + weight : weight; }
+
+  static QT_INLINE void of_products(Sums m0, Sums m1, Sums m2, Sums m3, Sums (&y)[2]) {
     if constexpr (kFloats) {
-      return sum * 0.25f;
+      y[0] = m0 + m1 + m2, y[1] = m1 - m2 - m3;
     } else {
-      return (Sums)((Vector<int32_t, Isa>)sum >> 2);
+      const Sums half = (Sums)((Vector<int32_t, Isa>)(m1 + m2) >> 1);
+      y[0] = m0 + half, y[1] = half - m2 - m3;
     }
   }
 };

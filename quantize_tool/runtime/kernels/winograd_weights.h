@@ -1,0 +1,56 @@
+// A layer's weights at Winograd's 16 positions. They are transformed as they are used.
+#pragma once
+
+#include "dot_weights.h"
+
+namespace qt {
+
+constexpr int kPositions = 16;
+
+// Weights stay within a byte. What a few have beyond that is a remainder: further lines, for just
+// the words of a block that need them.
+class WinogradWeights {
+ public:
+  struct Remainder {
+    int position, block;
+    Index first, count;  // among remainder_offsets() and remainder_lines()
+  };
+
+  // `zero` is the input's byte for 0.0.
+  WinogradWeights(const DotWeights& weights, const Product& product, int zero);
+
+  // The largest magnitude in the lines of a layer.
+  static int top(const DotWeights& weights) { return std::min(9 * weights.top(), INT8_MAX); }
+  // False if the remainders would cost what the transform saves.
+  bool pays() const { return pays_; }
+
+  // Writes some words of one row of positions, as lines [4][kPanelBlocks] that are `stride` apart.
+  void transform(int part, Index panel, int row, Range words, uint8_t* target, Index stride) const {
+    weights_.transform(part, weights_.panels()[panel], row, words, target, stride);
+    patches_[part].apply(4 * panel + row, words, target, stride);
+  }
+  // What makes a position's sums those of levels less their zero point.
+  const int32_t* initial_sums(int part, int position, const Panel& panel) const {
+    return &initial_[part][position * weights_.padded_outputs() + panel.first_output];
+  }
+  const std::vector<Remainder>& remainders(int part, Index panel) const {
+    return remainders_[part][panel];
+  }
+  const Index* remainder_offsets() const { return offsets_.data(); }
+  const uint8_t* remainder_lines() const { return lines_.data<uint8_t>(); }
+
+ private:
+  void set_initial_sums(int part, int shift, int zero);
+  void correct(int part, Index panel, std::vector<int8_t>& lines);
+  void add_remainder(int16_t* rest, Index word, std::vector<int8_t>& lines);
+
+  const DotWeights& weights_;
+  bool pays_ = true;
+  std::vector<int32_t> initial_[kMaxParts];
+  Patches patches_[kMaxParts];
+  std::vector<std::vector<Remainder>> remainders_[kMaxParts];
+  std::vector<Index> offsets_;
+  Buffer lines_;
+};
+
+}  // namespace qt
