@@ -66,6 +66,27 @@ def test_layer_norm_equals_its_function_with_a_nan_too():
     assert np.isnan(compared(LayerNorm(0.01), feed)).sum() == 37
 
 
+@pytest.mark.parametrize("tokens", [1, 14, 257])
+def test_attention_is_as_exact_as_float32(tokens):
+    """With the values an identity matrix, the output is the softmax itself."""
+    scores = np.random.default_rng(0).uniform(-20, 0, (1, 1, tokens, tokens)).astype("f")
+    identity = np.eye(tokens, dtype="f")[None, None]
+    feed = {"query": scores, "key": identity, "value": identity}
+    step = Attention((Heads(HEADS_FIRST, 0, 1),) * 3, HEADS_FIRST, 1.0, False, False)
+    weights = np.exp((scores - scores.max(-1, keepdims=True)).astype(float))
+    found = run(load(model_of(step, feed), threads=2), feed)
+    np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True), rtol=1e-6)
+
+
+def test_layer_norm_of_nearly_equal_values():
+    feed = feed_of({"x": (5, 37), "gain": (37,), "bias": (37,)})
+    feed["x"] += 1000
+    x = feed["x"].astype(float)
+    normal = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    found = run(load(model_of(LayerNorm(1e-12), feed)), feed)
+    np.testing.assert_allclose(found, normal * feed["gain"] + feed["bias"], atol=2e-6)
+
+
 def test_empty_batch_of_attention():
     feed = feed_of(SHAPES | {"query": (0, 7, 4, 20), "key": (0, 3, 70, 20)})
     assert run(load(model_of(ATTENTION, feed)), feed).shape == (7, 0, 3, 20)
