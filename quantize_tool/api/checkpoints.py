@@ -101,9 +101,7 @@ def load(path: StrPath, model: nn.Module) -> QuantizedModel:
     inputs = zip(captured.interface.inputs, header.inputs, strict=True)
     specs = tuple(replace(found, statistics=saved.statistics) for found, saved in inputs)
     captured = replace(captured, interface=replace(captured.interface, inputs=specs))
-    loaded = QuantizedModel(
-        captured, copy_state(state), header.plan, header.rounds_shortcuts
-    ).eval()
+    loaded = QuantizedModel(captured, copy_state(state), header.plan, header.arithmetic).eval()
     try:
         loaded.load_state_dict(safetensors.torch.load_file(path))
     except RuntimeError as error:

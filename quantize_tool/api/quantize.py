@@ -238,6 +238,7 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
             )
             outputs = held.enter_context(claimed_outputs(request, loaded, recipe, run))
             job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
+            job = replace(job, arithmetic=request.target.arithmetic)
             outputs.check(job.files)
             folder = pretrained_folder(job, request, run)
             plan = first_plan(job, recipe, request, run)

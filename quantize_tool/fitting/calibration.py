@@ -25,7 +25,7 @@ from quantize_tool.fitting.weights import FitOptions, fit_alone, fit_weights
 from quantize_tool.graph.architecture import tracked_norms
 from quantize_tool.graph.model import QuantizedModel, state_of
 from quantize_tool.graph.plan import coded_sites
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import FeedBatch
 

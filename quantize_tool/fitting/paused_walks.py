@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel, graph_of
-from quantize_tool.graph.rewrite import quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_weight
 from quantize_tool.graph.running import Runner
 from quantize_tool.graph.walk import Walk
 from quantize_tool.support.errors import first_line

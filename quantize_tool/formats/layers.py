@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from quantize_tool.formats.codecs.codec import Bytes, Codes
 from quantize_tool.formats.levels import (
+    BYTE_KINDS,
     INPUT_LEVELS,
     Attributes,
     Floats,
@@ -17,7 +18,12 @@ from quantize_tool.formats.levels import (
     Quantizer,
 )
 from quantize_tool.formats.packed_weight import PackedWeight
-from quantize_tool.formats.versions import HALF_FLOATS_VERSION, LEVELS_VERSION, TRANSFORMER_VERSION
+from quantize_tool.formats.versions import (
+    BYTES_VERSION,
+    HALF_FLOATS_VERSION,
+    LEVELS_VERSION,
+    TRANSFORMER_VERSION,
+)
 
 #: Later formats add node types and change none, so the opset version of our domains stays.
 DOMAIN_VERSION = 1
@@ -29,6 +35,8 @@ KERNEL_DOMAIN = "quantize_tool"
 STANDARD_DOMAIN = "quantize_tool.standard"
 #: Ends the name of an Identity node in front of an input quantizer that has no node of its own.
 TAP_SUFFIX = "#input"
+#: The type of the node from bytes to floats.
+DEQUANTIZE = "Dequantize_bytes"
 #: A node's inputs by position. One that a layer does not have is the empty name.
 #: A layer that gives levels has one more, the scale or the thresholds of their quantizer.
 NODE_INPUTS = (
@@ -66,9 +74,14 @@ class PackedLayer:
     zero_point: int = 0
     activation: Activation = "none"
     has_residual: bool = False
-    #: With a scale, the residual is rounded like a convolution's int8 input.
+    #: With a scale, the residual is rounded like a convolution's int8 input, or is bytes.
     residual_scale: float | None = None
     residual_zero_point: int = 0
+    #: What a code above zero and one below count as, in a layer that adds up whole numbers.
+    factors: tuple[int, ...] = ()
+    #: With a scale, the sum is rounded to bytes before the residual or the activation.
+    sum_scale: float | None = None
+    sum_zero_point: int = 0
     strides: tuple[int, ...] = ()
     pads: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
@@ -112,7 +125,12 @@ class PackedLayer:
         """The lowest version of the format that has everything the layer uses."""
         has_levels = self.takes_levels or self.input_kind == "int6" or bool(self.residual_scale)
         merges = TRANSFORMER_VERSION * bool(self.merges)
-        return max(self.weight.codec.version, LEVELS_VERSION * has_levels, merges)
+        on_bytes = BYTES_VERSION * self.is_on_bytes
+        return max(self.weight.codec.version, LEVELS_VERSION * has_levels, merges, on_bytes)
+
+    @property
+    def is_on_bytes(self) -> bool:
+        return self.input_kind in BYTE_KINDS
 
     @property
     def takes_half_floats(self) -> bool:
@@ -131,9 +149,14 @@ class PackedLayer:
     def alone(self) -> "PackedLayer":
         """The layer from floats to floats, without what the passes over the graph fused in."""
         activation = "none" if self.activation in ("silu", "hardswish") else self.activation
+        bare = self
+        if self.sum_scale:
+            activation = "none"
+            bare = replace(self, has_residual=False, residual_scale=None, sum_scale=None)
         return replace(
-            self,
+            bare,
             activation=activation,
+            factors=(),
             takes_levels=False,
             pooling=None,
             gives_floats=True,
@@ -157,9 +180,12 @@ class PackedLayer:
         """The name of its variant. An ONNX function cannot branch on attributes."""
         if self.kind in ("Embedding", "Weight"):
             return f"{self.kind}_{self.encoding}"
-        source = "levels" if self.takes_levels else self.input_kind
+        taken = "bytes" if self.is_on_bytes else "levels"
+        source = taken if self.takes_levels else self.input_kind
         words: list[str] = [self.kind, self.encoding, source, self.activation]
-        words += ["addint8" if self.residual_scale else "add"] * self.has_residual
+        words += [
+            "addint8" if self.residual_scale and not self.is_on_bytes else "add"
+        ] * self.has_residual
         words += ["pool"] * bool(self.pooling)
         words += ["float"] * (self.takes_levels and self.gives_floats)
         return "_".join([*words, self.output.rule] if self.output else words)
@@ -169,6 +195,8 @@ class PackedLayer:
         """What the layer takes and gives."""
         if not self.takes_levels:
             return "FloatsToFloats"
+        if self.is_on_bytes:
+            return "BytesToBytes" if self.output else "BytesToFloats"
         return (
             f"LevelsTo{'Floats' if not self.output else 'Both' if self.gives_floats else 'Levels'}"
         )
@@ -188,8 +216,12 @@ class PackedLayer:
         if self.kind.startswith("Conv"):
             found |= {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
             found["group"] = self.group
-        if self.takes_levels:
+        if self.takes_levels or self.is_on_bytes:
             found["input_levels"] = len(INPUT_LEVELS[self.input_kind])
+        if self.factors:
+            found["factors"] = self.factors
+        if self.sum_scale:
+            found |= {"sum_scale": self.sum_scale, "sum_zero_point": self.sum_zero_point}
         if self.residual_scale:
             found["residual_scale"] = self.residual_scale
             found["residual_zero_point"] = self.residual_zero_point

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from quantize_tool.formats.versions import LEVELS_VERSION
+from quantize_tool.formats.versions import BYTES_VERSION, LEVELS_VERSION
 
-InputKind = Literal["float", "int8", "ternary", "binary", "int6"]
+InputKind = Literal["float", "int8", "ternary", "binary", "int6", "uint8", "uint6"]
 Floats = NDArray[np.float32]
 Attributes = dict[str, int | float | str | tuple[int, ...] | tuple[str, ...]]
 
@@ -23,12 +23,17 @@ INPUT_LEVELS: dict[InputKind, range] = {
     "int6": range(-32, 32),
     "ternary": range(-1, 2),
     "binary": range(-1, 2, 2),
+    "uint8": range(256),
+    "uint6": range(64),
 }
+#: The kinds that are QuantizeLinear's own bytes: with any zero point, and none for NaN.
+BYTE_KINDS: tuple[InputKind, ...] = ("uint8", "uint6")
 
 
-def kind_with(count: int) -> InputKind:
+def kind_with(count: int, is_bytes: bool = False) -> InputKind:
     """The kind that has this many levels. Raises KeyError if none does."""
-    return {len(levels): kind for kind, levels in INPUT_LEVELS.items()}[count]
+    kinds = (kind for kind in INPUT_LEVELS if (kind in BYTE_KINDS) == is_bytes)
+    return {len(INPUT_LEVELS[kind]): kind for kind in kinds}[count]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +46,9 @@ class Quantizer:
     thresholds: Floats | None = None
 
     @property
-    def rule(self) -> Literal["rounded", "compared"]:
+    def rule(self) -> Literal["rounded", "compared", "bytes"]:
+        if self.kind in BYTE_KINDS:
+            return "bytes"
         return "rounded" if self.thresholds is None else "compared"
 
     @property
@@ -81,7 +88,24 @@ class QuantizeStep:
 
     def attributes(self) -> Attributes:
         perm = TO_CHANNELS_LAST if self.from_channels_first else (0, 1, 2, 3)
-        return {"format_version": LEVELS_VERSION, "perm": perm, **self.quantizer.attributes()}
+        version = BYTES_VERSION if self.quantizer.rule == "bytes" else LEVELS_VERSION
+        return {"format_version": version, "perm": perm, **self.quantizer.attributes()}
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Rounds floats to bytes and gives what those stand for. `call` names it in the model."""
+
+    call: str
+    quantizer: Quantizer
+
+
+@dataclass(frozen=True)
+class DequantizeStep:
+    """The second half of a `Rounding`, from bytes with their channels last."""
+
+    call: str
+    quantizer: Quantizer
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ LEVELS_VERSION = 2
 TRANSFORMER_VERSION = 2
 #: The first in which a layer's scales and bias may have 16 bits.
 HALF_FLOATS_VERSION = 3
+#: The first with nodes on bytes.
+BYTES_VERSION = 3
 #: The newest that the kernel library runs, and its slots for each signature. See ort_node.cpp.
 KERNEL_VERSION, KERNEL_SLOTS = 3, 24
 
@@ -34,5 +36,5 @@ def slot_name(signature: str, version: int, number: int) -> str:
 
 def is_past_the_slots(op_type: str) -> bool:
     """Whether a node of this type has a slot's name, but a number that no library registers."""
-    slot = re.fullmatch(r"(?:Floats|Levels)To\w*?(\d+)", op_type)
+    slot = re.fullmatch(r"(?:Floats|Levels|Bytes)To\w*?(\d+)", op_type)
     return slot is not None and int(slot[1]) >= KERNEL_SLOTS

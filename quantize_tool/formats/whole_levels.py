@@ -18,8 +18,6 @@ LARGEST_BIAS = 2.0**30
 TABLE_KEY = "quantize_tool_layers"
 #: Ends the name of the Add node of a layer whose residual the model itself rounds.
 SHORTCUT_SUFFIX = "#shortcut"
-#: Below these inputs an activation gives zero, or within 0.003 of it, so no levels are spent there.
-FLOORS = {"hardswish": -3.0, "silu": -8.0, "gelu": -4.0}
 _EXACT = 1e-6
 
 
@@ -55,6 +53,13 @@ def whole_levels(positive: Floats, negative: Floats, largest: int) -> WholeLevel
 def levels_of(layer: PackedLayer) -> WholeLevels:
     """The factors and steps of a layer whose scales already have a whole ratio."""
     return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.weight.levels[-1])
+
+
+def may_overflow(layer: PackedLayer, largest: int) -> bool:
+    """Whether onnxruntime's kernel for signed weights up to `largest` could, without VNNI."""
+    is_depthwise = layer.weight_shape[1] == 1 and layer.group == layer.weight_shape[0]
+    takes_all_bytes = layer.input_kind == ("int8" if layer.kind == "Linear" else "uint8")
+    return takes_all_bytes and largest > SAFE_LEVEL and (layer.kind == "Linear" or not is_depthwise)
 
 
 def byte_scale(layer: PackedLayer) -> Floats | None:

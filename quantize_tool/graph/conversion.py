@@ -13,9 +13,10 @@ from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.frozen import exact_step
 from quantize_tool.capture.nodes import in_place_updates, writers_of
 from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.model import QuantizedModel, copy_state, device_of, state_of
 from quantize_tool.graph.plan import Plan
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input
 from quantize_tool.graph.walk import Walk, latent_weights
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.schemes.weights import WeightQuantizer
@@ -23,12 +24,18 @@ from quantize_tool.support.errors import InputError
 
 
 @torch.inference_mode(False)
-def build(captured: Capture, state: Mapping[str, Tensor], plan: Plan, feed: Feed) -> QuantizedModel:
+def build(
+    captured: Capture,
+    state: Mapping[str, Tensor],
+    plan: Plan,
+    feed: Feed,
+    arithmetic: Arithmetic = Arithmetic.BYTES,
+) -> QuantizedModel:
     """A model on its own copy of `state`, in eval mode."""
     for name, tensor in state.items():
         if isinstance(tensor, nn.Parameter) and not tensor.isfinite().all():
             raise InputError(f"{name} holds NaN or infinity. Use a checkpoint from before that.")
-    model = QuantizedModel(captured, copy_state(state), plan).eval()
+    model = QuantizedModel(captured, copy_state(state), plan, arithmetic).eval()
     for name, weight in latent_weights(model):
         quantizer = model.quantization.weight_quantizer(name)
         own = captured.own_quantizers.get(captured.sites[name].parameter)

@@ -16,10 +16,12 @@ from quantize_tool.capture.modes import Mode
 from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.structure import fill_tensors
+from quantize_tool.graph.arithmetic import Arithmetic, calls_on_bytes
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
 from quantize_tool.schemes import presets
-from quantize_tool.schemes.activations import InputQuantizer
+from quantize_tool.schemes.activations import InputLayout, InputQuantizer
+from quantize_tool.schemes.byte_grids import ByteQuantizer
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.errors import InputError
 
@@ -57,9 +59,10 @@ class Quantization(nn.Module):
     #: Set once data has shaped the latent weights, so that a second run does not start over.
     calibrated: Tensor
 
-    def __init__(self, captured: Capture, plan: Plan, rounds_shortcuts: bool) -> None:
+    def __init__(self, captured: Capture, plan: Plan, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self.capture, self.plan = captured, dict(plan)
+        self.capture, self.plan, self.arithmetic = captured, dict(plan), arithmetic
+        self.on_bytes = calls_on_bytes(captured.sites, plan, arithmetic)
         #: JSON-able facts for the checkpoint and the ONNX file, such as class names.
         self.metadata: dict[str, Any] = {}
         #: Ranges of layers' outputs, and the checksum of the state that gave them. Use them through
@@ -67,6 +70,7 @@ class Quantization(nn.Module):
         self.output_ranges: tuple[dict[str, tuple[float, float]], int] = {}, 0
         self.register_buffer("calibrated", torch.tensor(False))
         self.weights, self.inputs = nn.ModuleDict(), nn.ModuleDict()
+        #: The names of the quantizers in `inputs`: calls, and the roundings of their results.
         self.quantized_inputs: list[str] = []
         self.quantized_sites = [n for n, choice in plan.items() if choice.scheme != presets.FLOAT]
         for name in self.quantized_sites:
@@ -74,13 +78,19 @@ class Quantization(nn.Module):
             self.weights[_key(name)] = presets.weight_quantizer(choice.scheme, site.channels)
             if choice.activations != presets.FLOAT:
                 for call, layout in site.input_layouts.items():
-                    self.inputs[_key(call)] = presets.input_quantizer(choice.activations, layout)
-                    self.quantized_inputs.append(call)
-        self.eval_graph, self.train_graph = self.rewritten(
-            captured, None, None if rounds_shortcuts else frozenset()
-        )
+                    if call not in self.on_bytes:
+                        self._add_input(call, presets.input_quantizer(choice.activations, layout))
+        self.eval_graph, self.train_graph = self.rewritten(captured, None)
+        for name, grid in self.eval_graph.roundings.grids.items():
+            self._add_input(
+                name, ByteQuantizer(InputLayout(grid.channels, 1), grid.kind, grid.bounds)
+            )
         #: For calls that bring labels, made when the first one comes.
         self.labelled_routes: list[_Route] = []
+
+    def _add_input(self, name: str, quantizer: InputQuantizer) -> None:
+        self.inputs[_key(name)] = quantizer
+        self.quantized_inputs.append(name)
 
     @property
     def interface(self) -> ModelInterface:
@@ -99,20 +109,18 @@ class Quantization(nn.Module):
     def was_trained_quantized(self, site: str) -> bool:
         return self.sites[site].parameter in self.capture.own_quantizers
 
-    def rewritten(
-        self,
-        captured: Capture,
-        may_rectify: frozenset[str] | None,
-        may_shortcut: frozenset[str] | None,
-    ) -> tuple[Rewritten, Rewritten]:
+    def rewritten(self, captured: Capture, like: Rewritten | None) -> tuple[Rewritten, Rewritten]:
         """The capture's eval and train graphs, routed through these quantizers."""
-        inputs = {call: self.input_quantizer(call) for call in self.quantized_inputs}
-        common = self.capture.sites, set(self.quantized_sites), inputs
-        evaluation = rewrite(captured.evaluation.trace, *common, may_rectify, may_shortcut)
+        quantizers = ((call, self.input_quantizer(call)) for call in self.quantized_inputs)
+        inputs = {call: found for call, found in quantizers if not isinstance(found, ByteQuantizer)}
+        common = self.capture.sites, set(self.quantized_sites), inputs, self.on_bytes
+        rounds_shortcuts = self.arithmetic != Arithmetic.INPUTS
+        evaluation = rewrite(captured.evaluation.trace, *common, rounds_shortcuts, like)
         if captured.training is captured.evaluation:
             return evaluation, evaluation
-        choices = evaluation.rectifying, evaluation.shortcuts
-        return evaluation, rewrite(captured.training.trace, *common, *choices)
+        return evaluation, rewrite(
+            captured.training.trace, *common, rounds_shortcuts, like or evaluation
+        )
 
     def weight_quantizer(self, site: str) -> WeightQuantizer:
         quantizer = self.weights[_key(site)]
@@ -169,10 +177,10 @@ class QuantizedModel(nn.Module):
         captured: Capture,
         state: Mapping[str, Tensor],
         plan: Plan,
-        rounds_shortcuts: bool = True,
+        arithmetic: Arithmetic = Arithmetic.BYTES,
     ) -> None:
         super().__init__()
-        self.quantization = Quantization(captured, plan, rounds_shortcuts)
+        self.quantization = Quantization(captured, plan, arithmetic)
         for name, tensor in state.items():
             *path, leaf = name.split(".")
             owner: nn.Module = self
@@ -215,8 +223,7 @@ def _route_for(model: QuantizedModel, arguments: Mapping[str, Any]) -> _Route:
         if route.takes(arguments):
             return route
     captured, state = capture(converted.skeleton.holding(state_of(model)), Bound(arguments))
-    like = quantization.eval_graph
-    graphs = quantization.rewritten(captured, like.rectifying, like.shortcuts)
+    graphs = quantization.rewritten(captured, quantization.eval_graph)
     constants = {name: x for name, x in state.items() if name.startswith("quantization.")}
     quantization.labelled_routes.append(_Route(captured, *graphs, constants))
     return quantization.labelled_routes[-1]

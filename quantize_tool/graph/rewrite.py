@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
-from quantize_tool.capture.node_settings import SAVES_COPIES
 from quantize_tool.capture.nodes import (
     arguments,
     copy_module,
@@ -19,18 +18,11 @@ from quantize_tool.capture.nodes import (
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.capture.site_finding import find_calls, is_view
 from quantize_tool.capture.tracing import Trace
+from quantize_tool.formats.levels import InputKind
+from quantize_tool.graph.byte_roundings import ByteRoundings, round_to_bytes
+from quantize_tool.graph.quantizer_nodes import insert_quantizer, quantize_input, quantize_weight
 from quantize_tool.graph.shortcuts import round_shortcuts
 from quantize_tool.schemes.activations import InputQuantizer
-
-
-def quantize_weight(quantization: Any, site: str, weight: Tensor) -> Tensor:
-    quantized: Tensor = quantization.quantize_weight(site, weight)
-    return quantized
-
-
-def quantize_input(quantization: Any, call: str, x: Tensor) -> Tensor:
-    quantized: Tensor = quantization.input_quantizer(call)(x)
-    return quantized
 
 
 @dataclass(frozen=True)
@@ -43,13 +35,14 @@ class Rewritten:
     rectifying: frozenset[str]
     #: The calls whose quantized input is also their block's shortcut.
     shortcuts: frozenset[str]
+    roundings: ByteRoundings
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         calls = [_with_nodes(call, lambda node: node.name) for call in self.calls]
-        return _unpickled, (self.trace, calls, self.rectifying, self.shortcuts)
+        return _unpickled, (self.trace, calls, self.rectifying, self.shortcuts, self.roundings)
 
 
 def _with_nodes(call: Call, function: Callable[[Any], Any]) -> Call:
@@ -57,7 +50,7 @@ def _with_nodes(call: Call, function: Callable[[Any], Any]) -> Call:
     return replace(call, node=node, root=root, operand=operand)
 
 
-def _unpickled(trace: Trace, calls: list[Call], *choices: frozenset[str]) -> Rewritten:
+def _unpickled(trace: Trace, calls: list[Call], *choices: Any) -> Rewritten:
     nodes = {node.name: node for node in trace.module.graph.nodes}
     return Rewritten(trace, tuple(_with_nodes(call, nodes.get) for call in calls), *choices)
 
@@ -67,42 +60,46 @@ def rewrite(
     sites: Mapping[str, Site],
     quantized_sites: set[str],
     inputs: Mapping[str, InputQuantizer],
-    may_rectify: frozenset[str] | None,
-    may_shortcut: frozenset[str] | None,
+    on_bytes: Mapping[str, InputKind],
+    rounds_shortcuts: bool,
+    like: Rewritten | None,
 ) -> Rewritten:
-    """A copy of the trace with quantizers. The last two limit `rectifying` and `shortcuts`."""
+    """A copy of the trace with quantizers.
+
+    Args:
+        source: The float graph.
+        sites: All of the model's weights.
+        quantized_sites: Those that get a quantizer.
+        inputs: By call, the quantizer of its input, unless that is bytes.
+        on_bytes: By call, the bytes that a convolution takes.
+        rounds_shortcuts: Whether a shortcut may take the levels of one of `inputs`.
+        like: The eval graph, whose choices any other graph follows.
+    """
     trace = Trace(copy_module(source.module), source.state_names)
     graph = trace.module.graph
-    context = next(iter(graph.nodes))
     calls = find_calls(trace, {site.parameter: site.size for site in sites.values()})
     routed: set[fx.Node] = set()
     quantizers: dict[fx.Node, InputQuantizer] = {}
     for call in calls:
         if call.site in quantized_sites and call.root not in routed:
             readers = call.root.users.keys() - in_place_updates(call.root)
-            quantizer = _insert(min(readers), quantize_weight, context, call.site, call.root)
+            quantizer = insert_quantizer(min(readers), quantize_weight, call.site, call.root)
             for reader in readers:
                 reader.replace_input_with(call.root, quantizer)
             routed.add(call.root)
         if call.name in inputs and call.role.input and call.role.kind != "embedding":
             x = arguments(call.node)[call.role.input]
-            quantizer = _insert(call.node, quantize_input, context, call.name, x)
+            quantizer = insert_quantizer(call.node, quantize_input, call.name, x)
             call.node.replace_input_with(x, quantizer)
             quantizers[quantizer] = inputs[call.name]
+    may_shortcut = like.shortcuts if like else None if rounds_shortcuts else frozenset()
     shortcuts = round_shortcuts(quantizers, may_shortcut)
     eligible = {name for name, quantizer in inputs.items() if quantizer.replaces_relu}
-    rectifying = _remove_relus(graph, eligible if may_rectify is None else set(may_rectify))
+    rectifying = _remove_relus(graph, set(like.rectifying) if like else eligible)
+    last = {call.name for call in calls if call.site in sites and sites[call.site].is_last}
+    roundings = round_to_bytes(trace, calls, on_bytes, last, like and like.roundings)
     trace.module.recompile()
-    return Rewritten(trace, tuple(calls), rectifying, shortcuts)
-
-
-def _insert(before: fx.Node, function: Any, context: fx.Node, key: str, x: fx.Node) -> fx.Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(function, (context, key, x))
-    node.meta["val"] = x.meta["val"]
-    if SAVES_COPIES in before.meta:
-        node.meta[SAVES_COPIES] = True
-    return node
+    return Rewritten(trace, tuple(calls), rectifying, shortcuts, roundings)
 
 
 def _remove_relus(graph: fx.Graph, eligible: set[str]) -> frozenset[str]:

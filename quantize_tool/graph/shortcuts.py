@@ -8,10 +8,8 @@ from collections.abc import Container, Mapping
 from torch import fx
 
 from quantize_tool.capture.nodes import op_name, reachable, tensor_of, value_users, writers_of
+from quantize_tool.graph.byte_roundings import FOLDED
 from quantize_tool.schemes.activations import InputQuantizer, Int8Input, RangeQuantizer
-
-#: Steps between a convolution and the sum that fold into its node.
-_FOLDED = {"batch_norm", "dropout", "feature_dropout"}
 
 
 def round_shortcuts(
@@ -53,7 +51,7 @@ def _is_fused(
     branch: fx.Node, levels: fx.Node, quantizers: Mapping[fx.Node, InputQuantizer]
 ) -> bool:
     """Whether a later convolution in integers makes the sum. Any other needs floats anyway."""
-    while op_name(branch) in _FOLDED and len(branch.users) == 1:
+    while op_name(branch) in FOLDED and len(branch.users) == 1:
         branch = branch.all_input_nodes[0]
     if op_name(branch) != "conv2d" or len(branch.users) != 1:
         return False

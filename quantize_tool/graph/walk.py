@@ -12,7 +12,7 @@ from quantize_tool.capture.nodes import ancestors, in_place_updates, reachable
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site_finding import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
-from quantize_tool.graph.rewrite import quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_weight
 
 
 def _views_of(node: fx.Node) -> list[fx.Node]:

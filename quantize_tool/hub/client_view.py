@@ -108,7 +108,9 @@ class ClientView:
         """The same weights and quantizers behind this interface. A new head stays in float."""
         before = model.quantization
         plan = {name: config for name, config in before.plan.items() if name in self.captured.sites}
-        adapted = QuantizedModel(self.captured, copy_state(self.state), plan).eval()
+        adapted = QuantizedModel(
+            self.captured, copy_state(self.state), plan, before.arithmetic
+        ).eval()
         missing, _ = adapted.load_state_dict(model.state_dict(), strict=False)
         is_new = f"{sentence_embedding.METADATA_KEY}."
         if unknown := [name for name in missing if not name.startswith(is_new)]:

@@ -13,6 +13,7 @@ from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, float_view
@@ -42,6 +43,8 @@ class Job:
     scoring_task: Task | None = None
     #: Whether the rows of the final score also shape the model. `check_job` finds out.
     shares_rows: bool = False
+    #: The target's.
+    arithmetic: Arithmetic = Arithmetic.BYTES
     #: Shared by all of the job's exports.
     translator: Translator = field(default_factory=Translator)
 
@@ -55,7 +58,7 @@ class Job:
 
     def converted(self, plan: Plan) -> QuantizedModel:
         """A new model with this plan, plainly rounded."""
-        model = build(self.captured, self.state, plan, self.example_feed)
+        model = build(self.captured, self.state, plan, self.example_feed, self.arithmetic)
         model.quantization.metadata = self.metadata
         return model
 

@@ -21,6 +21,7 @@ from quantize_tool.capture.nodes import (
 )
 from quantize_tool.formats.layers import Activation
 from quantize_tool.graph.model import QuantizedModel
+from quantize_tool.graph.quantizer_nodes import activation_of
 from quantize_tool.graph.walk import Walk
 
 #: The value of an argument that does not depend on the model's inputs; None for one that does.
@@ -117,15 +118,6 @@ def find_epilogue(
 
 def _is_identity(node: fx.Node) -> bool:
     return op_name(node) in ("dropout", "feature_dropout") and not arguments(node)["train"]
-
-
-def activation_of(node: fx.Node) -> Activation | None:
-    name, named = op_name(node), arguments(node)
-    if name == "relu":
-        return "relu"
-    if name == "relu6" or (name == "hardtanh" and (named["min_val"], named["max_val"]) == (0, 6)):
-        return "relu6"
-    return "gelu" if name == "gelu" and named["approximate"] == "none" else None
 
 
 def _other_operand(node: fx.Node, last: fx.Node) -> Any:

@@ -17,11 +17,13 @@ from quantize_tool.capture.site import Call, Site
 from quantize_tool.formats.layers import LayerKind, PackedLayer
 from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.packed_weight import PackedWeight
+from quantize_tool.formats.whole_sums import with_whole_sums
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.rewrite import quantize_input, quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight
 from quantize_tool.graph.walk import Walk, latent_weights
 from quantize_tool.lowering.epilogue import constants_of, find_epilogue
 from quantize_tool.lowering.geometry import convolution_geometry
+from quantize_tool.schemes.presets import FLOAT
 from quantize_tool.schemes.weights import FrozenWeight
 from quantize_tool.support.errors import QuantizeError
 
@@ -134,7 +136,7 @@ class Freezer:
         bias = torch.zeros(channels) if given_bias is None else self._constant(given_bias)
         if bias is None or bias.shape != (channels,):
             return
-        x, fields = self._input_fields(call, x)
+        x, fields = self._input_fields(x, self.quantization.plan[call.site].activations != FLOAT)
         is_conv = call.role.kind == "conv"
         after = find_epilogue(
             call.node, x, bias, 1 if is_conv else -1, self._constant, self.absorbed
@@ -152,7 +154,10 @@ class Freezer:
             **self._residual_fields(after.residual),
             **(convolution_geometry(named, shape[2:]) if is_conv else {}),
         )
-        self.fused[after.nodes[-1]] = Fused(self._add_layer(layer, x), x, after.residual)
+        number = self._add_layer(layer, x)
+        if call.name in self.quantization.eval_graph.roundings.sums:
+            self.layers[number] = with_whole_sums(layer)
+        self.fused[after.nodes[-1]] = Fused(number, x, after.residual)
         self.absorbed.update(after.nodes)
 
     def _residual_fields(self, residual: fx.Node | None) -> dict[str, Any]:
@@ -160,15 +165,17 @@ class Freezer:
         if residual is None or residual.target is not quantize_input:
             return {}
         for layer in self.layers:
-            if layer.name == residual.args[1] and layer.input_scale is not None:
+            is_source = layer.name == residual.args[1] and not layer.is_on_bytes
+            if is_source and layer.input_scale is not None:
                 scale = float(layer.input_scale)
                 return {"residual_scale": scale, "residual_zero_point": layer.zero_point}
         return {}
 
-    def _input_fields(self, call: Call, x: fx.Node) -> tuple[fx.Node, dict[str, Any]]:
-        if x.target is not quantize_input:
+    def _input_fields(self, x: fx.Node, is_quantized: bool) -> tuple[fx.Node, dict[str, Any]]:
+        """A layer of floats may still read a value that was rounded for others."""
+        if x.target is not quantize_input or not is_quantized:
             return x, {}
-        frozen = self.quantization.input_quantizer(call.name).freeze()
+        frozen = self.quantization.input_quantizer(str(x.args[1])).freeze()
         if frozen is None:
             return x, {}
         arrays = {"input_scale": frozen.scale, "thresholds": frozen.thresholds}

@@ -11,10 +11,12 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
+    DequantizeStep,
     LevelStep,
     MaxPool,
     Quantizer,
     QuantizeStep,
+    Rounding,
 )
 from quantize_tool.formats.transformer import Attention, LayerNorm
 from quantize_tool.graph.kept_ranges import Ranges
@@ -32,7 +34,7 @@ class Tap:
     call: str
 
 
-Step = PackedLayer | LevelStep | Attention | LayerNorm | Tap
+Step = PackedLayer | LevelStep | Attention | LayerNorm | Tap | Rounding | DequantizeStep
 Kind = TypeVar("Kind", PackedLayer, QuantizeStep, MaxPool, Attention, LayerNorm, Tap)
 
 
@@ -72,7 +74,8 @@ class LayerGraph:
         }
         for node in model.graph:
             if node.domain == markers.DOMAIN and node.op_type == "Tap":
-                self._steps[node] = Tap(node.attributes["call"].as_string())
+                grid = lowered.roundings.get(call := node.attributes["call"].as_string())
+                self._steps[node] = Rounding(call, grid) if grid else Tap(call)
             elif node.domain == markers.DOMAIN:
                 self._steps[node] = lowered.layers[node.attributes["index"].as_int()]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -14,11 +15,13 @@ from quantize_tool.capture.batch_axis import BatchAxes
 from quantize_tool.capture.nodes import arguments, in_place_updates, op_name
 from quantize_tool.capture.repair import pass_gradient
 from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Quantizer
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.rewrite import quantize_input, quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight
 from quantize_tool.lowering import markers, recurrent
 from quantize_tool.lowering.freezing import Freezer
 from quantize_tool.schemes.activations import apply_frozen
+from quantize_tool.schemes.byte_grids import ByteQuantizer
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Lowered:
     tensors: list[Tensor] = field(default_factory=list)
     #: All else that decides what it does and that its code does not show, such as markers' shapes.
     settings: tuple[Hashable, ...] = ()
+    #: By name, the grid of each marker that stands for a rounding to bytes.
+    roundings: dict[str, Quantizer] = field(default_factory=dict)
 
 
 @torch.no_grad()
@@ -58,6 +63,7 @@ class _Lowering:
         self.holder = nn.Module()
         self.tensors: list[Tensor] = []
         self.settings: list[Hashable] = []
+        self.roundings: dict[str, Quantizer] = {}
 
     def run(self) -> Lowered:
         for node in self.trace.input_nodes:
@@ -75,7 +81,9 @@ class _Lowering:
         self.graph.eliminate_dead_code()
         module = fx.GraphModule(self.holder, self.graph)
         shapes, axes = self.freezer.input_shapes, self.quantization.interface.batch_axes
-        return Lowered(module, self.layers, shapes, axes, self.tensors, tuple(self.settings))
+        return Lowered(
+            module, self.layers, shapes, axes, self.tensors, tuple(self.settings), self.roundings
+        )
 
     def _is_on_demand(self, node: fx.Node) -> bool:
         """Nodes that enter the new graph only if something there still reads them."""
@@ -150,6 +158,15 @@ class _Lowering:
 
     def _bare_input(self, call: str, x: fx.Node) -> fx.Node:
         quantizer = self.quantization.input_quantizer(call)
+        if isinstance(quantizer, ByteQuantizer):
+            scale = np.array(float(quantizer.scale), np.float32)
+            self.roundings[call] = Quantizer(quantizer.kind, int(quantizer.zero_point), scale)
+            self.settings.append((call, "bytes"))
+
+            def rounding(value: Tensor) -> Tensor:
+                return markers.tap(call, value)
+
+            return self.graph.call_function(rounding, (x,))
         if frozen := quantizer.freeze():
             constants = [x for x in (frozen.scale, frozen.thresholds) if x is not None]
             self.tensors += constants

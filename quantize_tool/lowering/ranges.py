@@ -30,7 +30,7 @@ class _Sum(NamedTuple):
 def has_integer_convolutions(model: QuantizedModel) -> bool:
     quantization = model.quantization
     sites = quantization.sites
-    return any(
+    return not quantization.on_bytes and any(
         config.has_integer_inputs and sites[name].kind == "conv" and not sites[name].is_last
         for name, config in quantization.plan.items()
     )

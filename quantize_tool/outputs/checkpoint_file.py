@@ -9,6 +9,7 @@ from quantize_tool.capture.interface import InputSpec
 from quantize_tool.capture.nodes import arguments, op_name
 from quantize_tool.capture.structure import Slot, map_leaves
 from quantize_tool.formats.archives import StrPath, read_json_header, write_tensors
+from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.kept_ranges import Ranges, kept_ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.outputs.source_paths import located_source, relative_source
@@ -17,7 +18,8 @@ from quantize_tool.schemes.presets import CODED
 from quantize_tool.support import seals
 from quantize_tool.support.errors import InputError, first_line
 
-#: The newest. Version 2 rounds shortcuts and 3 has coded layers; a model gets the lowest it needs.
+#: The newest. Version 2 rounds shortcuts and 3 has coded layers or bytes.
+#: A model gets the lowest that it needs.
 CHECKPOINT_VERSION = 3
 _ACTIVATIONS = {"relu", "leaky_relu", "relu6", "hardtanh", "elu", "selu", "gelu", "silu", "mish"}
 _ACTIVATIONS |= {"hardswish", "hardsigmoid", "sigmoid", "tanh", "softplus"}
@@ -35,7 +37,7 @@ class CheckpointHeader:
     #: The layers whose scales and thresholds follow the weights, instead of the stored values.
     tracking: frozenset[str]
     output_ranges: Ranges
-    rounds_shortcuts: bool
+    arithmetic: Arithmetic
 
 
 def write_checkpoint(
@@ -52,8 +54,9 @@ def write_checkpoint(
         return {"tensor": leaf.name} if isinstance(leaf, Slot) else leaf
 
     is_coded = any(c.scheme.partition(":")[0] == CODED for c in quantization.plan.values())
-    header = {
-        "checkpoint_version": 3 if is_coded else 2 if quantization.eval_graph.shortcuts else 1,
+    is_newest = is_coded or bool(quantization.on_bytes)
+    header: dict[str, Any] = {
+        "checkpoint_version": 3 if is_newest else 2 if quantization.eval_graph.shortcuts else 1,
         "inputs": [asdict(spec) for spec in quantization.interface.inputs],
         "arguments": map_leaves(encode, quantization.interface.signature.arguments),
         "plan": {
@@ -79,6 +82,7 @@ def write_checkpoint(
         "metadata": metadata,
         "output_ranges": kept_ranges(model),
     }
+    header |= {"arithmetic": quantization.arithmetic} if is_newest else {}
     write_tensors(path, model.state_dict(), header | ({"seal": seals.BLANK} if owner else {}))
     if owner:
         seals.seal(path, owner)
@@ -106,9 +110,17 @@ def read_header(path: StrPath) -> CheckpointHeader:
             name: (float(low), float(high))
             for name, (low, high) in header.get("output_ranges", {}).items()
         }
-        rounds = int(header["checkpoint_version"]) > 1
+        implied = Arithmetic.LEVELS if int(header["checkpoint_version"]) > 1 else Arithmetic.INPUTS
+        arithmetic = Arithmetic(header.get("arithmetic", implied))
         return CheckpointHeader(
-            tuple(inputs), header["arguments"], plan, metadata, operators, tracking, ranges, rounds
+            tuple(inputs),
+            header["arguments"],
+            plan,
+            metadata,
+            operators,
+            tracking,
+            ranges,
+            arithmetic,
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(path, error) from error

@@ -5,13 +5,16 @@ from onnx import helper
 
 from quantize_tool.formats.layers import QUANTIZED_INPUT
 
+#: The helpers that round, or that read what was rounded.
+_ROUNDINGS = ("Round", "Compare", "Dequantize", "ToBytes", "ToBytesClipped", "FromBytes")
+
 
 def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
     """Edit a portable file's functions in place, so that folding constants leaves plain floats."""
     del model.graph.value_info[:]
     for function in model.functions:
         nodes = list(function.node)
-        if function.name in ("Round", "Compare", "Dequantize"):
+        if function.name in _ROUNDINGS:
             nodes = [helper.make_node("Identity", ["x"], ["y"])]
         elif function.name.startswith("HasNan"):
             nodes = [helper.make_node("Constant", [], ["y"], value_int=0)]

@@ -105,6 +105,7 @@ def _simplified(source: Path, path: Path) -> onnx.ModelProto:
     model = load_onnx(source)
     if layer_nodes(model):
         float_twin(model)
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # Folds whole weights.
     look_for_data_in(options, source.parent)
     onnxruntime.InferenceSession(model.SerializeToString(), options, PROVIDERS)
     model = onnx.load(path, load_external_data=False)

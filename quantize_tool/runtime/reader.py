@@ -10,6 +10,7 @@ import onnx
 
 from quantize_tool.formats.codecs import CODECS
 from quantize_tool.formats.layers import (
+    DEQUANTIZE,
     KERNEL_DOMAIN,
     NODE_INPUTS,
     ONE_SCALE_SUFFIX,
@@ -29,11 +30,11 @@ from quantize_tool.support.errors import InputError
 _OP_TYPE_FIELDS: dict[str, Container[str]] = {
     "kind": get_args(LayerKind),
     "encoding": CODECS,
-    "input_kind": (*get_args(InputKind), "levels"),
+    "input_kind": (*get_args(InputKind), "levels", "bytes"),
     "activation": get_args(Activation),
 }
-_ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group")
-_WEIGHTLESS = ("Quantize_", "MaxPool_", "ImageMean", "Attention", "LayerNorm")
+_ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group", "factors")
+_WEIGHTLESS = ("Quantize_", DEQUANTIZE, "MaxPool_", "ImageMean", "Attention", "LayerNorm")
 
 
 def check_name(path: str | os.PathLike[str]) -> None:
@@ -152,11 +153,13 @@ def _read_layer(
     fields |= {name: attributes[name] for name in _ATTRIBUTES if name in attributes}
     merges = (name for a in node.attribute if a.name == "merges" for name in a.strings)
     fields["merges"] = tuple(name.decode() for name in merges)
-    if fields.get("input_kind") == "levels":
+    if fields.get("input_kind") in ("levels", "bytes"):
         fields |= _level_fields(words[4:], attributes, fields)
-    if "addint8" in words:
-        fields["residual_scale"] = {a.name: a.f for a in node.attribute}["residual_scale"]
-        fields["residual_zero_point"] = attributes["residual_zero_point"]
+    scales = {a.name: a.f for a in node.attribute}
+    for part in ("residual", "sum"):
+        if f"{part}_scale" in scales or (part == "residual" and "addint8" in words):
+            fields[f"{part}_scale"] = scales[f"{part}_scale"]
+            fields[f"{part}_zero_point"] = attributes[f"{part}_zero_point"]
     return checked_layer(name=node.name, has_residual=bool({"add", "addint8"} & {*words}), **fields)
 
 
@@ -164,13 +167,14 @@ def _level_fields(
     ending: list[str], attributes: dict[str, Any], fields: dict[str, Any]
 ) -> dict[str, Any]:
     found: dict[str, Any] = {"takes_levels": True, "gives_floats": "float" in ending}
-    found["input_kind"] = kind_with(attributes["input_levels"])
+    is_bytes = fields["input_kind"] == "bytes"
+    found["input_kind"] = kind_with(attributes["input_levels"], is_bytes)
     if "pool" in ending:
         window = (attributes[name] for name in PoolWindow.__dataclass_fields__)
         found["pooling"] = PoolWindow(*window)
-    if "rounded" in ending or "compared" in ending:
-        rule = {"scale" if "rounded" in ending else "thresholds": fields["output"]}
-        kind = kind_with(attributes["output_levels"])
+    if {"rounded", "compared", "bytes"} & {*ending}:
+        rule = {"thresholds" if "compared" in ending else "scale": fields["output"]}
+        kind = kind_with(attributes["output_levels"], is_bytes)
         found["output"] = Quantizer(kind, attributes["output_zero_point"], **rule)
     return found
 

@@ -50,7 +50,7 @@ def checked_layer(*, encoding: str, weight_shape: tuple[int, ...], **fields: Any
     arrays = layer.stored_arrays()
     if layer.output:
         rows, arrays["output"] = len(INPUT_LEVELS[layer.output.kind]) - 1, layer.output.array
-        shapes["output"] = () if layer.output.rule == "rounded" else (rows, weight_shape[0])
+        shapes["output"] = (rows, weight_shape[0]) if layer.output.rule == "compared" else ()
     for role, array in arrays.items():
         dtype = np.uint8 if role == "packed" else np.float32
         if array.shape != shapes.get(role, weight_shape[:1]) or array.dtype != dtype:

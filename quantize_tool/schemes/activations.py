@@ -200,6 +200,12 @@ class RangeQuantizer(InputQuantizer):
         whole_range = rows.abs().max().clamp(min=1e-6) / (levels[-1] - self.zero_point)
         self.scale.copy_(self._choose_scale(rows, whole_range))
 
+    def cover(self, low: Tensor, high: Tensor) -> None:
+        """Take the narrowest range that holds these two values."""
+        levels = INPUT_LEVELS[self.kind]
+        self.zero_point.fill_(levels[0] if low >= 0 else 0)
+        self.scale.copy_(torch.maximum(-low, high) / (levels[-1] - self.zero_point))
+
     def _choose_scale(self, rows: Tensor, whole_range: Tensor) -> Tensor:
         raise NotImplementedError
 

@@ -14,9 +14,8 @@ from quantize_tool.formats.whole_levels import whole_levels
 from quantize_tool.graph.conversion import eval_view
 from quantize_tool.graph.kept_ranges import keep_ranges, kept_ranges
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import activation_of, quantize_input
 from quantize_tool.graph.walk import latent_weights
-from quantize_tool.lowering.epilogue import activation_of
 from quantize_tool.schemes.activations import Int8Input
 from quantize_tool.schemes.weights import FrozenWeight, WeightQuantizer
 from quantize_tool.support.errors import InputError

@@ -98,6 +98,14 @@ def codes_of(op: FunctionBuilder, codec: Codec, packed: Value, length: Value) ->
     return op.call(f"Codes_{codec.name}", codec.decode, {}, packed=packed, length=length)
 
 
+def whole_codes(op: FunctionBuilder, layer: PackedLayer) -> Value:
+    """The layer's codes as int8, with a row or more axes for each output."""
+    packed, shape, codec = op.inputs["packed"], op.read("weight_shape"), layer.weight.codec
+    if layer.weight.is_stream:
+        return op.call(f"Decode_{codec.name}", codec.decode_as, {}, packed=packed, shape=shape)
+    return codes_of(op, codec, packed, row_length(op, shape))
+
+
 def _weight(codec: Codec, op: FunctionBuilder, packed: Value, *scales: Value) -> Value:
     shape = op.read("weight_shape")
     codes = codes_of(op, codec, packed, row_length(op, shape))
@@ -119,8 +127,7 @@ def _embedding(codec: Codec, op: FunctionBuilder, packed: Value, *scales: Value)
 
 def _stream_weight(op: FunctionBuilder, layer: PackedLayer) -> Value:
     """The floats that the layer's operator takes. An embedding's table folds only to its codes."""
-    operands = {"packed": op.inputs["packed"], "shape": op.read("weight_shape")}
-    codes = op.call(f"Decode_{layer.encoding}", layer.weight.codec.decode_as, {}, **operands)
+    codes = whole_codes(op, layer)
     scales = [row_array(op, layer, role) for role in _SCALES[: 2 - has_one_scale(layer)]]
     if layer.kind == "Embedding":
         codes, *scales = (op("Gather", array, op.inputs["x"]) for array in (codes, *scales))

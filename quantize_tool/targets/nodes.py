@@ -11,17 +11,26 @@ from numpy.typing import NDArray
 
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.formats.layers import (
+    DEQUANTIZE,
     KERNEL_DOMAIN,
     NODE_INPUTS,
     ONE_SCALE_SUFFIX,
+    STANDARD_DOMAIN,
     TAP_SUFFIX,
     PackedLayer,
 )
-from quantize_tool.formats.levels import LevelStep, QuantizeStep
+from quantize_tool.formats.levels import DequantizeStep, LevelStep, QuantizeStep, Rounding
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
-from quantize_tool.formats.versions import slot_name
+from quantize_tool.formats.versions import BYTES_VERSION, slot_name
 from quantize_tool.lowering import markers
 from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
+from quantize_tool.targets.byte_functions import (
+    byte_layer_body,
+    dequantize_body,
+    function_suffix,
+    quantize_body,
+    rounding_body,
+)
 from quantize_tool.targets.function_builder import Body, define
 from quantize_tool.targets.functions import has_one_scale, layer_body
 from quantize_tool.targets.level_functions import level_layer_body, level_step_body
@@ -54,6 +63,7 @@ class NodeWriter:
     ) -> ir.Node:
         """A node for the layer, not yet in the graph."""
         op_type = layer.op_type + ONE_SCALE_SUFFIX * has_one_scale(layer)
+        op_type += function_suffix(layer) if layer.is_on_bytes else ""
         attributes = layer.attributes()
         if domain == KERNEL_DOMAIN and layer.version > 1:
             slots = self._slots.setdefault((layer.signature, layer.version), {})
@@ -62,6 +72,7 @@ class NodeWriter:
             op_type = slot_name(layer.signature, layer.version, number)
             attributes["variant"] = layer.op_type
         body: Body = partial(level_layer_body if layer.takes_levels else layer_body, layer)
+        body = partial(byte_layer_body, layer) if layer.is_on_bytes else body
         inputs = self.inputs(layer, x, residual)
         outputs = ["y"] * layer.gives_floats + ["levels"] * bool(layer.output)
         return self.operator(domain, op_type, layer.name, inputs, attributes, body, outputs)
@@ -73,11 +84,28 @@ class NodeWriter:
         if isinstance(step, Attention | LayerNorm):
             names = [*OPERANDS, "mask"] if isinstance(step, Attention) else ["x", "gain", "bias"]
             body: Body = partial(transformer_body, step)
+        elif isinstance(step, QuantizeStep) and step.quantizer.rule == "bytes":
+            names, body = ["x", "rule"], quantize_body
         else:
             names, body = ["x", "rule"], partial(level_step_body, step)
         rule = [self.constant(step.quantizer.array)] if isinstance(step, QuantizeStep) else []
         inputs = dict(zip(names, [*operands, *rule], strict=False))
         return self.operator(KERNEL_DOMAIN, step.op_type, name, inputs, step.attributes(), body)
+
+    def rounding_nodes(self, step: Rounding | DequantizeStep, x: ir.Value) -> list[ir.Node]:
+        """The last has a name by which validation finds the bytes, and their channel axis."""
+        quantizer, nodes = step.quantizer, []
+        inputs = {"x": x, "scale": self.constant(quantizer.array)}
+        version = {"format_version": BYTES_VERSION}
+        if isinstance(step, Rounding):
+            attributes, body = version | quantizer.attributes(), partial(rounding_body, quantizer)
+            op_type = f"Quantize_{quantizer.kind}"
+            nodes.append(self.operator(STANDARD_DOMAIN, op_type, None, inputs, attributes, body))
+            inputs["x"] = nodes[0].outputs[0]
+        attributes = version | {"zero_point": quantizer.zero_point, "axis": 1 if nodes else -1}
+        name = f"{step.call}{TAP_SUFFIX}"
+        last = self.operator(STANDARD_DOMAIN, DEQUANTIZE, name, inputs, attributes, dequantize_body)
+        return [*nodes, last]
 
     def inputs(
         self, layer: PackedLayer, x: ir.Value | None, residual: ir.Value | None = None
@@ -125,10 +153,14 @@ def write_steps(
         if step is None:
             continue
         if isinstance(step, PackedLayer):
-            new = write_layer(writer, step, operands)
+            new = [write_layer(writer, step, operands)]
         elif isinstance(step, Tap):
-            new = ir.node("Identity", operands, name=f"{step.call}{TAP_SUFFIX}")
+            new = [ir.node("Identity", operands, name=f"{step.call}{TAP_SUFFIX}")]
+        elif isinstance(step, Rounding | DequantizeStep):
+            new = writer.rounding_nodes(step, *operands)
         else:
-            new = writer.step_node(step, operands, old.name)
-        ir.convenience.replace_nodes_and_values(target, old, [old], [new], old.outputs, new.outputs)
+            new = [writer.step_node(step, operands, old.name)]
+        ir.convenience.replace_nodes_and_values(
+            target, old, [old], new, old.outputs, new[-1].outputs
+        )
     target.opset_imports.pop(markers.DOMAIN, None)

@@ -8,6 +8,7 @@ from typing import Self
 
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site import Site
+from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.kept_ranges import Ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
@@ -59,6 +60,8 @@ class Target(ABC):
     is_for_a_runtime: bool = True
     #: Whether narrower weights make the file smaller.
     packs_weights: bool = True
+    #: That of the models which are fitted for it.
+    arithmetic: Arithmetic = Arithmetic.BYTES
     #: Whether it is written from the measured ranges of the convolutions' outputs.
     needs_ranges: bool = False
     #: Whether the file is slow without the kernel library.

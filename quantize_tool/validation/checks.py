@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from torch import fx
 
 from quantize_tool.capture.nodes import op_name
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import PackedLayer
+from quantize_tool.formats.levels import Floats
+from quantize_tool.formats.whole_sums import bias_shift
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
@@ -20,6 +23,7 @@ from quantize_tool.runtime.session import release_freed_memory
 from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.validation.comparison import (
     Difference,
+    Exposed,
     expose_inputs,
     output_differences,
     replay,
@@ -137,7 +141,8 @@ def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
     if has_kernels:
         settings += [Setting(True, True, fold), Setting(True, False)]
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
-    edited = file.SerializeToString() if is_edited or exposed else None
+    exposed = replace(exposed, bias_shifts=_bias_shifts(exported))
+    edited = file.SerializeToString() if is_edited or exposed.values else None
     for setting in settings:
         with setting.blamed():
             run = partial(run_session, setting.open(edited or path, path.parent))
@@ -146,6 +151,16 @@ def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
             if edited and setting.optimize:
                 run_as_saved(setting.open(path, path.parent), samples)
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
+
+
+def _bias_shifts(exported: ExportedFile) -> dict[fx.Node, Floats]:
+    """A runtime's int8 kernel counts the bias in whole steps, and the model does not."""
+    if not (sums := exported.model.quantization.eval_graph.roundings.sums):
+        return {}
+    graph = exported.model.quantization.eval_graph.trace.module.graph
+    nodes = {node.name: node for node in graph.nodes}
+    layers = reader.layers_in(exported.file, exported.path)
+    return {nodes[sums[x.name]]: bias_shift(x) for x in layers if x.factors}
 
 
 def fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
@@ -171,12 +186,12 @@ def compare(
     run: Callable[[Feed], Mapping[str, torch.Tensor]],
     runner: str,
     sample: Probe,
-    exposed: Mapping[str, str],
+    exposed: Exposed,
 ) -> float:
     """The largest difference from PyTorch. `run` gives the outputs, then the exposed values."""
 
     def differences(sample: Probe) -> list[Difference]:
-        if exposed:
+        if exposed.values:
             return replay(sample.model, sample.feed, run(sample.feed), exposed)
         return output_differences(sample.outputs, run(sample.feed))
 

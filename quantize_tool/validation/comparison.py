@@ -6,22 +6,24 @@ exposed. PyTorch compares its own value there, then goes on from onnxruntime's. 
 same decisions, and each stretch between quantizers must match as tightly as a float model would.
 
 Where the file passes levels, those are exposed, as bytes with their channels last. PyTorch's value
-must then lie among the values that give the file's level, to the same tolerance.
+must then lie among the values that give the file's level, to the same tolerance. A rounding inside a
+node cannot be exposed, so a few of the values after it may be off by its step.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from quantize_tool.capture.signature import Feed
-from quantize_tool.formats.layers import TAP_SUFFIX
-from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE
+from quantize_tool.formats.layers import DEQUANTIZE, TAP_SUFFIX
+from quantize_tool.formats.levels import BYTE_KINDS, INPUT_LEVELS, NAN_BYTE, Floats
+from quantize_tool.graph.byte_roundings import SUM_SUFFIX
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.schemes.activations import FrozenInput, InputLayout
 from quantize_tool.support.errors import ValidationError
@@ -30,6 +32,10 @@ from quantize_tool.support.errors import ValidationError
 _MASKED = 1e30
 #: Values compared at a time, since a language model's logits can be as large as its weights.
 _PART = 1 << 18
+#: Of the values after a hidden rounding, those that may have flipped; and at least this many.
+_FLIPPED_SHARE, _FEWEST_FLIPPED = 0.01, 4
+#: The steepest slope of an activation, which is that of hardswish.
+_STEEPEST = 1.5
 
 
 @dataclass(frozen=True)
@@ -40,21 +46,38 @@ class Difference:
     size: float
 
 
-def expose_inputs(file: onnx.ModelProto, calls: Sequence[str]) -> dict[str, str]:
-    """Add each quantizer's input to the graph's outputs; return the value names by call."""
+@dataclass(frozen=True)
+class Exposed:
+    """What a run of the file shows of the model's quantizers."""
+
+    #: By quantizer, the name of its input or of its levels in the results.
+    values: Mapping[str, str]
+    #: The quantizers whose levels do not have their channels last.
+    channels_first: frozenset[str] = frozenset()
+    #: By the model's node for a layer's sum, what the file's bias in whole steps adds to it.
+    bias_shifts: Mapping[fx.Node, Floats] = field(default_factory=dict)
+
+
+def expose_inputs(file: onnx.ModelProto, calls: Sequence[str]) -> Exposed:
+    """Add each quantizer's input to the graph's outputs."""
     nodes = {node.name: node for node in file.graph.node}
-    exposed, types = {}, {}
+    exposed, types, channels_first = {}, {}, set()
     for call in calls:
         node = nodes.get(f"{call}{TAP_SUFFIX}") or nodes.get(call)
+        if node is None and call.endswith(SUM_SUFFIX):
+            continue
         if node is None:
             raise ValidationError(f"The file lacks the input quantizer of layer {call}.")
         exposed[call] = node.input[0]
-        takes_levels = node.op_type.startswith("LevelsTo")
+        reads_bytes = node.op_type in (DEQUANTIZE, "DequantizeLinear")
+        if reads_bytes and not any(a.name == "axis" and a.i == -1 for a in node.attribute):
+            channels_first.add(call)
+        takes_levels = reads_bytes or node.op_type.startswith(("LevelsTo", "BytesTo"))
         types[node.input[0]] = onnx.TensorProto.UINT8 if takes_levels else onnx.TensorProto.FLOAT
     present = {value.name for value in file.graph.output}
     for name in sorted(set(exposed.values()) - present):
         file.graph.output.append(onnx.helper.make_tensor_value_info(name, types[name], None))
-    return exposed
+    return Exposed(exposed, frozenset(channels_first))
 
 
 def run_session(session: Any, feed: Feed) -> dict[str, Tensor]:
@@ -87,7 +110,18 @@ def _nearest_with_levels(
         least, most = lower.where(byte == 1, upper), upper.where(byte == 1, lower)
     least = least.masked_fill(byte == 0, -torch.inf)
     most = most.masked_fill(byte == levels[-1] - levels[0], torch.inf)
-    return x.clamp(least, most).masked_fill_(found == NAN_BYTE, torch.nan), value
+    nearest = x.clamp(least, most)
+    if frozen.kind not in BYTE_KINDS:
+        nearest.masked_fill_(found == NAN_BYTE, torch.nan)
+    return nearest, value
+
+
+def _without_flips(expected: Tensor, found: Tensor, slack: float) -> Tensor:
+    """`found`, less the gaps that a hidden rounding explains, if those are as rare as flips are."""
+    gaps = (expected - found).abs()
+    flipped = (gaps > 0.1 * slack) & (gaps <= slack)
+    is_rare = int(flipped.sum()) <= max(_FLIPPED_SHARE * gaps.numel(), _FEWEST_FLIPPED)
+    return expected.where(gaps <= slack, found) if is_rare else found
 
 
 def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
@@ -109,22 +143,37 @@ def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
 
 @torch.no_grad()
 def replay(
-    model: QuantizedModel, feed: Feed, results: Mapping[str, Tensor], exposed: Mapping[str, str]
+    model: QuantizedModel, feed: Feed, results: Mapping[str, Tensor], exposed: Exposed
 ) -> list[Difference]:
     """The difference at each quantizer's input and at each output, in graph order."""
     walk = Walk(model, {name: tensor.clone() for name, tensor in feed.items()})
     differences = []
+    #: By node, how far the hidden roundings before it may have moved a value.
+    slack: dict[fx.Node, float] = {}
     for node in walk:
-        if node.target is quantize_input:
-            _, call, x = walk.value(node.args)
-            found, quantizer = results[exposed[call]], model.quantization.input_quantizer(call)
-            where, frozen = f"The input of layer {call}", quantizer.freeze()
-            if frozen and found.dtype == torch.uint8:
-                found = with_shape(where, x, found.movedim(-1, quantizer.layout.axis))
-                found, walk.values[node] = _nearest_with_levels(x, found, frozen, quantizer.layout)
-            else:
-                walk.values[node] = quantizer(with_shape(where, x, found))
-            differences.append(difference(where, x, found))
+        slack[node] = sum(slack.get(source, 0) for source in node.all_input_nodes)
+        if (shift := exposed.bias_shifts.get(node)) is not None:
+            total = walk.result(node)
+            walk.values[node] = total + torch.tensor(shift).view(-1, *[1] * (total.ndim - 2))
+        if node.target is not quantize_input:
+            continue
+        _, call, x = walk.value(node.args)
+        quantizer = model.quantization.input_quantizer(call)
+        where, frozen = f"The input of layer {call}", quantizer.freeze()
+        if call not in exposed.values:
+            slack[node] += _STEEPEST * float(quantizer.get_buffer("scale"))
+            continue
+        found = results[exposed.values[call]]
+        if frozen and found.dtype == torch.uint8:
+            if call not in exposed.channels_first:
+                found = found.movedim(-1, quantizer.layout.axis)
+            found = with_shape(where, x, found)
+            found, walk.values[node] = _nearest_with_levels(x, found, frozen, quantizer.layout)
+        else:
+            walk.values[node] = quantizer(found := with_shape(where, x, found))
+        if allowed := slack.pop(node):
+            found = _without_flips(x, found, allowed)
+        differences.append(difference(where, x, found))
     return differences + output_differences(walk.outputs, results)
 
 

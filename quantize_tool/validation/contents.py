@@ -22,8 +22,10 @@ def check_contents(
     for layer in stored:
         if layer.name not in wanted:
             raise ValidationError(f"The file has a layer {layer.name} that the model lacks.")
+        if layer.factors not in ((), wanted[layer.name].factors):
+            raise ValidationError(f"Layer {layer.name}: `factors` differs from the model's.")
         # What passes fuse into a layer is left to the run of the file.
-        _compare(layer.alone(), wanted[layer.name], drops_faint_rows)
+        _compare(layer.alone(), wanted[layer.name].alone(), drops_faint_rows)
 
 
 def _compare(layer: PackedLayer, wanted: PackedLayer, drops_faint_rows: bool) -> None:

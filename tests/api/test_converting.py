@@ -8,7 +8,7 @@ from torch import nn
 
 import quantize_tool as qt
 from quantize_tool.capture.nodes import op_name
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.schemes import presets
 from tests.conversion_checks import Net, backward, check_conversion

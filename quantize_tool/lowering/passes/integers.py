@@ -18,6 +18,12 @@ def keep_integers(graph: LayerGraph) -> None:
     pending = [node for node, _ in graph.steps(QuantizeStep)]
     while pending:
         pending = [node for quantize in pending for node in _move_up(graph, quantize)]
+    for node, layer in graph.steps(PackedLayer):
+        if layer.takes_levels and layer.factors and layer.output is None:
+            y = node.outputs[0]  # It stays in float, and so does the bias.
+            in_float = replace(layer, factors=())
+            graph.redirect(y, graph.add(node, in_float, inputs_of(node), graph.edge(y))[0])
+            graph.remove(node)
 
 
 def _share_quantizers(graph: LayerGraph) -> None:
@@ -25,11 +31,17 @@ def _share_quantizers(graph: LayerGraph) -> None:
     first: dict[tuple[ir.Value | None, str, int, float], ir.Value] = {}
     for node, step in graph.steps(QuantizeStep):
         quantizer, levels = step.quantizer, node.outputs[0]
-        if quantizer.rule == "rounded":
+        if quantizer.rule != "compared":
             key = node.inputs[0], quantizer.kind, quantizer.zero_point, float(quantizer.array)
             if first.setdefault(key, levels) is not levels:
                 graph.redirect(levels, first[key])
                 graph.remove(node)
+
+
+def _can_round(layer: PackedLayer) -> bool:
+    """Whether a layer on bytes is one int8 kernel, once its result is rounded."""
+    is_plain = layer.activation in ("none", "relu", "relu6") and not layer.has_residual
+    return is_plain and bool(layer.factors)
 
 
 def _move_up(graph: LayerGraph, node: ir.Node) -> list[ir.Node]:
@@ -40,6 +52,8 @@ def _move_up(graph: LayerGraph, node: ir.Node) -> list[ir.Node]:
     if source is None or quantize.from_channels_first:
         return []
     step, quantizer, moved = graph.step(source), quantize.quantizer, []
+    if isinstance(step, PackedLayer) and step.is_on_bytes and not (is_alone and _can_round(step)):
+        return []
     if isinstance(step, PackedLayer) and step.output is None:
         fused = replace(step, output=quantizer, gives_floats=not is_alone)
         edges = [graph.edge(x)] * fused.gives_floats + [graph.edge(levels)]
@@ -47,7 +61,7 @@ def _move_up(graph: LayerGraph, node: ir.Node) -> list[ir.Node]:
         if floats:
             graph.redirect(x, floats[0])
     elif is_alone and (
-        isinstance(step, MaxPool) or (source.op_type == "Concat" and quantizer.rule == "rounded")
+        isinstance(step, MaxPool) or (source.op_type == "Concat" and quantizer.rule != "compared")
     ):
         moved = [
             graph.add(source, quantize, [part], as_levels(graph.edge(part), quantizer))[0]

@@ -12,11 +12,13 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     TO_CHANNELS_FIRST,
     TO_CHANNELS_LAST,
+    DequantizeStep,
     ImageMean,
     MaxPool,
     PoolWindow,
     Quantizer,
     QuantizeStep,
+    Rounding,
 )
 from quantize_tool.lowering.layer_graph import (
     Edge,
@@ -64,6 +66,11 @@ class _Mover:
             step, moved = self.graph.step(node), None
             if isinstance(step, PackedLayer) and step.name in layers:
                 moved = self._layer(node, step)
+            elif isinstance(step, Rounding):
+                (x,) = inputs_of(node)
+                if x in self.twins or step.call in layers:
+                    levels = self._levels(node, x, step.quantizer)
+                    moved = self._add(node, DequantizeStep(step.call, step.quantizer), [levels])
             elif not node.domain and node.op_type in rules and len(node.outputs) == 1:
                 follows = any(value in self.twins for value in node.inputs)
                 moved = rules[node.op_type](node) if follows else None

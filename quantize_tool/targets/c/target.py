@@ -5,14 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.lowering.lowering import lower
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 from quantize_tool.support.seals import write_sealed
+from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.targets.c.interface import header_of
 from quantize_tool.targets.c.validation import find_compiler, validate_source
 from quantize_tool.targets.c.writing import CSource, to_c
+from quantize_tool.targets.exact_sums import with_exact_sums
 from quantize_tool.targets.packing import FIXED, repacked
 from quantize_tool.targets.portable import target as portable
 from quantize_tool.targets.target import Draft, Target
@@ -36,13 +39,14 @@ class _CTarget(Target):
             )
 
     def export(self, model: QuantizedModel, feed: Feed, draft: Draft) -> SourceValidation:
-        model, notes = self.in_packing(model)
+        model, notes = adjusted(model, [with_exact_sums])
+        model, more = self.in_packing(model)
         code = generate(model, feed, draft)
         draft.check_size("The source's constants", code.flash_bytes)
         write_sealed(draft.path, code.source)
         write_sealed(header_of(draft.path), code.header)
         validation = validate_source(draft.path, code, model, feed)
-        return replace(validation, notes=(*notes, *validation.notes))
+        return replace(validation, notes=(*notes, *more, *validation.notes))
 
     def validate(self, model: QuantizedModel, feed: Feed, path: Path) -> SourceValidation:
         """The result's sizes are those of a new export."""
@@ -58,6 +62,7 @@ class _CTarget(Target):
                 f"Validating {path} takes a C compiler that builds programs for this machine. "
                 "Install gcc or clang, or name one in CC."
             )
+        model = adjusted(model, [with_exact_sums])[0]
         return validate_source(path, generate(model, feed, Draft(path)), model, feed)
 
     def size(self, path: Path, validation: Validation) -> int:
@@ -78,4 +83,11 @@ def generate(model: QuantizedModel, feed: Feed, draft: Draft) -> CSource:
     return to_c(lowered, sample, names, draft.path, facts, draft.companion, draft.translator)
 
 
-TARGET = _CTarget("c", ".c", is_source=True, is_for_a_runtime=False, labels_exports=False)
+TARGET = _CTarget(
+    "c",
+    ".c",
+    arithmetic=Arithmetic.LEVELS,
+    is_source=True,
+    is_for_a_runtime=False,
+    labels_exports=False,
+)

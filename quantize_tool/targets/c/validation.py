@@ -18,6 +18,7 @@ from quantize_tool.support.files import scratch_folder
 from quantize_tool.targets.c.interface import CInterface, Port, header_of
 from quantize_tool.targets.c.writing import CSource
 from quantize_tool.validation.checks import TOLERANCE, SourceValidation, compare
+from quantize_tool.validation.comparison import Exposed
 from quantize_tool.validation.samples import Probe, single_rows
 
 _HARNESS = Path(__file__).with_name("harness.c")
@@ -129,7 +130,12 @@ def validate_source(
         with scratch_folder() as folder:
             program = CompiledSource(path, interface, [*compiler, "-std=c99", "-O1"], folder)
             largest = max(
-                compare(lambda x: program.run([x])[0], "the C source", Probe(model, row), exposed)
+                compare(
+                    lambda x: program.run([x])[0],
+                    "the C source",
+                    Probe(model, row),
+                    Exposed(exposed),
+                )
                 for row in single_rows(model, feed, _ROWS)
             )
     return SourceValidation(

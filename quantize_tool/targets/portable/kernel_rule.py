@@ -44,14 +44,14 @@ _LONE_ADD = 3
 def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
     """The names of the layers that should take levels.
 
-    A lone convolution gains nothing by that unless it is for Winograd, so its file stays version 1.
+    A lone convolution gains nothing by that unless its input is of a later version, so its file stays version 1.
     """
     able = [
         layer
         for layer in layers
         if layer.kind == "Conv2d" and layer.input_kind != "float" and _library_runs(layer)
     ]
-    is_useful = len(able) > 1 or any(x.input_kind == "int6" or x.residual_scale for x in able)
+    is_useful = len(able) > 1 or any(x.version > x.weight.codec.version for x in able)
     return {layer.name for layer in able} if is_useful else set()
 
 
@@ -73,7 +73,7 @@ def suits_library(
     if layer.takes_levels or layer.input_kind == "int8":
         return True
     codec = _codec_in_library(layer)
-    if codec.name == "int8" or layer.input_kind == "int6":
+    if codec.name == "int8" or layer.input_kind == "int6" or layer.is_on_bytes:
         return False
     if layer.input_kind != "float":
         return True

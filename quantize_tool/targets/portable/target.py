@@ -9,6 +9,7 @@ from quantize_tool.formats.transformer import Attention
 from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.passes.attention_fusion import fuse_attention
+from quantize_tool.lowering.passes.byte_sums import fuse_byte_sums
 from quantize_tool.lowering.passes.fusion import fuse_endings
 from quantize_tool.lowering.passes.integers import keep_integers
 from quantize_tool.lowering.passes.layer_norms import take_layer_norms
@@ -51,7 +52,7 @@ def write(graph: LayerGraph) -> None:
 
 TARGET = OnnxTarget(
     "portable",
-    passes=(_choose_layouts, fuse_endings, keep_integers, _fuse_transformers),
+    passes=(_choose_layouts, fuse_endings, keep_integers, fuse_byte_sums, _fuse_transformers),
     write=write,
     packings=PACKINGS,
     needs_kernels=True,

@@ -21,7 +21,7 @@ from quantize_tool.support.errors import InputError, ValidationError, first_line
 from quantize_tool.targets.qonnx.weights import QONNX_DOMAIN, WEIGHT_SUFFIX, integer_weights
 from quantize_tool.validation import checks
 from quantize_tool.validation.checks import BATCH_SIZES, ExportedFile, Setting, Validation
-from quantize_tool.validation.comparison import difference, expose_inputs, run_session
+from quantize_tool.validation.comparison import Exposed, difference, expose_inputs, run_session
 from quantize_tool.validation.samples import Probe, make_samples, single_rows
 
 _Runner = Callable[[Feed], Mapping[str, Tensor]]
@@ -42,7 +42,9 @@ def validate_qonnx(exported: ExportedFile) -> Validation:
     with (setting := Setting(False, False)).blamed():
         session = setting.open(levels.file.SerializeToString(), path.parent)
         run = levels.reading(partial(run_session, session))
-        largest = max(checks.compare(run, "onnxruntime", s, levels.exposed) for s in samples)
+        largest = max(
+            checks.compare(run, "onnxruntime", s, Exposed(levels.exposed)) for s in samples
+        )
     notes = _unfixed_inputs(model, layers)
     if find_spec("qonnx") is None:
         notes.append(_NO_PACKAGE)
@@ -107,7 +109,7 @@ class _Levels:
         scalars = {t.name: numpy_helper.to_array(t) for t in file.graph.initializer if not t.dims}
         fixed = {layer.name: layer for layer in layers if layer.input_scale is not None}
         others = [call for call in model.quantization.quantized_inputs if call not in fixed]
-        self.exposed = expose_inputs(self.file, others)
+        self.exposed = dict(expose_inputs(self.file, others).values)
         #: By key in the results: its value, the axis of its channels, and the step and offset that
         #: turn it into bytes.
         self._as_bytes: dict[str, tuple[str, int, float, int]] = {}
@@ -170,7 +172,7 @@ def _check_with_package(file: onnx.ModelProto, levels: _Levels, sample: Probe) -
     try:
         with warnings.catch_warnings(action="ignore"):
             run = levels.reading(partial(execute, ModelWrapper(levels.without_exposure())))
-            largest = checks.compare(run, "qonnx's executor", sample, levels.exposed)
+            largest = checks.compare(run, "qonnx's executor", sample, Exposed(levels.exposed))
             cleaned = cleanup_model(wrapped := ModelWrapper(file))
             before, after = execute(wrapped, sample.feed), execute(cleaned, sample.feed)
     except ValidationError:

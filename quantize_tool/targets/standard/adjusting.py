@@ -33,7 +33,7 @@ def with_seven_bits(model: QuantizedModel) -> list[str]:
     for name, weight in latent_weights(model):
         site, quantizer = quantization.sites[name], quantization.weight_quantizer(name)
         is_wide = quantizer.codec.top > SAFE_LEVEL and quantization.plan[name].activations == INT8
-        if site.kind != "conv" or not is_wide:
+        if site.kind != "conv" or not is_wide or quantization.on_bytes:
             continue
         calls = (call for call in quantization.eval_graph.calls if call.site == name)
         groups = {arguments(call.node).get("groups", 1) for call in calls}

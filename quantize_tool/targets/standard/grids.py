@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.levels import INPUT_LEVELS
-from quantize_tool.formats.whole_levels import FLOORS, LEVEL_STEPS, byte_scale
+from quantize_tool.formats.levels import INPUT_LEVELS, Quantizer, Rounding
+from quantize_tool.formats.whole_levels import LEVEL_STEPS, byte_scale
+from quantize_tool.graph.byte_roundings import FLOORS
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.passes.fusion import activation_after
 
@@ -28,6 +29,10 @@ class ByteGrid:
     scale: float
     zero_point: int
     top: int = 255
+
+    @classmethod
+    def of(cls, quantizer: Quantizer) -> "ByteGrid":
+        return cls(float(quantizer.array), quantizer.zero_point, INPUT_LEVELS[quantizer.kind][-1])
 
     @classmethod
     def over(cls, low: float, high: float) -> "ByteGrid":
@@ -49,6 +54,8 @@ def input_grid(layer: PackedLayer) -> ByteGrid | None:
     """
     if (scale := byte_scale(layer)) is None:
         return None
+    if layer.is_on_bytes:
+        return ByteGrid.of(layer.input_quantizer)
     levels = INPUT_LEVELS[layer.input_kind]
     zero = layer.zero_point - levels[0]
     if layer.thresholds is not None:
@@ -133,6 +140,9 @@ class Roundings:
                 if step.thresholds is None and (grid := input_grid(step)):
                     direct.append(grid)
                     continue
+            elif isinstance(step, Rounding):
+                direct.append(ByteGrid.of(step.quantizer))
+                continue
             elif isinstance(step, PackedLayer) and (grid := residual_grid(step)):
                 direct.append(grid)
                 continue

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_tool.formats.half_floats import narrowed_bias
-from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.levels import INPUT_LEVELS
+from quantize_tool.formats.layers import TAP_SUFFIX, PackedLayer
+from quantize_tool.formats.levels import INPUT_LEVELS, Rounding
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 from quantize_tool.targets.functions import activate, compared, row_steps
@@ -50,7 +50,7 @@ class _StandardWriter:
     def __init__(self, graph: LayerGraph) -> None:
         self._graph, self._op, self._plan = graph, Operators(graph), Roundings(graph)
         self._streams = Streams(self._op, [layer for _, layer in graph.steps(PackedLayer)])
-        self._on_grid: dict[ir.Value, ByteGrid] = {}
+        self._on_grid: dict[ir.Value, tuple[ByteGrid, ir.Value]] = {}
 
     def run(self) -> list[dict[str, Any]]:
         table, grids = [], self._plan.values
@@ -73,6 +73,12 @@ class _StandardWriter:
                 if node.outputs[0] in grids:
                     grids[result] = grids[node.outputs[0]]
                 self._op.replace(node, result)
+            elif isinstance(step := self._graph.step(node), Rounding):
+                grid = ByteGrid.of(step.quantizer)
+                result = self._rounded(*inputs_of(node), grid, step.call)
+                if node.outputs[0] in grids:
+                    grids[result] = grids[node.outputs[0]]
+                self._op.replace(node, result)
             elif node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode"):
                 self._mend_overhang(node)
         return table
@@ -85,15 +91,17 @@ class _StandardWriter:
             # With any step between it and the rounding, it stays in float.
             node.replace_input_with(0, self._op("Max", node.inputs[0], np.float32(-np.inf)))
 
-    def _rounded(self, x: ir.Value, grid: ByteGrid) -> ir.Value:
-        if self._on_grid.get(x) == grid:
-            return x
+    def _rounded(self, x: ir.Value, grid: ByteGrid, call: str = "") -> ir.Value:
+        """`call` names a rounding of the model's own, whose bytes validation has to find."""
         op, constants = self._op, (np.float32(grid.scale), np.uint8(grid.zero_point))
-        levels = op("QuantizeLinear", x, *constants)
-        if grid.top < 255:
-            levels = op("Clip", levels, np.uint8(0), np.uint8(grid.top))
-        value = op("DequantizeLinear", levels, *constants)
-        self._on_grid[value] = grid
+        if (known := self._on_grid.get(x)) and known[0] == grid:
+            levels = known[1]
+        else:
+            levels = op("QuantizeLinear", x, *constants)
+            if grid.top < 255:
+                levels = op("Clip", levels, np.uint8(0), np.uint8(grid.top))
+        value = op("DequantizeLinear", levels, *constants, name=call and f"{call}{TAP_SUFFIX}")
+        self._on_grid[value] = grid, levels
         return value
 
     def _layer(
@@ -121,7 +129,7 @@ class _StandardWriter:
             arrays["thresholds"] = op.constant(layer.thresholds)
             x = self._compared(layer, x, arrays["thresholds"])
         if grid is not None:
-            x = self._rounded(x, grid)
+            x = self._rounded(x, grid, layer.name * layer.is_on_bytes)
             arrays["input_scale"] = op.constant(np.float32(grid.scale))
             step = op("Mul", as_floats(op, arrays["step"]), arrays["input_scale"])
             whole = op("Cast", op("Round", op("Div", bias, step)), to=ir.DataType.INT32)

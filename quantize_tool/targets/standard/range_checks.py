@@ -12,9 +12,9 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, fx
 
-from quantize_tool.formats.whole_levels import FLOORS
+from quantize_tool.graph.byte_roundings import FLOORS
 from quantize_tool.graph.kept_ranges import Ranges, kept_ranges
-from quantize_tool.graph.rewrite import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input
 from quantize_tool.graph.walk import Walk
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.support.errors import ValidationError

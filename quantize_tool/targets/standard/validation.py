@@ -20,6 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from quantize_tool.formats.layers import TAP_SUFFIX
+from quantize_tool.formats.levels import BYTE_KINDS
 from quantize_tool.formats.whole_levels import SHORTCUT_SUFFIX
 from quantize_tool.graph.kept_ranges import kept_ranges
 from quantize_tool.runtime import reader
@@ -78,7 +79,7 @@ def _check_cost(file: onnx.ModelProto, sample: Probe, folder: Path) -> None:
     exposed = expose_inputs(tapped, sample.model.quantization.quantized_inputs)
     with (plain := Setting(False, False)).blamed():
         results = run_session(plain.open(tapped.SerializeToString(), folder), sample.feed)
-    range_checks.check_cost(sample, results, exposed)
+    range_checks.check_cost(sample, results, exposed.values)
 
 
 def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float) -> list[str]:
@@ -100,7 +101,7 @@ def _notes(file: onnx.ModelProto, clipped: Mapping[str, float], distance: float)
 
 
 def _roundings(file: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
-    """By the output of each DequantizeLinear of an activation, its QuantizeLinear."""
+    """By the output of each DequantizeLinear that the file adds, its QuantizeLinear."""
     found: dict[str, onnx.NodeProto] = {}
     levels: dict[str, onnx.NodeProto] = {}
     for node in file.graph.node:
@@ -112,7 +113,8 @@ def _roundings(file: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
                 raise ValidationError(
                     f"Value {node.output[0]} is rounded and read with two scales."
                 )
-            found[node.output[0]] = source
+            if not node.name.endswith(TAP_SUFFIX):
+                found[node.output[0]] = source
     return found
 
 
@@ -131,7 +133,8 @@ def _without_added_roundings(file: onnx.ModelProto) -> onnx.ModelProto:
     for node in twin.graph.node:
         if entry := entries.get(node.name):
             tap = f"{node.name}{TAP_SUFFIX}"
-            nodes.append(helper.make_node("Identity", [unrounded(entry["input"])], [tap], tap))
+            if entry["input_kind"] not in BYTE_KINDS:
+                nodes.append(helper.make_node("Identity", [unrounded(entry["input"])], [tap], tap))
             if entry["input_kind"] == "int8" and "input_scale" in entry["arrays"]:
                 nodes += _clipped_input(twin, node, 0, producers, "zero_point" in entry)
             if node.op_type == "Conv":
@@ -180,7 +183,9 @@ class _Stretches:
         #: By layer, the largest share of its output that was above the range.
         self.clipped: dict[str, float] = {}
         compared = [entry["input"] for entry in table if "thresholds" in entry["arrays"]]
-        compared += [node.input[0] for node in nodes if node.name.endswith(TAP_SUFFIX)]
+        compared += [
+            n.input[0] for n in nodes if n.name.endswith(TAP_SUFFIX) and n.op_type == "Identity"
+        ]
         self._cuts = dict.fromkeys(compared, TensorProto.FLOAT)
         self._cuts |= dict.fromkeys(self._quantizers, TensorProto.UINT8)
         for name in self._cuts.keys() - self._owners.keys():

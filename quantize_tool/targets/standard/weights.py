@@ -13,7 +13,7 @@ from quantize_tool.formats.codecs.digits import WholeBytes
 from quantize_tool.formats.half_floats import narrowed_scales
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Floats
-from quantize_tool.formats.whole_levels import SAFE_LEVEL, least_step, levels_of
+from quantize_tool.formats.whole_levels import SAFE_LEVEL, least_step, levels_of, may_overflow
 from quantize_tool.lowering.passes.constants import SMALLEST_TO_HALVE
 from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.standard.streams import Share
@@ -37,7 +37,10 @@ def _alphabets(layer: PackedLayer) -> _Alphabets:
     """Steps are positive, as some runtimes demand, so a negative gain changes a row's alphabet."""
     codes = np.array(layer.weight.levels)
     factors, step = levels_of(layer)
-    if layer.input_kind != "float":
+    if layer.factors:
+        factors = np.where(layer.positive_scale[:, None] < 0, -1, 1) * layer.factors
+        step = np.abs(layer.positive_scale) / np.float32(layer.factors[0])
+    elif layer.input_kind != "float":
         # Larger integers give the bias, which counts in their step, a finer one.
         gain = np.maximum(SAFE_LEVEL // (codes[-1] * np.abs(factors).max(1)), 1)
         if layer.takes_half_floats:
@@ -49,7 +52,7 @@ def _alphabets(layer: PackedLayer) -> _Alphabets:
     step = np.where(is_faint, np.maximum(least_step(layer), _SMALLEST_STEP), step)
     distinct, choice = np.unique(factors, axis=0, return_inverse=True)
     values = codes * np.where(codes > 0, distinct[:, :1], distinct[:, 1:])
-    if layer.kind == "Linear" and layer.input_kind == "int8" and np.abs(values).max() > SAFE_LEVEL:
+    if may_overflow(layer, int(np.abs(values).max())):
         # onnxruntime's kernel for unsigned weights cannot overflow, and with VNNI it is as fast.
         return _Alphabets((values + 128).astype(np.uint8), choice.ravel(), step, 128)
     return _Alphabets(values.astype(np.int8), choice.ravel(), step, 0)
