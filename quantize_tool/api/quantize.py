@@ -114,7 +114,8 @@ def quantize(
         metric: `metric(outputs, labels)`, a mean over the rows with higher being better, in place
             of the task's measure. A function, or FILE.py:NAME.
         loss: `loss(outputs, labels)`, in place of the task's loss on labels.
-        activations: float, int8, int6, ternary, binary, step or topk:K; by default the scheme's.
+        activations: auto, float, int8, int6, ternary, binary, step or topk:K. By default auto with
+            `max_size` or `max_drop`, which chooses for each layer, and else the scheme's.
         keep: Layers to keep at 8 bits (`"GLOB"`), or at another width (`"GLOB=float"`).
         quantize_all: Apply the scheme to the first and last layers too.
         recipe: Choices for single layers, or their TOML file.
@@ -245,7 +246,7 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
             check_job(job, request.settings, run.listener)
             if not request.plain_rounding:
                 run = held.enter_context(run.saving_state(outputs.state))
-            fitted = fit(job, plan, request, run)
+            fitted = fit(job, plan, recipe, request, run)
             if not run.is_first_process:
                 return None
         drafts = held.enter_context(drafts_with_checkpoint(fitted, recipe, outputs))

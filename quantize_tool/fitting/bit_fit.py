@@ -33,6 +33,7 @@ class BitFit:
         #: A trial's answers stand, so that the file keeps the size that it had.
         self._consents: dict[tuple[str, float], bool] = {}
         sites, affines = reference.quantization.sites, folded_affines(reference)
+        self._sites = sites
         for name, rows in float_rows(reference, names):
             gain = affines[name].gain.to(rows) if name in affines else rows.new_ones(len(rows))
             found = curvature.layers[name]
@@ -52,10 +53,10 @@ class BitFit:
 
     def estimate(self, name: str, config: LayerConfig) -> tuple[float, float]:
         """About the bytes of a layer's codes, and the error that they add."""
-        return self.layers[name].estimate(config.error, largest_code(config))
+        return self.layers[name].estimate(config.error, largest_code(self._sites[name], config))
 
     def rounded(self, name: str, config: LayerConfig) -> Rounding:
-        return self.layers[name].rounded(config.error, largest_code(config))
+        return self.layers[name].rounded(config.error, largest_code(self._sites[name], config))
 
     @torch.no_grad()
     def apply(self, model: QuantizedModel) -> None:

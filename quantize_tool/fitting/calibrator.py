@@ -82,13 +82,14 @@ class Calibrator:
     def _calibration(
         self, model: QuantizedModel, rows: int, mirrors: bool, run: Run
     ) -> Calibration | None:
-        """None if the fit for bits has left nothing to do."""
+        """None if the fit for bits has left only ranges, which it then fits at once."""
         plan, weights, layers = model.quantization.plan, {}, {}
         if sites_to_calibrate(model) or not coded_sites(plan):
             layers, weights = self.weighing.curvature(plan, run).layers, self.weighing.error_weights
-        elif model.quantization.quantized_inputs:
+        elif any(c.activations != FLOAT and not c.has_integer_inputs for c in plan.values()):
             rows = min(rows, _RANGE_ROWS)
         else:
+            self.weighing.fit_ranges(model.eval(), run)
             return None
         batches = partial(fitting_batches, self.feeder, rows, mirrors, self.seed)
         return Calibration(model.eval(), self.feeder.model, batches, weights, layers, run)

@@ -82,6 +82,18 @@ def batch_size_for(reference: QuantizedModel) -> int:
     return int(min(max(_MOST_VALUES / max(values, 1), 2), most))
 
 
+def task_noise(task: Task, outputs: Outputs, batch: FeedBatch) -> Tensor:
+    """A zero whose gradient is the noise. A distance that sends none counts as a plain one."""
+    outputs = {n: x.float() if x.is_floating_point() else x for n, x in outputs.items()}
+    fixed = {name: x.detach() for name, x in outputs.items()}
+    with fisher.sampling() as losses:
+        distance = task.distillation_loss(outputs, fixed, batch, TEMPERATURE)
+        if losses:
+            return distance
+        compared = task.compared(outputs, fixed, batch)
+        return torch.stack([relative_error(x, y) for _, x, y in compared]).sum()
+
+
 class GradientPass:
     """Sends the task's noise back through the float model, and sums what arrives at each weight.
 
@@ -172,7 +184,7 @@ class GradientPass:
                     self._watch(plain[node], walk, anchor, len(batch))
         outputs = dict(zip(quantization.interface.output_names, walk.outputs, strict=True))
         leaves = [anchor, *nudges.values(), *others.values()]
-        if (noise := self._noise(outputs, batch)).requires_grad:
+        if (noise := task_noise(self._task, outputs, batch)).requires_grad:
             (noise * len(batch)).backward(inputs=leaves)
         for name, nudge in nudges.items():
             if nudge.grad is not None:
@@ -180,17 +192,6 @@ class GradientPass:
         for name, value in others.items():
             if value.grad is not None:
                 self._others[name] = value.grad.float().square() + self._others.get(name, 0)
-
-    def _noise(self, outputs: Outputs, batch: FeedBatch) -> Tensor:
-        """A zero whose gradient is the noise. A distance that sends none counts as a plain one."""
-        outputs = {n: x.float() if x.is_floating_point() else x for n, x in outputs.items()}
-        fixed = {name: x.detach() for name, x in outputs.items()}
-        with fisher.sampling() as losses:
-            distance = self._task.distillation_loss(outputs, fixed, batch, TEMPERATURE)
-            if losses:
-                return distance
-            compared = self._task.compared(outputs, fixed, batch)
-            return torch.stack([relative_error(x, y) for _, x, y in compared]).sum()
 
     def _watch(self, call: Call, walk: Walk, anchor: Tensor, rows: int) -> None:
         source = arguments(call.node)[call.role.input or ""]

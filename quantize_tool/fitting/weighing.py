@@ -1,6 +1,7 @@
 """Choose the rows on which gradients are taken, and keep what they showed."""
 
 import itertools
+import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +14,11 @@ from quantize_tool.capture.site import Call
 from quantize_tool.fitting.augmenting import is_image, mirrored
 from quantize_tool.fitting.curvature import Curvature, GradientPass, batch_size_for
 from quantize_tool.fitting.error_weights import ErrorWeights
+from quantize_tool.fitting.input_ranges import fit_ranges
 from quantize_tool.fitting.synthesis import SyntheticRows
 from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.feeding import Feeder, first_rows
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan, coded_sites
 from quantize_tool.graph.running import Runner
 from quantize_tool.run import distributed
@@ -42,6 +45,9 @@ class _Budget(NamedTuple):
 
 _FOR_BITS, _BEFORE_CALIBRATION = _Budget(4e12, 256, 8192), _Budget(1.8e12, 128, 2048)
 _FOR_PATTERNS, _FOR_THE_REPORT = _Budget(1e11, 64, 512), _Budget(3e10, 4, 64)
+_FOR_ROUNDINGS, _FOR_RANGES = _Budget(8e10, 24, 256), _Budget(2e11, 48, 512)
+#: Choosing activations takes as long as this many forward passes.
+_PASSES_FOR_ROUNDINGS = 10
 
 
 @dataclass
@@ -110,6 +116,25 @@ class Weighing:
         with own_randomness(self.seed):
             gradients = GradientPass(self.feeder.model, self.task, names, (), rows, self._dtype)
             return gradients.measure(self._small.draw(rows, self.seed))
+
+    def rows_for_roundings(self, run: Run) -> list[FeedBatch]:
+        """The batches on which activations are chosen: as many as the run has time for."""
+        found, runner = [], Runner(self.feeder.model)
+        spare = (run.deadline - time.monotonic()) * (1 - 1 / _PASSES_FOR_ROUNDINGS)
+        with own_randomness(self.seed), torch.no_grad():
+            batches = self._small.draw(rows := self._affordable(_FOR_ROUNDINGS), self.seed)
+            for batch in first_rows(
+                batches, rows, run.sparing(spare) if run.has_time_limit else None
+            ):
+                found.append(batch)
+                if run.has_time_limit:
+                    runner(batch.feed)
+        return found
+
+    def fit_ranges(self, model: QuantizedModel, run: Run) -> None:
+        rows = min(self._affordable(_FOR_RANGES), self.feeder.row_count)
+        with own_randomness(self.seed):
+            fit_ranges(model, first_rows(self._small.draw(rows, self.seed), rows, run), rows)
 
     @cached_property
     def error_weights(self) -> dict[str, ErrorWeights]:

@@ -5,6 +5,7 @@ from quantize_tool.capture.nodes import arguments
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.site_finding import find_calls
 from quantize_tool.formats.codecs import CODECS
+from quantize_tool.formats.whole_levels import SAFE_LEVEL
 from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import CODED, FLOAT, INT8, weight_quantizer
 
@@ -17,9 +18,10 @@ _LARGEST_CODE = 14
 _CHANNELS = range(32, 1025, 16)
 
 
-def largest_code(config: LayerConfig) -> int:
-    """That of a coded layer. With int6 inputs it stays small enough for Winograd."""
-    return _LARGEST_CODE if config.activations == INT6 else CODECS[CODED].top
+def largest_code(site: Site, config: LayerConfig) -> int:
+    """That of a coded layer. On 8-bit inputs it stays within what fast int8 kernels add up."""
+    is_depthwise = site.kind == "conv" and site.shape[1] == 1 and not site.is_first
+    return SAFE_LEVEL if config.activations == INT8 and not is_depthwise else CODECS[CODED].top
 
 
 def eight_bit_input(site: Site, activations: str) -> str:
@@ -38,11 +40,15 @@ def six_bits_where_faster(site: Site, captured: Capture, scheme: str, activation
     is_small = (
         weight_quantizer(scheme, 1).codec.top <= _LARGEST_CODE or LayerConfig(scheme).error > 0
     )
+    return INT6 if is_small and suits_winograd(site, captured) else INT8
+
+
+def suits_winograd(site: Site, captured: Capture) -> bool:
     if site.shape[2:] != (3, 3) or site.kind != "conv" or site.shape[1] not in _CHANNELS:
-        return INT8
+        return False
     calls = find_calls(captured.evaluation.trace, {site.parameter: site.size})
     spacings = (
         {*named["stride"], *named["dilation"], named["groups"]}
         for named in (arguments(call.node) for call in calls)
     )
-    return INT6 if is_small and all(spacing == {1} for spacing in spacings) else INT8
+    return all(spacing == {1} for spacing in spacings)

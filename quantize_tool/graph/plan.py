@@ -75,6 +75,17 @@ def with_tables(plan: Plan, sites: Mapping[str, Site], recipe: Recipe) -> Plan:
     }
 
 
+def open_activations(plan: Plan, sites: Mapping[str, Site], recipe: Recipe) -> list[str]:
+    """The quantized layers whose activations no pattern of the recipe names."""
+    tables = {pattern: table for pattern, table in recipe.layers.items() if "activations" in table}
+    return [
+        name
+        for name, config in plan.items()
+        if config.scheme != FLOAT and config.activations == FLOAT
+        if not any(_matches(sites[name], *entry, sites) for entry in tables.items())
+    ]
+
+
 def coded_sites(plan: Plan) -> list[str]:
     """The layers that are fitted for bits."""
     return [name for name, config in plan.items() if config.error]

@@ -11,7 +11,7 @@ from quantize_tool.job.request import Request
 from quantize_tool.run import distributed
 
 
-def identity_of(job: Job, plan: Plan, request: Request) -> dict[str, Any]:
+def identity_of(job: Job, plan: Plan, request: Request, is_auto: bool) -> dict[str, Any]:
     """Everything that decides the result, under the names by which a user knows it."""
     digest = hashlib.sha256()
     for tensor in job.state.values():
@@ -43,6 +43,7 @@ def identity_of(job: Job, plan: Plan, request: Request) -> dict[str, Any]:
         "max_drop": request.max_drop,
         "max_size": request.max_size and request.max_size.text,
         "packing": request.searches and request.search_packing,
+        "the choice of activations": is_auto and request.target.name,
         "target": request.max_size and request.target.name,
         "the layers kept": [name for name, config in plan.items() if config.pinned],
         "task": job.task and job.task.name,

@@ -9,7 +9,8 @@ import torch
 from quantize_tool.inputs import Split
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.sources import Sources
-from quantize_tool.schemes.presets import CODED
+from quantize_tool.schemes.presets import AUTO, CODED, FLOAT, find_scheme
+from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.max_size import MaxSize
 from quantize_tool.support.options import Option
@@ -50,6 +51,12 @@ class Request:
             raise InputError(
                 f"{Option('plain_rounding', True)} does no tuning. Leave out {Option('epochs')}, "
                 f"{Option('max_drop')} and {Option('loss')}."
+            )
+        if self.plain_rounding and self.choices.activations == AUTO:
+            raise InputError(
+                f"{Option('activations', AUTO)} measures the model, and "
+                f"{Option('plain_rounding', True)} never runs it. Use {Option('epochs', 0)} for a "
+                "quick fit."
             )
         if self.max_size is None:
             return
@@ -101,7 +108,16 @@ class Request:
     @property
     def starting_choices(self) -> Choices:
         """The choices, with the scheme from which a search starts if the user gave none."""
+        choices = self.choices
+        if choices.activations == AUTO:
+            choices = replace(choices, activations=FLOAT)
         if not self.is_open_search:
-            return self.choices
+            return choices
         only_widens = self.max_size is None and self.search_packing != CODED
-        return replace(self.choices, scheme="binary" if only_widens else "twn")
+        return replace(choices, scheme="binary" if only_widens else "twn")
+
+    def chooses_activations(self, recipe: Recipe) -> bool:
+        """If asked to, and by default in a search for a file that int8 kernels can run."""
+        is_open = recipe.activations is None and find_scheme(recipe.scheme).activations == FLOAT
+        is_default = self.searches and self.target.suits_int8_kernels and is_open
+        return self.choices.activations == AUTO or is_default

@@ -6,7 +6,15 @@ from onnx import helper
 from quantize_tool.formats.layers import QUANTIZED_INPUT
 
 #: The helpers that round, or that read what was rounded.
-_ROUNDINGS = ("Round", "Compare", "Dequantize", "ToBytes", "ToBytesClipped", "FromBytes")
+_ROUNDINGS = (
+    "Round",
+    "Compare",
+    "Dequantize",
+    "ToBytes",
+    "ToBytesClipped",
+    "FromBytes",
+    "WholeNumbers",
+)
 
 
 def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -18,6 +26,8 @@ def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
             nodes = [helper.make_node("Identity", ["x"], ["y"])]
         elif function.name.startswith("HasNan"):
             nodes = [helper.make_node("Constant", [], ["y"], value_int=0)]
+        elif function.name == "RowSteps":
+            nodes = [helper.make_node("Constant", [], ["y"], value_float=1.0)]
         elif function.name == "Pool":
             nodes = [nodes[0], helper.make_node("Identity", nodes[0].output, ["y"])]
         elif function.name.startswith("Embedding"):

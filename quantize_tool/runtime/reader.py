@@ -141,7 +141,7 @@ def layers_in(model: onnx.ModelProto, path: Path) -> list[PackedLayer]:
 def _read_layer(
     node: onnx.NodeProto, stored: dict[str, onnx.TensorProto], path: Path
 ) -> PackedLayer:
-    words = variant_of(node).removesuffix(ONE_SCALE_SUFFIX).split("_")
+    words = variant_of(node).replace(ONE_SCALE_SUFFIX, "").split("_")
     fields: dict[str, Any] = dict(zip(_OP_TYPE_FIELDS, words, strict=False))
     if any(word not in _OP_TYPE_FIELDS[field] for field, word in fields.items()):
         raise ValueError(f"{variant_of(node)} is no layer type")

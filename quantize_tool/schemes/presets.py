@@ -16,6 +16,8 @@ from quantize_tool.support.errors import InputError
 FLOAT = "float"
 INT8 = "int8"
 CODED = "coded"
+#: Activations that a run chooses for each layer.
+AUTO = "auto"
 Built = TypeVar("Built")
 
 
@@ -132,6 +134,11 @@ def check_scheme(spec: str) -> None:
 
 
 def check_activations(spec: str) -> None:
+    if spec == AUTO:
+        raise InputError(
+            f"Activations can be '{AUTO}' only for a whole run that fits the model on rows. Name "
+            f"them here: {', '.join([FLOAT, *_INPUT_QUANTIZERS])}."
+        )
     if spec != FLOAT:
         _name_in(spec, [FLOAT, *_INPUT_QUANTIZERS], "activations")
         input_quantizer(spec, inputs.InputLayout(1, -1))

@@ -1,7 +1,11 @@
 """Find the best plan whose whole file fits a size, by writing trial files."""
 
+import copy
+import math
 from collections.abc import Callable
+from typing import Self
 
+import numpy as np
 import torch
 
 from quantize_tool.graph.model import QuantizedModel
@@ -18,6 +22,7 @@ from quantize_tool.support.seeding import own_randomness
 
 _STAGE = "Choosing widths"
 _TRIALS = 6
+_LEAST_ERROR = 1e-30
 #: A file that takes less of its allowance gets a note.
 _WELL_USED = 0.95
 
@@ -37,6 +42,7 @@ class SizeSearch:
         float_bytes: int,
     ) -> None:
         self._build, self._file_bytes, self._smallest = build, file_bytes, space.smallest()
+        self._settle_smallest = space.settle_smallest
         self._least = self._trial(self._smallest, space.settle_smallest)
         self.allowance = limit.bytes_allowed(float_bytes)
         if self._least > self.allowance:
@@ -47,6 +53,21 @@ class SizeSearch:
                 f"{space.at_least}. Ask for "
                 f"{(f'{ratio:g}x' if limit.is_ratio else f'{kilobytes:.1f}kB')} or a larger size."
             )
+
+    def expected_error(self, frontier: Frontier) -> float:
+        """About that of the best plan. It is infinite if none fits."""
+        if self._least > self.allowance:
+            return math.inf
+        room = self.allowance - self._least + frontier.bytes_of(self._smallest)
+        sizes, errors = zip(*frontier.curve(), strict=True)
+        return math.exp(np.interp(room, sizes, np.log(np.maximum(errors, _LEAST_ERROR))))
+
+    def building(self, build: Callable[[Plan], QuantizedModel]) -> Self:
+        """The same search for models that are built otherwise, and so have another graph."""
+        other = copy.copy(self)
+        other._build = build
+        other._least = other._trial(self._smallest, self._settle_smallest)
+        return other
 
     def choose(self, frontier: Frontier, listener: Listener) -> tuple[Plan, int]:
         """The plan, and the bytes of its file that do not depend on the plan."""

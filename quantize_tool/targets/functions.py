@@ -68,7 +68,11 @@ def layer_body(
     if layer.input_kind != "float":
         q = _quantized_input(op, layer)
         q.name = QUANTIZED_INPUT
-    total = product(op, layer, q)
+    return finished(op, layer, product(op, layer, q))
+
+
+def finished(op: FunctionBuilder, layer: PackedLayer, total: Value) -> Value:
+    """The biased product with its residual and its activation."""
     if layer.has_residual:
         residual = op.inputs["residual"]
         if layer.residual_scale:

@@ -34,14 +34,18 @@ from quantize_tool.targets.byte_functions import (
 from quantize_tool.targets.function_builder import Body, define
 from quantize_tool.targets.functions import has_one_scale, layer_body
 from quantize_tool.targets.level_functions import level_layer_body, level_step_body
+from quantize_tool.targets.row_functions import has_unsigned_weights, has_whole_rows, row_layer_body
 from quantize_tool.targets.transformer_functions import transformer_body
 
 
 class NodeWriter:
     """Makes layer nodes for one model, storing each distinct array and function once."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, layers: Sequence[PackedLayer] = ()) -> None:
+        """`layers` are those that it will write."""
         self._model = model
+        #: One function serves a type of version 1, so it must suit all the layers of that type.
+        self._in_float = {x.op_type for x in layers if x.version == 1 and not has_whole_rows(x)}
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
         #: By signature and version, the number of each variant.
         self._slots: dict[tuple[str, int], dict[str, int]] = {}
@@ -63,7 +67,14 @@ class NodeWriter:
     ) -> ir.Node:
         """A node for the layer, not yet in the graph."""
         op_type = layer.op_type + ONE_SCALE_SUFFIX * has_one_scale(layer)
-        op_type += function_suffix(layer) if layer.is_on_bytes else ""
+        body: Body = partial(level_layer_body if layer.takes_levels else layer_body, layer)
+        if layer.is_on_bytes:
+            body, op_type = partial(byte_layer_body, layer), op_type + function_suffix(layer)
+        elif has_whole_rows(layer) and layer.op_type not in self._in_float:
+            body = partial(row_layer_body, layer)
+            op_type += ("_unsigned" if has_unsigned_weights(layer) else "_whole") * (
+                layer.version > 1
+            )
         attributes = layer.attributes()
         if domain == KERNEL_DOMAIN and layer.version > 1:
             slots = self._slots.setdefault((layer.signature, layer.version), {})
@@ -71,8 +82,6 @@ class NodeWriter:
             number = slots.setdefault(variant, len(slots))
             op_type = slot_name(layer.signature, layer.version, number)
             attributes["variant"] = layer.op_type
-        body: Body = partial(level_layer_body if layer.takes_levels else layer_body, layer)
-        body = partial(byte_layer_body, layer) if layer.is_on_bytes else body
         inputs = self.inputs(layer, x, residual)
         outputs = ["y"] * layer.gives_floats + ["levels"] * bool(layer.output)
         return self.operator(domain, op_type, layer.name, inputs, attributes, body, outputs)
@@ -145,7 +154,10 @@ def write_steps(
     graph: LayerGraph, write_layer: Callable[[NodeWriter, PackedLayer, Sequence[ir.Value]], ir.Node]
 ) -> None:
     """Replace each step by a node. `write_layer` is given a layer's input and residual."""
-    writer, target = NodeWriter(graph.model), graph.model.graph
+    writer, target = (
+        NodeWriter(graph.model, [x for _, x in graph.steps(PackedLayer)]),
+        graph.model.graph,
+    )
     for number, node in enumerate(target.all_nodes()):
         node.name = f"n{number}"
     for old in graph.nodes:

@@ -6,8 +6,8 @@ exposed. PyTorch compares its own value there, then goes on from onnxruntime's. 
 same decisions, and each stretch between quantizers must match as tightly as a float model would.
 
 Where the file passes levels, those are exposed, as bytes with their channels last. PyTorch's value
-must then lie among the values that give the file's level, to the same tolerance. A rounding inside a
-node cannot be exposed, so a few of the values after it may be off by its step.
+must then lie among the values that give the file's level, to the same tolerance. A rounding inside
+a node cannot be exposed, so a few of the values after it may be off by its step.
 """
 
 from collections.abc import Mapping, Sequence

@@ -44,7 +44,7 @@ _LONE_ADD = 3
 def layers_on_levels(layers: Sequence[PackedLayer]) -> set[str]:
     """The names of the layers that should take levels.
 
-    A lone convolution gains nothing by that unless its input is of a later version, so its file stays version 1.
+    A lone convolution gains nothing by that, so it takes floats if version 1 can say so.
     """
     able = [
         layer

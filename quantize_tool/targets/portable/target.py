@@ -56,6 +56,7 @@ TARGET = OnnxTarget(
     write=write,
     packings=PACKINGS,
     needs_kernels=True,
+    suits_int8_kernels=True,
     fast_activations=(INT8, INT6),
     labels_exports=False,
 )
