@@ -11,6 +11,7 @@ from quantize_tool.graph.conversion import build
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
 from quantize_tool.job.choices import combine_choices
+from quantize_tool.lowering.settling import settle_sums
 from quantize_tool.schemes.presets import Scheme
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.errors import InputError
@@ -49,6 +50,6 @@ def convert(
     recipe = combine_choices(recipe, scheme, activations, keep, quantize_all)
     captured, state = capture(model, example_inputs)
     plan = make_plan(captured, recipe)
-    return build(captured, state, plan, captured.interface.signature.feed(example_inputs)).train(
-        model.training
-    )
+    converted = build(captured, state, plan, captured.interface.signature.feed(example_inputs))
+    settle_sums(converted)
+    return converted.train(model.training)

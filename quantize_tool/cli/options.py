@@ -38,7 +38,10 @@ SchemeName = Annotated[
 ]
 Activations = Annotated[
     str | None,
-    Option(help="float, int8, int6, ternary, binary, step or topk:K. By default the scheme's."),
+    Option(
+        help="auto, float, int8, int6, ternary, binary, step or topk:K. By default auto with "
+        "--max-size or --max-drop, and else the scheme's."
+    ),
 ]
 Keep = Annotated[
     list[str] | None,

@@ -16,7 +16,7 @@ from quantize_tool.capture.nodes import (
     value_users,
 )
 from quantize_tool.capture.tracing import Trace
-from quantize_tool.graph.quantizer_nodes import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input, whole_sum
 from quantize_tool.graph.walk import Walk
 
 #: Steps that scale, shift or move each value on its own, in eval mode.
@@ -63,7 +63,7 @@ def find_residual(layer: fx.Node, trace: Trace) -> Residual | None:
             shapes = {str(getattr(tensor_of(n), "shape", None)) for n in (last, step, others[0])}
             return Residual(layer, tuple(chain), others[0]) if len(shapes) == 1 else None
         is_fixed = not any(arguments(step).get(key) for key in ("training", "train"))
-        is_affine = op_name(step) in _AFFINE or step.target is quantize_input  # But for its noise.
+        is_affine = op_name(step) in _AFFINE or step.target in (quantize_input, whole_sum)
         if not is_affine or others or not is_fixed:
             return None
         chain.append(last := step)

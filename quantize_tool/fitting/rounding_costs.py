@@ -66,10 +66,11 @@ class RoundingCosts:
             name: dict.fromkeys([INT8, INT6][: 1 + (name in six_bits)], 0.0) for name in layers
         }
         # A call pays for its input, also where it shares that, and for its own sum and output.
-        for name, own in ((n, owners.get(n, n)) for n in (*errors, *owners)):
+        for name in (*errors, *owners):
+            shared = errors[owners.get(name, name)]
             found = costs[sites[name.rpartition("#")[0] if name not in sites else name]]
             for kind in found:
-                found[kind] += errors[own].get(kind, errors[own][INT8])
+                found[kind] += shared.get(kind, shared[INT8])
         return costs
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """A weight as it is stored."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -64,6 +64,12 @@ class PackedWeight:
     def unpacked(self) -> tuple[Codes, Floats, Floats]:
         """The arrays that `of` takes, which can be cut and joined along their first axis."""
         return self.codes, self.positive_scale, self.negative_scale
+
+    def rescaled(self, positive: Floats, negative: Floats) -> "PackedWeight":
+        weight = replace(self, positive_scale=positive, negative_scale=negative)
+        if self.is_stream:
+            vars(weight)["_kept_codes"] = self.codes
+        return weight
 
     def check(self) -> None:
         """Raise ValueError if the bytes are not what the codec writes for this shape."""

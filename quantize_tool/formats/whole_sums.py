@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Floats
-from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.formats.whole_levels import LARGEST_BIAS, SAFE_LEVEL, whole_levels
 
 #: The kernels count the codes +1 and -1 as numbers up to this.
@@ -30,22 +30,17 @@ def with_whole_sums(layer: PackedLayer) -> PackedLayer:
     assert layer.bias is not None and layer.input_scale is not None
     least = np.maximum(np.abs(layer.bias) / layer.input_scale / LARGEST_BIAS, _SMALLEST_STEP)
     least = np.exp2(np.ceil(np.log2(2 * least))) * factors[0]
-    # Beside its bias, such a row's products are below the precision of a float.
-    is_faint = np.abs(positive) < least
-    if not (is_empty := is_faint | (peaks == 0)).any():
-        return replace(layer, factors=factors)
-    # An empty row's scale only serves its bias. One that a row has takes no more bits to store.
-    scale = np.maximum(np.abs(positive[~is_empty]).min(initial=1), least)
-    positive = np.where(is_empty, scale, positive).astype(np.float32)
-    negative = np.where(is_empty, scale * ratio[1] / ratio[0], negative).astype(np.float32)
-    weight = replace(layer.weight, positive_scale=positive, negative_scale=negative)
-    if 0 in weight.codec.levels and (is_faint & (peaks > 0)).any():
-        codes = codes * ~is_faint.reshape(-1, *[1] * (codes.ndim - 1))
-        weight = PackedWeight.of(weight.codec, codes, positive, negative)
-    elif (is_faint & (peaks > 0)).any():
-        positive, negative = (np.where(is_faint, least, x).astype("f4") for x in (positive,) * 2)
-        weight = replace(weight, positive_scale=positive, negative_scale=negative)
-    return replace(layer, weight=weight, factors=factors)
+    # With a smaller scale the bias would overflow, and beside it the products are float noise.
+    scale = np.where(np.abs(positive) < least, least, positive)
+    # An empty row's scale only serves its bias. One that another row has is as cheap to store.
+    finest = np.abs(scale[peaks > 0]).min(initial=1)
+    scale = np.where(peaks == 0, np.maximum(finest, least), scale).astype(np.float32)
+    # As a file has them, so that every form of the layer rounds alike.
+    positive = narrowed_scales(scale).astype(np.float32)
+    negative = positive if ratio == (1, 1) else positive * np.float32(ratio[1] / ratio[0])
+    weight = layer.weight.rescaled(positive, negative)
+    bias = narrowed_bias(layer.bias).astype(np.float32)
+    return replace(layer, weight=weight, bias=bias, factors=factors)
 
 
 def _common_ratio(layer: PackedLayer, top: int) -> tuple[int, int] | None:
@@ -59,8 +54,14 @@ def _common_ratio(layer: PackedLayer, top: int) -> tuple[int, int] | None:
     return (up, down) if top == 1 and min(up, down) > 0 and is_whole else None
 
 
+def unit_of(layer: PackedLayer) -> Floats:
+    """For each row of a layer with `factors`, what a 1 in its sum stands for."""
+    assert layer.input_scale is not None
+    return layer.positive_scale / np.float32(layer.factors[0]) * layer.input_scale
+
+
 def bias_shift(layer: PackedLayer) -> Floats:
-    """What rounding to whole steps adds to the bias of a layer with `factors`."""
-    assert layer.bias is not None and layer.input_scale is not None
-    step = layer.positive_scale / np.float32(layer.factors[0]) * layer.input_scale
-    return np.asarray(np.rint(layer.bias / step) * step.astype(float) - layer.bias, np.float32)
+    """What rounding to whole units adds to its bias."""
+    assert layer.bias is not None
+    unit = unit_of(layer)
+    return np.asarray(np.rint(layer.bias / unit) * unit.astype(float) - layer.bias, np.float32)

@@ -7,7 +7,7 @@ that of a convolution which reads it, if there is one.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -23,7 +23,12 @@ from quantize_tool.capture.nodes import (
 from quantize_tool.capture.site import Call
 from quantize_tool.capture.tracing import Trace
 from quantize_tool.formats.levels import InputKind
-from quantize_tool.graph.quantizer_nodes import activation_of, insert_quantizer, quantize_input
+from quantize_tool.graph.quantizer_nodes import (
+    activation_of,
+    insert_quantizer,
+    quantize_input,
+    whole_sum,
+)
 from quantize_tool.schemes.byte_grids import Bounds
 
 #: End the names of a layer's own roundings: before a residual or a curved activation, and after.
@@ -44,14 +49,22 @@ class Grid(NamedTuple):
     bounds: Bounds
 
 
+class RoundedSum(NamedTuple):
+    """A convolution's sum that is rounded as that of an int8 kernel is."""
+
+    channels: int
+    #: The name of the quantizer that does so.
+    rounding: str
+
+
 @dataclass(frozen=True)
 class ByteRoundings:
     #: By the name of each quantizer.
     grids: Mapping[str, Grid] = field(default_factory=dict)
     #: By call, the other call whose input it shares.
     owners: Mapping[str, str] = field(default_factory=dict)
-    #: By call, the name of the node with its biased sum, if that is rounded as an int8 kernel's is.
-    sums: Mapping[str, str] = field(default_factory=dict)
+    #: By call.
+    sums: Mapping[str, RoundedSum] = field(default_factory=dict)
 
 
 def round_to_bytes(
@@ -96,12 +109,13 @@ class _Rounder:
     def run(self, exact: set[str]) -> ByteRoundings:
         for node, name in self._convolutions.items():
             self._round_input(node, name)
-        ends = {name: self._end_of_folding(node) for node, name in self._convolutions.items()}
-        sums = {
-            name: total.name
-            for name, total in ends.items()
-            if name not in exact and self._round_result(total, name)
-        }
+        sums = {}
+        for node, name in self._convolutions.items():
+            total = self._end_of_folding(node)
+            if name not in exact and (rounded := self._round_result(total, name)):
+                sums[name] = RoundedSum(example_shape(total)[1], str(rounded.args[1]))
+                if self._like is None:
+                    _follow(total, whole_sum, name)
         for node in list(self._graph.nodes):
             if _is_residual_sum(node) and not self._sums.keys().isdisjoint(node.all_input_nodes):
                 self._round_residual_sum(node)
@@ -114,7 +128,8 @@ class _Rounder:
             self._owners[name] = str(rounded.args[1])
         else:
             name = self._like.owners.get(name, name) if self._like else name
-            rounded = self._insert(convolution, name, kind, x)
+            self._grids[name] = Grid(kind, example_shape(x)[1], _bounds_of(x))
+            rounded = insert_quantizer(convolution, quantize_input, name, x)
         convolution.replace_input_with(x, rounded)
 
     def _end_of_folding(self, node: fx.Node) -> fx.Node:
@@ -128,19 +143,19 @@ class _Rounder:
             node = users[0]
         return node
 
-    def _round_result(self, total: fx.Node, name: str) -> bool:
-        """Whether the layer's sum is rounded before anything but a ReLU sees it."""
+    def _round_result(self, total: fx.Node, name: str) -> fx.Node | None:
+        """Returns the rounding that comes before anything but a ReLU or a move, if one does."""
         step = next(iter(users)) if len(users := value_users(total)) == 1 else None
         if step is None or not (op_name(step) in FLOORS or _is_residual_sum(step)):
             return self._round_for_all(_past_relu(total), name)
         bounds = Bounds(FLOORS.get(op_name(step), Bounds.low))
         if (rounded := self._round_after(total, name + SUM_SUFFIX, bounds)) is None:
-            return False
+            return None
         if op_name(step) in FLOORS:
             self._round_for_all(step, name)
         else:
             self._sums[rounded] = name
-        return True
+        return rounded
 
     def _round_residual_sum(self, add: fx.Node) -> None:
         """A shortcut that some convolution rounds comes as its bytes, and bytes add up to bytes."""
@@ -152,7 +167,7 @@ class _Rounder:
             name = next(self._sums[x] for x in add.all_input_nodes if x in self._sums)
             self._round_for_all(_past_relu(add), name)
 
-    def _round_for_all(self, y: fx.Node, name: str) -> bool:
+    def _round_for_all(self, y: fx.Node, name: str) -> fx.Node | None:
         """Let all readers take `y` rounded, unless one of them is meant to get floats."""
         users = value_users(y)
         if len(users) == 1 and op_name(users[0]) in _MOVES:
@@ -165,25 +180,16 @@ class _Rounder:
             for user in value_users(y):
                 if user is not shared:
                     user.replace_input_with(y, shared)
-            return True
+            return shared
         if any(user.op == "output" or user in self._float_layers for user in users):
-            return False
-        return self._round_after(y, name + OUTPUT_SUFFIX, _bounds_of(y)) is not None
+            return None
+        return self._round_after(y, name + OUTPUT_SUFFIX, _bounds_of(y))
 
     def _round_after(self, y: fx.Node, name: str, bounds: Bounds) -> fx.Node | None:
         if self._like and name not in self._like.grids:
             return None
-        users = value_users(y)
-        rounded = self._insert(y.next, name, "uint8", y, bounds)
-        for user in users:
-            user.replace_input_with(y, rounded)
-        return rounded
-
-    def _insert(
-        self, before: fx.Node, name: str, kind: InputKind, x: fx.Node, bounds: Bounds | None = None
-    ) -> fx.Node:
-        self._grids[name] = Grid(kind, example_shape(x)[1], bounds or _bounds_of(x))
-        return insert_quantizer(before, quantize_input, name, x)
+        self._grids[name] = Grid("uint8", example_shape(y)[1], bounds)
+        return _follow(y, quantize_input, name)
 
     def _kind_of(self, node: fx.Node) -> InputKind | None:
         grid = self._grids.get(str(node.args[1])) if node.target is quantize_input else None
@@ -193,6 +199,14 @@ class _Rounder:
         """The finest first."""
         found = sorted(user for user in x.users if self._kind_of(user))
         return sorted(found, key=lambda node: self._kind_of(node) != "uint8")
+
+
+def _follow(y: fx.Node, function: Any, name: str) -> fx.Node:
+    """Put a new node between a value and all its readers."""
+    users, node = value_users(y), insert_quantizer(y.next, function, name, y)
+    for user in users:
+        user.replace_input_with(y, node)
+    return node
 
 
 def _lasts(value: fx.Node, since: fx.Node) -> bool:

@@ -23,6 +23,7 @@ from quantize_tool.schemes import presets
 from quantize_tool.schemes.activations import InputLayout, InputQuantizer
 from quantize_tool.schemes.byte_grids import ByteQuantizer
 from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.schemes.whole_sums import WholeSum
 from quantize_tool.support.errors import InputError
 
 
@@ -85,6 +86,8 @@ class Quantization(nn.Module):
             self._add_input(
                 name, ByteQuantizer(InputLayout(grid.channels, 1), grid.kind, grid.bounds)
             )
+        sums = self.eval_graph.roundings.sums
+        self.sums = nn.ModuleDict({_key(call): WholeSum(sums[call].channels) for call in sums})
         #: For calls that bring labels, made when the first one comes.
         self.labelled_routes: list[_Route] = []
 
@@ -131,6 +134,11 @@ class Quantization(nn.Module):
         quantizer = self.inputs[_key(call)]
         assert isinstance(quantizer, InputQuantizer)
         return quantizer
+
+    def whole_sum(self, call: str) -> WholeSum:
+        module = self.sums[_key(call)]
+        assert isinstance(module, WholeSum)
+        return module
 
     def replace_quantizer(self, old: nn.Module, new: nn.Module) -> None:
         for holder in (self.weights, self.inputs):

@@ -19,8 +19,13 @@ def quantize_input(quantization: Any, call: str, x: Tensor) -> Tensor:
     return quantized
 
 
+def whole_sum(quantization: Any, call: str, total: Tensor) -> Tensor:
+    exact: Tensor = quantization.whole_sum(call)(total)
+    return exact
+
+
 def insert_quantizer(before: fx.Node, function: Any, key: str, x: fx.Node) -> fx.Node:
-    """Add a call of one of the two functions above. Nothing reads it yet."""
+    """Add a call of one of the functions above. Nothing reads it yet."""
     graph = before.graph
     with graph.inserting_before(before):
         node = graph.call_function(function, (next(iter(graph.nodes)), key, x))

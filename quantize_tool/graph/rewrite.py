@@ -97,7 +97,7 @@ def rewrite(
     eligible = {name for name, quantizer in inputs.items() if quantizer.replaces_relu}
     rectifying = _remove_relus(graph, set(like.rectifying) if like else eligible)
     last = {call.name for call in calls if call.site in sites and sites[call.site].is_last}
-    roundings = round_to_bytes(trace, calls, on_bytes, last, like and like.roundings)
+    roundings = round_to_bytes(trace, calls, on_bytes, last, like.roundings if like else None)
     trace.module.recompile()
     return Rewritten(trace, tuple(calls), rectifying, shortcuts, roundings)
 

@@ -16,6 +16,7 @@ from quantize_tool.job.identity import identity_of
 from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
 from quantize_tool.job.scored_rows import ScoredRows, rows_beside_the_fit, rows_without_a_fit
+from quantize_tool.lowering.settling import settle_sums
 from quantize_tool.outputs.exporting import export_float, trial_size
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
@@ -138,6 +139,7 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
 
 def _plainly_rounded(model: QuantizedModel, job: Job, run: Run) -> Fitted:
     given, rows = job.rows(Split.TRAINING), rows_without_a_fit(job)
+    settle_sums(model)
     record_output_ranges(model, [job.example_batch] if given is None else given, 0)
     errors = {}
     if job.task is not None and work_per_row(model) <= _MOST_WORK_TO_WEIGH and not run.is_late:

@@ -21,7 +21,7 @@ from quantize_tool.capture.nodes import (
 )
 from quantize_tool.formats.layers import Activation
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.quantizer_nodes import activation_of
+from quantize_tool.graph.quantizer_nodes import activation_of, whole_sum
 from quantize_tool.graph.walk import Walk
 
 #: The value of an argument that does not depend on the model's inputs; None for one that does.
@@ -117,7 +117,8 @@ def find_epilogue(
 
 
 def _is_identity(node: fx.Node) -> bool:
-    return op_name(node) in ("dropout", "feature_dropout") and not arguments(node)["train"]
+    is_dropout = op_name(node) in ("dropout", "feature_dropout")
+    return node.target is whole_sum or (is_dropout and not arguments(node)["train"])
 
 
 def _other_operand(node: fx.Node, last: fx.Node) -> Any:

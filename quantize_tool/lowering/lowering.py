@@ -17,7 +17,7 @@ from quantize_tool.capture.repair import pass_gradient
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Quantizer
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight, whole_sum
 from quantize_tool.lowering import markers, recurrent
 from quantize_tool.lowering.freezing import Freezer
 from quantize_tool.schemes.activations import apply_frozen
@@ -89,7 +89,9 @@ class _Lowering:
         """Nodes that enter the new graph only if something there still reads them."""
         if node in self.fused:
             return False
-        is_ours = node.target in (quantize_weight, quantize_input) or node in self.walk.lazy
+        is_ours = (
+            node.target in (quantize_weight, quantize_input, whole_sum) or node in self.walk.lazy
+        )
         return node.op == "placeholder" or is_ours or node in self.freezer.absorbed
 
     def _copy_of(self, node: fx.Node) -> Any:
@@ -132,6 +134,8 @@ class _Lowering:
             return self._bare_input(str(node.args[1]), self._copy_of(node.all_input_nodes[-1]))
         if node.target is pass_gradient:
             return self._copy_of(node.all_input_nodes[0])
+        if node.target is whole_sum:
+            return self._copy_of(node.all_input_nodes[-1])
         if (value := _straight_through_value(node)) is not None:
             return self._copy_of(value)
         if node.op == "output":

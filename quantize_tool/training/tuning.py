@@ -19,6 +19,7 @@ from quantize_tool.graph.kept_ranges import keep_ranges
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner, structured
 from quantize_tool.lowering.ranges import RANGE_ROWS, measure_ranges
+from quantize_tool.lowering.settling import settle_sums, unsettle_sums
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run, Stage
 from quantize_tool.support.batches import Batch, Data, FeedBatch, Rows
@@ -142,6 +143,7 @@ class Tuner:
         `name` is that of its entry in the store. `run` may give it an earlier deadline.
         """
         settings, run = self.settings, run or self.run
+        unsettle_sums(model)
         feeder, saved = self.feeder(model.eval()), run.store.load(name)
         with own_randomness(settings.seed), torch.enable_grad():
             schedule = choose_schedule(
@@ -164,7 +166,8 @@ class Tuner:
             history = trainer.train(saved)
         if history.kept_step:
             self.calibrator.halve_again(model.eval(), run)
-        record_output_ranges(model.eval(), self.data, settings.seed)
+        settle_sums(model.eval())
+        record_output_ranges(model, self.data, settings.seed)
         return history
 
     def _judge(

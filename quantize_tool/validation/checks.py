@@ -9,12 +9,10 @@ from typing import Any
 
 import onnx
 import torch
-from torch import fx
 
 from quantize_tool.capture.nodes import op_name
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.whole_sums import bias_shift
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.runtime import reader
@@ -141,7 +139,9 @@ def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
     if has_kernels:
         settings += [Setting(True, True, fold), Setting(True, False)]
     exposed = expose_inputs(file, model.quantization.quantized_inputs)
-    exposed = replace(exposed, bias_shifts=_bias_shifts(exported))
+    if model.quantization.on_bytes:
+        whole = (layer for layer in reader.layers_in(file, path) if layer.factors)
+        exposed = replace(exposed, bias_shifts={layer.name: bias_shift(layer) for layer in whole})
     edited = file.SerializeToString() if is_edited or exposed.values else None
     for setting in settings:
         with setting.blamed():
@@ -151,16 +151,6 @@ def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
             if edited and setting.optimize:
                 run_as_saved(setting.open(path, path.parent), samples)
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
-
-
-def _bias_shifts(exported: ExportedFile) -> dict[fx.Node, Floats]:
-    """A runtime's int8 kernel counts the bias in whole steps, and the model does not."""
-    if not (sums := exported.model.quantization.eval_graph.roundings.sums):
-        return {}
-    graph = exported.model.quantization.eval_graph.trace.module.graph
-    nodes = {node.name: node for node in graph.nodes}
-    layers = reader.layers_in(exported.file, exported.path)
-    return {nodes[sums[x.name]]: bias_shift(x) for x in layers if x.factors}
 
 
 def fixed_sizes(model: QuantizedModel, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:

@@ -23,7 +23,7 @@ from quantize_tool.formats.layers import DEQUANTIZE, TAP_SUFFIX
 from quantize_tool.formats.levels import BYTE_KINDS, INPUT_LEVELS, NAN_BYTE, Floats
 from quantize_tool.graph.byte_roundings import SUM_SUFFIX
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.quantizer_nodes import quantize_input
+from quantize_tool.graph.quantizer_nodes import quantize_input, whole_sum
 from quantize_tool.graph.walk import Walk
 from quantize_tool.schemes.activations import FrozenInput, InputLayout
 from quantize_tool.support.errors import ValidationError
@@ -54,8 +54,8 @@ class Exposed:
     values: Mapping[str, str]
     #: The quantizers whose levels do not have their channels last.
     channels_first: frozenset[str] = frozenset()
-    #: By the model's node for a layer's sum, what the file's bias in whole steps adds to it.
-    bias_shifts: Mapping[fx.Node, Floats] = field(default_factory=dict)
+    #: By layer, what counting its bias in whole steps adds to it in the file.
+    bias_shifts: Mapping[str, Floats] = field(default_factory=dict)
 
 
 def expose_inputs(file: onnx.ModelProto, calls: Sequence[str]) -> Exposed:
@@ -152,9 +152,10 @@ def replay(
     slack: dict[fx.Node, float] = {}
     for node in walk:
         slack[node] = sum(slack.get(source, 0) for source in node.all_input_nodes)
-        if (shift := exposed.bias_shifts.get(node)) is not None:
-            total = walk.result(node)
-            walk.values[node] = total + torch.tensor(shift).view(-1, *[1] * (total.ndim - 2))
+        if node.target is whole_sum:  # What it was settled with may be out of date.
+            _, call, total = walk.value(node.args)
+            shift = torch.tensor(exposed.bias_shifts.get(call, 0.0))
+            walk.values[node] = total + shift.view(-1, *[1] * (total.ndim - 2))
         if node.target is not quantize_input:
             continue
         _, call, x = walk.value(node.args)

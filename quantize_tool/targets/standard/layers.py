@@ -75,7 +75,7 @@ class _StandardWriter:
                 self._op.replace(node, result)
             elif isinstance(step := self._graph.step(node), Rounding):
                 grid = ByteGrid.of(step.quantizer)
-                result = self._rounded(*inputs_of(node), grid, step.call)
+                result = self._rounded(inputs_of(node)[0], grid, step.call)
                 if node.outputs[0] in grids:
                     grids[result] = grids[node.outputs[0]]
                 self._op.replace(node, result)

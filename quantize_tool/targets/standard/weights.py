@@ -38,8 +38,8 @@ def _alphabets(layer: PackedLayer) -> _Alphabets:
     codes = np.array(layer.weight.levels)
     factors, step = levels_of(layer)
     if layer.factors:
-        factors = np.where(layer.positive_scale[:, None] < 0, -1, 1) * layer.factors
-        step = np.abs(layer.positive_scale) / np.float32(layer.factors[0])
+        factors = np.outer(np.sign(layer.positive_scale), layer.factors).astype(np.int64)
+        step = np.abs(layer.positive_scale / np.float32(layer.factors[0])).astype(np.float32)
     elif layer.input_kind != "float":
         # Larger integers give the bias, which counts in their step, a finer one.
         gain = np.maximum(SAFE_LEVEL // (codes[-1] * np.abs(factors).max(1)), 1)
