@@ -40,7 +40,7 @@ from quantize_tool.training.tuning import Tuner, record_output_ranges
 _CLOSING_COST = 2.5
 #: Multiply-adds a row up to which plain rounding spends a backward pass on the report.
 _MOST_WORK_TO_WEIGH = 3e10
-#: A distance that rounded activations may always add, as no task's measure shows it.
+#: A distance that hardly any measure shows, and that is not worth time to avoid.
 _HARMLESS_ERROR = 0.002
 #: How many times as large the weights' error may become for the bytes of further nodes.
 _MOST_FOR_NODES = 1.3
@@ -117,9 +117,10 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
     if not request.searches:
         if free:
             tuner.calibrator.weighing.curvature(plan, run)
-            chosen = choose().checked(_total(tuner.calibrator.rounding_errors(plan)))
+            error = _total(tuner.calibrator.rounding_errors(plan))
+            chosen = choose().checked(error + _HARMLESS_ERROR)
             model = job.converted(chosen.given_to(plan)).to(request.device)
-            _tell(chosen, run)
+            _tell(chosen, error, run)
         history = tuner.tune(model)
         return Fitted(model.cpu(), history, rows, tuner.calibrator.rounding_errors(plan))
     del model
@@ -186,8 +187,8 @@ def _total(errors: Mapping[str, float]) -> float:
     return max(sum(errors.values()), sys.float_info.min)
 
 
-def _tell(chosen: Activations, run: Run) -> None:
-    if text := chosen.described():
+def _tell(chosen: Activations, weight_error: float, run: Run) -> None:
+    if text := chosen.described(weight_error):
         run.listener.note(text)
 
 
@@ -196,7 +197,7 @@ def _activations_for_size(
 ) -> tuple[Activations, SizeSearch]:
     """The activations, and the search for files that have them. Their nodes take bytes too."""
     error = sizes.expected_error(frontier)
-    chosen = search.checked(error, _HARMLESS_ERROR)
+    chosen = search.checked(error + _HARMLESS_ERROR)
     if chosen.by_layer:
         rounding = sizes.building(lambda plan: job.converted(chosen.given_to(plan)))
         if rounding.expected_error(frontier) > max(_MOST_FOR_NODES * error, _HARMLESS_ERROR):
@@ -206,7 +207,7 @@ def _activations_for_size(
             )
             return Activations(), sizes
         sizes = rounding
-    _tell(chosen, run)
+    _tell(chosen, error, run)
     return chosen, sizes
 
 
@@ -233,7 +234,7 @@ def _within_budget(
         return job.converted(activations(plan).given_to(plan)).to(request.device)
 
     found = BudgetSearch(tuner, build, rows.data, request.max_drop, frontier).find()
-    _tell(activations(found.plan), tuner.run)
+    _tell(activations(found.plan), _total(frontier.errors_of(found.plan)), tuner.run)
     return found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -108,15 +109,25 @@ class LayerGraph:
         return None if node is None or others else made_by(node.outputs[0], op_type)
 
     def add(
-        self, before: ir.Node, what: Step | ir.Node, inputs: Sequence[ir.Value], *edges: Edge
+        self,
+        before: ir.Node | None,
+        what: Step | ir.Node,
+        inputs: Sequence[ir.Value | None],
+        *edges: Edge,
     ) -> Sequence[ir.Value]:
-        """Insert a step, or a copy of a standard operator, and return its outputs."""
+        """Insert a step, or a copy of a standard operator, and return its outputs.
+
+        With no node to come before, it comes last.
+        """
         if isinstance(what, ir.Node):
             node = ir.Node("", what.op_type, inputs, what.attributes.values())
         else:
             node = ir.Node(markers.DOMAIN, type(what).__name__, inputs, num_outputs=len(edges))
             self._steps[node] = what
-        self.model.graph.insert_before(before, node)
+        if before is None:
+            self.model.graph.append(node)
+        else:
+            self.model.graph.insert_before(before, node)
         for value, edge in zip(node.outputs, edges, strict=True):
             value.shape = edge.shape
             if edge.dtype is not None:
@@ -126,6 +137,17 @@ class LayerGraph:
             if edge.quantizer:
                 self._quantizers[value] = edge.quantizer
         return node.outputs
+
+    def operator(
+        self, before: ir.Node | None, op_type: str, *operands: ir.Value | list[int] | float
+    ) -> ir.Value:
+        """Insert a standard operator without attributes. A list is int64, and a number float32."""
+        arrays = (
+            x if isinstance(x, ir.Value) else np.array(x, "i8" if isinstance(x, list) else "f4")
+            for x in operands
+        )
+        inputs = [x if isinstance(x, ir.Value) else self.constant(ir.tensor(x)) for x in arrays]
+        return self.add(before, ir.node(op_type, []), inputs, Edge(None, None))[0]
 
     def constant(self, tensor: ir.TensorProtocol) -> ir.Value:
         graph = self.model.graph

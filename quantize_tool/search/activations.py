@@ -1,5 +1,6 @@
-"""Choose each layer's activations: the most time saved for an error that is allowed."""
+"""Choose each layer's activations: those that save more time than they add error."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,15 +12,19 @@ from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.graph.plan import Plan
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run, Stage
-from quantize_tool.schemes.presets import FLOAT, INT8
-from quantize_tool.search.layer_time import time_saved
+from quantize_tool.schemes.presets import INT8
+from quantize_tool.search.layer_time import float_time, time_saved
 from quantize_tool.support.seeding import own_randomness
 
 _STAGE = "Choosing activations"
-#: The error that rounded activations may add, as a share of that of the weights.
-_SHARE = 0.25
-#: How far the real distance may lie above the allowance, and how often to choose again.
-_OVERRUN, _TRIES = 1.5, 3
+#: A choice has the least time * error ** this. So for 10% more error, int8 has to save about 5% of
+#: the time and int6 15%. A layer in float also takes four times the memory, and parts its
+#: neighbours, whereas int6 gains nothing without the kernel library.
+_ERROR_POWERS = {INT8: 0.5, INT6: 1.5}
+#: The error that rounding may add, as a multiple of that of the weights.
+_MOST_ADDED = 1.0
+#: How far the real error may lie above the predicted one, and how often to choose again.
+_OVERRUN, _TRIES = 1.25, 3
 
 
 @dataclass(frozen=True)
@@ -28,26 +33,29 @@ class Activations:
     by_layer: Mapping[str, str] = field(default_factory=dict)
     #: The layers that would be faster, but that rounding would cost too much.
     spared: tuple[str, ...] = ()
-    #: The task's distance that it adds, as a share of that of the weights.
-    share: float = 0.0
+    #: The task's distance that the roundings add.
+    error: float = 0.0
 
     def given_to(self, plan: Plan) -> Plan:
         changed = {name: replace(plan[name], activations=k) for name, k in self.by_layer.items()}
         return dict(plan) | changed
 
-    def described(self) -> str:
-        counts = Counter(self.by_layer.values())
-        kinds = " and ".join(f"{kind} in {counts[kind]}" for kind in (INT8, INT6) if counts[kind])
-        text = (
-            f"The activations are {kinds} layer(s), which adds about {self.share:.0%} to the error "
-            "of the weights."
-        )
-        spared = f"{len(self.spared)} layer(s), such as {min(self.spared, default='')}"
-        return " ".join(
-            [text] * bool(counts)
-            + [f"Rounding would cost too much in {spared}, so they run at float's speed."]
-            * bool(self.spared)
-        )
+    def described(self, weight_error: float) -> str:
+        """What was chosen and what it costs, for the user. Empty if there was no choice."""
+        counts, sentences = Counter(self.by_layer.values()), []
+        if kinds := [f"{kind} in {counts[kind]}" for kind in (INT8, INT6) if counts[kind]]:
+            share = self.error / weight_error
+            cost = f"adds about {share:.0%} to the error of the weights"
+            sentences.append(
+                f"The activations are {' and '.join(kinds)} layer(s), which "
+                f"{cost if share <= 1 else 'costs more than the weights do, but next to nothing'}."
+            )
+        if self.spared:
+            sentences.append(
+                f"Rounding would cost too much in {len(self.spared)} layer(s), such as "
+                f"{self.spared[0]}, which so run at float's speed."
+            )
+        return " ".join(sentences)
 
 
 class ActivationSearch:
@@ -73,6 +81,7 @@ class ActivationSearch:
         reference, stage = weighing.feeder.model, run.for_stage(Stage.CHOOSING_ACTIVATIONS)
         self._saved = {n: x for n, x in time_saved(reference, kinds).items() if n in free}
         self._costs: Costs = {}
+        self._float_time = float_time(reference)
         if not self._saved:
             return
         run.listener.progress(_STAGE, 0)
@@ -88,40 +97,44 @@ class ActivationSearch:
             run.store.save("activations", {}, {"costs": self._costs})
         run.listener.progress(_STAGE, 1)
 
-    def predicted(self, weight_error: float, least: float = 0) -> Activations:
-        """The best choice by the gradients alone. It may always add the error `least`."""
-        return self._within(max(_SHARE * weight_error, least), weight_error)
+    def predicted(self, other_error: float) -> Activations:
+        """The best choice by the gradients alone, beside the error that the model has anyway."""
+        return best_choice(self._saved, self._costs, self._float_time, other_error)
 
-    def checked(self, weight_error: float, least: float = 0) -> Activations:
+    def checked(self, other_error: float) -> Activations:
         """The same, run on the rows, and chosen anew while it costs far more than predicted."""
-        allowed = aim = max(_SHARE * weight_error, least)
+        understated = 1.0
         for _ in range(_TRIES):
-            found = self._within(aim, weight_error)
+            found = self.predicted(other_error / understated)
             if not found.by_layer or self._run.is_late_anywhere():
                 return found
             with own_randomness(self._seed):
-                distance = distributed.from_first(self._measure.distance(found.by_layer))
-            if distance <= _OVERRUN * allowed:
-                return replace(found, share=distance / weight_error)
-            aim = found.share * weight_error * min(allowed / distance, 0.5)
+                error = distributed.from_first(self._measure.distance(found.by_layer))
+            if other_error + error <= _OVERRUN * (other_error + understated * found.error):
+                return replace(found, error=error)
+            if not (found.error and error < math.inf):
+                break
+            understated = error / found.error
         return Activations(spared=tuple(self._saved))
 
-    def _within(self, allowed: float, weight_error: float) -> Activations:
-        """Take the steps that save the most time for their error, while the errors fit."""
-        chosen, spent = dict.fromkeys(self._saved, FLOAT), 0.0
-        steps = [(name, kind) for name, kinds in self._saved.items() for kind in kinds]
 
-        def change(table: Costs, step: tuple[str, str]) -> float:
-            own = table[step[0]]
-            return own[step[1]] - (own[INT8] if step[1] == INT6 else 0)
-
-        def price(step: tuple[str, str]) -> tuple[float, bool]:
-            own = change(self._costs, step) / change(self._saved, step)
-            return (max(own, price((step[0], INT8))[0]), True) if step[1] == INT6 else (own, False)
-
-        for name, kind in sorted(steps, key=price):
-            cost = change(self._costs, (name, kind))
-            if spent + cost <= allowed and (kind == INT8 or chosen[name] == INT8):
-                chosen[name], spent = kind, spent + cost
-        rounded = {name: kind for name, kind in chosen.items() if kind != FLOAT}
-        return Activations(rounded, tuple(chosen.keys() - rounded.keys()), spent / weight_error)
+def best_choice(saved: Costs, errors: Costs, float_time: float, other_error: float) -> Activations:
+    """Take layers to int8 and then on to int6, the cheapest first, as far as is best."""
+    best, best_time = Activations(), float_time
+    for before, kind in ((FLOAT, INT8), (INT8, INT6)):
+        steps = {
+            name: (
+                times[kind] - times.get(before, 0),
+                max(errors[name][kind] - errors[name].get(before, 0), 0),
+            )
+            for name, times in saved.items()
+            if kind in times and best.by_layer.get(name, FLOAT) == before
+        }
+        chosen, time, error = dict(best.by_layer), best_time, best.error
+        for name in sorted(steps, key=lambda name: steps[name][1] / steps[name][0]):
+            chosen[name], time, error = kind, time - steps[name][0], error + steps[name][1]
+            growth = (other_error + error) / (other_error + best.error)
+            is_allowed = error <= _MOST_ADDED * other_error
+            if is_allowed and time * growth ** _ERROR_POWERS[kind] < best_time:
+                best, best_time = Activations(dict(chosen), (), error), time
+    return replace(best, spared=tuple(name for name in saved if name not in best.by_layer))

@@ -14,6 +14,8 @@ from quantize_tool.graph.integer_inputs import INT6, suits_winograd
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.schemes.presets import INT8
 
+#: Moving one float to or from a layer, with the steps round it; and reading one float weight.
+_FLOAT_VALUE, _FLOAT_WEIGHT = 16, 5
 #: Of a float multiply-add: one of bytes, and what stands for one with Winograd.
 _PRODUCT = {INT8: 0.3, INT6: 0.2}
 #: A convolution moves each input and output as one byte in place of four. A Linear rounds each
@@ -23,8 +25,20 @@ _SAVED_BY_VALUE = {"conv": 8, "linear": -8}
 _SAVED_BY_WEIGHT = 4
 #: The further nodes of a layer, at about a microsecond each.
 _CALL = {"conv": 1e5, "linear": 8e5}
+#: The example may be one short text, and it is the long ones that take time.
+_LEAST_TOKENS = 32
 #: Winograd takes the 2x2 tiles of at least a 7x7 map.
 _LEAST_PIXELS = 48
+
+
+def float_time(reference: QuantizedModel) -> float:
+    """That of all convolutions and Linear layers, with float activations."""
+    quantization, total = reference.quantization, 1.0
+    for call in (call for call in quantization.eval_graph.calls if call.role.kind in _CALL):
+        site, (inputs, outputs) = quantization.sites[call.site], _values(call)
+        total += outputs * site.size / site.channels
+        total += _FLOAT_VALUE * (inputs + outputs) + _FLOAT_WEIGHT * site.size
+    return total
 
 
 def time_saved(reference: QuantizedModel, kinds: Collection[str]) -> dict[str, dict[str, float]]:
@@ -40,9 +54,18 @@ def time_saved(reference: QuantizedModel, kinds: Collection[str]) -> dict[str, d
     return {name: own for name, own in gains.items() if INT8 in own}
 
 
+def _values(call: Call) -> tuple[float, float]:
+    """How many it reads, and how many it writes."""
+    nodes = arguments(call.node)[call.role.input or ""], call.node
+    inputs, outputs = (abs(math.prod(example_shape(node))) / TRACED_ROWS for node in nodes)
+    if call.role.kind == "linear" and len(shape := example_shape(call.node)) > 2:
+        factor = max(_LEAST_TOKENS * shape[-1] / max(outputs, 1), 1)
+        return factor * inputs, factor * outputs
+    return inputs, outputs
+
+
 def _saved(call: Call, site: Site, captured: Capture, kind: str) -> float:
-    x = arguments(call.node)[call.role.input or ""]
-    inputs, outputs = (abs(math.prod(example_shape(n))) / TRACED_ROWS for n in (x, call.node))
+    inputs, outputs = _values(call)
     if kind == INT6 and not (
         outputs / site.channels >= _LEAST_PIXELS and suits_winograd(site, captured)
     ):

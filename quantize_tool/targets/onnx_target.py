@@ -19,6 +19,8 @@ from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered, lower
 from quantize_tool.lowering.passes.constants import narrow_constants, share_constants
 from quantize_tool.lowering.passes.float_products import guard_float_steps
+from quantize_tool.lowering.passes.lost_nans import carry_nan
+from quantize_tool.lowering.passes.table_resizing import resize_tables_by_products
 from quantize_tool.lowering.ranges import has_integer_convolutions
 from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.runtime.reader import load_onnx, read_metadata, stored_size
@@ -136,7 +138,7 @@ class OnnxTarget(Target):
         file = graph.model
         share_constants(file.graph)
         constants = list(file.graph.initializers.values())
-        for rewrite in (*self.passes, guard_float_steps):
+        for rewrite in (carry_nan, resize_tables_by_products, *self.passes, guard_float_steps):
             rewrite(graph)
         table = self.write(graph)
         has_streams = any(layer.weight.is_stream for layer in lowered.layers)

@@ -32,12 +32,15 @@ def _fuse(graph: LayerGraph, softmax: ir.Node) -> None:
     if guard and guard.attributes.get_float("alpha", 1.0) != 0:
         return
     product, scale, mask = scores
+    mask = [value for value in mask if not _masks_nothing(value)]
     # The second product's operand is the key with its last two axes swapped.
     starts = (_IN_ORDER, _LAST_TWO_SWAPPED, _IN_ORDER)
     values = [*inputs_of(product), inputs_of(mixing)[1]]
     sources, perms, factors = zip(*map(_source, values, starts), strict=True)
     shapes = [_shape(source, perm) for source, perm in zip(sources, perms, strict=True)]
     result, output_perm = mixing.outputs[0], _IN_ORDER
+    if (same := graph.only_reader(result, "Reshape")) and same.outputs[0].shape == result.shape:
+        result = same.outputs[0]
     if (after := graph.only_reader(result, "Transpose")) and _perm(after)[3:] == (3,):
         result, output_perm = after.outputs[0], _perm(after)
     if not all(shapes) or factors[2] != 1 or result.dtype != ir.DataType.FLOAT:
@@ -69,6 +72,30 @@ def _scores(graph: LayerGraph, value: ir.Value) -> tuple[ir.Node, float, list[ir
                 break
             scores, scale = scaled[0], scale * scaled[1]
     return None
+
+
+def _masks_nothing(mask: ir.Value) -> bool:
+    """Hugging Face writes the want of a mask as zeros wherever a position is at least 0."""
+    if not (choice := made_by(mask, "Where")) or not _is_zero(choice.inputs[1]):
+        return False
+    test = made_by(_unshaped(inputs_of(choice)[0]), "GreaterOrEqual")
+    if not test or not _is_zero(test.inputs[1]):
+        return False
+    positions = made_by(_unshaped(inputs_of(test)[0]), "Range")
+    if not positions:
+        return False
+    start, _, step = inputs_of(positions)
+    return _is_zero(start) and bool(constant_of(step) == 1)
+
+
+def _is_zero(value: ir.Value | None) -> bool:
+    return value is not None and (array := constant_of(value)) is not None and not array.any()
+
+
+def _unshaped(value: ir.Value) -> ir.Value:
+    while node := made_by(value, "Expand") or made_by(value, "Unsqueeze"):
+        value = inputs_of(node)[0]
+    return value
 
 
 def _scaled(value: ir.Value) -> tuple[ir.Value, float] | None:
