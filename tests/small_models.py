@@ -5,7 +5,12 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
+import quantize_tool as qt
+from quantize_tool.capture.capture import capture
 from quantize_tool.formats.layers import NODE_INPUTS
+from quantize_tool.graph.arithmetic import Arithmetic
+from quantize_tool.graph.conversion import build
+from quantize_tool.graph.plan import make_plan
 
 
 class ConvNet(nn.Module):
@@ -23,13 +28,21 @@ class ConvNet(nn.Module):
         return self.last(self.hidden(x.mean((2, 3))))
 
 
-def seeded(build, *args, **kwargs):
+def seeded(make, *args, **kwargs):
     torch.manual_seed(0)
-    return build(*args, **kwargs).eval()
+    return make(*args, **kwargs).eval()
 
 
 def images(rows=5, size=6):
     return torch.randn(rows, 2, size, size, generator=torch.Generator().manual_seed(1))
+
+
+def convert_on_levels(model, example, scheme=None, recipe=None, activations=None, **options):
+    """`qt.convert` with exact sums, as for the C target."""
+    recipe = recipe or qt.Recipe(scheme, activations, **options)
+    captured, state = capture(model, example)
+    feed = captured.interface.signature.feed(example)
+    return build(captured, state, make_plan(captured, recipe), feed, Arithmetic.LEVELS)
 
 
 def edited_copy(source, target, edit):

@@ -1,6 +1,6 @@
 """What rounding each layer's activations adds to the task's distance."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -41,9 +41,11 @@ class RoundingCosts:
     reference: QuantizedModel
     task: Task
     arithmetic: Arithmetic
-    #: Gives the same batches each time that it is called, with about `rows` rows in all.
-    batches: Callable[[], Iterable[FeedBatch]]
-    rows: int
+    batches: Sequence[FeedBatch]
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.batches))
 
     def predict(self, layers: Collection[str], six_bits: Collection[str]) -> Costs:
         """The cost of `int8` in each layer, and of `int6` in those of `six_bits`.
@@ -56,7 +58,7 @@ class RoundingCosts:
         sites = {call.name: call.site for call in quantization.eval_graph.calls}
         narrow = {owners.get(call, call) for call, site in sites.items() if site in six_bits}
         tried = {n: {INT8: quantization.input_quantizer(n)} for n in quantization.quantized_inputs}
-        for name, values in sample_inputs(model, self.batches(), self.rows).items():
+        for name, values in sample_inputs(model, self.batches, self.rows).items():
             if name in narrow and isinstance(own := tried[name][INT8], ByteQuantizer):
                 tried[name][INT6] = ByteQuantizer(own.layout, BYTE_KINDS_BY_NAME[INT6], own.bounds)
             for quantizer in tried[name].values():
@@ -73,16 +75,19 @@ class RoundingCosts:
                 found[kind] += shared.get(kind, shared[INT8])
         return costs
 
+    def fitted(self, activations: Mapping[str, str]) -> QuantizedModel:
+        """The float model with these layers' activations rounded."""
+        fit_ranges(model := self._rounding(activations), self.batches, self.rows)
+        return model
+
     @torch.no_grad()
-    def distance(self, activations: Mapping[str, str]) -> float:
-        """From the float model, of the same with these layers' activations rounded."""
-        fit_ranges(model := self._rounding(activations), self.batches(), self.rows)
-        rounded, exact, total, rows = Runner(model), Runner(self.reference), 0.0, 0
-        for batch in self.batches():
+    def distance(self, model: QuantizedModel) -> float:
+        """The task's, from the float model."""
+        rounded, exact, total = Runner(model), Runner(self.reference), 0.0
+        for batch in self.batches:
             outputs = rounded(batch.feed).outputs, exact(batch.feed).outputs
             total += len(batch) * float(self.task.distillation_loss(*outputs, batch, TEMPERATURE))
-            rows += len(batch)
-        return total / rows
+        return total / self.rows
 
     def _rounding(self, activations: Mapping[str, str]) -> QuantizedModel:
         plan = {name: LayerConfig(INT8, kind) for name, kind in activations.items()}
@@ -97,7 +102,7 @@ class RoundingCosts:
         self, model: QuantizedModel, tried: Mapping[str, Mapping[str, InputQuantizer]]
     ) -> Costs:
         sums: Costs = {name: dict.fromkeys(kinds, 0.0) for name, kinds in tried.items()}
-        runner, rows = Runner(model), 0
+        runner = Runner(model)
 
         @torch.no_grad()
         def add(name: str, held: list[Tensor], count: int, gradient: Tensor) -> None:
@@ -107,7 +112,7 @@ class RoundingCosts:
                 by_row = change.reshape(1 if x.numel() % count else count, -1).sum(1)
                 sums[name][kind] += float(by_row.square().sum()) / 2
 
-        for batch in self.batches():
+        for batch in self.batches:
             anchor = torch.zeros((), device=device_of(model), requires_grad=True)
             walk = Walk(model, runner.prepare(batch.feed))
             walk.values = {
@@ -123,5 +128,4 @@ class RoundingCosts:
                 noise = task_noise(self.task, dict(zip(names, walk.outputs, strict=True)), batch)
                 if noise.requires_grad:
                     (noise * len(batch)).backward(inputs=[anchor])
-            rows += len(batch)
-        return {name: {k: x / rows for k, x in found.items()} for name, found in sums.items()}
+        return {name: {k: x / self.rows for k, x in found.items()} for name, found in sums.items()}

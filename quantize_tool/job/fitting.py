@@ -1,8 +1,6 @@
 """The middle of a job: from its first plan to a fitted and tuned model."""
 
-import sys
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,6 +10,7 @@ from quantize_tool.graph.feeding import Feeder, hold_out
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan, make_plan, open_activations, with_tables
 from quantize_tool.inputs import Split
+from quantize_tool.job.auto_activations import AutoActivations
 from quantize_tool.job.identity import identity_of
 from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
@@ -21,9 +20,8 @@ from quantize_tool.outputs.exporting import export_float, trial_size
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.reader import stored_size
-from quantize_tool.schemes.presets import CODED, INT8, is_coarse
+from quantize_tool.schemes.presets import CODED, is_coarse
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.search.activations import Activations, ActivationSearch
 from quantize_tool.search.budget import Attempt, BudgetSearch
 from quantize_tool.search.frontier import Frontier
 from quantize_tool.search.sizing import SizeSearch
@@ -40,10 +38,6 @@ from quantize_tool.training.tuning import Tuner, record_output_ranges
 _CLOSING_COST = 2.5
 #: Multiply-adds a row up to which plain rounding spends a backward pass on the report.
 _MOST_WORK_TO_WEIGH = 3e10
-#: A distance that hardly any measure shows, and that is not worth time to avoid.
-_HARMLESS_ERROR = 0.002
-#: How many times as large the weights' error may become for the bytes of further nodes.
-_MOST_FOR_NODES = 1.3
 _TRIAL_STAGE = "Trying the export"
 
 
@@ -106,31 +100,20 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
     tuner = _tuner(model.to(request.device), job, request, run)
     rows = rows_beside_the_fit(job, tuner)
     free = open_activations(plan, job.sites, recipe) if is_auto else []
-    choose = partial(
-        ActivationSearch,
-        tuner.calibrator,
-        free,
-        request.target.fast_activations,
-        job.arithmetic,
-        run,
-    )
+    auto = AutoActivations(job, tuner.calibrator, free, request.target, run)
     if not request.searches:
-        if free:
-            tuner.calibrator.weighing.curvature(plan, run)
-            error = _total(tuner.calibrator.rounding_errors(plan))
-            chosen = choose().checked(error + _HARMLESS_ERROR)
-            model = job.converted(chosen.given_to(plan)).to(request.device)
-            _tell(chosen, error, run)
+        if (rounding := auto.for_plan(plan)) != plan:
+            model = job.converted(rounding).to(request.device)
         history = tuner.tune(model)
         return Fitted(model.cpu(), history, rows, tuner.calibrator.rounding_errors(plan))
     del model
     frontier = space.measure(tuner.calibrator, run)
     if sizes is None:
-        found = _within_budget(job, request, tuner, rows, frontier, choose())
+        found = _within_budget(job, request, tuner, rows, frontier, auto)
         model, history, plan = found.model.cpu(), found.history, found.plan
         other_bytes = _exported_bytes(model, False, job, request, run) - frontier.bytes_of(plan)
     else:
-        chosen, sizes = _activations_for_size(job, choose(), sizes, frontier, run)
+        chosen, sizes = auto.for_size(sizes, frontier)
         plan, other_bytes = sizes.choose(frontier, run.listener)
         history = tuner.tune(model := job.converted(chosen.given_to(plan)).to(request.device))
     curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
@@ -183,41 +166,13 @@ def _size_search(job: Job, space: SearchSpace, request: Request, run: Run) -> Si
     return SizeSearch(space, limit, job.converted, file_bytes, float_bytes)
 
 
-def _total(errors: Mapping[str, float]) -> float:
-    return max(sum(errors.values()), sys.float_info.min)
-
-
-def _tell(chosen: Activations, weight_error: float, run: Run) -> None:
-    if text := chosen.described(weight_error):
-        run.listener.note(text)
-
-
-def _activations_for_size(
-    job: Job, search: ActivationSearch, sizes: SizeSearch, frontier: Frontier, run: Run
-) -> tuple[Activations, SizeSearch]:
-    """The activations, and the search for files that have them. Their nodes take bytes too."""
-    error = sizes.expected_error(frontier)
-    chosen = search.checked(error + _HARMLESS_ERROR)
-    if chosen.by_layer:
-        rounding = sizes.building(lambda plan: job.converted(chosen.given_to(plan)))
-        if rounding.expected_error(frontier) > max(_MOST_FOR_NODES * error, _HARMLESS_ERROR):
-            run.listener.note(
-                "The activations stay in float, as the nodes that round them would take too much "
-                f"of so small a file. For speed, convert with {Option('activations', INT8)}."
-            )
-            return Activations(), sizes
-        sizes = rounding
-    _tell(chosen, error, run)
-    return chosen, sizes
-
-
 def _within_budget(
     job: Job,
     request: Request,
     tuner: Tuner,
     rows: ScoredRows,
     frontier: Frontier,
-    search: ActivationSearch,
+    auto: AutoActivations,
 ) -> Attempt:
     assert request.max_drop is not None
     if Split.VALIDATION not in job.data:
@@ -226,15 +181,13 @@ def _within_budget(
             + (", which the float model has seen." if Split.TRAINING in job.data else ".")
         )
 
-    def activations(plan: Plan) -> Activations:
-        """Each attempt is scored, which checks them too."""
-        return search.predicted(_total(frontier.errors_of(plan)))
+    with_activations, tell = auto.for_budget(frontier)
 
     def build(plan: Plan) -> QuantizedModel:
-        return job.converted(activations(plan).given_to(plan)).to(request.device)
+        return job.converted(with_activations(plan)).to(request.device)
 
     found = BudgetSearch(tuner, build, rows.data, request.max_drop, frontier).find()
-    _tell(activations(found.plan), _total(frontier.errors_of(found.plan)), tuner.run)
+    tell(found.plan)
     return found
 
 

@@ -9,10 +9,11 @@ from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.rounding_costs import Costs, RoundingCosts
 from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.integer_inputs import INT6
+from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run, Stage
-from quantize_tool.schemes.presets import INT8
+from quantize_tool.schemes.presets import FLOAT, INT8
 from quantize_tool.search.layer_time import float_time, time_saved
 from quantize_tool.support.seeding import own_randomness
 
@@ -86,8 +87,7 @@ class ActivationSearch:
             return
         run.listener.progress(_STAGE, 0)
         batches = weighing.rows_for_roundings(stage)
-        rows = sum(map(len, batches))
-        self._measure = RoundingCosts(reference, weighing.task, arithmetic, lambda: batches, rows)
+        self._measure = RoundingCosts(reference, weighing.task, arithmetic, batches)
         if saved := run.store.load("activations"):
             self._costs = saved[1]["costs"]
         else:
@@ -96,6 +96,15 @@ class ActivationSearch:
                 self._costs = distributed.from_first(self._measure.predict(self._saved, six_bits))
             run.store.save("activations", {}, {"costs": self._costs})
         run.listener.progress(_STAGE, 1)
+
+    @property
+    def has_choices(self) -> bool:
+        return bool(self._saved)
+
+    def distance_of(self, model: QuantizedModel) -> float:
+        """From the float model, on the rows of the choice."""
+        with own_randomness(self._seed):
+            return float(distributed.from_first(self._measure.distance(model)))
 
     def predicted(self, other_error: float) -> Activations:
         """The best choice by the gradients alone, beside the error that the model has anyway."""
@@ -108,8 +117,7 @@ class ActivationSearch:
             found = self.predicted(other_error / understated)
             if not found.by_layer or self._run.is_late_anywhere():
                 return found
-            with own_randomness(self._seed):
-                error = distributed.from_first(self._measure.distance(found.by_layer))
+            error = self.distance_of(self._measure.fitted(found.by_layer))
             if other_error + error <= _OVERRUN * (other_error + understated * found.error):
                 return replace(found, error=error)
             if not (found.error and error < math.inf):

@@ -12,7 +12,7 @@ from quantize_tool.formats.archives import read_json_header, write_tensors
 from quantize_tool.runtime.reader import variant_of
 from quantize_tool.runtime.session import create_session
 from tests.conversion_checks import Net
-from tests.small_models import edited_copy, images
+from tests.small_models import convert_on_levels, edited_copy, images
 
 
 def blocks(m, x):
@@ -30,7 +30,7 @@ def network(forward):
 
 
 def converted(forward=blocks, activations="int8"):
-    return qt.convert(
+    return convert_on_levels(
         network(forward), (images(),), "twn", activations=activations, quantize_all=True
     )
 

@@ -12,7 +12,7 @@ from quantize_tool.runtime.reader import read_metadata, variant_of
 from quantize_tool.runtime.session import create_session
 from quantize_tool.validation import checks
 from tests.conversion_checks import Net
-from tests.small_models import edited_copy, images
+from tests.small_models import convert_on_levels, edited_copy, images
 
 
 def forward(m, x):
@@ -25,7 +25,7 @@ def forward(m, x):
     return m.head((m.last(x) + x).mean((2, 3)))
 
 
-def exported(path, scheme, activations):
+def exported(path, scheme, activations, convert=convert_on_levels):
     torch.manual_seed(0)
     sizes = {"stem": (2, 32, 3), "first": (32, 32, 3), "second": (32, 32, 3), "left": (32, 8, 1)}
     sizes |= {"right": (32, 8, 1), "gate": (16, 16, 1), "last": (16, 16, 1)}
@@ -33,7 +33,7 @@ def exported(path, scheme, activations):
     layers["depthwise"] = nn.Conv2d(16, 16, 3, padding=1, groups=16)
     model = Net(forward, norm=nn.BatchNorm2d(16), head=nn.Linear(16, 3), **layers).eval()
     nn.init.normal_(model.norm.weight)
-    converted = qt.convert(model, (images(size=13),), scheme, activations=activations)
+    converted = convert(model, (images(size=13),), scheme, activations=activations)
     assert qt.export(converted, (images(size=13),), path).largest_difference < 1e-4
     return converted, path
 
@@ -61,6 +61,23 @@ def test_integers_flow_between_layers(int6):
         *("Conv2d_ternary_levels_none_add_float", "ImageMean", "Flatten", "Linear_int8_int8_none"),
     ]
     assert read_metadata(file)["format_version"] == 2
+
+
+@pytest.mark.slow
+def test_bytes_flow_between_layers(tmp_path):
+    _, path = exported(tmp_path / "model.onnx", "twn", "int6", qt.convert)
+    assert [variant_of(node) for node in onnx.load(path).graph.node][:10] == [
+        "Quantize_bytes",
+        "Conv2d_int8_bytes_relu_pool_bytes",
+        "Conv2d_ternary_bytes_relu_bytes",
+        "Conv2d_ternary_bytes_relu_add_bytes",
+        "Conv2d_ternary_bytes_silu_bytes",
+        "Conv2d_ternary_bytes_hardswish_bytes",
+        "Concat",
+        "MaxPool_levels",
+        "Conv2d_ternary_bytes_none_bytes",
+        "Dequantize_bytes",
+    ]
 
 
 def test_six_bits_go_only_where_winograd_runs(int6):

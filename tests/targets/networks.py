@@ -3,7 +3,9 @@
 import itertools
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,7 +20,7 @@ from quantize_tool.runtime.session import create_session
 from quantize_tool.targets.functions import IR_VERSION
 from quantize_tool.targets.registry import find_target
 from tests.layer_models import random_layer, single_layer_model, with_weight
-from tests.small_models import images, seeded
+from tests.small_models import convert_on_levels, images, seeded
 
 
 def unit(inputs, outputs, size=3, stride=1, groups=1):
@@ -73,9 +75,9 @@ class Sequences(nn.Module):
 
 
 def integer_images():
-    """Every weight format, on 8-bit inputs."""
+    """Every weight format, on 8-bit inputs and with exact sums."""
     widths = {"inner": "ternary2", "outer": "int4", "down": "binary", "left": "int8"}
-    return converted(Images, x := images(5, 12), "ttq", "int8", **widths), x
+    return converted(Images, x := images(5, 12), "ttq", "int8", convert_on_levels, **widths), x
 
 
 def coarse_images():
@@ -90,7 +92,7 @@ def sequences():
     return converted(Sequences, ids, "ttq", "int8", gru="ternary2"), ids
 
 
-def converted(network, example, scheme, activations=None, **layers):
+def converted(network, example, scheme, activations=None, convert=qt.convert, **layers):
     """`layers` gives `"weights/activations"` by name. TTQ's two scales are set well apart."""
     tables = {
         name: dict(zip(("weights", "activations"), choice.split("/"), strict=False))
@@ -99,7 +101,15 @@ def converted(network, example, scheme, activations=None, **layers):
     model = seeded(network)
     for weight in model.parameters():
         weight.data[weight < 0] *= 1.3 if weight.ndim > 1 else 1
-    return qt.convert(model, (example,), recipe=qt.Recipe(scheme, activations, layers=tables))
+    return convert(model, (example,), recipe=qt.Recipe(scheme, activations, layers=tables))
+
+
+def optimised(path, folder):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.optimized_model_filepath = str(folder / "optimised.onnx")
+    onnxruntime.InferenceSession(path, options)
+    return onnx.load(options.optimized_model_filepath).graph
 
 
 def single_layer_file(layer, target, input_shape):

@@ -8,7 +8,7 @@ from quantize_tool.lowering.ranges import measure_ranges
 from quantize_tool.schemes.weights import Int8Weights
 from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.targets.standard.target import TARGET
-from tests.small_models import images, seeded
+from tests.small_models import convert_on_levels, images, seeded
 
 
 class Bounded(nn.Module):
@@ -24,7 +24,7 @@ class Bounded(nn.Module):
 
 @pytest.fixture(scope="module")
 def model():
-    return qt.convert(seeded(Bounded), (images(),), "ttq", activations="int8")
+    return convert_on_levels(seeded(Bounded), (images(),), "ttq", activations="int8")
 
 
 def test_the_changes_are_small_and_leave_the_model_alone(model):

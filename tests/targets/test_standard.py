@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
@@ -19,7 +18,7 @@ from quantize_tool.runtime.layer_table import layer_table
 from quantize_tool.targets.standard import validation as standard
 from quantize_tool.targets.standard.target import TARGET
 from quantize_tool.targets.target import Draft
-from tests.small_models import edited_copy
+from tests.small_models import convert_on_levels, edited_copy
 from tests.targets import networks
 
 
@@ -38,14 +37,6 @@ def exported(tmp_path_factory):
     return export(networks.integer_images, tmp_path_factory.mktemp("standard"))
 
 
-def optimised(path, folder):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.optimized_model_filepath = str(folder / "optimised.onnx")
-    onnxruntime.InferenceSession(path, options)
-    return onnx.load(options.optimized_model_filepath).graph
-
-
 @pytest.mark.slow
 def test_every_layer_is_the_portable_one():
     for layer in networks.every_layer():
@@ -54,7 +45,7 @@ def test_every_layer_is_the_portable_one():
 
 @pytest.mark.slow
 def test_onnxruntime_runs_every_layer_in_integers_that_cannot_overflow(exported, tmp_path):
-    graph = optimised(exported.path, tmp_path)
+    graph = networks.optimised(exported.path, tmp_path)
     counts = collections.Counter(node.op_type for node in graph.node)
     fused = ("QLinearConv", "QLinearAdd", "MatMulIntegerToFloat", "Conv", "Gather")
     assert [counts[name] for name in fused] == [10, 2, 2, 0, 0]
@@ -101,7 +92,7 @@ def test_other_networks_pass_validation(build, tmp_path):
 def test_a_checkpoint_without_ranges_gets_none_from_made_up_inputs(tmp_path):
     layers = torch.nn.Conv2d(2, 2, 1), torch.nn.SiLU(), torch.nn.Conv2d(2, 2, 1)
     x, path = torch.randn(5, 2, 3, 3), tmp_path / "m.onnx"
-    model = qt.convert(torch.nn.Sequential(*layers).eval(), (x,), "twn", activations="int8")
+    model = convert_on_levels(torch.nn.Sequential(*layers).eval(), (x,), "twn", activations="int8")
     assert "holds no ranges" in TARGET.export(model, {"input": x}, Draft(path)).notes[-1]
     assert not any("rounds_output" in entry for entry in layer_table(onnx.load(path)))
 

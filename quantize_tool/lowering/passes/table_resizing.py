@@ -41,7 +41,8 @@ def _matrix(
 ) -> ir.Value:
     """`[1, 1, new, old]` for the rows, and `[1, 1, old, new]` for the columns."""
     add = partial(graph.operator, resize)
-    assert table.shape is not None and isinstance(old := table.shape[axis], int)
+    assert table.shape is not None
+    old = table.shape.numpy()[axis]
     identity = add("Unsqueeze", add("EyeLike", add("ConstantOfShape", [old, old])), [0, 1])
     own = [int(number == axis) for number in range(4)]
     new = add("Add", add("Mul", sizes, own), [1, 1, old * own[3], old * own[2]])

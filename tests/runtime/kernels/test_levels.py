@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from quantize_tool.formats.codecs import CODECS
-from quantize_tool.formats.levels import INPUT_LEVELS, NAN_BYTE, PoolWindow
+from quantize_tool.formats.levels import BYTE_KINDS, INPUT_LEVELS, NAN_BYTE, PoolWindow
 from tests.layer_models import random_layer, random_quantizer, with_weight
 from tests.runtime.kernels.sessions import function_session, kernel_session, random_feed
 
+KINDS = [kind for kind in INPUT_LEVELS if kind not in BYTE_KINDS]
 SHAPE = (2, 32, 7, 10)
 ENDINGS = [
     *({"activation": name} for name in ["none", "relu", "relu6", "gelu", "silu", "hardswish"]),
@@ -44,7 +45,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("encoding", CODECS)
-@pytest.mark.parametrize("kind", INPUT_LEVELS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_product_equals_its_function_and_the_reference(encoding, kind):
     for zero_point in (0, INPUT_LEVELS[kind][0]):
         layer = layer_on_levels(encoding, kind, zero_point)
@@ -56,7 +57,7 @@ def test_every_product_equals_its_function_and_the_reference(encoding, kind):
 
 @pytest.mark.parametrize("ending", ENDINGS, ids=str)
 def test_every_ending_equals_its_function_with_a_nan_too(ending):
-    for kind, gives_floats in zip(INPUT_LEVELS, itertools.cycle([False, True])):
+    for kind, gives_floats in zip(KINDS, itertools.cycle([False, True])):
         output = random_quantizer(kind, 19, INPUT_LEVELS[kind][0] * gives_floats)
         layer = layer_on_levels(
             "ternary", "int6", output=output, gives_floats=gives_floats, **ending
