@@ -57,7 +57,8 @@ class AutoActivations:
             if rounding.expected_error(frontier) > max(_MOST_FOR_NODES * expected, _HARMLESS_ERROR):
                 self.run.listener.note(
                     "The activations stay in float, as the nodes that round them would take too "
-                    f"much of so small a file. For speed, convert with {Option('activations', INT8)}."
+                    "much of so small a file. For speed, convert with "
+                    f"{Option('activations', INT8)}."
                 )
                 return Activations(), sizes
             sizes = rounding
