@@ -37,8 +37,8 @@ def export(
         path: The file to write. An earlier one is replaced only if it is an unchanged export.
         target: "portable"; "ort" for Linear layers as onnxruntime's own MatMulNBits; "standard"
             for the int8 kernels of any ONNX runtime; or "qonnx" for FINN and hls4ml, with a
-            batch of one. Unless `finetune` has measured them, "standard" takes the ranges of the
-            convolutions' outputs from the example, which should then be real data.
+            batch of one. For a model with exact sums that `finetune` has not measured, "standard"
+            takes the ranges of the convolutions' outputs from the example, so give real data.
             "c" writes no ONNX file, but a C source for one sample at `path`, which ends in .c,
             and its header; the result then has `flash_bytes`, `ram_bytes` and `compiler`.
         packing: "coded" entropy-codes every layer, for the smallest file. "fixed" gives coded

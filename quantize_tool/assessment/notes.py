@@ -1,11 +1,10 @@
 """What a user should know about a finished run, beside its verdict."""
 
-from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.inputs import Split
 from quantize_tool.job.fitting import Fitted
 from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
-from quantize_tool.schemes.presets import FLOAT, INT8
+from quantize_tool.schemes.presets import AUTO, FLOAT
 from quantize_tool.support.options import Option
 
 _NOT_ACCURACY = "No real data was used: the figures come from {} and are not accuracy."
@@ -33,10 +32,6 @@ def closing_notes(job: Job, fitted: Fitted, request: Request) -> list[str]:
         notes.append("The score is that of the same network as an ONNX file, in onnxruntime.")
     quantization = fitted.model.quantization
     is_float = all(config.activations == FLOAT for config in quantization.plan.values())
-    if is_float and INT8 in target.fast_activations:
-        shapes = (site.shape for site in quantization.sites.values())
-        suits_int6 = any(tuple(shape[2:]) == (3, 3) and shape[1] >= 32 for shape in shapes)
-        suits_int6 &= INT6 in target.fast_activations
-        int6 = ", or int6 for 3x3 convolutions" if suits_int6 else ""
-        notes.append(f"For speed, convert with {Option('activations', 'int8')}{int6}.")
+    if is_float and target.fast_activations and not fitted.weighed_activations:
+        notes.append(f"For speed, convert with {Option('activations', AUTO)}.")
     return notes

@@ -187,6 +187,5 @@ def _sentence_files(
 def _advice_for_speed() -> str:
     return (
         "transformers.js and Optimum do not load the kernel library. To come near int8's speed "
-        f"there, convert with both {Option('activations', 'int8')} and "
-        f"{Option('target', 'standard')}."
+        f"there, convert with {Option('activations', 'auto')} and the default target."
     )

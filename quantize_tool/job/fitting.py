@@ -54,6 +54,8 @@ class Fitted:
     allowance: int | None = None
     #: Where widths were chosen: (file bytes, predicted error) of the best plan at each size.
     size_curve: tuple[tuple[int, float], ...] = ()
+    #: Whether the activations were chosen by measurement.
+    weighed_activations: bool = False
 
 
 def first_plan(job: Job, recipe: Recipe, request: Request, run: Run) -> Plan:
@@ -105,7 +107,8 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
         if (rounding := auto.for_plan(plan)) != plan:
             model = job.converted(rounding).to(request.device)
         history = tuner.tune(model)
-        return Fitted(model.cpu(), history, rows, tuner.calibrator.rounding_errors(plan))
+        errors = tuner.calibrator.rounding_errors(plan)
+        return Fitted(model.cpu(), history, rows, errors, weighed_activations=is_auto)
     del model
     frontier = space.measure(tuner.calibrator, run)
     if sizes is None:
@@ -118,7 +121,7 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
         history = tuner.tune(model := job.converted(chosen.given_to(plan)).to(request.device))
     curve = tuple((size + other_bytes, error) for size, error in frontier.curve())
     allowance = sizes.allowance if sizes else None
-    return Fitted(model.cpu(), history, rows, frontier.errors_of(plan), allowance, curve)
+    return Fitted(model.cpu(), history, rows, frontier.errors_of(plan), allowance, curve, is_auto)
 
 
 def _plainly_rounded(model: QuantizedModel, job: Job, run: Run) -> Fitted:
