@@ -41,7 +41,7 @@ class Buffer {
 // is what makes concurrent calls safe.
 struct Scratch {
   Buffer inputs, channel, sums, totals;
-  Buffer transposed, corners, offsets, steps, lines, tiles, outputs, unpooled;
+  Buffer transposed, corners, offsets, steps, lines, tiles, outputs, unpooled, carries, carry_ends;
 
   static Scratch& of_this_thread();
 };

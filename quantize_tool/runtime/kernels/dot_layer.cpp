@@ -25,6 +25,15 @@ constexpr Index kMinWinogradWords = 8, kMinWinogradTiles = 12;
 // A band has at least this many tiles if it can, since it transforms the weights anew.
 constexpr Index kBandTiles = 96;
 
+// With fewer, finding the carries of 8-bit inputs costs what Winograd saves.
+constexpr Index kMinCarryChannels = 128;
+// After an input with too many carries, this many calls do not try Winograd.
+constexpr int kRestingCalls = 32;
+
+bool has_carries(Input input) {
+  return format_of(input).highest - format_of(input).lowest > kMaxWinogradByte;
+}
+
 // Calls visit(range) for the fewest pieces of about equal size that are no longer than `most`.
 template <class Visit>
 void for_each_piece(Range whole, Index most, Index unit, const Visit& visit) {
@@ -56,6 +65,7 @@ class DotLayer final : public Layer {
   }
 
   void run(const Call& call, const ThreadPool& pool) const override {
+    if (resting_ > 0) --resting_;
     const Plan plan = plan_for(call.shape);
     const Index columns = plan.places.columns, outputs = panel_count() * kBlockOutputs;
     const Index cycles =
@@ -110,7 +120,8 @@ class DotLayer final : public Layer {
                            {4, 2, 1, across_.pad_before, 1},
                            ceil_div(pixels.rows, 2),
                            ceil_div(pixels.columns, 2)};
-    const bool winograd = winograd_ && tiles.strips() * tiles.columns >= kMinWinogradTiles;
+    const bool winograd =
+        winograd_ && resting_ <= 0 && tiles.strips() * tiles.columns >= kMinWinogradTiles;
     return {pixels, winograd ? tiles : pixels, winograd};
   }
 
@@ -129,7 +140,14 @@ class DotLayer final : public Layer {
           stager_.stage(call.x, plan.places, strips, !plan.winograd && !weights_.overreads());
       has_nan |= band.has_nan;
       const BandTask task{call, plan.pixels, band, strips, panels};
-      plan.winograd ? winograd_->run(task, plan.places) : run_direct(task);
+      if (!plan.winograd) return run_direct(task);
+      if (winograd_->run(task, plan.places)) return;
+      resting_ = kRestingCalls;
+      const auto top_row = [&](Index strip) {
+        return strip / plan.places.rows * plan.pixels.rows + strip % plan.places.rows * 2;
+      };
+      run_strips(call, {plan.pixels, plan.pixels, false},
+                 {top_row(strips.begin), top_row(strips.end)}, panels);
     });
     return has_nan;
   }
@@ -146,11 +164,14 @@ class DotLayer final : public Layer {
   }
 
   void choose_winograd(const LayerSpec& spec) {
-    if (!may_use_winograd(spec) || weights_.kind() == WordKind::kBits || product_.on_matrix_unit)
+    if (!may_use_winograd(spec, kernels_) || weights_.kind() == WordKind::kBits ||
+        product_.on_matrix_unit)
       return;
     const Product& product = product_for(WinogradWeights::top(weights_));
     if (product.cost >= 2 * product_.cost) return;
-    if (!winograd_.emplace(weights_, product, stager_, finisher_, kernels_).pays())
+    if (!winograd_
+             .emplace(weights_, product, stager_, finisher_, kernels_, has_carries(variant_.input))
+             .pays())
       winograd_.reset();
   }
 
@@ -285,6 +306,7 @@ class DotLayer final : public Layer {
   const bool fuses_;                       // whether Product::to_bytes ends the layer
   std::optional<WinogradTiles> winograd_;  // absent where it cannot run, or would not pay
   Buffer initial_[kMaxParts];              // if it fuses, followed by the same plus the bias
+  mutable std::atomic<int> resting_{0};
   Scheduler scheduler_;
 };
 
@@ -300,9 +322,9 @@ bool suits_winograd(const LayerSpec& spec) {
          words >= kMinWinogradWords && words <= kMaxWinogradWords;
 }
 
-bool may_use_winograd(const LayerSpec& spec) {
-  const InputFormat& input = format_of(spec.variant.input);
-  return suits_winograd(spec) && input.highest - input.lowest <= kMaxWinogradByte;
+bool may_use_winograd(const LayerSpec& spec, const Kernels& kernels) {
+  return suits_winograd(spec) && (!has_carries(spec.variant.input) ||
+                                  (kernels.find_carries && spec.channels() >= kMinCarryChannels));
 }
 
 std::unique_ptr<Layer> make_dot_layer(const LayerSpec& spec, const Kernels& kernels) {

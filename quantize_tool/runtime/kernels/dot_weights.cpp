@@ -49,7 +49,7 @@ void DotWeights::choose_values(const LayerSpec& spec) {
     for (float& scale : scales_[0]) scale /= whole->positive;
     // Product::to_bytes takes any weight and cannot shift. Winograd is better off with small ones.
     if (spec.variant.gives_bytes() && kernels_.level_products[0].to_bytes &&
-        !may_use_winograd(spec)) {
+        !may_use_winograd(spec, kernels_)) {
       shift_ = __builtin_ctz(spec.factors[0] | spec.factors[1]);
       above_[0] *= 1 << shift_, below_[0] *= 1 << shift_, top_ <<= shift_;
     }
@@ -114,7 +114,7 @@ void DotWeights::choose_fields(const LayerSpec& spec) {
   const Index count = spec.outputs() * spec.depth();
   if (top > 7 && parts_ == 1 && count > kMaxUnpackedBytes && words_ <= Patches::kMaxWords) {
     const Index most =
-        count / (may_use_winograd(spec) ? kWinogradWeightsPerPatch : kWeightsPerPatch);
+        count / (may_use_winograd(spec, kernels_) ? kWinogradWeightsPerPatch : kWeightsPerPatch);
     for (const int narrower : {7, 1}) {
       const auto is_beyond = [&](uint8_t code) {
         return static_cast<uint8_t>(code + narrower) > 2 * narrower;

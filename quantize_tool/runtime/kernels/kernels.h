@@ -146,6 +146,8 @@ struct WeightsTransformJob {
   Index stride;  // from one position's lines to the next's
 };
 
+constexpr int kMaxCarryTiles = 32;
+
 // The kernels that exist both for floats and for levels.
 struct WordKernels {
   // Unpacks `count` packed lines of 2-bit or 4-bit fields, and prefetches those `ahead` bytes on.
@@ -292,14 +294,20 @@ struct Kernels {
   // both go through this, so the order of the bits does not matter.
   void (*pack_bits)(const uint8_t* levels, Index channels, uint8_t* bits);
   WordKernels on_floats, on_levels;
+  // Winograd on more than 64 levels, or null: see simd/carries.h. The first extends a list for each
+  // position by some words of a tile, and the second adds a list's products to a job's sums.
+  void (*find_carries)(const uint8_t* corner, Index pixel_bytes, Index pitch, Index tile,
+                       Range words, uint32_t** ends);
+  void (*add_carries)(const uint32_t* begin, const uint32_t* end, const ProductJob&);
 
   // Returns whether any value was rounded from NaN.
   bool (*quantize)(const Quantizer&, const float* x, Index pixels, Index channels, uint8_t* levels);
   // The same for three planes of floats that are `stride` apart, with no thresholds.
   void (*quantize_colours)(const Quantizer&, const float* x, Index stride, Index pixels,
                            uint8_t* levels);
-  // The step of an int8 row of a Linear.
-  float (*row_step)(const float* x, Index count);
+  // Rows of a Linear to int8 levels that are `pitch` bytes apart, each row with its own step.
+  void (*quantize_rows)(const Quantizer&, const float* x, Index rows, Index count, uint8_t* levels,
+                        Index pitch, float* steps);
   bool (*has_nan)(const uint8_t* levels, Index count);
   void (*transpose)(const float* source, Index source_stride, Index rows, Index columns,
                     float* target, Index target_stride);

@@ -59,8 +59,8 @@ std::unique_ptr<Layer> make_reference(const LayerSpec& spec);
 std::unique_ptr<Layer> make_dot_layer(const LayerSpec& spec, const Kernels& kernels);
 // Whether the dot products could use Winograd, if their weights and levels are small enough.
 bool suits_winograd(const LayerSpec& spec);
-// The same, and its inputs are floats or at most 64 levels.
-bool may_use_winograd(const LayerSpec& spec);
+// The same, and these kernels can transform its input.
+bool may_use_winograd(const LayerSpec& spec, const Kernels& kernels);
 // A 1 x 1 convolution of floats with no stride, padding or groups, and weights of at most 4 bits.
 bool suits_pointwise(const LayerSpec& spec);
 std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kernels);

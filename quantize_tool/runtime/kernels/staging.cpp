@@ -68,6 +68,11 @@ Band Stager::stage(const void* x, const WindowGrid& grid, Range strips, bool may
 bool Stager::stage_rows(const void* x, const WindowGrid& grid, Index image, Range rows,
                         uint8_t* target, float* steps) const {
   const Index height = grid.images.height, width = grid.images.width, pitch = this->pitch(grid);
+  if (steps) {  // What lies past a row's end meets only weights of 0.
+    kernels_.quantize_rows(quantizer_, static_cast<const float*>(x) + rows.begin * channels_,
+                           rows.end - rows.begin, channels_, target, pitch, steps);
+    return false;
+  }
   const Index begin = std::clamp<Index>(0, rows.begin, rows.end),
               end = std::clamp(height, begin, rows.end);
   const Index left = grid.horizontal.pad_before * pixel_bytes_, used = width * pixel_bytes_;
@@ -93,14 +98,14 @@ bool Stager::stage_rows(const void* x, const WindowGrid& grid, Index image, Rang
                          height * width, channels_, count * width, pixels, channels_);
       source = reinterpret_cast<const char*>(pixels);
     }
-    if (used == pitch && !steps) {
-      has_nan |= convert(source, count * width, target, nullptr);
+    if (used == pitch) {
+      has_nan |= convert(source, count * width, target);
       target += count * pitch;
       continue;
     }
     for (Index i = 0; i < count; ++i, source += row_bytes, target += pitch) {
       std::memset(target, padding, left);
-      has_nan |= convert(source, width, target + left, steps ? steps++ : nullptr);
+      has_nan |= convert(source, width, target + left);
       std::memset(target + left + used, padding, pitch - left - used);
     }
   }
@@ -108,7 +113,7 @@ bool Stager::stage_rows(const void* x, const WindowGrid& grid, Index image, Rang
 }
 
 // Pixels with their channels last to words. Returns whether a NaN was lost among the levels.
-bool Stager::convert(const void* source, Index pixels, uint8_t* target, float* step) const {
+bool Stager::convert(const void* source, Index pixels, uint8_t* target) const {
   const float* floats = static_cast<const float*>(source);
   const uint8_t* levels = static_cast<const uint8_t*>(source);
   if (kind_ == WordKind::kBits) {
@@ -125,13 +130,7 @@ bool Stager::convert(const void* source, Index pixels, uint8_t* target, float* s
     return variant_.takes_levels && !variant_.takes_bytes() &&
            kernels_.has_nan(levels, pixels * channels_);
   }
-  if (!step) return kernels_.quantize(quantizer_, floats, pixels, channels_, target);
-  Quantizer own = quantizer_;
-  *step = own.step = kernels_.row_step(floats, channels_);
-  kernels_.quantize(own, floats, 1, channels_, target);
-  // A NaN makes the step NaN. So must an infinity, whose level is infinity over infinity.
-  if (std::isinf(*step)) *step = NAN;
-  return false;
+  return kernels_.quantize(quantizer_, floats, pixels, channels_, target);
 }
 
 void Stager::pack_pixels(const uint8_t* levels, Index pixels, uint8_t* target) const {

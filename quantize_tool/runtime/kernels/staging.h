@@ -40,7 +40,7 @@ class Stager {
  private:
   bool stage_rows(const void* x, const WindowGrid& grid, Index image, Range rows, uint8_t* target,
                   float* steps) const;
-  bool convert(const void* source, Index pixels, uint8_t* target, float* step) const;
+  bool convert(const void* source, Index pixels, uint8_t* target) const;
   void pack_pixels(const uint8_t* levels, Index pixels, uint8_t* target) const;
 
   const Kernels& kernels_;

@@ -10,8 +10,63 @@ constexpr Index kMaxStreamedTiles = 18, kStreamedWords = 32;
 constexpr Index kGroupTiles = 12;
 // The tiles between two epilogues.
 constexpr Index kFinishedTiles = 3;
+// With carries in more than one word in so many, the direct products are as fast.
+constexpr Index kWordsPerCarry = 8;
+static_assert(kMaxStreamedTiles <= kMaxCarryTiles && kGroupTiles <= kMaxCarryTiles);
+
+// The tiles of one of a band's groups, which differ in size by at most one.
+Range group_of(Index group, Index groups, Index tiles) {
+  return {ceil_div(group * tiles, groups), ceil_div((group + 1) * tiles, groups)};
+}
 
 }  // namespace
+
+// A band's carries, in a list for each group, chunk of words and position.
+class WinogradTiles::CarryLists {
+ public:
+  CarryLists(Index groups, Index group_tiles, Index words, Index chunk)
+      : groups_(groups),
+        words_(words),
+        chunk_(chunk),
+        chunks_(ceil_div(words, chunk)),
+        capacity_(group_tiles * chunk + kBlockOutputs) {}
+
+  // Stops and returns false once there are too many.
+  bool find(const Kernels& kernels, const uint8_t* const* corners, Index tiles, Index pitch) {
+    Scratch& scratch = Scratch::of_this_thread();
+    const Index lists = groups_ * chunks_ * kPositions;
+    entries_ = scratch.carries.reserve<uint32_t>(lists * capacity_);
+    uint32_t** ends = ends_ = scratch.carry_ends.reserve<uint32_t*>(lists);
+    for (Index list = 0; list < lists; ++list) ends[list] = entries_ + list * capacity_;
+    Index left = tiles * kPositions * words_ / kWordsPerCarry;
+    for (Index group = 0; group < groups_ && left >= 0; ++group) {
+      const Range own = group_of(group, groups_, tiles);
+      for (Index word = 0; word < words_; word += chunk_, ends += kPositions) {
+        for (Index tile = own.begin; tile < own.end; ++tile) {
+          kernels.find_carries(corners[tile], words_ * kWordBytes, pitch, tile - own.begin,
+                               {word, std::min(words_, word + chunk_)}, ends);
+        }
+        for (int i = 0; i < kPositions; ++i)
+          left -= ends[i] - (entries_ + (ends + i - ends_) * capacity_);
+      }
+    }
+    return left >= 0;
+  }
+
+  // `job` has the lines of the chunk at `word`, and the sums of the whole group.
+  void add(const Kernels& kernels, Index group, Index word, int position,
+           const ProductJob& job) const {
+    const Index list =
+        (group * chunks_ + static_cast<uint32_t>(word) / static_cast<uint32_t>(chunk_)) *
+            kPositions +
+        position;
+    kernels.add_carries(entries_ + list * capacity_, ends_[list], job);
+  }
+
+ private:
+  const Index groups_, words_, chunk_, chunks_, capacity_;
+  uint32_t *entries_ = nullptr, **ends_ = nullptr;
+};
 
 // A tile on an odd edge lacks its right or its lower outputs, and needs no product of the last
 // column or row of positions. Tiles are sorted so that those which need one follow each other.
@@ -38,14 +93,18 @@ struct WinogradTiles::Group {
   uint8_t* lines;  // [rows][4][kPanelBlocks], `lines_stride` apart, with one row if it streams
   Index lines_stride;
   Upcoming* upcoming;
+  const CarryLists& carries;
+  Index number;
 };
 
 WinogradTiles::WinogradTiles(const DotWeights& weights, const Product& product,
-                             const Stager& stager, const Finisher& finisher, const Kernels& kernels)
+                             const Stager& stager, const Finisher& finisher, const Kernels& kernels,
+                             bool carries)
     : weights_(weights),
       product_(product),
       finisher_(finisher),
       kernels_(weights.kind() == WordKind::kFloat ? kernels.on_floats : kernels.on_levels),
+      carries_(carries ? &kernels : nullptr),
       to_bytes_(finisher.rounding() ? kernels.transform_to_bytes : nullptr),
       transformed_(weights, product, stager.zero()),
       step_(stager.step()),
@@ -91,13 +150,16 @@ WinogradTiles::Tiles WinogradTiles::place_tiles(const BandTask& task, const Wind
   return tiles;
 }
 
-void WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
+bool WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
   Scratch& scratch = Scratch::of_this_thread();
   const Tiles tiles = place_tiles(task, grid);
   const Index count = task.band.places, parts = weights_.parts();
   const bool streams = count <= kMaxStreamedTiles,
              has_one_panel = task.panels.end - task.panels.begin == 1;
   const Index most = streams ? count : kGroupTiles;
+  const Index groups = ceil_div(count, most);
+  CarryLists carries(groups, most, words_, streams ? kStreamedWords : words_);
+  if (carries_ && !carries.find(*carries_, tiles.corners, count, task.band.pitch)) return false;
   // Odd numbers of lines spread over the cache's sets.
   const Index tile_bytes = kPositions * input_stride_ + kLineBytes;
   const Index lines_stride =
@@ -121,8 +183,8 @@ void WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
                                 tiles.pixels};
     Upcoming upcoming = weights_.after(number, task.panels);
     EpilogueJob epilogue = finisher_.open(patch, step_);
-    for (Index first = 0, end, groups = ceil_div(count, most); groups > 0; first = end, --groups) {
-      end = first + ceil_div(count - first, groups);
+    for (Index group = 0; group < groups; ++group) {
+      const auto [first, end] = group_of(group, groups, count);
       // A tile's transformed input takes its corner's place. With one panel it need not outlast its
       // group.
       for (Index tile = first; number == task.panels.begin && tile < end; ++tile) {
@@ -140,7 +202,9 @@ void WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
                   streams,
                   lines + (streams ? 0 : 4 * part * row_bytes),
                   lines_stride,
-                  &upcoming},
+                  &upcoming,
+                  carries,
+                  group},
                  part, number);
       }
       if (to_bytes_ && panel.outputs == kPanelOutputs) {
@@ -162,6 +226,7 @@ void WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
     }
     finisher_.close(patch, epilogue);
   }
+  return true;
 }
 
 void WinogradTiles::multiply(const Tiles& tiles, const Group& group, int part, Index number) const {
@@ -192,6 +257,9 @@ void WinogradTiles::multiply(const Tiles& tiles, const Group& group, int part, I
                     (group.streams ? position % 4 : position) * kPanelBlocks * group.lines_stride;
         job.initial = word ? nullptr : transformed_.initial_sums(part, position, panel);
         run_at(position, 0);
+        if (!carries_) continue;
+        job.sums = group.products + position * group.products_stride;
+        group.carries.add(*carries_, group.number, word, position, job);
       }
     }
   }

@@ -17,16 +17,19 @@ struct BandTask {
 
 class WinogradTiles {
  public:
+  // With `carries` the input may have more than 64 levels.
   WinogradTiles(const DotWeights& weights, const Product& product, const Stager& stager,
-                const Finisher& finisher, const Kernels& kernels);
+                const Finisher& finisher, const Kernels& kernels, bool carries);
 
-  bool pays() const { return transformed_.pays(); }
-  // The band's places are those of `grid`.
-  void run(const BandTask& task, const WindowGrid& grid) const;
+  bool pays() const { return carries_ ? !transformed_.has_remainders() : transformed_.pays(); }
+  // The band's places are those of `grid`. If its input has too many carries, this does nothing and
+  // returns false.
+  bool run(const BandTask& task, const WindowGrid& grid) const;
 
  private:
   struct Tiles;
   struct Group;
+  class CarryLists;
 
   static Tiles place_tiles(const BandTask& task, const WindowGrid& grid);
   void multiply(const Tiles& tiles, const Group& group, int part, Index panel) const;
@@ -35,6 +38,7 @@ class WinogradTiles {
   const Product& product_;
   const Finisher& finisher_;
   const WordKernels& kernels_;
+  const Kernels* const carries_;  // null if the transformed inputs fit their bytes
   const decltype(Kernels::transform_to_bytes) to_bytes_;  // null unless the layer gives bytes
   const WinogradWeights transformed_;
   const float step_;

@@ -24,6 +24,8 @@ class WinogradWeights {
   // False if the remainders would cost what the transform saves.
   bool pays() const { return pays_; }
 
+  bool has_remainders() const { return !offsets_.empty(); }
+
   // Writes some words of one row of positions, as lines [4][kPanelBlocks] that are `stride` apart.
   void transform(int part, Index panel, int row, Range words, uint8_t* target, Index stride) const {
     weights_.transform(part, weights_.panels()[panel], row, words, target, stride);

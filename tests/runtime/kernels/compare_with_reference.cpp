@@ -296,6 +296,20 @@ void sweep_winograd() {
                     {3, 160, 17, 25}));
 }
 
+// Winograd on 8-bit levels, with few carries and with too many.
+void sweep_carries() {
+  for (const Index channels : {128, 144, 1024}) {
+    for (const Variant& variant : products(2, channels > 144 ? 2 : 1)) {
+      if (!variant.takes_levels || format_of(variant.input).count <= 64) continue;
+      const Index outputs = channels > 144 ? 3 : between(0, 3) ? between(1, 33) : 66;
+      Case c = same_size(variant, outputs, {between(1, 2), channels, 7, between(6, 9)},
+                         between(0, 3) ? Data::kSparse : Data::kRandom);
+      if (variant.format->top > 7) c.usual_code = 14, c.outliers = 5000;
+      compare(c);
+    }
+  }
+}
+
 // Codes that stay packed with patches, and that leave Winograd with remainders.
 void sweep_outliers() {
   for (const int usual : {1, 7}) {
@@ -523,6 +537,7 @@ int main(int count, char** arguments) {
   sweep_conv_edges();
   sweep_pointwise();
   sweep_winograd();
+  sweep_carries();
   sweep_outliers();
   sweep_shortcuts();
   sweep_byte_endings();

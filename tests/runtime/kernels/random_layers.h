@@ -13,8 +13,8 @@ namespace qt {
 enum class Scales { kEqual, kWholeRatio, kCommonRatio, kArbitrary };
 // kHighest and kLowest give every weight and input its extreme, to overflow any narrow sum.
 // kChecked does so in blocks of 2 x 2 pixels, and kStriped in single ones, for Winograd's
-// differences.
-enum class Data { kRandom, kHighest, kLowest, kChecked, kStriped, kWithNan };
+// differences. kSparse is random, with few inputs above the lowest, as a ReLU leaves them.
+enum class Data { kRandom, kHighest, kLowest, kChecked, kStriped, kWithNan, kSparse };
 
 struct Case {
   Variant variant;
@@ -94,7 +94,7 @@ struct RandomLayer {
     const uint8_t extremes[] = {format.base == 256 ? uint8_t{129} : valid.front(),
                                 format.base == 256 ? uint8_t{127} : valid.back()};
     const Index outputs = spec.outputs(), row_bytes = format.row_bytes(spec.depth());
-    const bool is_random = c.data == Data::kRandom || c.data == Data::kWithNan;
+    const bool is_random = c.data == Data::kRandom || c.data >= Data::kWithNan;
     for (Index i = 0; i < outputs * row_bytes; ++i) {
       packed.push_back(is_random ? valid[between(0, valid.size() - 1)]
                                  : extremes[i / row_bytes % 2]);
@@ -155,7 +155,12 @@ struct RandomInput {
     floats = random_floats(element_count(shape), 3);
     for (size_t i = 0; i < floats.size(); ++i) {
       int level = c.variant.input == Input::kBinary ? 2 * between(0, 1) : between(0, top);
-      if (c.data == Data::kRandom || c.data == Data::kWithNan) {
+      if (c.data == Data::kSparse) {
+        // The first channel has the largest carries.
+        const Index pixel = i / shape.back();
+        if (i % shape.back() == 0) level = (pixel / shape[2] / 2 + pixel % shape[2] / 2) % 2 * top;
+        if (i % shape.back() && between(0, 150)) level /= 16;
+      } else if (c.data == Data::kRandom || c.data == Data::kWithNan) {
         // Halfway between two int8 levels of a convolution.
         if (between(0, 7) == 0) floats[i] = (between(-130, 130) + 0.5f) / 64;
       } else {

@@ -200,6 +200,7 @@ const qt::Kernels& qt::amx_kernels() {
     tiled.level_products[0].expanded = multiply_on_tiles;
     tiled.level_products[0].on_matrix_unit = true;
     tiled.level_products[0].prefetches = false;
+    tiled.find_carries = nullptr;
     return tiled;
   }();
   return kernels;

@@ -32,7 +32,7 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.on_levels = word_kernels<Isa, false>();
   kernels.quantize = Quantize<Isa>::pixels;
   kernels.quantize_colours = Quantize<Isa>::colours;
-  kernels.row_step = Quantize<Isa>::row_step;
+  kernels.quantize_rows = Quantize<Isa>::rows;
   kernels.has_nan = Quantize<Isa>::has_nan;
   kernels.finish_floats = Epilogue<Isa>::template finish<float>;
   kernels.finish_integers = Epilogue<Isa>::template finish<int32_t>;

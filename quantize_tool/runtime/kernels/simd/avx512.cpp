@@ -8,6 +8,7 @@
 QT_TARGET_BEGIN("avx2,fma,avx512f,avx512bw,avx512vnni")
 
 #include "assemble.h"
+#include "carries.h"
 
 namespace qt {
 namespace {
@@ -97,6 +98,13 @@ struct Avx512 {
   static QT_INLINE Words load_masked(const uint8_t* source, uint64_t mask) {
     return (Words)_mm512_maskz_loadu_epi8(mask, source);
   }
+  // Appends the `present` lanes of `values` in which a and b differ. It may write a whole vector.
+  static QT_INLINE uint32_t* append_unequal(uint32_t* end, Words values, Words a, Words b,
+                                            uint32_t present) {
+    const __mmask16 lanes = _mm512_mask_cmpneq_epi32_mask(present, (__m512i)a, (__m512i)b);
+    store(end, _mm512_mask_compress_epi32((__m512i)values, lanes, (__m512i)values));
+    return end + __builtin_popcount(lanes);
+  }
   static QT_INLINE void store_masked(uint8_t* target, Words bytes, uint64_t mask) {
     _mm512_mask_storeu_epi8(target, mask, (__m512i)bytes);
   }
@@ -172,6 +180,7 @@ const qt::Kernels& qt::avx512_kernels() {
     Kernels wide = with_wide_kernels<Avx512>(avx2_kernels());
     wide.float_product = kFloatProduct;
     wide.level_products[0] = kLevelProduct;
+    wide.find_carries = Carries<MultiplyVnni>::find, wide.add_carries = Carries<MultiplyVnni>::add;
     if (__builtin_cpu_supports("avx512vpopcntdq")) {
       wide.bit_product = kBitProduct, wide.bits_per_byte = 8, wide.pack_bits = pack_bits;
     }

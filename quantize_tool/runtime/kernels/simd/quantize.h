@@ -108,21 +108,19 @@ class Quantize {
     if (i < pixels) convert(i, pixels - i);
   }
 
-  static float row_step(const float* x, Index count) {
-    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
-    const auto larger = [&](Ints peak, Floats values) QT_INLINE_LAMBDA {
-      const Ints bits = (Ints)magnitude_of<Isa>(values);
-      return peak < bits ? bits : peak;
-    };
-    Ints peaks{};
-    Index k = 0;
-    QT_PRAGMA(GCC unroll 4)
-    for (; k + kWidth <= count; k += kWidth) peaks = larger(peaks, load<Floats>(x + k));
-    if (k < count) peaks = larger(peaks, load_up_to<Floats>(x + k, count - k));
-    int32_t bits = 0;
-    for (int i = 0; i < kWidth; ++i) bits = bits < peaks[i] ? peaks[i] : bits;
-    const float peak = load<float>(&bits);
-    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
+  static void rows(const Quantizer& shared, const float* x, Index rows, Index count,
+                   uint8_t* levels, Index pitch, float* steps) {
+    const Quantizer q = shared;
+    // A step is the end of a long chain of operations, so it is found a row before it is needed.
+    float next = row_step(x, count);
+    for (Index row = 0; row < rows; ++row, x += count, levels += pitch) {
+      Quantizer own = q;
+      own.step = next;
+      if (row + 1 < rows) next = row_step(x + count, count);
+      round_all(own, x, count, levels);
+      // A NaN makes the step NaN. So must an infinity, whose level is infinity over infinity.
+      steps[row] = own.step == __builtin_inff() ? __builtin_nanf("") : own.step;
+    }
   }
 
   static bool has_nan(const uint8_t* levels, Index count) {
@@ -180,7 +178,29 @@ class Quantize {
   // A Linear's later rows arrive while this one is rounded, so finding their steps need not wait.
   static constexpr int kFloatsAhead = 3072;
 
-  static bool round_all(const Quantizer& q, const float* x, Index count, void* levels) {
+  static QT_INLINE float row_step(const float* x, Index count) {
+    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
+    const auto larger = [&](Ints a, Ints b) QT_INLINE_LAMBDA { return a < b ? b : a; };
+    const auto at = [&](Index k)
+                        QT_INLINE_LAMBDA { return (Ints)magnitude_of<Isa>(load<Floats>(x + k)); };
+    Ints peaks{};
+    Index k = 0;
+    for (; k + 4 * kWidth <= count; k += 4 * kWidth) {
+      peaks = larger(peaks, larger(larger(at(k), at(k + kWidth)),
+                                   larger(at(k + 2 * kWidth), at(k + 3 * kWidth))));
+    }
+    for (; k < count; k += kWidth)
+      peaks = larger(peaks, (Ints)magnitude_of<Isa>(load_up_to<Floats>(x + k, count - k)));
+    QT_UNROLL for (int half = kWidth / 2; half > 0; half /= 2) {
+      Vector<uint32_t, Isa> others{};
+      QT_UNROLL for (int i = 0; i < kWidth; ++i) others[i] = i ^ half;
+      peaks = larger(peaks, (Ints)Isa::permute((Vector<uint32_t, Isa>)peaks, others));
+    }
+    const float peak = ((Floats)peaks)[0];
+    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
+  }
+
+  static QT_INLINE bool round_all(const Quantizer& q, const float* x, Index count, void* levels) {
     Rounder<Isa> round(q, splat<Floats>(q.step));
     uint8_t* bytes = static_cast<uint8_t*>(levels);
     Index i = 0;
