@@ -79,7 +79,7 @@ std::unique_ptr<Operation> make_layer(const LayerSpec& spec, const Kernels* kern
   spec.validate();
   if (spec.variant.pools) return make_pooled_layer(spec, kernels);
   if (!kernels) return make_reference(spec);
-  if (suits_depthwise(spec)) return make_depthwise(spec, *kernels);
+  if (suits_depthwise(spec, *kernels)) return make_depthwise(spec, *kernels);
   if (is_avx512(*kernels) && suits_pointwise(spec) &&
       spec.outputs() * spec.depth() <= kMaxPointwiseWeights) {
     return make_pointwise(spec, *kernels);

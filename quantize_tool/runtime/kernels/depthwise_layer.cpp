@@ -97,9 +97,11 @@ class DepthwiseLayer final : public Layer {
 
 }  // namespace
 
-bool suits_depthwise(const LayerSpec& spec) {
+bool suits_depthwise(const LayerSpec& spec, const Kernels& kernels) {
   const Variant& variant = spec.variant;
   if (!variant.gives_bytes() || variant.has_residual) return false;
+  // Only AVX-512 can load less than a vector.
+  if (kernels.lanes < kBlockOutputs && spec.channels() < kernels.lanes * kWordBytes) return false;
   const Index size = spec.weight_shape[2], stride = spec.strides[0];
   return spec.weight_shape == Shape{spec.group, 1, size, size} && (size == 3 || size == kMaxSize) &&
          spec.strides[1] == stride && stride <= kMaxStride && spec.dilations == Shape{1, 1} &&

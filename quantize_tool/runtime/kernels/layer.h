@@ -65,7 +65,7 @@ bool may_use_winograd(const LayerSpec& spec, const Kernels& kernels);
 bool suits_pointwise(const LayerSpec& spec);
 std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kernels);
 // From bytes to bytes, with a square window of 3 or 5, a stride of 1 or 2, and no residual.
-bool suits_depthwise(const LayerSpec& spec);
+bool suits_depthwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Layer> make_depthwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
 // Sum tables take ternary or binary weights, and floats with their channels first.

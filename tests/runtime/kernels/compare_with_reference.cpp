@@ -122,7 +122,7 @@ void compare(Case c) {
       continue;
     }
     check_layer(" dots", *make_dot_layer(layer.spec, *set.kernels));
-    if (suits_depthwise(layer.spec))
+    if (suits_depthwise(layer.spec, *set.kernels))
       check_layer(" depthwise", *make_depthwise(layer.spec, *set.kernels));
     if (suits_pointwise(layer.spec))
       check_layer(" pointwise", *make_pointwise(layer.spec, *set.kernels));

@@ -14,11 +14,10 @@ class Depthwise {
  public:
   static void run(const DepthwiseJob& shared) {
     const DepthwiseJob job = shared;  // a private copy stays in registers across stores
-    const Index count = std::min<Index>(job.channels, Isa::kBytes);
     const uint8_t* constants = job.constants;
     for (Index next = 0; next < job.channels; next += Isa::kBytes) {
-      const Index first = std::min(next, job.channels - count);
-      run_channels(job, constants, first, count);
+      const Index first = std::min(next, job.channels - count_of(job));
+      run_channels(job, constants, first);
       constants += depthwise_vectors(kSize) * Isa::kBytes;
     }
   }
@@ -30,8 +29,14 @@ class Depthwise {
   // The words in a column of the window, and the outputs that are being summed at one time.
   static constexpr int kWords = ceil_div(kSize, kWordBytes), kOpen = ceil_div(kSize, kStride);
 
-  static QT_INLINE void run_channels(const DepthwiseJob& job, const uint8_t* constants, Index first,
-                                     Index count) {
+  // The channels in a vector.
+  static QT_INLINE Index count_of(const DepthwiseJob& job) {
+    return Isa::kBytes == 64 ? std::min<Index>(job.channels, 64) : Isa::kBytes;
+  }
+
+  static QT_INLINE void run_channels(const DepthwiseJob& job, const uint8_t* constants,
+                                     Index first) {
+    const Index count = count_of(job);
     const Requantizer<Isa> requantizer(job.rounding);
     const Floats* multipliers = reinterpret_cast<const Floats*>(constants);
     const Words* initial = reinterpret_cast<const Words*>(constants) + 4;
