@@ -1,7 +1,8 @@
 // Times single layers on one thread with warm caches, as Markdown.
 //
 //     time_kernels engines   how many times as long dot products take as sum tables
-//     time_kernels levels    convolutions on levels, against the peak rate of their product kernel
+//     time_kernels levels    convolutions on bytes or bits, against the peak rate of their product
+//     kernel
 #include <chrono>
 #include <cstdio>
 #include <functional>
@@ -171,7 +172,8 @@ void time_on_levels(int format, Input input, const LayerShape& shape, const Kern
   Variant variant{2, &kWeightFormats[format], input};
   variant.takes_levels = true, variant.gives_floats = false;
   variant.gives_levels = format_of(input).threshold_rows ? Rule::kCompared : Rule::kRounded;
-  const Case c = shape.with(variant);
+  Case c = shape.with(variant);
+  if (input == Input::kGrid256) c.data = Data::kSparse;  // as Winograd's time depends on it
   Timed timed(c);
   const auto layer = make_layer(timed.layer.spec, &kernels);
   const double seconds = seconds_of({timed.run_of(*layer)})[0];
@@ -179,7 +181,7 @@ void time_on_levels(int format, Input input, const LayerShape& shape, const Kern
       element_count(layer->output_shape(timed.x.shape)) * timed.layer.spec.depth() / seconds;
   const double peak = format == kBinary ? peak_of(kernels.bit_product, 4 * kernels.bits_per_byte)
                                         : peak_of(kernels.level_products[0], 4);
-  std::printf("| %s x %s levels | %s | %s | %.3f | %.0f | %.0f%% |\n", variant.format->name,
+  std::printf("| %s x %s | %s | %s | %.3f | %.0f | %.0f%% |\n", variant.format->name,
               format_of(input).name, text_of(c.weight_shape).c_str(),
               text_of(c.input_shape).c_str(), seconds * 1e3, rate / 1e9, 100 * rate / peak);
 }
@@ -188,17 +190,18 @@ void time_levels(const Kernels& kernels) {
   std::printf(
       "| Weights x inputs | Weight shape | Input shape | Dot products, ms | Billion multiply-adds "
       "a second | Share of peak |\n| --- | --- | --- | --- | --- | --- |\n");
-  for (const auto& [format, input] :
-       {std::pair{kTernary, Input::kInt8}, {kTernary, Input::kInt6}, {kBinary, Input::kBinary}}) {
+  for (const auto& [format, input] : {std::pair{kTernary, Input::kGrid256},
+                                      {kTernary, Input::kGrid64},
+                                      {kBinary, Input::kBinary}}) {
     for (const Index size : {56, 28, 14, 7})
       time_on_levels(format, input, {1, 2, size, 3584 / size, 3584 / size, 3}, kernels);
   }
-  time_on_levels(kInt8, Input::kInt8, {1, 2, 224, 3, 64, 7, 2}, kernels);
+  time_on_levels(kInt8, Input::kGrid256, {1, 2, 224, 3, 64, 7, 2}, kernels);
   for (const LayerShape& shape : {LayerShape{1, 2, 14, 1024, 256},
                                   {1, 2, 112, 16, 96},
                                   {1, 2, 56, 144, 24},
                                   {1, 2, 56, 144, 144, 3, 1, 144}}) {
-    time_on_levels(kTernary, Input::kInt8, shape, kernels);
+    time_on_levels(kTernary, Input::kGrid256, shape, kernels);
   }
 }
 

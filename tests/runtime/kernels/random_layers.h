@@ -159,7 +159,7 @@ struct RandomInput {
         // The first channel has the largest carries.
         const Index pixel = i / shape.back();
         if (i % shape.back() == 0) level = (pixel / shape[2] / 2 + pixel % shape[2] / 2) % 2 * top;
-        if (i % shape.back() && between(0, 150)) level /= 16;
+        if (i % shape.back() && between(0, 400)) level /= 16;
       } else if (c.data == Data::kRandom || c.data == Data::kWithNan) {
         // Halfway between two int8 levels of a convolution.
         if (between(0, 7) == 0) floats[i] = (between(-130, 130) + 0.5f) / 64;
