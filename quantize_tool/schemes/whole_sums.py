@@ -4,6 +4,8 @@ Float noise flips about one rounding in 100,000, and within a few layers those f
 later roundings anew. The whole number behind a sum can be told in spite of that noise.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -26,18 +28,26 @@ class WholeSum(nn.Module):
         super().__init__()
         self.register_buffer("rows", torch.zeros(3, channels))
         self.register_buffer("steps", torch.zeros(2))
+        #: Whether there is a step. Asking the tensor would wait for its device.
+        self._is_settled = False
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._is_settled = not self.steps.is_meta and bool(self.steps[0])
 
     def settle(self, unit: Tensor, bias: Tensor, step: float, multiple: int) -> None:
         self.rows.copy_(torch.stack([unit, bias, (bias / unit).round()]))
         self.steps.copy_(torch.tensor([step, multiple]))
+        self._is_settled = True
 
     def unsettle(self) -> None:
         self.steps.zero_()
+        self._is_settled = False
 
     def forward(self, total: Tensor) -> Tensor:
-        step, multiple = self.steps
-        if not step or total.dtype != torch.float32 or self.rows.dtype != torch.float32:
+        if not self._is_settled or {total.dtype, self.rows.dtype} != {torch.float32}:
             return total
+        step, multiple = self.steps
         unit, bias, whole_bias = self.rows.view(3, -1, *[1] * (total.ndim - 2))
         whole = (total.detach() - bias).div_(unit * multiple).round_().mul_(multiple)
         value = whole.add_(whole_bias).mul_(unit / step).round_().mul_(step)

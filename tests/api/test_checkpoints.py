@@ -9,7 +9,7 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.graph.kept_ranges import kept_ranges
 from quantize_tool.outputs.checkpoint_file import read_header
-from tests.small_models import ConvNet, images, seeded
+from tests.small_models import ConvNet, convert_on_levels, images, seeded
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +138,7 @@ def test_tied_weights_integer_inputs_and_fixed_arguments(tmp_path):
 
 def test_the_output_ranges_of_a_fit_last_until_the_model_changes(tmp_path):
     model, x = seeded(ConvNet), torch.randn(64, *images().shape[1:])
-    quantized = qt.convert(model, (x[:4],), "twn", activations="int8")
+    quantized = convert_on_levels(model, (x[:4],), "twn", activations="int8")
     qt.finetune(quantized, [x], model, epochs=0)
     ranges = kept_ranges(quantized)
     assert ranges["middle"][0] < 0 < ranges["middle"][1]

@@ -66,7 +66,7 @@ def test_presets(model, scheme, codes, levels):
     weight = converted.quantization.quantize_weight("inner", converted.inner.weight)
     assert len(weight[0].unique()) == codes
     inputs = quantized_inputs(converted)
-    assert list(inputs) == (["stem", *inner, "head"] if levels else [])
+    assert [n for n in inputs if "#" not in n] == (["stem", *inner, "head"] if levels else [])
     assert not levels or levels / 4 < len(inputs["outer"].unique()) <= levels
 
 

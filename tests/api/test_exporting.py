@@ -83,7 +83,10 @@ def test_plain_onnxruntime_folds_to_ordinary_operators(exported, tmp_path):
     graph = onnx.load(tmp_path / "folded.onnx").graph
     products = [node for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
     assert len(products) == 4
-    assert {node.input[1] for node in products} <= {tensor.name for tensor in graph.initializer}
+    stored = {tensor.name for tensor in graph.initializer}
+    readers = (node for node in graph.node if node.op_type == "DequantizeLinear")
+    stored |= {node.output[0] for node in readers if node.input[0] in stored}
+    assert {node.input[1] for node in products} <= stored
 
 
 def test_outputs_have_ordinary_permissions(model, exported, tmp_path):

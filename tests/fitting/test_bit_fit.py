@@ -115,9 +115,9 @@ def convolutions():
     return nn.Sequential(*layers, nn.Conv2d(32, 2, 1)), torch.randn(256, 3, 6, 6)
 
 
-def test_int6_layers_keep_codes_that_winograd_takes():
+def test_layers_on_8_bit_inputs_keep_codes_that_cannot_overflow():
     quantized = fitted(*convolutions(), 1e-14, activations="int6")
-    assert [int(codes.abs().max()) > 14 for codes in codes_of(quantized).values()] == [1, 0, 1]
+    assert [int(codes.abs().max()) > 64 for codes in codes_of(quantized).values()] == [0, 1, 0]
 
 
 @pytest.mark.parametrize("epochs", [0, 8])

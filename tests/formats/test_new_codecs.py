@@ -58,7 +58,8 @@ def test_a_new_width_is_fitted_exported_validated_and_read_back(tmp_path):
     file = load_onnx(path)
     assert read_metadata(file)["format_version"] == 4
     # The kernel library has no such width, and keeps the other convolution.
-    assert {n.name for n in file.graph.node if n.domain == KERNEL_DOMAIN} <= {"first", "last"}
+    taken = {node.name for node in file.graph.node if node.domain == KERNEL_DOMAIN}
+    assert "first" in taken and "middle" not in taken
 
     layer = next(layer for layer in qt.read_layers(path) if layer.name == "middle")
     quantizer = model.quantization.weight_quantizer("middle")

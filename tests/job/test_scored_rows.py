@@ -40,7 +40,7 @@ def test_held_out_texts_are_scored_whole_and_in_small_batches(tokenizer):  # noq
     job = open_job(Sources("model", data={Split.TRAINING: texts}, batch_size=8), loaded, Listener())
     assert job.feeder(job.rows(Split.TRAINING)).first.feed["input_ids"].shape == (8, 128)
     request = Request(job.sources, Choices(), Settings(epochs=1), torch.device("cpu"))
-    fitted = fit(job, make_plan(job.captured, Recipe("int8")), request, Run())
+    fitted = fit(job, make_plan(job.captured, recipe := Recipe("int8")), recipe, request, Run())
     masks = [batch.feed["attention_mask"] for batch in job.feeder(fitted.rows.data)]
     assert fitted.rows.name == "held-out training rows" and sum(map(len, masks)) == 10
     assert all(mask.sum(1).min() >= 200 and mask.numel() <= 8 * 128 for mask in masks)
