@@ -11,6 +11,7 @@ from quantize_tool.capture.backends import without_cudnn
 from quantize_tool.fitting.curvature import task_noise
 from quantize_tool.fitting.input_ranges import fit_ranges, sample_inputs
 from quantize_tool.graph.arithmetic import Arithmetic
+from quantize_tool.graph.byte_roundings import call_of
 from quantize_tool.graph.integer_inputs import INT6
 from quantize_tool.graph.model import QuantizedModel, device_of, state_of
 from quantize_tool.graph.quantizer_nodes import quantize_input
@@ -70,7 +71,7 @@ class RoundingCosts:
         # A call pays for its input, also where it shares that, and for its own sum and output.
         for name in (*errors, *owners):
             shared = errors[owners.get(name, name)]
-            found = costs[sites[name.rpartition("#")[0] if name not in sites else name]]
+            found = costs[sites[call_of(name)]]
             for kind in found:
                 found[kind] += shared.get(kind, shared[INT8])
         return costs

@@ -30,5 +30,6 @@ def calls_on_bytes(
         call: BYTE_KINDS_BY_NAME[config.activations]
         for name, config in plan.items()
         if config.has_integer_inputs and config.scheme != FLOAT and sites[name].kind == "conv"
-        for call in sites[name].input_layouts
+        for call, layout in sites[name].input_layouts.items()
+        if layout.axis == 1  # Not where the weight also serves a Linear.
     }

@@ -38,7 +38,13 @@ FLOORS = {"hardswish": -3.0, "silu": -8.0, "gelu": -4.0}
 #: Steps after a convolution that fold into its node.
 FOLDED = {"batch_norm", "dropout", "feature_dropout"}
 #: Rounding before one of these gives the same as rounding after it.
-_MOVES = {"max_pool1d", "max_pool2d", "max_pool3d", "cat", "concat"}
+_POOLS = {"max_pool1d", "max_pool2d", "max_pool3d"}
+_MOVES = {*_POOLS, "cat", "concat"}
+
+
+def call_of(rounding: str) -> str:
+    """The call that a rounding is named after."""
+    return rounding.removesuffix(SUM_SUFFIX).removesuffix(OUTPUT_SUFFIX)
 
 
 class Grid(NamedTuple):
@@ -86,6 +92,18 @@ def round_to_bytes(
     return _Rounder(trace, calls, kinds, like).run(exact)
 
 
+def stays_on_bytes(node: fx.Node) -> bool:
+    """Whether the step fuses into a convolution on bytes before it, or works on its bytes."""
+    is_affine = op_name(node) == "mul" and not _is_product_of_images(node)
+    names = {*FOLDED, *FLOORS, *_MOVES, "add"}
+    return is_affine or op_name(node) in names or activation_of(node) is not None
+
+
+def _is_product_of_images(node: fx.Node) -> bool:
+    shapes = [example_shape(x) for x in node.all_input_nodes if tensor_of(x) is not None]
+    return sum(len(shape) == len(example_shape(node)) and shape[0] != 1 for shape in shapes) > 1
+
+
 class _Rounder:
     def __init__(
         self,
@@ -114,7 +132,7 @@ class _Rounder:
             total = self._end_of_folding(node)
             if name not in exact and (rounded := self._round_result(total, name)):
                 sums[name] = RoundedSum(example_shape(total)[1], str(rounded.args[1]))
-                if self._like is None:
+                if self._like is None:  # Only the eval graph has constants to be exact by.
                     _follow(total, whole_sum, name)
         for node in list(self._graph.nodes):
             if _is_residual_sum(node) and not self._sums.keys().isdisjoint(node.all_input_nodes):
@@ -168,11 +186,16 @@ class _Rounder:
             self._round_for_all(_past_relu(add), name)
 
     def _round_for_all(self, y: fx.Node, name: str) -> fx.Node | None:
-        """Let all readers take `y` rounded, unless one of them is meant to get floats."""
+        """Let all readers take `y` rounded: as a convolution among them does, or else anew.
+
+        It gets no rounding of its own if it is an output, or the input of a float convolution.
+        """
         users = value_users(y)
         if len(users) == 1 and op_name(users[0]) in _MOVES:
             if self._roundings_of(last := _past_moves(y)):
                 return self._round_for_all(last, name)
+            if op_name(users[0]) in _POOLS:
+                return self._round_for_all(users[0], name)
             users = value_users(last)
         shared = next(iter(self._roundings_of(y)), None)
         if shared is not None and _lasts(y, y):

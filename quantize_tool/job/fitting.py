@@ -184,13 +184,16 @@ def _within_budget(
             + (", which the float model has seen." if Split.TRAINING in job.data else ".")
         )
 
-    with_activations, tell = auto.for_budget(frontier)
+    def exactly(plan: Plan) -> QuantizedModel:
+        return job.converted(plan).to(request.device)
 
     def build(plan: Plan) -> QuantizedModel:
-        return job.converted(with_activations(plan)).to(request.device)
+        return exactly(auto.for_budget(frontier, plan))
 
-    found = BudgetSearch(tuner, build, rows.data, request.max_drop, frontier).find()
-    tell(found.plan)
+    fallback = exactly if auto.prepare_for_budget(frontier) else None
+    found = BudgetSearch(tuner, build, rows.data, request.max_drop, frontier, fallback).find()
+    if found.model.quantization.plan != found.plan:
+        auto.for_budget(frontier, found.plan, tells=True)
     return found
 
 

@@ -19,7 +19,7 @@ from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.formats.whole_sums import with_whole_sums
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight
+from quantize_tool.graph.quantizer_nodes import quantize_input, quantize_weight, whole_sum
 from quantize_tool.graph.walk import Walk, latent_weights
 from quantize_tool.lowering.epilogue import constants_of, find_epilogue
 from quantize_tool.lowering.geometry import convolution_geometry
@@ -155,7 +155,7 @@ class Freezer:
             **(convolution_geometry(named, shape[2:]) if is_conv else {}),
         )
         number = self._add_layer(layer, x)
-        if call.name in self.quantization.eval_graph.roundings.sums:
+        if any(node.target is whole_sum for node in after.nodes):
             self.layers[number] = with_whole_sums(layer)
         self.fused[after.nodes[-1]] = Fused(number, x, after.residual)
         self.absorbed.update(after.nodes)

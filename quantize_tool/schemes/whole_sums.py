@@ -4,7 +4,8 @@ Float noise flips about one rounding in 100,000, and within a few layers those f
 later roundings anew. The whole number behind a sum can be told in spite of that noise.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,13 @@ class WholeSum(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._is_settled = not self.steps.is_meta and bool(self.steps[0])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.rows.element_size() < 4:  # The constants do not survive 16 bits.
+            self.rows.zero_()
+            self.unsettle()
+        return self
 
     def settle(self, unit: Tensor, bias: Tensor, step: float, multiple: int) -> None:
         self.rows.copy_(torch.stack([unit, bias, (bias / unit).round()]))

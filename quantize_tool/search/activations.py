@@ -46,7 +46,8 @@ class Activations:
         counts, sentences = Counter(self.by_layer.values()), []
         if kinds := [f"{kind} in {counts[kind]}" for kind in (INT8, INT6) if counts[kind]]:
             share = self.error / weight_error
-            cost = f"adds about {share:.0%} to the error of the weights"
+            part = f"about {share:.0%}" if share >= 0.01 else "under 1%"
+            cost = f"adds {part} to the error of the weights"
             sentences.append(
                 f"The activations are {' and '.join(kinds)} layer(s), which "
                 f"{cost if share <= 1 else 'costs more than the weights do, but next to nothing'}."
@@ -80,11 +81,13 @@ class ActivationSearch:
     ) -> None:
         weighing, self._run, self._seed = calibrator.weighing, run, calibrator.seed
         reference, stage = weighing.feeder.model, run.for_stage(Stage.CHOOSING_ACTIVATIONS)
-        self._saved = {n: x for n, x in time_saved(reference, kinds).items() if n in free}
+        self._saved = (
+            {n: x for n, x in time_saved(reference, kinds).items() if n in free} if free else {}
+        )
         self._costs: Costs = {}
-        self._float_time = float_time(reference)
         if not self._saved:
             return
+        self._float_time = float_time(reference)
         run.listener.progress(_STAGE, 0)
         batches = weighing.rows_for_roundings(stage)
         self._measure = RoundingCosts(reference, weighing.task, arithmetic, batches)
@@ -110,20 +113,23 @@ class ActivationSearch:
         """The best choice by the gradients alone, beside the error that the model has anyway."""
         return best_choice(self._saved, self._costs, self._float_time, other_error)
 
-    def checked(self, other_error: float) -> Activations:
-        """The same, run on the rows, and chosen anew while it costs far more than predicted."""
+    def checked(self, other_error: float) -> tuple[Activations, float]:
+        """The same, run on the rows, and chosen anew while it costs far more than predicted.
+
+        Also returns how many times the predictions understate; infinity if they say nothing.
+        """
         understated = 1.0
         for _ in range(_TRIES):
             found = self.predicted(other_error / understated)
             if not found.by_layer or self._run.is_late_anywhere():
-                return found
+                return found, understated
             error = self.distance_of(self._measure.fitted(found.by_layer))
             if other_error + error <= _OVERRUN * (other_error + understated * found.error):
-                return replace(found, error=error)
+                return replace(found, error=error), understated
             if not (found.error and error < math.inf):
                 break
             understated = error / found.error
-        return Activations(spared=tuple(self._saved))
+        return Activations(spared=tuple(self._saved)), math.inf
 
 
 def best_choice(saved: Costs, errors: Costs, float_time: float, other_error: float) -> Activations:

@@ -36,6 +36,8 @@ class BudgetSearch:
     judged_on: Data
     max_drop: float
     frontier: Frontier
+    #: Builds a slower and more exact model, for when no other meets the budget.
+    build_exactly: Callable[[Plan], QuantizedModel] | None = None
 
     def find(self) -> Attempt:
         """Quick fits along the best plans find the size; a whole run then has to confirm it."""
@@ -54,6 +56,9 @@ class BudgetSearch:
             attempts.append(self._attempt(plan, len(attempts)))
         safe = [found for found in attempts if self._is_safe(found.score)]
         closest = min(attempts, key=lambda found: found.score.drop)
+        is_missed = not safe and closest.score.drop > self.max_drop
+        if is_missed and self.build_exactly and not self.tuner.run.is_late_anywhere():
+            closest = self._attempt(closest.plan, len(attempts), self.build_exactly)
         if not safe and closest.score.drop > self.max_drop:
             raise BudgetMissed(
                 f"No model came within {self.max_drop:g} points of float; the closest lost "
@@ -104,10 +109,16 @@ class BudgetSearch:
     def _is_safe(self, score: Score) -> bool:
         return score.drop <= self._room(score)
 
-    def _attempt(self, plan: Plan, number: int) -> Attempt:
-        model, name = self.build(plan), f"round{number}"
+    def _attempt(
+        self, plan: Plan, number: int, build: Callable[[Plan], QuantizedModel] | None = None
+    ) -> Attempt:
+        model, name = (build or self.build)(plan), f"round{number}"
         run = self.tuner.run
-        run = run if number + 1 == MOST_ROUNDS else run.for_stage(Stage.ROUND_BEFORE_THE_LAST)
+        run = (
+            run
+            if build or number + 1 == MOST_ROUNDS
+            else run.for_stage(Stage.ROUND_BEFORE_THE_LAST)
+        )
         history = self.tuner.tune(model, name, run)
         score = distributed.from_first(self.tuner.score(model, self.judged_on))
         found = score.headline

@@ -71,14 +71,14 @@ def layer_body(
     return finished(op, layer, product(op, layer, q))
 
 
-def finished(op: FunctionBuilder, layer: PackedLayer, total: Value) -> Value:
+def finished(op: FunctionBuilder, layer: PackedLayer, total: Value, adding: str = "Add") -> Value:
     """The biased product with its residual and its activation."""
     if layer.has_residual:
         residual = op.inputs["residual"]
         if layer.residual_scale:
             step, zero_point = op.read("residual_scale"), op.read("residual_zero_point")
             residual = _rounded(op, residual, step, zero_point, INPUT_LEVELS["int8"])
-        total = op("Add", total, residual)
+        total = op(adding, total, residual)
     return activate(op, layer.activation, total)
 
 

@@ -36,6 +36,8 @@ from quantize_tool.validation.checks import ExportedFile, Validation, validate_o
 _PUBLISHED = ("class_names", "preprocessing", "audio")
 #: One file takes two more copies of the weights in memory to write, and external data none.
 _MEASURED_FILE_LIMIT = 100_000_000
+#: A fitted zero point may take another byte in each node that has it, or a constant of its own.
+_ROOM_FOR_A_GRID = 32
 _Result = TypeVar("_Result")
 #: An entry for each layer, in a file whose nodes do not describe them.
 LayerTable = list[dict[str, Any]]
@@ -94,6 +96,7 @@ class OnnxTarget(Target):
                 self._axis_choices(model),
             )
         room = self.room_to_grow(layer_table(load_onnx(draft.path))) if self.room_to_grow else 0
+        room += _ROOM_FOR_A_GRID * len(model.quantization.eval_graph.roundings.grids)
         return stored_size(draft.path) + room
 
     def write_to_measure(self, model: QuantizedModel, feed: Feed, draft: Draft) -> None:

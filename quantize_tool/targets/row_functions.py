@@ -35,7 +35,8 @@ def row_layer_body(layer: PackedLayer, op: FunctionBuilder, x: Value, *_: Value)
     name = "UnsignedColumns" if is_unsigned else "SignedColumns"
     weight = op.call(name, partial(_columns, is_unsigned), {}, codes=codes, scale=scale)
     product = op("Mul", op("MatMul", whole, weight), steps)
-    return finished(op, layer, op("Add", product, row_array(op, layer, "bias")))
+    # onnxruntime fuses an Add with a LayerNorm after it, into a kernel that is slower than both.
+    return finished(op, layer, op("Add", product, row_array(op, layer, "bias")), adding="Sum")
 
 
 def _steps_or_nan(op: Builder, x: Value) -> Value:

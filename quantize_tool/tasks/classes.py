@@ -68,6 +68,7 @@ class Classes(Task):
     name = "classes"
     has_class_logits = True
     tolerates_bf16 = True
+    harmless_distance = 0.002
 
     classes: int
     #: Counted from the end. None for a single logit, which stands for two classes.

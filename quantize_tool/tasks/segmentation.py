@@ -51,6 +51,7 @@ class Segmentation(Task):
 
     name = "segmentation"
     tolerates_bf16 = True
+    harmless_distance = 0.002
     counts_background = False
 
     channels: int

@@ -62,6 +62,8 @@ class Task(ABC):
     predicts_tokens: ClassVar[bool] = False
     #: False where the three digits of bf16 are too few to train in.
     tolerates_bf16: ClassVar[bool] = False
+    #: A distance that none of its measures shows. As a relative squared error this is 50 dB.
+    harmless_distance: ClassVar[float] = 1e-5
     #: False where the task's own measures already see through a large background.
     counts_background: ClassVar[bool] = True
 

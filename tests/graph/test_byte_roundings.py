@@ -48,6 +48,10 @@ def curved(m, x):
     return m.b(F.silu(m.a(x) * 2))
 
 
+def pooled_last(m, x):
+    return F.max_pool2d(m.a(x).relu(), 2)
+
+
 def overwritten(m, x):
     x += m.b(m.a(x))
     return x
@@ -59,6 +63,7 @@ def overwritten(m, x):
         (block, ["a", "b", "b#sum", "c", "c#output"]),
         (side_by_side, ["a", "a#sum", "b#sum", "a#output"]),
         (pooled, ["a", "b", "b#output"]),
+        (pooled_last, ["a", "a#output"]),
         (curved, ["a", "a#sum", "b", "b#output"]),
         (overwritten, ["stem#output", "a", "b", "b#sum", "b#output"]),
     ],
@@ -105,3 +110,24 @@ def test_copies_and_checkpoints_give_the_same_bits(tmp_path):
     loaded = qt.load(path, network(block))
     for other in (loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(other(x), model(x))
+
+
+def test_half_precision_and_back_keeps_the_model():
+    model, x = converted(block), images()
+    before = model(x)
+    torch.testing.assert_close(
+        model.half().float()(x), before, atol=0.02 * before.abs().max().item(), rtol=0
+    )
+
+
+def test_a_weight_that_also_serves_a_linear_takes_bytes_only_in_its_convolution():
+    def reused(m, x):
+        y = m.a(x)
+        return y + F.linear(y.new_ones(len(y), 288), m.a.weight.flatten(1))[..., None, None]
+
+    assert list(converted(reused).quantization.on_bytes) == ["stem", "a"]
+
+
+def test_a_sum_is_settled_only_where_the_file_folds_the_same_steps():
+    model = converted(lambda m, x: m.b(F.batch_norm(m.a(x), None, None, training=True)))
+    assert [bool(model.quantization.whole_sum(name).steps.any()) for name in "ab"] == [False, True]

@@ -5,8 +5,11 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.capture.capture import capture
 from quantize_tool.fitting.rounding_costs import RoundingCosts
+from quantize_tool.graph.model import float_view
 from quantize_tool.search.activations import best_choice
+from quantize_tool.search.layer_time import float_time, time_saved
 from quantize_tool.support.listener import Listener
 from tests.conversion_checks import Net
 from tests.small_models import seeded
@@ -62,12 +65,13 @@ def test_a_size_rounds_all_but_what_8_bits_ruin_and_says_what_it_cost(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_prediction_that_the_rows_refute_is_not_followed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("goal", [{"max_size": "75kB"}, {"max_drop": 1.0}], ids=str)
+def test_a_prediction_that_the_rows_refute_is_not_followed(tmp_path, monkeypatch, goal):
     def blind(self, layers, six_bits):
         return {name: {"int8": 0.0, "int6": 0.0} for name in layers}
 
     monkeypatch.setattr(RoundingCosts, "predict", blind)
-    assert run(tmp_path, max_size="75kB")[1]["hurt"] == "float"
+    assert run(tmp_path, **goal)[1]["hurt"] == "float"
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,25 @@ def test_a_prediction_that_the_rows_refute_is_not_followed(tmp_path, monkeypatch
 def test_what_the_user_chose_binds(tmp_path, options, rounded):
     found = run(tmp_path, **options)[1]
     assert {name for name, kind in found.items() if kind != "float"} - {"hurt"} == rounded
+
+
+def test_the_time_rule_takes_chains_whole_and_leaves_small_or_lone_layers():
+    def forward(m, x):
+        x = m.project(m.depthwise(m.expand(x).relu()).relu())
+        x = m.lone(x * m.gate(x.mean((2, 3), keepdim=True)).sigmoid()).tanh()
+        return torch.einsum("bi,oi->bo", x.mean((2, 3)), m.head.weight)
+
+    layers = {"expand": nn.Conv2d(64, 256, 3), "project": nn.Conv2d(256, 64, 1)}
+    layers |= {"depthwise": nn.Conv2d(256, 256, 3, groups=256), "gate": nn.Conv2d(64, 64, 1)}
+    layers |= {"lone": nn.Conv2d(64, 64, 7, groups=64), "head": nn.Linear(64, 2)}
+    reference = float_view(*capture(Net(forward, **layers).eval(), (torch.randn(2, 64, 12, 12),)))
+    saved = time_saved(reference, ("int8", "int6"))
+    assert {name: list(kinds) for name, kinds in saved.items()} == {
+        "expand": ["int8", "int6"],
+        "depthwise": ["int8"],
+        "project": ["int8"],
+    }
+    assert sum(max(kinds.values()) for kinds in saved.values()) < float_time(reference)
 
 
 def test_auto_needs_a_fit(tmp_path):

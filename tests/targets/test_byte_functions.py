@@ -137,3 +137,21 @@ def test_one_dimensional_convolutions_run_in_integers_too(tmp_path):
 def test_targets_with_exact_sums_say_so(files, name, target, tmp_path):
     result = export_quietly(files.model, (files.x,), tmp_path / name, target)
     assert "does not round the convolutions' sums" in result.notes[0]
+
+
+@pytest.mark.slow
+def test_pooling_after_a_rounding(tmp_path):
+    def forward(m, x):
+        x = m.stem(x).relu()
+        x = m.join(torch.cat([x, nn.functional.max_pool2d(x, 3, 1, 1)], 1)).relu()
+        return m.head(nn.functional.max_pool2d(x, 2).flatten(1))
+
+    def build():
+        layers = {"stem": nn.Conv2d(2, 4, 1), "join": nn.Conv2d(8, 4, 1)}
+        return Net(forward, head=nn.Linear(36, 2), **layers)
+
+    model = qt.convert(seeded(build), (images(),), "twn", activations="int8")
+    assert (
+        export_quietly(model, (images(),), tmp_path / "m.onnx", "portable").largest_difference
+        < 2e-4
+    )

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantize_tool.formats.layers import PackedLayer
-from quantize_tool.formats.levels import DequantizeStep, Rounding
+from quantize_tool.formats.levels import DequantizeStep, MaxPool, Rounding
 from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 
 #: onnxruntime moves a rounding past these.
@@ -22,8 +22,13 @@ def guard_float_steps(graph: LayerGraph) -> None:
 
 
 def _is_at_risk(graph: LayerGraph, node: ir.Node) -> bool:
-    """onnxruntime would round a product's weights, or count a pool's overhang as padding."""
-    if isinstance(step := graph.step(node), PackedLayer):
+    """onnxruntime would round a product's weights, or count a pool's overhang as padding.
+
+    It aborts on moving a rounding past a maximum whose input an If reads too.
+    """
+    if isinstance(step := graph.step(node), MaxPool):
+        return not step.on_levels
+    if isinstance(step, PackedLayer):
         return step.input_kind == "float" and step.kind not in ("Embedding", "Weight")
     overhangs = node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
     return step is None and (overhangs or node.op_type in _PRODUCTS)

@@ -18,9 +18,14 @@ def keep_integers(graph: LayerGraph) -> None:
     pending = [node for node, _ in graph.steps(QuantizeStep)]
     while pending:
         pending = [node for quantize in pending for node in _move_up(graph, quantize)]
+    _drop_idle_factors(graph)
+
+
+def _drop_idle_factors(graph: LayerGraph) -> None:
+    """A layer that no rounding has moved into gives floats, and keeps its bias in float too."""
     for node, layer in graph.steps(PackedLayer):
         if layer.takes_levels and layer.factors and layer.output is None:
-            y = node.outputs[0]  # It stays in float, and so does the bias.
+            y = node.outputs[0]
             in_float = replace(layer, factors=())
             graph.redirect(y, graph.add(node, in_float, inputs_of(node), graph.edge(y))[0])
             graph.remove(node)
