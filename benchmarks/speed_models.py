@@ -47,7 +47,8 @@ def text_model(name: str) -> tuple[nn.Module, Tensor]:
 def dinov2_small() -> tuple[nn.Module, Tensor]:
     import transformers
 
-    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, patch_size=14)
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "patch_size": 14, "image_size": 518}
+    config = transformers.Dinov2Config(**sizes)
     return FirstOutput(transformers.Dinov2Model(config)), torch.randn(1, 3, 224, 224)
 
 

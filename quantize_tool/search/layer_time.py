@@ -59,7 +59,7 @@ def time_saved(reference: QuantizedModel, kinds: Collection[str]) -> dict[str, d
         if sum(saved.values()) <= _conversions(chain, layers):
             continue
         for node, time in saved.items():
-            call, site = layers[node]
+            site = layers[node][1]
             own = found.setdefault(site.name, {})
             own[INT8] = own.get(INT8, 0) + max(time, _LEAST_SAVED)
     for name, own in found.items() if INT6 in kinds else ():
