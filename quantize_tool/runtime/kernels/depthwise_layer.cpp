@@ -26,7 +26,8 @@ class DepthwiseLayer final : public Layer {
     const Images images = images_of(call.shape);
     const Index rows = vertical_.output_size(images.height);
     const Index columns = horizontal_.output_size(images.width), pitch = images.width * channels_;
-    const Index most = std::clamp<Index>(kBandBytes / (vertical_.stride * pitch), 1, kMaxBandRows);
+    const Index most =
+        std::clamp<Index>(kBandBytes / (vertical_.stride * pitch) / 2 * 2, 2, kMaxBandRows);
     const Index cycles = ceil_div(columns * channels_ * depth_, 32 * kBlockOutputs);
     const Workload work{1, images.count * rows, kBlockOutputs, 0, 0, cycles, kBlockOutputs};
     scheduler_.share(pool, work, [&](const Share& share) {
@@ -64,13 +65,15 @@ class DepthwiseLayer final : public Layer {
  private:
   // In the layout that DepthwiseJob describes. `shift` is Product::shift.
   void store_constants(const LayerSpec& spec, Index lanes, int shift) {
-    const Index width = lanes * kWordBytes, count = std::min(width, channels_);
+    const Index width = lanes * kWordBytes;
     const Index size = vertical_.size, words = ceil_div(size, kWordBytes);
     const Index step = depthwise_vectors(size) * width;
     uint8_t* constants = constants_.reserve<uint8_t>(ceil_div(channels_, width) * step);
     for (Index next = 0; next < channels_; next += width, constants += step) {
-      for (Index i = 0; i < count; ++i) {
-        const Index channel = std::min(next, channels_ - count) + i;
+      const ChannelSpan span(next, channels_, width);
+      for (Index i = 0; i < width; ++i) {
+        const Index place = span.has_two_rows ? i % (width / 2) : i, channel = span.first + place;
+        if (place >= span.count) continue;
         uint8_t* lane = constants + i % 16 / 4 * width + (i / 16 * 4 + i % 4) * kWordBytes;
         int8_t codes[kMaxSize * kMaxSize];
         spec.unpack_row(channel, codes);

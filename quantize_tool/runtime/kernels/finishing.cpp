@@ -24,6 +24,8 @@ Finisher::Finisher(const LayerSpec& spec, const DotWeights& weights, const Kerne
   if (spec.rounds_sums()) fold_into_rounding(spec.step());
   if (spec.compares_sums() && is_finite(scales_[0]) && is_finite(bias_))
     fold_into_edges(spec.step(), weights.panels());
+  common_.parts = parts_, common_.activation = activation_, common_.quantizer = quantizer_;
+  common_.residual_step = residual_step_, common_.residual_zero = residual_zero_;
 }
 
 void Finisher::fold_into_rounding(float input_step) {
@@ -81,11 +83,11 @@ void Finisher::for_each_image(const Patch& patch, const Move& move) const {
 EpilogueJob Finisher::open(const Patch& patch, float step) const {
   const Call& call = patch.call;
   const Index first = patch.panel.first_output;
-  EpilogueJob job{};
-  job.parts = parts_, job.outputs = patch.panel.outputs;
+  EpilogueJob job = common_;
+  job.outputs = patch.panel.outputs;
   for (int part = 0; part < parts_; ++part) job.scales[part] = &scales_[part][first];
   job.bias = &bias_[first];
-  job.step = step, job.activation = activation_, job.quantizer = quantizer_;
+  job.step = step;
   if (quantizer_.lower) job.quantizer.lower += first, job.quantizer.upper += first;
   if (!edges_.empty()) job.edges = &edges_[patch.panel.first_block];
   if (rounding_) job.rounding = rounding_->from(first);
@@ -105,7 +107,6 @@ EpilogueJob Finisher::open(const Patch& patch, float step) const {
   job.stride = outputs_;
   if (call.residual) job.residual = call.residual + corner;
   if (call.residual_levels) job.residual_levels = call.residual_levels + corner;
-  job.residual_step = residual_step_, job.residual_zero = residual_zero_;
   if (call.y) job.y = call.y + corner;
   if (call.levels) job.levels = call.levels + corner;
   return job;

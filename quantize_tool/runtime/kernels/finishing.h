@@ -46,6 +46,7 @@ class Finisher {
   void (*kernel_)(const EpilogueJob&);
   StoredQuantizer quantizer_;
   std::vector<float> scales_[kMaxParts], bias_;
+  EpilogueJob common_{};  // what all jobs share; zeroing a new one takes longer than copying it
   std::vector<SumEdges> edges_;  // by block, if the sums are compared
   std::optional<StoredByteRounding> rounding_;
 };

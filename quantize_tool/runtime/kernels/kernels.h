@@ -91,17 +91,49 @@ struct DepthwiseJob {
   Index count, columns;        // of the output
   Index width, pad, channels;
   uint8_t zero;
-  // For each vector of channels, of which the last moves back to be whole: multipliers, initial
-  // sums, and then the weights of each word of each column of the window. Each of those is four
-  // vectors, in the order of Isa::interleave.
+  // For each ChannelSpan: multipliers, initial sums, and then the weights of each word of each
+  // column of the window. Each of those is four vectors, in the order of Isa::interleave.
   const uint8_t* constants;
   uint8_t* target;
   ByteRounding rounding;
 };
 
+// The channels in a vector of `width` bytes, for those from `next` on. The last vector moves back
+// to be whole, or with AVX-512 holds two rows if they fit its halves.
+struct ChannelSpan {
+  Index first, count;
+  bool has_two_rows;
+
+  constexpr ChannelSpan(Index next, Index channels, Index width)
+      : first(next), count(channels - next), has_two_rows(width == 64 && count <= 32) {
+    if (has_two_rows) return;
+    count = width == 64 && channels < 64 ? channels : width;
+    if (next + count > channels) first = channels - count;
+  }
+};
+
 constexpr Index depthwise_vectors(Index size) {
   return 4 * (2 + size * ceil_div(size, kWordBytes));
 }
+
+// Further lines for one block at one of Winograd's positions.
+struct Remainder {
+  int position, block;
+  Index first, count;  // among the job's offsets and lines
+};
+
+// Adds remainders to the products of some tiles, which have room up to a multiple of
+// kRemainderTiles.
+struct RemainderJob {
+  const Remainder *begin, *end;
+  const Index* offsets;
+  const uint8_t *lines, *inputs;
+  Index tiles, tile_bytes, input_stride;  // the strides are from one position to the next
+  char* products;
+  Index products_stride;
+};
+
+constexpr int kRemainderTiles = 4;
 
 struct EpilogueJob;
 // From this many on, any number of rows is whole tiles of the two largest sizes.
@@ -127,7 +159,9 @@ struct Product {
   // `expanded` and then Kernels::requantize, with the sums kept in registers. They must hold the
   // bias and need no shift, and the pixels must be in order. It may be null.
   void (*to_bytes)(const ProductJob&, const EpilogueJob&) = nullptr;
-  // For windows of 3 and 5, and strides of 1 and 2. Null if the sums are narrow.
+  // These two are null if the sums are narrow. The second is for windows of 3 and 5, and strides of
+  // 1 and 2.
+  void (*add_remainders)(const RemainderJob&) = nullptr;
   void (*depthwise_bytes[2][2])(const DepthwiseJob&) = {};
 };
 

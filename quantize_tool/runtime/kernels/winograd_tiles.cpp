@@ -9,7 +9,7 @@ constexpr Index kMaxStreamedTiles = 18, kStreamedWords = 32;
 // Other groups are small, so that their products are still cached when they are transformed.
 constexpr Index kGroupTiles = 12;
 // The tiles between two epilogues.
-constexpr Index kFinishedTiles = 3;
+constexpr Index kFinishedTiles = 3, kFinishedBytes = 4 * kFinishedTiles * kSumsRowBytes;
 // With carries in more than one word in so many, the direct products are as fast.
 constexpr Index kWordsPerCarry = 8;
 static_assert(kMaxStreamedTiles <= kMaxCarryTiles && kGroupTiles <= kMaxCarryTiles);
@@ -53,13 +53,10 @@ class WinogradTiles::CarryLists {
     return left >= 0;
   }
 
-  // `job` has the lines of the chunk at `word`, and the sums of the whole group.
-  void add(const Kernels& kernels, Index group, Index word, int position,
+  // `job` has the chunk's lines, and the sums of the whole group.
+  void add(const Kernels& kernels, Index group, Index chunk, int position,
            const ProductJob& job) const {
-    const Index list =
-        (group * chunks_ + static_cast<uint32_t>(word) / static_cast<uint32_t>(chunk_)) *
-            kPositions +
-        position;
+    const Index list = (group * chunks_ + chunk) * kPositions + position;
     kernels.add_carries(entries_ + list * capacity_, ends_[list], job);
   }
 
@@ -71,8 +68,8 @@ class WinogradTiles::CarryLists {
 // A tile on an odd edge lacks its right or its lower outputs, and needs no product of the last
 // column or row of positions. Tiles are sorted so that those which need one follow each other.
 struct WinogradTiles::Tiles {
-  const uint8_t** corners;
-  Index* destinations;  // of each tile's four outputs among `pixels`, or -1
+  const uint8_t** corners;  // each is replaced by the tile's transformed input
+  Index* destinations;      // of each tile's four outputs among `pixels`, or -1
   Range pixels, with_right, with_lower;
 
   Range needing(int position, Range group) const {
@@ -84,17 +81,33 @@ struct WinogradTiles::Tiles {
   }
 };
 
-struct WinogradTiles::Group {
-  Range tiles;
-  const uint8_t* const* inputs;  // by tile of the band
-  char* products;                // [positions][tiles], `products_stride` apart
-  Index products_stride;
+// How a band is cut, and its scratch memory. Strides are odd numbers of lines, to spread over the
+// cache's sets.
+struct WinogradTiles::Layout {
   bool streams;
-  uint8_t* lines;  // [rows][4][kPanelBlocks], `lines_stride` apart, with one row if it streams
-  Index lines_stride;
-  Upcoming* upcoming;
+  Index groups, group_tiles, chunk;
+  Index tile_bytes, lines_stride, products_stride;
+  uint8_t* inputs;  // [tiles][positions]
+  uint8_t* lines;   // [parts][positions][kPanelBlocks], or one row of positions if it streams
+  char* products;   // [parts][positions][tiles of a group]
+  char* sums;       // [parts][kFinishedTiles][4]
+
+  uint8_t* lines_of(int part, int position) const {
+    return lines +
+           (streams ? position % 4 : kPositions * part + position) * kPanelBlocks * lines_stride;
+  }
+  char* products_of(int part, int position) const {
+    return products + (kPositions * part + position) * products_stride;
+  }
+};
+
+// What multiplying a group by a panel needs.
+struct WinogradTiles::Pass {
+  const Tiles& tiles;
+  const Layout& layout;
   const CarryLists& carries;
-  Index number;
+  Index panel;
+  Upcoming upcoming;
 };
 
 WinogradTiles::WinogradTiles(const DotWeights& weights, const Product& product,
@@ -150,124 +163,116 @@ WinogradTiles::Tiles WinogradTiles::place_tiles(const BandTask& task, const Wind
   return tiles;
 }
 
-bool WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
+WinogradTiles::Layout WinogradTiles::lay_out(Index tiles, bool keeps_inputs) const {
   Scratch& scratch = Scratch::of_this_thread();
+  Layout layout{};
+  layout.streams = tiles <= kMaxStreamedTiles;
+  layout.group_tiles = round_up(layout.streams ? tiles : kGroupTiles, kRemainderTiles);
+  layout.groups = ceil_div(tiles, layout.group_tiles);
+  layout.chunk = layout.streams ? std::min(words_, kStreamedWords) : words_;
+  layout.tile_bytes = kPositions * input_stride_ + kLineBytes;
+  layout.lines_stride = (layout.chunk + 1) * kLineBytes;
+  layout.products_stride = layout.group_tiles * kSumsRowBytes + kLineBytes;
+  const Index positions = kPositions * weights_.parts();
+  layout.inputs = scratch.tiles.reserve<uint8_t>(
+      (keeps_inputs ? tiles + kRemainderTiles : layout.group_tiles) * layout.tile_bytes);
+  layout.lines = scratch.totals.reserve<uint8_t>((layout.streams ? 4 : positions) * kPanelBlocks *
+                                                 layout.lines_stride);
+  layout.sums =
+      scratch.sums.reserve<char>(kMaxParts * kFinishedBytes + positions * layout.products_stride);
+  layout.products = layout.sums + kMaxParts * kFinishedBytes;
+  return layout;
+}
+
+bool WinogradTiles::run(const BandTask& task, const WindowGrid& grid) const {
   const Tiles tiles = place_tiles(task, grid);
-  const Index count = task.band.places, parts = weights_.parts();
-  const bool streams = count <= kMaxStreamedTiles,
-             has_one_panel = task.panels.end - task.panels.begin == 1;
-  const Index most = streams ? count : kGroupTiles;
-  const Index groups = ceil_div(count, most);
-  CarryLists carries(groups, most, words_, streams ? kStreamedWords : words_);
+  const Index count = task.band.places;
+  // With one panel, a group's transformed inputs need not outlast it.
+  const bool keeps_inputs = task.panels.end - task.panels.begin > 1;
+  const Layout layout = lay_out(count, keeps_inputs);
+  CarryLists carries(layout.groups, layout.group_tiles, words_, layout.chunk);
   if (carries_ && !carries.find(*carries_, tiles.corners, count, task.band.pitch)) return false;
-  // Odd numbers of lines spread over the cache's sets.
-  const Index tile_bytes = kPositions * input_stride_ + kLineBytes;
-  const Index lines_stride =
-      ((streams ? std::min(words_, kStreamedWords) : words_) + 1) * kLineBytes;
-  const Index products_stride = most * kSumsRowBytes + kLineBytes,
-              row_bytes = Patches::kRuns * lines_stride;
-  const Index sums_bytes = 4 * kFinishedTiles * kSumsRowBytes,
-              products_bytes = kPositions * products_stride;
-  uint8_t* inputs = scratch.tiles.reserve<uint8_t>((has_one_panel ? most : count) * tile_bytes);
-  uint8_t* lines = scratch.totals.reserve<uint8_t>((streams ? 1 : 4 * parts) * row_bytes);
-  char* sums = scratch.sums.reserve<char>(parts * (sums_bytes + products_bytes));
-  char* products = sums + parts * sums_bytes;
 
   for (Index number = task.panels.begin; number < task.panels.end; ++number) {
-    const Panel& panel = weights_.panels()[number];
-    for (int row = 0; !streams && row < 4 * parts; ++row) {
-      transformed_.transform(row / 4, number, row % 4, {0, words_}, lines + row * row_bytes,
-                             lines_stride);
+    for (int row = 0; !layout.streams && row < 4 * weights_.parts(); ++row) {
+      transformed_.transform(row / 4, number, row % 4, {0, words_},
+                             layout.lines_of(row / 4, row % 4 * 4), layout.lines_stride);
     }
-    const Finisher::Patch patch{task.call, task.pixels.rows * task.pixels.columns, panel,
-                                tiles.pixels};
-    Upcoming upcoming = weights_.after(number, task.panels);
+    const Finisher::Patch patch{task.call, task.pixels.rows * task.pixels.columns,
+                                weights_.panels()[number], tiles.pixels};
     EpilogueJob epilogue = finisher_.open(patch, step_);
-    for (Index group = 0; group < groups; ++group) {
-      const auto [first, end] = group_of(group, groups, count);
-      // A tile's transformed input takes its corner's place. With one panel it need not outlast its
-      // group.
-      for (Index tile = first; number == task.panels.begin && tile < end; ++tile) {
-        uint8_t* target = inputs + (has_one_panel ? tile - first : tile) * tile_bytes;
+    Pass pass{tiles, layout, carries, number, weights_.after(number, task.panels)};
+    for (Index group = 0; group < layout.groups; ++group) {
+      const Range own = group_of(group, layout.groups, count);
+      for (Index tile = own.begin; number == task.panels.begin && tile < own.end; ++tile) {
+        uint8_t* target =
+            layout.inputs + (keeps_inputs ? tile : tile - own.begin) * layout.tile_bytes;
         kernels_.transform_input(tiles.corners[tile], words_ * kWordBytes, task.band.pitch, target,
                                  input_stride_);
         tiles.corners[tile] = target;
       }
-      for (int part = 0; part < parts; ++part) {
-        multiply(tiles,
-                 {{first, end},
-                  tiles.corners,
-                  products + part * products_bytes,
-                  products_stride,
-                  streams,
-                  lines + (streams ? 0 : 4 * part * row_bytes),
-                  lines_stride,
-                  &upcoming,
-                  carries,
-                  group},
-                 part, number);
-      }
-      if (to_bytes_ && panel.outputs == kPanelOutputs) {
-        epilogue.count = 4 * (end - first), epilogue.pixels = tiles.destinations + 4 * first;
-        to_bytes_(products, products_stride, epilogue);
-        continue;
-      }
-      for (Index tile = first; tile < end; tile += kFinishedTiles) {
-        const Index finished = std::min(kFinishedTiles, end - tile);
-        for (int part = 0; part < parts; ++part) {
-          epilogue.sums[part] = sums + part * sums_bytes;
-          kernels_.transform_sums(products + part * products_bytes + (tile - first) * kSumsRowBytes,
-                                  products_stride, finished, panel.blocks(),
-                                  sums + part * sums_bytes);
-        }
-        epilogue.count = 4 * finished, epilogue.pixels = tiles.destinations + 4 * tile;
-        finisher_.finish(epilogue);
-      }
+      for (int part = 0; part < weights_.parts(); ++part) multiply(pass, group, own, part);
+      finish(pass, own, epilogue);
     }
     finisher_.close(patch, epilogue);
   }
   return true;
 }
 
-void WinogradTiles::multiply(const Tiles& tiles, const Group& group, int part, Index number) const {
-  const Panel& panel = weights_.panels()[number];
+void WinogradTiles::multiply(Pass& pass, Index group, Range own, int part) const {
+  const Layout& layout = pass.layout;
+  const Panel& panel = weights_.panels()[pass.panel];
   ProductJob job{};
-  job.run = product_.capacity / WinogradWeights::top(weights_),
-  job.block_bytes = group.lines_stride;
-  const auto run_at = [&](int position, int block) {
-    const Range needed = tiles.needing(position, group.tiles);
-    if (needed.begin >= needed.end) return;
-    job.rows = group.inputs + needed.begin, job.count = needed.end - needed.begin;
-    job.shift = position * input_stride_;
-    job.sums = group.products + position * group.products_stride +
-               (needed.begin - group.tiles.begin) * kSumsRowBytes + block * kLineBytes;
-    product_.expanded(job);
-  };
-  job.blocks = panel.blocks(), job.upcoming = group.upcoming;
-  const Index chunk = group.streams ? kStreamedWords : words_;
+  job.run = product_.capacity / WinogradWeights::top(weights_), job.upcoming = &pass.upcoming;
+  job.blocks = panel.blocks(), job.block_bytes = layout.lines_stride;
   for (int row = 0; row < 4; ++row) {
-    for (Index word = 0; word < words_; word += chunk) {
-      job.offsets = &offsets_[word], job.words = std::min(chunk, words_ - word);
-      if (group.streams) {
-        transformed_.transform(part, number, row, {word, word + job.words}, group.lines,
-                               group.lines_stride);
+    for (Index chunk = 0, word = 0; word < words_; ++chunk, word += layout.chunk) {
+      job.offsets = &offsets_[word], job.words = std::min(layout.chunk, words_ - word);
+      if (layout.streams) {
+        transformed_.transform(part, pass.panel, row, {word, word + job.words}, layout.lines,
+                               layout.lines_stride);
       }
       for (int position = 4 * row; position < 4 * row + 4; ++position) {
-        job.lines = group.lines +
-                    (group.streams ? position % 4 : position) * kPanelBlocks * group.lines_stride;
+        const Range needed = pass.tiles.needing(position, own);
+        if (needed.begin >= needed.end) continue;
+        char* const products = layout.products_of(part, position);
+        job.rows = pass.tiles.corners + needed.begin, job.count = needed.end - needed.begin;
+        job.shift = position * input_stride_, job.lines = layout.lines_of(part, position);
         job.initial = word ? nullptr : transformed_.initial_sums(part, position, panel);
-        run_at(position, 0);
-        if (!carries_) continue;
-        job.sums = group.products + position * group.products_stride;
-        group.carries.add(*carries_, group.number, word, position, job);
+        job.sums = products + (needed.begin - own.begin) * kSumsRowBytes;
+        product_.expanded(job);
+        job.sums = products;
+        if (carries_) pass.carries.add(*carries_, group, chunk, position, job);
       }
     }
   }
-  job.blocks = 1, job.initial = nullptr;
-  for (const WinogradWeights::Remainder& remainder : transformed_.remainders(part, number)) {
-    job.offsets = transformed_.remainder_offsets() + remainder.first, job.words = remainder.count;
-    job.lines = transformed_.remainder_lines() + remainder.first * kLineBytes;
-    run_at(remainder.position, remainder.block);
+  RemainderJob remainders = transformed_.remainders(part, pass.panel);
+  if (remainders.begin == remainders.end) return;
+  remainders.inputs = pass.tiles.corners[own.begin], remainders.tiles = own.end - own.begin;
+  remainders.tile_bytes = layout.tile_bytes, remainders.input_stride = input_stride_;
+  remainders.products = layout.products_of(part, 0),
+  remainders.products_stride = layout.products_stride;
+  product_.add_remainders(remainders);
+}
+
+void WinogradTiles::finish(const Pass& pass, Range own, EpilogueJob& epilogue) const {
+  const Layout& layout = pass.layout;
+  const Panel& panel = weights_.panels()[pass.panel];
+  if (to_bytes_ && panel.outputs == kPanelOutputs) {
+    epilogue.count = 4 * (own.end - own.begin),
+    epilogue.pixels = pass.tiles.destinations + 4 * own.begin;
+    return to_bytes_(layout.products, layout.products_stride, epilogue);
+  }
+  for (Index tile = own.begin; tile < own.end; tile += kFinishedTiles) {
+    const Index count = std::min(kFinishedTiles, own.end - tile);
+    for (int part = 0; part < weights_.parts(); ++part) {
+      char* sums = layout.sums + part * kFinishedBytes;
+      kernels_.transform_sums(layout.products_of(part, 0) + (tile - own.begin) * kSumsRowBytes,
+                              layout.products_stride, count, panel.blocks(), sums);
+      epilogue.sums[part] = sums;
+    }
+    epilogue.count = 4 * count, epilogue.pixels = pass.tiles.destinations + 4 * tile;
+    finisher_.finish(epilogue);
   }
 }
 

@@ -28,11 +28,14 @@ class WinogradTiles {
 
  private:
   struct Tiles;
-  struct Group;
+  struct Layout;
+  struct Pass;
   class CarryLists;
 
   static Tiles place_tiles(const BandTask& task, const WindowGrid& grid);
-  void multiply(const Tiles& tiles, const Group& group, int part, Index panel) const;
+  Layout lay_out(Index tiles, bool keeps_inputs) const;
+  void multiply(Pass& pass, Index group, Range own, int part) const;
+  void finish(const Pass& pass, Range own, EpilogueJob& epilogue) const;
 
   const DotWeights& weights_;
   const Product& product_;

@@ -11,11 +11,6 @@ constexpr int kPositions = 16;
 // the words of a block that need them.
 class WinogradWeights {
  public:
-  struct Remainder {
-    int position, block;
-    Index first, count;  // among remainder_offsets() and remainder_lines()
-  };
-
   // `zero` is the input's byte for 0.0.
   WinogradWeights(const DotWeights& weights, const Product& product, int zero);
 
@@ -35,11 +30,20 @@ class WinogradWeights {
   const int32_t* initial_sums(int part, int position, const Panel& panel) const {
     return &initial_[part][position * weights_.padded_outputs() + panel.first_output];
   }
-  const std::vector<Remainder>& remainders(int part, Index panel) const {
-    return remainders_[part][panel];
+  // The job lacks its tiles.
+  RemainderJob remainders(int part, Index panel) const {
+    const std::vector<Remainder>& list = remainders_[part][panel];
+    return {list.data(),
+            list.data() + list.size(),
+            offsets_.data(),
+            lines_.data<uint8_t>(),
+            nullptr,
+            0,
+            0,
+            0,
+            nullptr,
+            0};
   }
-  const Index* remainder_offsets() const { return offsets_.data(); }
-  const uint8_t* remainder_lines() const { return lines_.data<uint8_t>(); }
 
  private:
   void set_initial_sums(int part, int shift, int zero);

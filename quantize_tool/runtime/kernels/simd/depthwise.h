@@ -16,8 +16,9 @@ class Depthwise {
     const DepthwiseJob job = shared;  // a private copy stays in registers across stores
     const uint8_t* constants = job.constants;
     for (Index next = 0; next < job.channels; next += Isa::kBytes) {
-      const Index first = std::min(next, job.channels - count_of(job));
-      run_channels(job, constants, first);
+      const ChannelSpan span(next, job.channels, Isa::kBytes);
+      span.has_two_rows ? run_span<Isa::kBytes == 64>(job, constants, span)
+                        : run_span<false>(job, constants, span);
       constants += depthwise_vectors(kSize) * Isa::kBytes;
     }
   }
@@ -28,15 +29,13 @@ class Depthwise {
   using Floats = Vector<float, Isa>;
   // The words in a column of the window, and the outputs that are being summed at one time.
   static constexpr int kWords = ceil_div(kSize, kWordBytes), kOpen = ceil_div(kSize, kStride);
+  static constexpr int kHalf = Isa::kBytes / 2;
 
-  // The channels in a vector.
-  static QT_INLINE Index count_of(const DepthwiseJob& job) {
-    return Isa::kBytes == 64 ? std::min<Index>(job.channels, 64) : Isa::kBytes;
-  }
-
-  static QT_INLINE void run_channels(const DepthwiseJob& job, const uint8_t* constants,
-                                     Index first) {
-    const Index count = count_of(job);
+  template <bool kTwoRows>
+  static QT_INLINE void run_span(const DepthwiseJob& job, const uint8_t* constants,
+                                 ChannelSpan span) {
+    const Index count = Isa::kBytes == 64 ? span.count : Isa::kBytes;
+    [[maybe_unused]] const uint64_t upper = ~uint64_t{0} >> (64 - count) << kHalf;
     const Requantizer<Isa> requantizer(job.rounding);
     const Floats* multipliers = reinterpret_cast<const Floats*>(constants);
     const Words* initial = reinterpret_cast<const Words*>(constants) + 4;
@@ -45,10 +44,20 @@ class Depthwise {
     QT_UNROLL for (int i = 0; i < 3 * 4; ++i) held[i] = initial[4 + i];
     const Words* weights = kSize == 3 ? held : initial + 4;
     const Words padding = Multiply::input(splat<Words>(0x01010101u * job.zero));
-    uint8_t* target = job.target + first;
-    for (Index row = 0; row < job.count; ++row) {
-      const uint8_t* rows[kSize];
-      QT_UNROLL for (int i = 0; i < kSize; ++i) rows[i] = job.rows[row * kStride + i] + first;
+    for (Index row = 0; row < job.count; row += 1 + kTwoRows) {
+      const Index second = row + 1 < job.count;  // or else the upper half repeats the row
+      const uint8_t *rows[kSize], *second_rows[kSize];
+      QT_UNROLL for (int i = 0; i < kSize; ++i) {
+        rows[i] = job.rows[row * kStride + i] + span.first;
+        second_rows[i] = job.rows[(row + second) * kStride + i] + span.first;
+      }
+      uint8_t* target = job.target + row * job.columns * job.channels + span.first;
+      const auto read = [&](int i, Index column) QT_INLINE_LAMBDA {
+        Words bytes = load_first<Isa>(rows[i] + column * job.channels, count);
+        if constexpr (kTwoRows)
+          bytes |= Isa::load_masked(second_rows[i] + column * job.channels - kHalf, upper);
+        return Multiply::input(bytes);
+      };
       Words sums[kOpen][4];
       QT_UNROLL for (int k = 0; k < kOpen; ++k) {
         QT_UNROLL for (int v = 0; v < 4; ++v) sums[k][v] = initial[v];
@@ -61,10 +70,7 @@ class Depthwise {
           if (__builtin_expect(is_inside, 1)) {
             Words taps[4];
             QT_UNROLL for (int i = 0; i < 4; ++i) {
-              taps[i] = 4 * word + i >= kSize
-                            ? taps[i - 1]
-                            : Multiply::input(load_first<Isa>(
-                                  rows[4 * word + i] + column * job.channels, count));
+              taps[i] = 4 * word + i < kSize ? read(4 * word + i, column) : taps[i - 1];
             }
             Isa::interleave(taps[0], taps[1], taps[2], taps[3], x);
           }
@@ -81,7 +87,10 @@ class Depthwise {
       for (Index left = job.columns; left > 0;) {
         QT_UNROLL for (int oldest = 0; oldest < kOpen; ++oldest) {
           QT_UNROLL for (int tap = kSize - kStride; tap < kSize; ++tap) add(column++, tap, oldest);
-          store_first<Isa>(target, requantizer.packed(sums[oldest], multipliers), count);
+          const Words bytes = requantizer.packed(sums[oldest], multipliers);
+          store_first<Isa>(target, bytes, count);
+          if constexpr (kTwoRows)
+            Isa::store_masked(target + second * job.columns * job.channels - kHalf, bytes, upper);
           target += job.channels;
           if (--left == 0) break;
           QT_UNROLL for (int v = 0; v < 4; ++v) sums[oldest][v] = initial[v];

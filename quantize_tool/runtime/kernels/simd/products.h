@@ -101,6 +101,37 @@ class Products {
     ending.residual_levels ? pick_ending<true, 4>(job, ending) : pick_ending<false, 4>(job, ending);
   }
 
+  static void add_remainders(const RemainderJob& shared) {
+    const RemainderJob job = shared;  // a private copy stays in registers across stores
+    for (const Remainder* next = job.begin; next != job.end; ++next) {
+      const Remainder remainder = *next;
+      const uint8_t* input = job.inputs + remainder.position * job.input_stride;
+      char* target =
+          job.products + remainder.position * job.products_stride + remainder.block * kLineBytes;
+      for (Index tile = 0; tile < job.tiles; tile += kRemainderTiles) {
+        Words sums[kRemainderTiles][kPerBlock];
+        clear(sums);
+        add_earlier(nullptr, target, sums);
+        Index k = remainder.first;
+        do {
+          const uint8_t* word = input + job.offsets[k];
+          QT_UNROLL for (int r = 0; r < kRemainderTiles; ++r) {
+            const Words x = broadcast(word + r * job.tile_bytes);
+            QT_UNROLL for (int v = 0; v < kPerBlock; ++v) {
+              sums[r][v] = Multiply::step(
+                  sums[r][v], x, load<Words>(job.lines + k * kLineBytes + v * Isa::kBytes));
+            }
+          }
+        } while (++k != remainder.first + remainder.count);
+        QT_UNROLL for (int r = 0; r < kRemainderTiles; ++r) {
+          QT_UNROLL for (int v = 0; v < kPerBlock; ++v)
+              store(target + r * kSumsRowBytes + v * Isa::kBytes, sums[r][v]);
+        }
+        input += kRemainderTiles * job.tile_bytes, target += kRemainderTiles * kSumsRowBytes;
+      }
+    }
+  }
+
   template <int kBits>
   static void packed(const ProductJob& job) {
     static_assert(kMaxPackedRows == 4);
@@ -418,6 +449,7 @@ constexpr Product product_of() {
   }
   if constexpr (kOperands == Operands::kLevels) product.depthwise = P::depthwise;
   if constexpr (kOperands == Operands::kLevels && !Multiply::kNarrow) {
+    product.add_remainders = P::add_remainders;
     product.depthwise_bytes[0][0] = Depthwise<Multiply, 3, 1>::run;
     product.depthwise_bytes[0][1] = Depthwise<Multiply, 3, 2>::run;
     product.depthwise_bytes[1][0] = Depthwise<Multiply, 5, 1>::run;
