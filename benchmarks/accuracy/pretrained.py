@@ -47,7 +47,7 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
     pairs = ["--data", sentences, "--eval-data", data / "stsb/dev.csv"]
     fit, score = wikitext_halves(data, results)
     text = ["--data", fit, "--eval-data", score]
-    return {
+    named: dict[str, list[object]] = {
         "resnet18-ttq": [RESNET, "--scheme", "ttq", *photos],
         "resnet18-16x": [RESNET, "--max-size", "16x", *photos],
         "resnet18-ttq-int8": [RESNET, "--scheme", "ttq", "--activations", "int8", *photos],
@@ -65,6 +65,8 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
         "dinov2-10x": ["hf:facebook/dinov2-small", "--max-size", "10x", *photos],
         "distilgpt2-8x": ["hf:distilbert/distilgpt2", "--max-size", "8x", *text],
     }
+    sized = {name: flags for name, flags in named.items() if "--max-size" in flags}
+    return named | {f"{n}-float": [*flags, "--activations", "float"] for n, flags in sized.items()}
 
 
 def main() -> None:
