@@ -15,7 +15,7 @@ namespace qt {
 namespace {
 
 constexpr int64_t kFormatVersion = 3;
-// Each registered op_type costs every session some 18 KB, and version 2 has hundreds of variants.
+// Each registered op_type costs every session 20 to 35 KB, and version 2 has hundreds of variants.
 // So a file numbers those that it uses, and an attribute names the variant.
 constexpr int kSlots = 24;
 constexpr char kCoded[] = "_coded_";  // in a variant's name
@@ -275,6 +275,8 @@ NodeType layer_type(const Variant& like, int version, int slot = 0) {
   std::vector<int> inputs(kOutputQuantizer + gives_levels, ort::kFloat), outputs;
   inputs[kPacked] = ort::kUint8;
   if (like.takes_levels) inputs[kX] = ort::kUint8, inputs[kResidual] = ort::kAnyType;
+  // An input of any type costs a session more memory than one of a single type.
+  if (like.takes_bytes()) inputs[kResidual] = like.gives_floats ? ort::kFloat : ort::kUint8;
   if (like.gives_floats) outputs.push_back(ort::kFloat);
   if (gives_levels) outputs.push_back(ort::kUint8);
   if (version == 3) inputs[kPositiveScale] = inputs[kNegativeScale] = inputs[kBias] = ort::kAnyType;
