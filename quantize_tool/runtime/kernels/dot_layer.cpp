@@ -74,7 +74,10 @@ class DotLayer final : public Layer {
     const Workload work{1,
                         plan.places.strips(),
                         outputs,
-                        ceil_div(plan.winograd ? 8 : 3, columns),
+                        (plan.winograd           ? 4.0
+                         : weights_.field_bits() ? 3.0
+                                                 : 1.5) /
+                            columns,
                         staging_cost(plan),
                         ceil_div(cycles, 8),
                         outputs};

@@ -35,7 +35,9 @@ class PooledLayer final : public Operation {
     const Index rows = shape[1], floats = max_pool_.vertical().stride * wide[2] * wide[3];
     const Index most =
         std::max<Index>(kBandBytes / (floats * (pools_bytes_ ? 1 : sizeof(float))), 4);
-    const Workload work{1, shape[0] * rows, 1, 0, 0, floats * cycles_per_output_, kBlockOutputs};
+    const Window& window = max_pool_.vertical();
+    const double halo = std::max<double>(window.size - window.stride, 0) / window.stride;
+    const Workload work{1, shape[0] * rows, 1, halo, 0, floats * cycles_per_output_, kBlockOutputs};
     scheduler_.share(pool, work, [&](const Share& share) {
       const Index end = share.first_tile + share.tiles;
       for (Index strip = share.first_tile, count; strip < end; strip += count) {

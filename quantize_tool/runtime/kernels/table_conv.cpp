@@ -131,7 +131,7 @@ class TableConv final : public Layer {
     const Workload work{groups_,
                         ceil_div(positions, lanes_),
                         outputs_ / groups_,
-                        ceil_div(walk.reach, lanes_),
+                        static_cast<double>(ceil_div(walk.reach, lanes_)),
                         kTileSetup / folding_.folds,
                         weights_.lookups(),
                         kMaxTableOutputs};

@@ -1,6 +1,7 @@
 #include "threads.h"
 
 #include <algorithm>
+#include <cmath>
 #include <exception>
 
 #include "kernels.h"
@@ -9,7 +10,7 @@ namespace qt {
 namespace {
 
 // Less work than this is done sooner than another thread can join in.
-constexpr Index kMinSharedCycles = 30'000;
+constexpr Index kMinSharedCycles = 10'000;
 // The first calls, and a few later ones, plan for twice the threads seen, in case there are more.
 constexpr unsigned kFirstProbes = 6, kProbeInterval = 61;
 
@@ -42,15 +43,15 @@ struct Cut {
 Cut best_cut(const Workload& work, Index threads) {
   const Index fewest_blocks = ceil_div(work.outputs, work.max_outputs);
   Cut best{};
-  Index best_time = INT64_MAX;
+  double best_time = INFINITY;
   for (Index blocks = fewest_blocks; blocks < fewest_blocks + threads; ++blocks) {
     for (const Index bands : {ceil_div(threads, blocks * work.groups), threads}) {
       const Cut cut{ceil_div(work.tiles, bands),
                     round_up(ceil_div(work.outputs, blocks), kBlockOutputs)};
       const Index tasks =
           work.groups * ceil_div(work.tiles, cut.tiles) * ceil_div(work.outputs, cut.outputs);
-      const Index tiles = std::min(work.tiles, cut.tiles + work.halo);
-      const Index time = ceil_div(tasks, threads) * tiles * (work.setup + cut.outputs);
+      const double tiles = std::min<double>(work.tiles, cut.tiles + work.halo);
+      const double time = ceil_div(tasks, threads) * tiles * (work.setup + cut.outputs);
       if (time < best_time) best = cut, best_time = time;
     }
   }

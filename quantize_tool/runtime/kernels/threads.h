@@ -27,7 +27,7 @@ struct SerialPool final : ThreadPool {
 // A layer's product: for each group, a run of tiles by a number of outputs.
 struct Workload {
   Index groups, tiles, outputs;
-  Index halo;               // tiles that each cut of the run repeats
+  double halo;              // tiles that each cut of the run repeats
   Index setup;              // what each cut of the outputs repeats in a tile, counted in outputs
   Index cycles_per_output;  // a rough figure, to tell whether other threads are worth waking
   Index max_outputs;        // in a share
