@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx import numpy_helper
 
 from quantize_tool.formats.codecs import CODECS, narrowest_width
 from tests.coded_samples import CODED, bell_codes, with_codes
@@ -80,8 +81,12 @@ def test_the_library_and_numpy_agree_on_damaged_streams():
         try:
             codes = CODED.unpack(damaged.packed, 70, 33)
         except ValueError:
+            model = kernel_model(layer)  # The exporter would refuse the damaged stream itself.
+            name = model.graph.node[0].input[1]
+            stream = next(tensor for tensor in model.graph.initializer if tensor.name == name)
+            stream.CopyFrom(numpy_helper.from_array(damaged.packed, name))
             with pytest.raises(Exception, match="layer layer: the coded stream"):
-                kernel_session(damaged)
+                load(model)
             outcomes.add("refused")
         else:
             twin = with_codes(layer, codes, CODECS["int8"])
