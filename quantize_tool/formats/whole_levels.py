@@ -55,6 +55,11 @@ def levels_of(layer: PackedLayer) -> WholeLevels:
     return whole_levels(layer.positive_scale, layer.negative_scale, 127 // layer.weight.levels[-1])
 
 
+def largest_whole(layer: PackedLayer) -> int:
+    """No whole weight of a layer with `factors` is beyond this."""
+    return max(layer.factors) * max(int(np.abs(layer.codes).max()), 1)
+
+
 def may_overflow(layer: PackedLayer, largest: int) -> bool:
     """Whether onnxruntime's kernel for signed weights up to `largest` could, without VNNI."""
     is_depthwise = layer.weight_shape[1] == 1 and layer.group == layer.weight_shape[0]

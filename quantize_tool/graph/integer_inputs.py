@@ -19,7 +19,7 @@ _CHANNELS = range(32, 1025, 16)
 
 
 def largest_code(site: Site, config: LayerConfig) -> int:
-    """That of a coded layer. On 8-bit inputs it stays within what fast int8 kernels add up."""
+    """That of a layer of up to 8 bits. On 8-bit inputs it suits the fast int8 kernels."""
     is_depthwise = site.kind == "conv" and site.shape[1] == 1 and not site.is_first
     return SAFE_LEVEL if config.activations == INT8 and not is_depthwise else CODECS[CODED].top
 

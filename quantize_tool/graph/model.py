@@ -17,12 +17,13 @@ from quantize_tool.capture.signature import Bound, Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.capture.structure import fill_tensors
 from quantize_tool.graph.arithmetic import Arithmetic, calls_on_bytes
+from quantize_tool.graph.integer_inputs import largest_code
 from quantize_tool.graph.plan import Plan
 from quantize_tool.graph.rewrite import Rewritten, rewrite
 from quantize_tool.schemes import presets
 from quantize_tool.schemes.activations import InputLayout, InputQuantizer
 from quantize_tool.schemes.byte_grids import ByteQuantizer
-from quantize_tool.schemes.weights import WeightQuantizer
+from quantize_tool.schemes.weights import Int8Weights, WeightQuantizer
 from quantize_tool.schemes.whole_sums import WholeSum
 from quantize_tool.support.errors import InputError
 
@@ -76,7 +77,11 @@ class Quantization(nn.Module):
         self.quantized_sites = [n for n, choice in plan.items() if choice.scheme != presets.FLOAT]
         for name in self.quantized_sites:
             site, choice = captured.sites[name], plan[name]
-            self.weights[_key(name)] = presets.weight_quantizer(choice.scheme, site.channels)
+            quantizer = presets.weight_quantizer(choice.scheme, site.channels)
+            is_on_bytes = not self.on_bytes.keys().isdisjoint(site.input_layouts)
+            if isinstance(quantizer, Int8Weights) and is_on_bytes and not site.is_fixed:
+                quantizer.top = largest_code(site, choice)
+            self.weights[_key(name)] = quantizer
             if choice.activations != presets.FLOAT:
                 for call, layout in site.input_layouts.items():
                     if call not in self.on_bytes:

@@ -67,8 +67,11 @@ def _layer(entry: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> PackedLaye
         top = alphabets.shape[1] // 2 if "in_stream" in entry else codes[-1]
         values = alphabets - 128.0 * (alphabets.dtype == np.uint8)
         values, step = values[arrays.pop("choice", np.zeros(1, int)).ravel()], arrays.pop("step")
-        arrays["positive_scale"] = (step * values[:, -1] / top).astype(np.float32)
-        arrays["negative_scale"] = (step * values[:, 0] / -top).astype(np.float32)
+        ends = values[:, -1] / top, values[:, 0] / -top
+        if "factors" in fields:  # The ends of such an alphabet may be cut off.
+            middle = alphabets.shape[1] // 2
+            ends = values[:, middle + alphabets.shape[1] % 2], -values[:, middle - 1]
+        arrays["positive_scale"], arrays["negative_scale"] = ((step * x).astype("f4") for x in ends)
     for role in ("positive_scale", "negative_scale"):
         arrays[role] = arrays[role].ravel()
     if "thresholds" in arrays:

@@ -189,6 +189,8 @@ class Int8Weights(WeightQuantizer):
     """255 levels across each channel's range, for the layers kept out of a scheme."""
 
     encoding = "int8"
+    #: The largest code. A convolution on bytes has a smaller one, which int8 kernels run faster.
+    top = 127
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels)
@@ -196,10 +198,10 @@ class Int8Weights(WeightQuantizer):
         self.log_scale.requires_grad_(False)
 
     def threshold_for(self, weight: Tensor) -> Tensor:
-        return (weight.abs().amax(1, keepdim=True) / 127).clamp(min=SMALLEST_SCALE)
+        return (weight.abs().amax(1, keepdim=True) / self.top).clamp(min=SMALLEST_SCALE)
 
     def encode(self, weight: Tensor, threshold: Tensor) -> Tensor:
-        return (weight / threshold).round_().clamp_(-127, 127)
+        return (weight / threshold).round_().clamp_(-self.top, self.top)
 
     def scale_for(self, weight: Tensor, codes: Tensor) -> Tensor:
         return self.threshold_for(weight)

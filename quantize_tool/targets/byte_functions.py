@@ -18,7 +18,7 @@ from quantize_tool.formats.levels import (
     TO_CHANNELS_LAST,
     Quantizer,
 )
-from quantize_tool.formats.whole_levels import may_overflow
+from quantize_tool.formats.whole_levels import largest_whole, may_overflow
 from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import activate, biased_product, row_array, whole_codes
 
@@ -34,8 +34,7 @@ def function_suffix(layer: PackedLayer) -> str:
 
 
 def _overflows(layer: PackedLayer) -> bool:
-    largest = max(layer.factors, default=0) * int(np.abs(layer.codes).max())
-    return may_overflow(layer, largest)
+    return bool(layer.factors) and may_overflow(layer, largest_whole(layer))
 
 
 def quantize_body(op: FunctionBuilder, x: Value, scale: Value) -> Value:

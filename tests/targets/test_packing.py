@@ -18,12 +18,12 @@ from quantize_tool.targets.registry import find_target
 from quantize_tool.targets.standard import streams
 from tests.coded_samples import coarsened
 from tests.fixtures.network import Flow
-from tests.small_models import ConvNet, change_array, edited_copy, images, seeded
+from tests.small_models import ConvNet, change_array, convert_on_levels, edited_copy, images, seeded
 from tests.targets import networks
 
 
-def coded(network, example, activations=None):
-    model = qt.convert(
+def coded(network, example, activations=None, convert=qt.convert):
+    model = convert(
         seeded(network), (example,), "coded", activations=activations, quantize_all=True
     )
     return coarsened(model)
@@ -74,7 +74,10 @@ def test_the_library_takes_coded_layers_on_levels_and_merged_ones(tmp_path):
 
 @pytest.mark.slow
 def test_standard_shares_a_stream_and_halves_only_rows_that_could_overflow(tmp_path):
-    model, path = coded(networks.Images, x := images(5, 12), "int8"), tmp_path / "model.onnx"
+    model, path = (
+        coded(networks.Images, x := images(5, 12), "int8", convert_on_levels),
+        tmp_path / "model.onnx",
+    )
     assert any("7 bits" in note for note in export_quietly(model, (x,), path, "standard").notes)
     assert len({entry["arrays"]["packed"] for entry in layer_table(load_onnx(path))}) == 1
     inner = next(layer for layer in qt.read_layers(path) if layer.name == "inner.0")
@@ -129,3 +132,13 @@ def test_floats_that_16_bits_hold_are_stored_in_them(target, tmp_path):
     types = [(t.dims[0], onnx.TensorProto.DataType.Name(t.data_type)) for t in stored]
     floats = sorted(kind for kind in types if "FLOAT" in kind[1])
     assert floats == [(30, "FLOAT")] * 2 + [(40, "FLOAT")] + [(40, "FLOAT16")] * 3
+
+
+@pytest.mark.slow
+def test_standard_holds_small_codes_on_bytes_at_a_wide_width(tmp_path):
+    model, path = coded(networks.Images, x := images(5, 12), "int8"), tmp_path / "model.onnx"
+    peaks = model.get_parameter("outer.0.weight").detach().flatten(1).abs().amax(1, keepdim=True)
+    model.quantization.weight_quantizer("outer.0").set_step(peaks / 9)
+    export_quietly(model, (x,), path, "standard", "fixed")
+    layers = [layer for layer in qt.read_layers(path) if layer.factors]
+    assert any(max(layer.factors) * layer.weight.codec.top > 127 for layer in layers)

@@ -13,7 +13,13 @@ from quantize_tool.formats.codecs.digits import WholeBytes
 from quantize_tool.formats.half_floats import narrowed_scales
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Floats
-from quantize_tool.formats.whole_levels import SAFE_LEVEL, least_step, levels_of, may_overflow
+from quantize_tool.formats.whole_levels import (
+    SAFE_LEVEL,
+    largest_whole,
+    least_step,
+    levels_of,
+    may_overflow,
+)
 from quantize_tool.lowering.passes.constants import SMALLEST_TO_HALVE
 from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.standard.streams import Share
@@ -52,6 +58,8 @@ def _alphabets(layer: PackedLayer) -> _Alphabets:
     step = np.where(is_faint, np.maximum(least_step(layer), _SMALLEST_STEP), step)
     distinct, choice = np.unique(factors, axis=0, return_inverse=True)
     values = codes * np.where(codes > 0, distinct[:, :1], distinct[:, 1:])
+    if layer.factors:  # They suit the codes that it has, which may be less than its width holds.
+        values = values.clip(-(largest := largest_whole(layer)), largest)
     if may_overflow(layer, int(np.abs(values).max())):
         # onnxruntime's kernel for unsigned weights cannot overflow, and with VNNI it is as fast.
         return _Alphabets((values + 128).astype(np.uint8), choice.ravel(), step, 128)

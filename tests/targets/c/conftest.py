@@ -3,8 +3,10 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
+from quantize_tool.targets.adjusting import adjusted
 from quantize_tool.targets.c import target as c_source
 from quantize_tool.targets.c.validation import validate_source
+from quantize_tool.targets.exact_sums import with_exact_sums
 from quantize_tool.targets.target import Draft
 from tests.c_programs import built
 
@@ -18,7 +20,10 @@ def checked(tmp_path):
             if isinstance(norm, nn.BatchNorm1d | nn.BatchNorm2d):
                 norm.running_mean.normal_(0, 0.2)
                 nn.init.normal_(norm.weight)
-        quantized, path = qt.convert(model.eval(), feed, **choices).eval(), tmp_path / "net.c"
+        quantized, path = (
+            adjusted(qt.convert(model.eval(), feed, **choices).eval(), [with_exact_sums])[0],
+            tmp_path / "net.c",
+        )
         code = c_source.generate(quantized, feed, Draft(path))
         built(code, path).run([{name: x[:1] for name, x in feed.items()}])
         found = validate_source(path, code, quantized, feed)
