@@ -18,10 +18,8 @@ from quantize_tool.search.layer_time import float_time, time_saved
 from quantize_tool.support.seeding import own_randomness
 
 _STAGE = "Choosing activations"
-#: A choice has the least time * error ** this. So for 10% more error, int8 has to save about 5% of
-#: the time and int6 15%. A layer in float also takes four times the memory, and parts its
-#: neighbours, whereas int6 gains nothing without the kernel library.
-_ERROR_POWERS = {INT8: 0.5, INT6: 1.5}
+#: A choice has the least time * error ** this, so 10% more error has to save about 5% of the time.
+_ERROR_POWER = 0.5
 #: The error that rounding may add, as a multiple of that of the weights.
 _MOST_ADDED = 1.0
 #: How far the real error may lie above the predicted one, and how often to choose again.
@@ -149,6 +147,6 @@ def best_choice(saved: Costs, errors: Costs, float_time: float, other_error: flo
             chosen[name], time, error = kind, time - steps[name][0], error + steps[name][1]
             growth = (other_error + error) / (other_error + best.error)
             is_allowed = error <= _MOST_ADDED * other_error
-            if is_allowed and time * growth ** _ERROR_POWERS[kind] < best_time:
+            if is_allowed and time * growth**_ERROR_POWER < best_time:
                 best, best_time = Activations(dict(chosen), (), error), time
     return replace(best, spared=tuple(name for name in saved if name not in best.by_layer))
