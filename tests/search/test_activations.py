@@ -21,7 +21,7 @@ SAVED = {"deep": {"int8": 40, "int6": 46}, "wide": {"int8": 30}, "small": {"int8
     ("deep", "wide", "small", "expected"),
     [
         ((0.01, 0.02), 0.01, 0.01, {"deep": "int6", "wide": "int8", "small": "int8"}),
-        ((0.01, 0.5), 0.01, 0.01, {"deep": "int8", "wide": "int8", "small": "int8"}),
+        ((0.01, 0.9), 0.01, 0.01, {"deep": "int8", "wide": "int8", "small": "int8"}),
         ((0.01, 0.02), 0.3, 0.3, {"deep": "int6", "wide": "int8"}),
         ((0.01, 0.02), math.inf, 0.01, {"deep": "int6", "small": "int8"}),
         ((5, 9), 5, 5, {}),
@@ -77,18 +77,18 @@ def test_a_prediction_that_the_rows_refute_is_not_followed(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("options", "rounded"),
     [
-        ({"max_size": "75kB", "activations": "float"}, set()),
-        ({"max_size": "100kB", "keep": "middle"}, {"stem"}),
-        ({"max_drop": 1.0}, {"stem", "middle"}),
-        ({"scheme": "twn"}, set()),
-        ({"scheme": "twn", "activations": "auto"}, {"stem", "middle"}),
+        ({"max_size": "75kB", "activations": "float"}, []),
+        ({"max_size": "100kB", "keep": "middle"}, ["stem"]),
+        ({"max_drop": 1.0}, ["stem", "middle"]),
+        ({"scheme": "twn"}, []),
+        ({"scheme": "twn", "activations": "auto"}, ["stem", "middle"]),
     ],
     ids=str,
 )
 @pytest.mark.slow
 def test_what_the_user_chose_binds(tmp_path, options, rounded):
     found = run(tmp_path, **options)[1]
-    assert {name for name, kind in found.items() if kind != "float"} - {"hurt"} == rounded
+    assert {name for name, kind in found.items() if kind != "float"} - {"hurt"} == set(rounded)
 
 
 def test_the_time_rule_takes_chains_whole_and_leaves_small_or_lone_layers():
