@@ -14,6 +14,8 @@ SAFE_LEVEL = 64
 LEVEL_STEPS = 32
 #: The largest bias as an integer. It leaves room in 32 bits for the sum of products.
 LARGEST_BIAS = 2.0**30
+#: Times an input's step, a smaller one could vanish in float32.
+SMALLEST_STEP = 1e-24
 #: The metadata entry in which a `standard` file lists its layers.
 TABLE_KEY = "quantize_tool_layers"
 #: Ends the name of the Add node of a layer whose residual the model itself rounds.

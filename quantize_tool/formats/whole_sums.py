@@ -7,12 +7,10 @@ import numpy as np
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Floats
-from quantize_tool.formats.whole_levels import LARGEST_BIAS, SAFE_LEVEL, whole_levels
+from quantize_tool.formats.whole_levels import LARGEST_BIAS, SAFE_LEVEL, SMALLEST_STEP, whole_levels
 
 #: The kernels count the codes +1 and -1 as numbers up to this.
 _LARGEST_RATIO = 14
-#: Times an input's step, a smaller one could vanish in float32.
-_SMALLEST_STEP = 1e-24
 _RATIO_NOISE = 1e-5
 
 
@@ -28,7 +26,7 @@ def with_whole_sums(layer: PackedLayer) -> PackedLayer:
     gain = 2 ** int(np.log2(max(SAFE_LEVEL // (max(int(peaks.max()), 1) * max(ratio)), 1)))
     factors = ratio[0] * gain, ratio[1] * gain
     assert layer.bias is not None and layer.input_scale is not None
-    least = np.maximum(np.abs(layer.bias) / layer.input_scale / LARGEST_BIAS, _SMALLEST_STEP)
+    least = np.maximum(np.abs(layer.bias) / layer.input_scale / LARGEST_BIAS, SMALLEST_STEP)
     least = np.exp2(np.ceil(np.log2(2 * least))) * factors[0]
     # With a smaller scale the bias would overflow, and beside it the products are float noise.
     scale = np.where(np.abs(positive) < least, least, positive)

@@ -32,7 +32,7 @@ def is_transformer(model: QuantizedModel) -> bool:
     )
 
 
-def _per_row(node: fx.Node) -> float:
+def values_per_row(node: fx.Node) -> float:
     return abs(math.prod(example_shape(node))) / TRACED_ROWS
 
 
@@ -42,12 +42,12 @@ def work_per_row(model: QuantizedModel) -> float:
     for call in model.quantization.eval_graph.calls:
         site = model.quantization.sites[call.site]
         if call.role.kind == "recurrent":
-            steps = _per_row(call.node.all_input_nodes[0]) / site.shape[1]
+            steps = values_per_row(call.node.all_input_nodes[0]) / site.shape[1]
             total += site.size * max(1.0, steps)
         elif call.role.kind not in ("embedding", *OPTIONAL_KINDS):
             # Each value of a product with a stack of matrices comes from one of them.
             stack = math.prod(site.shape[:-2]) if call.role.is_general else 1
-            total += _per_row(call.node) * site.size / site.channels / stack
+            total += values_per_row(call.node) * site.size / site.channels / stack
     return total
 
 
@@ -55,7 +55,7 @@ def widest_input(model: QuantizedModel) -> float:
     """The most values that any layer reads for one row."""
     calls = [call for call in model.quantization.eval_graph.calls if call.role.input]
     inputs = [arguments(call.node)[call.role.input or ""] for call in calls]
-    return max((_per_row(node) for node in inputs), default=1.0)
+    return max((values_per_row(node) for node in inputs), default=1.0)
 
 
 def default_batch_size(model: QuantizedModel) -> int:

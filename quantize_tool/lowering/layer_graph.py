@@ -103,10 +103,15 @@ class LayerGraph:
         """One entry for each use. None stands for an output of the graph."""
         return [use.node for use in value.uses()] + [None] * value.is_graph_output()
 
+    def sole_reader(self, value: ir.Value) -> ir.Node | None:
+        """The node that reads the value, if nothing else does."""
+        node, *others = self.readers(value) or [None]
+        return None if others else node
+
     def only_reader(self, value: ir.Value, op_type: str) -> ir.Node | None:
         """The standard operator of that type, if nothing else reads the value."""
-        node, *others = self.readers(value) or [None]
-        return None if node is None or others else made_by(node.outputs[0], op_type)
+        node = self.sole_reader(value)
+        return None if node is None else made_by(node.outputs[0], op_type)
 
     def add(
         self,

@@ -4,14 +4,13 @@ Times are in float multiply-adds, for one row of the example. They are those of 
 the kernel library, so that no choice makes a file slower there.
 """
 
-import math
 from collections.abc import Collection
 
 from torch import fx
 
-from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name, reachable, value_users
 from quantize_tool.capture.site import Call, Site
+from quantize_tool.graph.architecture import values_per_row
 from quantize_tool.graph.byte_roundings import FLOORS, stays_on_bytes
 from quantize_tool.graph.integer_inputs import INT6, suits_winograd
 from quantize_tool.graph.model import QuantizedModel
@@ -107,7 +106,7 @@ def _conversions(chain: list[fx.Node], layers: Layers) -> float:
     exits = [node for node in chain if not inside.issuperset(value_users(node))]
     curved = [node for node in chain if op_name(node) in FLOORS]
     nodes = (*entries, *exits, *curved)
-    return sum(_CONVERSION + _CONVERSION_OF_VALUE * _size(node) for node in nodes)
+    return sum(_CONVERSION + _CONVERSION_OF_VALUE * values_per_row(node) for node in nodes)
 
 
 def _input_of(call: Call) -> fx.Node:
@@ -115,13 +114,9 @@ def _input_of(call: Call) -> fx.Node:
     return node
 
 
-def _size(node: fx.Node) -> float:
-    return abs(math.prod(example_shape(node))) / TRACED_ROWS
-
-
 def _values(call: Call) -> tuple[float, float]:
     """How many it reads, and how many it writes."""
-    inputs, outputs = _size(_input_of(call)), _size(call.node)
+    inputs, outputs = values_per_row(_input_of(call)), values_per_row(call.node)
     if call.role.kind == "linear" and len(shape := example_shape(call.node)) > 2:
         factor = max(_LEAST_TOKENS * shape[-1] / max(outputs, 1), 1)
         return factor * inputs, factor * outputs

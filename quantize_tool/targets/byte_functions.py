@@ -21,6 +21,7 @@ from quantize_tool.formats.levels import (
 from quantize_tool.formats.whole_levels import largest_whole, may_overflow
 from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import activate, biased_product, row_array, whole_codes
+from quantize_tool.targets.level_functions import pool_window
 
 #: The codes in the order in which a Gather finds them, as a negative index counts from the end.
 _CODES = np.concatenate([np.arange(128), np.arange(-128, 0)]).astype(np.int8)
@@ -83,8 +84,7 @@ def byte_layer_body(
         levels = "output_levels" if layer.output.kind == "uint6" else None
         result = _to_bytes(op, result, op.inputs["rule"], "output_zero_point", levels)
     if layer.pooling:
-        window = op.references(kernel_shape="pool_shape", strides="pool_strides", pads="pool_pads")
-        result = op("MaxPool", result, **window, **op.references("ceil_mode"))
+        result = op("MaxPool", result, **pool_window(op))
     return [last(result)]
 
 

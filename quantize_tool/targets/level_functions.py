@@ -38,7 +38,7 @@ def level_step_body(step: LevelStep, op: FunctionBuilder, x: Value, *_: Value) -
     if isinstance(step, MaxPool):
         image = _first(op, x)
         if step.on_levels:
-            return _last(op, op("MaxPool", image, **_window(op)))
+            return _last(op, op("MaxPool", image, **pool_window(op)))
         return _last(op, _pooled(op, image, _has_nan(op, image)))
     image = _first(op, op("Transpose", x, **op.references("perm")))
     return _last(op, _levels(op, step.quantizer, image))
@@ -154,7 +154,7 @@ def _compare(op: Builder, x: Value, thresholds: Value) -> Value:
     return op("Cast", count, to=DataType.UINT8)
 
 
-def _window(op: FunctionBuilder) -> dict[str, Any]:
+def pool_window(op: FunctionBuilder) -> dict[str, Any]:
     window = op.references(kernel_shape="pool_shape", strides="pool_strides", pads="pool_pads")
     return window | op.references("ceil_mode")
 
@@ -167,7 +167,7 @@ def _pooled(op: FunctionBuilder, image: Value, has_nan: Value) -> Value:
             mean = op("AveragePool", x, **window)
             return op("Where", op("IsNaN", mean), mean, peak)
 
-        peak = op("MaxPool", x, **(window := _window(op)))
+        peak = op("MaxPool", x, **(window := pool_window(op)))
         return _if_nan(op, has_nan, lambda op: op("Identity", peak), patch)
 
     attributes = op.references(*PoolWindow.__dataclass_fields__)

@@ -1,5 +1,6 @@
 """Layers and networks with every case that the standard and qonnx targets treat apart."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -7,6 +8,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import torch
+from onnx import numpy_helper
 from torch import nn
 from torch.nn import functional
 
@@ -110,6 +112,18 @@ def optimised(path, folder):
     options.optimized_model_filepath = str(folder / "optimised.onnx")
     onnxruntime.InferenceSession(path, options)
     return onnx.load(options.optimized_model_filepath).graph
+
+
+def assert_images_run_in_integers(graph):
+    """`graph` is the optimised one of `Images`. No kernel may overflow without VNNI."""
+    counts = collections.Counter(node.op_type for node in graph.node)
+    fused = ("QLinearConv", "QLinearAdd", "MatMulIntegerToFloat", "Conv", "Gather")
+    assert [counts[name] for name in fused] == [10, 2, 2, 0, 0]
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type in ("QLinearConv", "MatMulIntegerToFloat"):
+            weight = arrays[node.input[3 if node.op_type == "QLinearConv" else 1]]
+            assert weight.dtype == np.uint8 or np.abs(weight).max() <= 64
 
 
 def single_layer_file(layer, target, input_shape):

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import numpy_helper
 from torch import nn
 
 import quantize_tool as qt
@@ -58,14 +57,7 @@ def test_only_bytes_pass_between_the_convolutions(files):
 @pytest.mark.parametrize("target", ["portable", "standard"])
 def test_onnxruntime_runs_every_layer_in_integers_that_cannot_overflow(files, target, tmp_path):
     graph = networks.optimised(getattr(files, target), tmp_path)
-    counts = collections.Counter(node.op_type for node in graph.node)
-    fused = ("QLinearConv", "QLinearAdd", "MatMulIntegerToFloat", "Conv", "Gather")
-    assert [counts[name] for name in fused] == [10, 2, 2, 0, 0]
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type in ("QLinearConv", "MatMulIntegerToFloat"):
-            weight = arrays[node.input[3 if node.op_type == "QLinearConv" else 1]]
-            assert weight.dtype == np.uint8 or np.abs(weight).max() <= 64
+    networks.assert_images_run_in_integers(graph)
 
 
 @pytest.mark.parametrize("gain", [1, 5, 1e6])

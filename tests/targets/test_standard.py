@@ -1,4 +1,3 @@
-import collections
 import copy
 import json
 import re
@@ -46,14 +45,9 @@ def test_every_layer_is_the_portable_one():
 @pytest.mark.slow
 def test_onnxruntime_runs_every_layer_in_integers_that_cannot_overflow(exported, tmp_path):
     graph = networks.optimised(exported.path, tmp_path)
-    counts = collections.Counter(node.op_type for node in graph.node)
-    fused = ("QLinearConv", "QLinearAdd", "MatMulIntegerToFloat", "Conv", "Gather")
-    assert [counts[name] for name in fused] == [10, 2, 2, 0, 0]
+    networks.assert_images_run_in_integers(graph)
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type in ("QLinearConv", "MatMulIntegerToFloat"):
-            weight = arrays[node.input[3 if node.op_type == "QLinearConv" else 1]]
-            assert weight.dtype == np.uint8 or np.abs(weight).max() <= 64
         if node.op_type == "QLinearConv":
             assert arrays[node.input[4]].min() > 0
 

@@ -15,7 +15,7 @@ def fuse_byte_sums(graph: LayerGraph) -> None:
         is_bare = layer.activation == "none" and not layer.pooling and not layer.has_residual
         if not is_bare or layer.output is None or layer.output.kind != "uint8":
             continue
-        dequantize = _only_reader(graph, node.outputs[0])
+        dequantize = graph.sole_reader(node.outputs[0])
         if dequantize is None or not isinstance(graph.step(dequantize), DequantizeStep):
             continue
         total, operands = dequantize.outputs[0], inputs_of(node)
@@ -35,7 +35,7 @@ def fuse_byte_sums(graph: LayerGraph) -> None:
             activation, result = curved
         else:
             continue
-        quantize = _only_reader(graph, result)
+        quantize = graph.sole_reader(result)
         if quantize and isinstance(step := graph.step(quantize), QuantizeStep):
             fused, given = (
                 replace(fused, activation=activation, output=step.quantizer),
@@ -43,11 +43,6 @@ def fuse_byte_sums(graph: LayerGraph) -> None:
             )
             graph.redirect(given, graph.add(quantize, fused, operands, graph.edge(given))[0])
             graph.remove_unused()
-
-
-def _only_reader(graph: LayerGraph, value: ir.Value) -> ir.Node | None:
-    node, *others = graph.readers(value) or [None]
-    return None if others else node
 
 
 def _bytes_added(

@@ -9,7 +9,7 @@ from quantize_tool.lowering.layer_graph import LayerGraph, inputs_of
 
 #: onnxruntime moves a rounding past these.
 _MOVES = {"MaxPool", "Reshape", "Transpose", "Slice", "Squeeze", "Unsqueeze", "Identity"}
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+FLOAT_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 def guard_float_steps(graph: LayerGraph) -> None:
@@ -31,7 +31,7 @@ def _is_at_risk(graph: LayerGraph, node: ir.Node) -> bool:
     if isinstance(step, PackedLayer):
         return step.input_kind == "float" and step.kind not in ("Embedding", "Weight")
     overhangs = node.op_type == "AveragePool" and bool(node.attributes.get_int("ceil_mode"))
-    return step is None and (overhangs or node.op_type in _PRODUCTS)
+    return step is None and (overhangs or node.op_type in FLOAT_PRODUCTS)
 
 
 def _is_rounded(graph: LayerGraph, value: ir.Value) -> bool:

@@ -22,8 +22,8 @@ def _ending(
     graph: LayerGraph, y: ir.Value, layer: PackedLayer
 ) -> tuple[PackedLayer, list[ir.Node]] | None:
     """The layer with an ending, and the nodes of that ending, which alone read `y`."""
-    node, *others = graph.readers(y) or [None]
-    if node and not others and isinstance(step := graph.step(node), MaxPool):
+    node = graph.sole_reader(y)
+    if node and isinstance(step := graph.step(node), MaxPool):
         can_pool = not layer.has_residual and layer.activation != "gelu"
         return (replace(layer, pooling=step.pooling), [node]) if can_pool else None
     if layer.activation == "none" and (found := activation_after(graph, y)):

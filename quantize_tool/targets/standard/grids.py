@@ -15,11 +15,11 @@ from quantize_tool.formats.levels import INPUT_LEVELS, Quantizer, Rounding
 from quantize_tool.formats.whole_levels import LEVEL_STEPS, byte_scale
 from quantize_tool.graph.byte_roundings import FLOORS
 from quantize_tool.lowering.layer_graph import LayerGraph
+from quantize_tool.lowering.passes.float_products import FLOAT_PRODUCTS
 from quantize_tool.lowering.passes.fusion import activation_after
 
 #: Rounding the data before one of these gives the same as rounding its result.
 _MOVES = {"MaxPool", "Relu", "Concat", "Reshape", "Transpose", "Slice", "Squeeze", "Unsqueeze"}
-_FLOAT_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Roundings:
                 if node.outputs[0] in self.values:
                     later.append(self.values[node.outputs[0]])
                     continue
-            elif node.op_type in _FLOAT_PRODUCTS:
+            elif node.op_type in FLOAT_PRODUCTS:
                 self._exact.add(value)
             has_other |= node.op_type != "Shape"
         return direct, later, has_residual, has_other

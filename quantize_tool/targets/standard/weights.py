@@ -15,6 +15,7 @@ from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import Floats
 from quantize_tool.formats.whole_levels import (
     SAFE_LEVEL,
+    SMALLEST_STEP,
     largest_whole,
     least_step,
     levels_of,
@@ -24,8 +25,6 @@ from quantize_tool.lowering.passes.constants import SMALLEST_TO_HALVE
 from quantize_tool.targets.operators import Operators
 from quantize_tool.targets.standard.streams import Share
 
-#: Times an input's step, a smaller one could vanish in float32.
-_SMALLEST_STEP = 1e-24
 Arrays = dict[str, ir.Value]
 
 
@@ -53,9 +52,9 @@ def _alphabets(layer: PackedLayer) -> _Alphabets:
             gain = 2 ** np.log2(gain).astype(int)  # A step of 16 bits stays one.
         factors, step = factors * gain[:, None], (step / gain).astype(np.float32)
     # Beside its bias, such a row's products are below the precision of a float.
-    is_faint = step < np.maximum(least_step(layer), _SMALLEST_STEP)
+    is_faint = step < np.maximum(least_step(layer), SMALLEST_STEP)
     factors[is_faint] = 0
-    step = np.where(is_faint, np.maximum(least_step(layer), _SMALLEST_STEP), step)
+    step = np.where(is_faint, np.maximum(least_step(layer), SMALLEST_STEP), step)
     distinct, choice = np.unique(factors, axis=0, return_inverse=True)
     values = codes * np.where(codes > 0, distinct[:, :1], distinct[:, 1:])
     if layer.factors:  # They suit the codes that it has, which may be less than its width holds.
