@@ -75,6 +75,7 @@ def quantize(
     max_length: int | None = None,
     label_column: str | int | Sequence[str | int] | None = None,
     text_column: str | int | Sequence[str | int] | None = None,
+    target_column: str | int | None = None,
     epochs: int | None = None,
     plain_rounding: bool = False,
     lr: float | None = None,
@@ -137,6 +138,7 @@ def quantize(
             scoring all that the model takes.
         label_column: A table's labels: names, numbers from 1, or "none".
         text_column: A table's text, or the two texts of a pair.
+        target_column: A table's targets, where they are text or files.
         epochs: 0 takes no gradient steps. By default it follows from the number of rows.
         plain_rounding: Only round the weights, with no fitting.
         lr: The peak learning rate.
@@ -190,6 +192,7 @@ def quantize(
             max_length=max_length,
             label_column=arguments.columns(label_column),
             text_column=arguments.columns(text_column),
+            target_column=arguments.columns(target_column),
             batch_size=batch_size or getattr(data, "batch_size", None),
             task=task,
             weights_key=weights_key,

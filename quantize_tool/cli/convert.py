@@ -59,6 +59,9 @@ def convert(
     text_column: Annotated[
         str | None, Option(help="A table's text: a name or a number, or two for a pair.")
     ] = None,
+    target_column: Annotated[
+        str | None, Option(help="A table's targets, where they are text or files.")
+    ] = None,
     task: Annotated[
         str | None,
         Option(

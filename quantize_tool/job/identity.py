@@ -32,6 +32,7 @@ def identity_of(job: Job, plan: Plan, request: Request, is_auto: bool) -> dict[s
         "model_arg": sorted(sources.model_arguments),
         "label_column": sources.label_column,
         "text_column": sources.text_column,
+        "target_column": sources.target_column,
         "max_length": sources.max_length or FITTED_TOKENS,
         "classes": job.metadata["class_names"],
         "epochs": settings.epochs,

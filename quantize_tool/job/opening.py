@@ -125,6 +125,7 @@ def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOp
         max_length=sources.max_length,
         label_column=sources.label_column,
         text_column=sources.text_column,
+        target_column=sources.target_column,
         batch_size=sources.batch_size or inputs.DataOptions.batch_size,
         task=sources.task or loaded.task_hint,
     )

@@ -31,6 +31,7 @@ class Sources:
     max_length: int | None = None
     label_column: str | None = None
     text_column: str | None = None
+    target_column: str | None = None
     batch_size: int | None = None
     task: str | None = None
     weights_key: str | None = None

@@ -1,8 +1,7 @@
 """A folder of recordings, alone or with target recordings. soundfile decodes them as needed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,13 @@ from torch.nn import functional
 from quantize_tool.inputs.datasets.arrays import check_finite, widened
 from quantize_tool.inputs.datasets.folders import Samples
 from quantize_tool.inputs.datasets.labels import PairedRows
+from quantize_tool.inputs.datasets.recordings import opened
 from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData
-from quantize_tool.inputs.libraries import import_library
-from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.messages import Notify
 from quantize_tool.support.batches import Batch, Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
-AUDIO_SUFFIXES = (".wav", ".flac")
 _LONGEST_SECONDS = 30
 
 
@@ -79,21 +77,8 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
     return replace(loaded, whole=read(_LONGEST_SECONDS * rate), long_rows=long_rows)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    soundfile = import_library("soundfile", "Reading audio")
-    with (
-        explained(f"Cannot read the recording {path}", "Remove or replace it."),
-        path.open("rb") as file,
-        soundfile.SoundFile(file) as sound,
-    ):
-        yield sound
-
-
 def _read_header(path: Path) -> _Clip:
-    with _opened(path) as sound:
-        if not sound.frames:
-            raise InputError(f"{path} holds no sound. Remove or replace it.")
+    with opened(path) as sound:
         return _Clip(path, sound.samplerate, sound.channels, sound.frames)
 
 
@@ -169,7 +154,7 @@ class _Waveforms(Rows):
     def unpadded(self, index: int) -> Tensor:
         """(channels, samples), in -1..1."""
         channels = (1, *self.shape)[-2]
-        with _opened(self.paths[index]) as sound:
+        with opened(self.paths[index]) as sound:
             clip = torch.from_numpy(sound.read(self.most, dtype="float32", always_2d=True))
         check_finite(clip, str(self.paths[index]))
         return clip.T if clip.shape[1] == channels else clip.mean(1).expand(channels, -1)

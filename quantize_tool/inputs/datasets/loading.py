@@ -6,12 +6,13 @@ from pathlib import Path
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.array_files import read_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
-from quantize_tool.inputs.datasets.audio_folders import AUDIO_SUFFIXES, read_audio_folder
+from quantize_tool.inputs.datasets.audio_folders import read_audio_folder
 from quantize_tool.inputs.datasets.fingerprints import content_digest, fingerprint
 from quantize_tool.inputs.datasets.folders import find_samples
 from quantize_tool.inputs.datasets.idx import find_idx_images, is_idx_images, read_idx_pair
 from quantize_tool.inputs.datasets.image_folders import read_image_folder
 from quantize_tool.inputs.datasets.labels import with_labels
+from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.datasets.user_datasets import read_user_data
 from quantize_tool.inputs.file_kinds import FileKind, file_kind

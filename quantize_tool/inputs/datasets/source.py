@@ -70,6 +70,7 @@ class DataOptions:
     #: Names, or numbers counted from 1, with commas between; or "none".
     label_column: str | None = None
     text_column: str | None = None
+    target_column: str | None = None
     #: Which part to take from a source that holds several.
     split: Split = Split.TRAINING
     #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
