@@ -62,6 +62,8 @@ class ModelInterface:
     size_limits: tuple[SizeLimit, ...]
     #: Sizes past a threshold in the graph, at which a file must be tried too.
     telling_sizes: tuple[tuple[tuple[Axis, ...], int], ...]
+    #: Where sizes depend on one another, the feeds on which a file is tried in place of others.
+    telling_feeds: tuple[Feed, ...] = ()
 
     @property
     def is_batch_first(self) -> bool:

@@ -166,11 +166,12 @@ class OnnxTarget(Target):
 
 
 def _free_axes(model: QuantizedModel) -> list[FreeAxes]:
-    """All the axes that may vary, and then the batch alone."""
+    """All the axes that may vary, and then, unless that would be useless, the batch alone."""
     specs, axes = model.quantization.interface.inputs, model.quantization.interface.batch_axes
     everything = {spec.name: list(spec.dynamic) for spec in specs}
     batch_only = {spec.name: [axes[spec.name]] if spec.name in axes else [] for spec in specs}
-    return [everything] if everything == batch_only else [everything, batch_only]
+    has_no_other = everything == batch_only or model.quantization.interface.telling_feeds
+    return [everything] if has_no_other else [everything, batch_only]
 
 
 def _with_freest_axes(

@@ -42,6 +42,8 @@ def make_samples(
     """The example at each batch size, and at another length or image size if the file allows."""
     if list(file_shapes) != list(feed):
         raise ValidationError(f"The file's inputs are not the model's ({', '.join(feed)}).")
+    if feeds := model.quantization.interface.telling_feeds:
+        return [Probe(model, each) for each in feeds]
     axes = model.quantization.interface.batch_axes
     samples = [
         Probe(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
@@ -77,7 +79,7 @@ def _runs(sample: Probe) -> bool:
 
 def _is_continuous(x: Tensor) -> bool:
     """False for token ids and masks, which must keep their values."""
-    return x.is_floating_point() and bool(((x != x.min()) & (x != x.max())).any())
+    return x.is_floating_point() and x.numel() > 0 and bool(((x != x.min()) & (x != x.max())).any())
 
 
 def _with_rows(x: Tensor, axis: int, rows: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Greedy decoding, by the float model or by saved files alike."""
