@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from quantize_tool.api.converting import convert
     from quantize_tool.api.exporting import export, validate
     from quantize_tool.api.finetuning import finetune
+    from quantize_tool.api.generating import generate
     from quantize_tool.api.gradient_check import check_gradients
     from quantize_tool.api.pretrained import save_pretrained
     from quantize_tool.api.quantize import quantize
@@ -40,6 +41,7 @@ __all__ = [
     "convert",
     "export",
     "finetune",
+    "generate",
     "load",
     "nn",
     "open_session",
@@ -62,6 +64,7 @@ _HOMES = {
     "convert": "api.converting",
     "export": "api.exporting",
     "finetune": "api.finetuning",
+    "generate": "api.generating",
     "load": "api.checkpoints",
     "open_session": "runtime",
     "quantize": "api.quantize",

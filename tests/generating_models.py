@@ -7,7 +7,8 @@ import torch
 import transformers
 
 SPECIAL = ["<pad>", "</s>", "<unk>", "<s>"]
-WORDS = ["user", "assistant", "a", "the", "very", "good", "bad", "film", "cat", "dog", "sees", "likes", ".", "?", "and", "not"]
+WORDS = ["user", "assistant", "a", "the", "very", "good", "bad", "film"]
+WORDS += ["cat", "dog", "sees", "likes", ".", "?", "and", "not"]
 VOCABULARY = [*SPECIAL, *WORDS]
 TEXTS = ["a very good film .", "the cat sees a dog .", "the dog likes a bad cat and not a film ?"]
 TEMPLATE = (

@@ -12,7 +12,8 @@ from quantize_tool.capture.copying import private_copy
 from quantize_tool.formats.archives import StrPath
 from quantize_tool.graph.conversion import on_cpu
 from quantize_tool.graph.model import QuantizedModel
-from quantize_tool.hub.folder import MODEL_FILE, PretrainedFolder, check_request
+from quantize_tool.hub.folder import PretrainedFolder, check_request
+from quantize_tool.runtime.steps import MODEL_FILE
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.folders import check_folder, write_folder
 from quantize_tool.support.plain_text import escaped
@@ -30,15 +31,15 @@ def save_pretrained(
 ) -> None:
     """Write a converted Hugging Face model as a folder for transformers.js and Optimum.
 
-    The folder gets a validated onnx/model.onnx, the config, and the tokenizer or processor. Only
-    files that an earlier call wrote are replaced.
+    The folder gets validated ONNX files, with a cache if the model generates, the config, and the
+    tokenizer or processor. Only files that an earlier call wrote are replaced.
 
     Args:
         model: The quantized model, from `convert` or `load`.
         original: The float model that it was made from.
         folder: It is created if it does not exist.
-        processor: The tokenizer, image processor or audio feature extractor. By default the one
-            in the place that `original` was loaded from.
+        processor: The tokenizer, image processor, audio feature extractor or speech processor. By
+            default the one in the place that `original` was loaded from.
         target: "portable", "ort" or "standard", as for `export`.
 
     Example:

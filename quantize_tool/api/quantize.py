@@ -21,7 +21,7 @@ from quantize_tool.job.preflight import check_job
 from quantize_tool.job.publishing import (
     claimed_outputs,
     drafts_with_checkpoint,
-    pretrained_folder,
+    with_client_files,
     write_and_validate,
 )
 from quantize_tool.job.request import Request
@@ -242,9 +242,8 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
             )
             outputs = held.enter_context(claimed_outputs(request, loaded, recipe, run))
             job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
-            job = replace(job, arithmetic=request.target.arithmetic)
             outputs.check(job.files)
-            folder = pretrained_folder(job, request, run)
+            job = with_client_files(job, request, run)
             plan = first_plan(job, recipe, request, run)
             check_job(job, request.settings, run.listener)
             if not request.plain_rounding:
@@ -254,11 +253,9 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
                 return None
         drafts = held.enter_context(drafts_with_checkpoint(fitted, recipe, outputs))
         outcome = write_and_validate(fitted, job, request, recipe, drafts, run)
-        if folder:
-            outcome = folder.added_to(drafts, outcome, fitted.model, run.listener)
         histograms, model = distributions(fitted.model), fitted.model if return_model else None
         assessor = Assessor(job, fitted, request, run, drafts, outcome)
-        del loaded, job, folder, fitted  # Scoring a big model needs their memory.
+        del loaded, job, fitted  # Scoring a big model needs their memory.
         outcome, changed_rows = assessor.assess()
         outcome = replace(
             outcome, model=model, notes=(*notes, *outcome.notes), notes_shown=len(notes)

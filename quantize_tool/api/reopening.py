@@ -11,6 +11,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import make_plan
 from quantize_tool.hub.folder import PretrainedFolder, check_request
+from quantize_tool.hub.generating.files import GeneratingFiles
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.opening import load_with_recipe, open_job
 from quantize_tool.job.sources import Sources
@@ -90,7 +91,10 @@ def _export(
     )
     del loaded
     with drafting(outputs) as drafts:
-        validation = outputs.target.export(model, feed, drafts.main_draft())
+        if generating := saved.generating if saved else None:
+            validation = generating.write_drafts(model, drafts, None)
+        if not (generating and generating.is_one_file):
+            validation = outputs.target.export(model, feed, drafts.main_draft())
         outcome = drafts.outcome(model, validation)
         if saved:
             outcome = saved.added_to(drafts, outcome, model, listener)
@@ -109,7 +113,10 @@ def validate_job(
             f"There is no {saved} to compare with. Name the file with {Option('checkpoint')}."
         )
     sources = replace(sources, model=str(saved))
-    model, feed = _reopen(sources, _architecture(sources, listener))
+    model, feed = _reopen(sources, loaded := _architecture(sources, listener))
+    if path.suffix.lower() == ".onnx" and (entry := GeneratingFiles.entry_of(path, loaded)):
+        model, feed = entry.given_to(model), entry.example
+    del loaded
     return validate(model, feed)
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from quantize_tool.assessment import measuring
 from quantize_tool.assessment.advice import changes_to_try
+from quantize_tool.assessment.generated_text import GeneratedText
 from quantize_tool.assessment.notes import closing_notes
 from quantize_tool.capture.batch_axis import with_rows
+from quantize_tool.decoding.transcribing import Spelling
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.inputs import Split
 from quantize_tool.job.fitting import Fitted
@@ -19,20 +21,24 @@ from quantize_tool.outputs.exporting import export_float, export_with_free_sizes
 from quantize_tool.report.changed_rows import ChangedRow, ChangedRows
 from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.report.verdict import judge, sentence
+from quantize_tool.report.verdict import Judgement, judge, sentence
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.int8_peer import write_int8
 from quantize_tool.runtime.low_memory import can_fold
 from quantize_tool.runtime.reader import load_onnx, stored_size
+from quantize_tool.runtime.steps import open_steps
 from quantize_tool.support.errors import QuantizeError
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.target import Draft
-from quantize_tool.tasks.scoring import Score
+from quantize_tool.tasks.generated import Generated
+from quantize_tool.tasks.measures import AGREEMENT
+from quantize_tool.tasks.scoring import Predict, Score
 from quantize_tool.tasks.task import Task
 
 #: onnxruntime's calibration holds every activation of a batch, so its batches are small.
 _INT8_ROWS, _INT8_BATCH = 128, 8
 _STAGE = "Measuring"
+_NOT_DECODED = "No text was decoded, and whole answers can collapse while single steps agree."
 
 
 class Assessor:
@@ -74,6 +80,8 @@ class Assessor:
 
     def _beside_peers(self, outcome: Outcome) -> Outcome:
         """With the size and speed of the float file and of int8. It lets the job go."""
+        if shipped := self.job.shipped:
+            return replace(outcome, float_bytes=shipped.float_bytes())
         peers = {name: self._folder / f"{name}.onnx" for name in ("float", "int8")}
         if self.request.target.packs_weights:
             export_float(
@@ -91,14 +99,14 @@ class Assessor:
         int8 = int8 and replace(int8, latency_ms=latency.pop("int8"))
         return replace(outcome, int8=int8, latency_ms=latency)
 
-    def _score(self, task: Task, path: Path, changed: ChangedRows | None = None) -> Score:
+    def _score(self, task: Task, predict: Predict, changed: ChangedRows | None = None) -> Score:
         job, metric = self.job, self.request.settings.metric
         # Made-up text is no label for itself.
         task = task if job.data else replace(task, reads_labels=False)
         with own_randomness(0):
             batches = job.feeder(self.rows.data)
-            return measuring.score_file(
-                path,
+            return measuring.score_outputs(
+                predict,
                 job.reference,
                 task,
                 batches,
@@ -117,7 +125,7 @@ class Assessor:
         changed = ChangedRows(task, axes, class_names, job.loaded.tokenizer)
         # What is rare among made-up rows says nothing.
         task = replace(task, scores_parts=bool(job.data), class_names=class_names or ())
-        score = self._score(task, self.path, changed if job.data else None)
+        score, rows = self._scored_file(task, changed if job.data else None)
         for other in task.others:
             if other.why_idle:
                 self.run.listener.note(
@@ -126,13 +134,42 @@ class Assessor:
         judgement = judge(
             score, self.rows.kind, None if self.request.settings.metric else task.chance()
         )
+        is_of_steps = judgement.reading and judgement.reading.measure is AGREEMENT
+        if isinstance(task, Generated) and is_of_steps and judgement.verdict == "close":
+            judgement = Judgement("unmeasured", judgement.reading, _NOT_DECODED)
         changes = changes_to_try(judgement, self.request, outcome)
         text = sentence(
             judgement, score, name, self.run.listener.call_with(changes) if changes else ""
         )
         quality = Quality.from_score(score, task.name, task.output, name)
         outcome = replace(outcome, quality=quality, verdict=judgement.verdict, verdict_text=text)
-        return outcome, changed.rows
+        return outcome, rows
+
+    def _scored_file(
+        self, task: Task, changed: ChangedRows | None
+    ) -> tuple[Score, list[ChangedRow]]:
+        """By its outputs on the rows and, if it generates, by the text that it then writes."""
+        job, writer, engine = self.job, self.job.writer, None
+        if job.generating:
+            engine = open_steps(self._folder, kernels=False)
+            task, predict = (
+                replace(task, others=()),
+                measuring.outputs_of_steps(engine, task.output),
+            )
+        else:
+            predict = measuring.outputs_of_file(self.path, job.reference)
+        score = self._score(task, predict, changed)
+        del predict
+        if isinstance(writer, Spelling):
+            engine = writer.saved_engine(self.path, kernels=False)
+        text = (
+            writer
+            and engine
+            and GeneratedText.of(writer, self.rows.data, engine, job.loaded.module)
+        )
+        if text:
+            return text.added_to(score, task.output), text.changed_rows()
+        return score, changed.rows if changed else []
 
     def _int8(self, outcome: Outcome, float_path: Path, path: Path) -> Int8Peer | None:
         """Write onnxruntime's own int8 of the float file to `path`, and score it likewise."""
@@ -154,9 +191,12 @@ class Assessor:
                 quality
                 and job.scoring_task
                 and job.data
+                and not isinstance(job.scoring_task, Generated)
                 and (data is not None or form == "dynamic")
             ):
-                found = self._score(job.scoring_task, path)
+                found = self._score(
+                    job.scoring_task, measuring.outputs_of_file(path, job.reference)
+                )
                 same = (
                     reading
                     for reading in found.readings

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
@@ -12,17 +13,39 @@ from quantize_tool.graph.running import structured
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
+from quantize_tool.runtime.steps import Steps
 from quantize_tool.runtime.timing import latencies
-from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
-from quantize_tool.tasks.scoring import Score, score
+from quantize_tool.tasks.scoring import Predict, Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.comparison import run_session
 
 
-def score_file(
-    path: Path,
+def outputs_of_file(path: Path, reference: QuantizedModel) -> Predict:
+    """Runs the file in plain onnxruntime."""
+    session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
+    names = reference.quantization.interface.output_names
+    return lambda batch: dict(zip(names, run_session(session, batch.feed).values(), strict=True))
+
+
+def outputs_of_steps(steps: Steps, output: str) -> Predict:
+    """Runs files with a cache on whole rows."""
+
+    def predict(batch: FeedBatch) -> Outputs:
+        feed = {name: x.numpy() for name, x in batch.feed.items()}
+        if (tokens := feed.pop("decoder_input_ids", None)) is not None:
+            steps.start(feed)
+            return {output: torch.from_numpy(steps.step(tokens))}
+        steps.start({})
+        return {output: torch.from_numpy(steps.step(feed["input_ids"], feed.get(PADDING_MASK)))}
+
+    return predict
+
+
+def score_outputs(
+    outputs_of: Predict,
     reference: QuantizedModel,
     task: Task,
     samples: Iterable[FeedBatch],
@@ -30,17 +53,15 @@ def score_file(
     metric: Callable[[Any, Tensor], Any] | None,
     observe: Callable[[FeedBatch, Outputs, Outputs], None] | None,
 ) -> Score:
-    """The file in plain onnxruntime, against the float model. `data` names the samples."""
-    session = low_memory_session(path, path.parent, fold=can_fold(load_onnx(path)))
+    """A file's outputs against the float model's. `data` names the samples."""
     teacher = Teacher(reference)
-    names = reference.quantization.interface.output_names
 
     def predict(sample: FeedBatch) -> Outputs:
         try:
-            return dict(zip(names, run_session(session, sample.feed).values(), strict=True))
+            return outputs_of(sample)
         except Exception as error:  # onnxruntime's errors share no base class
             raise QuantizeError(
-                f"{path} does not run on the {data}: {first_line(error)}"
+                f"The file does not run on the {data}: {first_line(error)}"
             ) from error
 
     def own(outputs: Outputs, labels: Tensor) -> float:

@@ -26,7 +26,7 @@ from quantize_tool.capture.refusals import explain_failure
 from quantize_tool.capture.signature import Bound, CallSignature, Feed
 from quantize_tool.capture.site_finding import find_sites
 from quantize_tool.capture.structure import take_tensors
-from quantize_tool.capture.tracing import FreeAxes, export_program, trace_of
+from quantize_tool.capture.tracing import FreeAxes, Trace, export_program, trace_of
 from quantize_tool.support.seeding import forked_generators
 
 #: Calls the model on a feed, and names what it gives.
@@ -65,7 +65,7 @@ def capture_entry(
         except Exception as error:
             raise explain_failure(error) from error
     trace = trace_of(program, probe.aliases, probe.state)
-    _drop_unread(trace.module)
+    trace = _without_unread(trace)
     _add_masks_to_scores(trace.module)
     remove_randomness(trace)
     mode = Mode(trace, template, tuple(outputs))
@@ -78,23 +78,25 @@ def capture_entry(
         (),
         (),
     )
-    read = {name for node, name in trace.state_nodes.items() if node.users}
-    sites = find_sites(trace, {name: probe.state[name] for name in read}, probe.aliases, ())
+    state = {name: probe.state[name] for name in trace.state_names}
+    sites = find_sites(trace, state, probe.aliases, ())
     captured = Capture(interface, mode, mode, sites, {}, frozenset(), (), (), {}, True, None)
-    return captured, probe.state
+    return captured, state
 
 
-def _drop_unread(module: fx.GraphModule) -> None:
+def _without_unread(trace: Trace) -> Trace:
     """Remove what no output depends on. FX itself keeps every step that works in place."""
+    module, tensors = trace.module, trace.state_nodes
     read = ancestors([module.graph.output_node()])
     pending = {node for node in module.graph.nodes if mutates(node)} - read
     while pending and (more := pending & {writer for node in read for writer in writers_of(node)}):
         read |= ancestors(more)
         pending -= read
     for node in reversed(module.graph.nodes):
-        if node not in read and node.op != "placeholder":
+        if node not in read and (node.op != "placeholder" or node in tensors):
             module.graph.erase_node(node)
     module.recompile()
+    return Trace(module, tuple(name for node, name in tensors.items() if node in read))
 
 
 def _add_masks_to_scores(module: fx.GraphModule) -> None:

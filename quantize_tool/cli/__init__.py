@@ -14,6 +14,7 @@ from quantize_tool.cli.bench import bench
 from quantize_tool.cli.checkpoints import export, validate
 from quantize_tool.cli.convert import convert
 from quantize_tool.cli.flags import as_flag
+from quantize_tool.cli.generate import generate
 from quantize_tool.cli.inspect import inspect
 from quantize_tool.support.errors import InputError, QuantizeError
 from quantize_tool.support.options import spelled_by
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (convert, export, validate, inspect, bench):
+for command in (convert, export, validate, inspect, bench, generate):
     app.command()(command)
 
 

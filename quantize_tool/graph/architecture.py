@@ -5,11 +5,13 @@ import math
 from torch import fx
 
 from quantize_tool.capture.batch_axis import TRACED_ROWS
-from quantize_tool.capture.nodes import arguments, example_shape, op_name
+from quantize_tool.capture.nodes import arguments, example_shape, op_name, tensor_of
 from quantize_tool.capture.operators import OPTIONAL_KINDS
 from quantize_tool.graph.model import QuantizedModel, graph_of
 
 LAYER_NORMS = ("layer_norm", "rms_norm")
+#: A batch's outputs, such as a language model's scores, are held several times over.
+_MOST_OUTPUT_VALUES = 1 << 25
 
 
 def nodes_named(model: QuantizedModel, *names: str) -> list[fx.Node]:
@@ -60,6 +62,13 @@ def widest_input(model: QuantizedModel) -> float:
 
 def default_batch_size(model: QuantizedModel) -> int:
     return 64 if work_per_row(model) < 1e8 else 32
+
+
+def batch_size_for_outputs(model: QuantizedModel) -> int:
+    """The default, or fewer rows where their outputs are large."""
+    outputs = model.quantization.eval_graph.trace.module.graph.output_node().all_input_nodes
+    values = sum(values_per_row(node) for node in outputs if tensor_of(node) is not None)
+    return min(default_batch_size(model), max(4, int(_MOST_OUTPUT_VALUES / max(values, 1))))
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +10,40 @@ import torch
 
 from quantize_tool import inputs
 from quantize_tool.capture.capture import Capture
+from quantize_tool.capture.signature import Feed
+from quantize_tool.graph.conversion import on_cpu
+from quantize_tool.graph.entry_point import EntryPoint
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.hub import sentence_embedding
 from quantize_tool.hub.client_view import (
-    ClientView,
     check_free_length,
+    check_inputs,
     check_kind,
+    client_view,
     refusal,
     shapes_of,
 )
+from quantize_tool.hub.generating.files import GeneratingFiles
 from quantize_tool.hub.image_processor import ImageProcessor
 from quantize_tool.hub.settings_files import (
     PLAIN_TOKENIZER,
     Files,
     as_json,
     config_files,
+    generation_files,
     processor_settings,
     tokenizer_files,
 )
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.generating import what_it_writes
 from quantize_tool.inputs.models.sentence_settings import CROSS_ENCODER, SentenceSettings
 from quantize_tool.inputs.options import token_limit
+from quantize_tool.lowering.translation import Translator
 from quantize_tool.outputs.drafts import Drafts
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.runtime.reader import stored_files
+from quantize_tool.runtime.steps import MODEL_FILE
+from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
 from quantize_tool.support.folders import free_folder
 from quantize_tool.support.listener import Listener
@@ -42,7 +52,6 @@ from quantize_tool.targets.registry import find_target, target_names
 from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import Validation
 
-MODEL_FILE = "onnx/model.onnx"
 _STAGE = "Saving the folder"
 _PROCESSOR_FILE = "preprocessor_config.json"
 
@@ -66,13 +75,15 @@ def check_request(
 
 @dataclass(frozen=True)
 class PretrainedFolder:
-    """All of the folder but its ONNX file, made and checked before any fitting."""
+    """All of the folder but its ONNX files, made and checked before any fitting."""
 
     path: Path
     files: Files
     #: None if the run's own file has the inputs and outputs that the clients expect.
-    client_view: ClientView | None
-    image_processor: ImageProcessor | None
+    client_view: EntryPoint | None = None
+    image_processor: ImageProcessor | None = None
+    generating: GeneratingFiles | None = None
+    _translator: Translator = field(default_factory=Translator)
 
     @classmethod
     def prepare(
@@ -84,13 +95,20 @@ class PretrainedFolder:
         notify: Notify,
     ) -> "PretrainedFolder":
         """The folder for a model with this capture and metadata. Call `check_request` first."""
-        client_view = ClientView.if_needed(loaded, converted, metadata)
-        captured = client_view.captured if client_view else converted
         images = ImageProcessor.of(loaded, metadata)
         files = config_files(loaded.module, metadata) | _reader_files(loaded, images, notify)
+        if (writes := what_it_writes(loaded.module)) and writes.has_cache:
+            check_inputs(loaded, converted, "decoder_input_ids", "decoder_attention_mask")
+            try:
+                generating = GeneratingFiles.of(loaded)
+            except InputError as error:
+                raise refusal(str(error).removesuffix(".")) from error
+            return cls(path, generation_files(loaded.module, files), generating=generating)
+        view = client_view(loaded, converted, metadata)
+        captured = view.captured if view else converted
         if sentence_embedding.OUTPUT in captured.interface.output_names:
             files |= _sentence_files(loaded, metadata, notify)
-        prepared = cls(path, files, client_view, images)
+        prepared = cls(path, files, view, images)
         prepared._check_shapes(shapes_of(captured))
         return prepared
 
@@ -99,32 +117,49 @@ class PretrainedFolder:
     ) -> tuple[Files, Validation]:
         """All the folder's files, for a model on the CPU and in eval mode.
 
-        `exported` is the model's file for this target, if the run has written one.
+        `exported` is what the run has written for this target: its file, or the folder with those
+        of a model that generates.
         """
         with scratch_folder() as scratch:
-            if self.client_view or not exported:
-                draft = scratch / Path(MODEL_FILE).name
-                if self.client_view:
-                    model, example = self.client_view.given_to(model), self.client_view.example
-                else:
-                    generator = torch.Generator().manual_seed(0)
-                    example = model.quantization.interface.random_feed(2, generator)
-                exported = draft, target.export(model, example, Draft(draft))
-            self._check_shapes(exported[1].input_shapes)
-            graph, *weights = stored_files(exported[0])
-            onnx_files = {MODEL_FILE: graph} | {f"onnx/{file.name}": file for file in weights}
+            if self.generating:
+                exported = exported or (scratch, self.generating.write(model, target, scratch))
+                graphs = {name: exported[0] / name for name in self.generating.entry_points}
+            else:
+                if self.client_view or not exported:
+                    draft = Draft(scratch / Path(MODEL_FILE).name)
+                    exported = draft.path, target.export(*self._as_called(model), draft)
+                self._check_shapes(exported[1].input_shapes)
+                graphs = {MODEL_FILE: exported[0]}
+            data = (file for graph in graphs.values() for file in stored_files(graph)[1:])
+            onnx_files = graphs | {f"onnx/{file.name}": file for file in data}
             contents = {name: file.read_bytes() for name, file in onnx_files.items()}
         return self.files | contents, exported[1]
+
+    def trial_size(self, model: QuantizedModel, target: Target) -> int:
+        """The most bytes of a file that the run's own cannot stand for; 0 if there is none."""
+        if not self.client_view:
+            return 0
+        with scratch_folder() as scratch, on_cpu(model) as model:
+            draft = Draft(scratch / Path(MODEL_FILE).name, translator=self._translator)
+            return target.trial_size(*self._as_called(model), draft, False)
+
+    def _as_called(self, model: QuantizedModel) -> tuple[QuantizedModel, Feed]:
+        if self.client_view:
+            return self.client_view.given_to(model), self.client_view.example
+        generator = torch.Generator().manual_seed(0)
+        return model, model.quantization.interface.random_feed(2, generator)
 
     def added_to(
         self, drafts: Drafts, outcome: Outcome, model: QuantizedModel, listener: Listener
     ) -> Outcome:
         """Add the folder to the drafts of a run that has exported `model`."""
         listener.progress(_STAGE, 0)
-        target = drafts.outputs.target
-        files, validation = self.contents(model, target, (drafts.main, outcome.validation))
+        target, exported = drafts.outputs.target, drafts.scratch if self.generating else drafts.main
+        files, validation = self.contents(model, target, (exported, outcome.validation))
         drafts.add_pretrained(self.path, files)
         listener.progress(_STAGE, 1)
+        if self.generating:
+            outcome = replace(outcome, quantized_bytes=self.generating.size(exported))
         notes = validation.notes
         if not target.suits_int8_kernels or not model.quantization.quantized_inputs:
             notes += (_advice_for_speed(),)
@@ -142,15 +177,18 @@ def _reader_files(
     """The files of whatever turns a text, an image or a sound into the model's inputs."""
     if images:
         return {_PROCESSOR_FILE: as_json(images.settings)}
+    files: Files = {}
     if loaded.feature_extractor is not None:
-        return {_PROCESSOR_FILE: as_json(processor_settings(loaded.feature_extractor))}
+        files[_PROCESSOR_FILE] = as_json(processor_settings(loaded.feature_extractor))
+        if not what_it_writes(loaded.module):
+            return files
     if loaded.tokenizer is None:
         notify(
             "The model came with no tokenizer or processor, so the saved folder has none, and a "
             "pipeline cannot open it. Save one beside the original model to have it included."
         )
-        return {}
-    files = tokenizer_files(loaded.tokenizer, loaded.module)
+        return files
+    files |= tokenizer_files(loaded.tokenizer, loaded.module)
     if loaded.sentence_settings and loaded.sentence_settings.kind == CROSS_ENCODER:
         files |= _sentence_files(loaded, {}, notify)
     if "tokenizer.json" not in files:

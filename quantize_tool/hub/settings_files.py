@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.options import token_limit
 from quantize_tool.support.files import scratch_folder
 
@@ -41,6 +42,17 @@ def config_files(module: Any, metadata: Mapping[str, Any]) -> Files:
     return files | {"config.json": as_json(config)}
 
 
+def generation_files(module: Any, files: Files) -> Files:
+    """The files, as a model that generates with its cache needs them."""
+    cached, rules = {"use_cache": True}, module.generation_config
+    # Saving would refuse a config that only draws warnings, as many published ones do.
+    settings = _settings(rules.to_json_string(use_diff=True).encode()) | cached
+    settings.pop("_from_model_config", None)
+    settings.pop("cache_implementation", None)
+    config = _settings(files["config.json"]) | cached
+    return files | {"config.json": as_json(config), "generation_config.json": as_json(settings)}
+
+
 def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
     files = _saved(copy.deepcopy(tokenizer))
     config = _settings(files["tokenizer_config.json"])
@@ -50,7 +62,11 @@ def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
         config["tokenizer_class"] = PLAIN_TOKENIZER
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if isinstance(tokenizer.chat_template, str):  # Where older clients look for it.
+        config["chat_template"] = tokenizer.chat_template
     files["tokenizer_config.json"] = as_json(config)
+    if "CTC" in type(tokenizer).__name__:
+        files["tokenizer.json"] = _letters_file(tokenizer)
     if "tokenizer.json" in files:
         # The last call's padding and truncation are saved too. Indentation is a third of the file.
         core = json.loads(files["tokenizer.json"]) | {"padding": None, "truncation": None}
@@ -58,6 +74,15 @@ def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
             core, ensure_ascii=False, separators=(",", ":")
         ).encode()
     return files
+
+
+def _letters_file(tokenizer: Any) -> bytes:
+    """The tokenizer.json that transformers.js needs, and that a CTC tokenizer does not write."""
+    library = import_library("tokenizers")
+    core = library.Tokenizer(library.models.WordLevel(tokenizer.get_vocab(), tokenizer.unk_token))
+    delimiter = getattr(tokenizer, "word_delimiter_token", None) or "|"
+    core.decoder = library.decoders.CTC(tokenizer.pad_token, delimiter)
+    return str(core.to_str()).encode()
 
 
 def processor_settings(processor: Any) -> dict[str, Any]:

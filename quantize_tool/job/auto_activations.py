@@ -9,7 +9,6 @@ from functools import cached_property
 from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.graph.plan import Plan
 from quantize_tool.job.job import Job
-from quantize_tool.outputs.exporting import trial_size
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.schemes.presets import INT8
@@ -116,8 +115,7 @@ class AutoActivations:
         problem = ""
         if self.run.is_first_process:
             try:
-                job = self.job
-                trial_size(job.converted(plan), job.example, self.target, job.translator, True)
+                self.job.trial_size(self.job.converted(plan), self.target, True)
             except (InputError, ValidationError) as error:
                 problem = first_line(error)
         if problem := distributed.from_first(problem):

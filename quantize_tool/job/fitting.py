@@ -16,7 +16,7 @@ from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
 from quantize_tool.job.scored_rows import ScoredRows, rows_beside_the_fit, rows_without_a_fit
 from quantize_tool.lowering.settling import settle_sums
-from quantize_tool.outputs.exporting import export_float, trial_size
+from quantize_tool.outputs.exporting import export_float
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.reader import stored_size
@@ -140,7 +140,7 @@ def _plainly_rounded(model: QuantizedModel, job: Job, run: Run) -> Fitted:
 
 def _search_space(job: Job, plan: Plan, request: Request) -> SearchSpace:
     if _fits_for_bits(plan, request):
-        return Bits(job.sites, plan)
+        return Bits(job.sites, plan, job.shipped.copies if job.shipped else {})
     if request.max_size is None:
         return Widths(job.sites, plan, "raised to meet the allowed drop", only_wider=True)
     return Widths(job.sites, plan, "chosen for the size")
@@ -159,7 +159,9 @@ def _size_search(job: Job, space: SearchSpace, request: Request, run: Run) -> Si
     if (limit := request.max_size) is None:
         return None
     float_bytes = 0
-    if limit.is_ratio and run.is_first_process:
+    if job.shipped:
+        float_bytes = job.shipped.float_bytes()
+    elif limit.is_ratio and run.is_first_process:
         with scratch_folder() as folder:
             path = folder / "float.onnx"
             export_float(job.reference, job.example_feed, path, job.translator)
@@ -202,7 +204,7 @@ def _exported_bytes(
 ) -> int:
     size = 0
     if run.is_first_process:
-        size = trial_size(model, job.example, request.target, job.translator, validates)
+        size = job.trial_size(model, request.target, validates)
     return int(distributed.from_first(size))
 
 

@@ -12,16 +12,21 @@ from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site import Site
-from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.decoding.writer import Writer
+from quantize_tool.graph.architecture import batch_size_for_outputs
 from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.graph.model import QuantizedModel, float_view
 from quantize_tool.graph.plan import Plan
+from quantize_tool.hub.folder import PretrainedFolder
+from quantize_tool.hub.generating.files import GeneratingFiles
 from quantize_tool.inputs import Split
 from quantize_tool.job.sources import Sources
 from quantize_tool.lowering.translation import Translator
+from quantize_tool.outputs.exporting import trial_size
 from quantize_tool.support.batches import Batch, Data
+from quantize_tool.targets.target import Target
 from quantize_tool.tasks.task import Task
 
 
@@ -45,6 +50,12 @@ class Job:
     shares_rows: bool = False
     #: The target's.
     arithmetic: Arithmetic = Arithmetic.BYTES
+    #: For a model that generates, if its data are texts or recordings.
+    writer: Writer[Any] | None = None
+    #: The folder that was asked for.
+    folder: PretrainedFolder | None = None
+    #: The files with a cache: those of `folder`, or else some that only serve to score.
+    generating: GeneratingFiles | None = None
     #: Shared by all of the job's exports.
     translator: Translator = field(default_factory=Translator)
 
@@ -80,9 +91,21 @@ class Job:
         files = [*self.loaded.files, *(file for data in self.data.values() for file in data.files)]
         return [*files, *filter(None, [inputs.class_file(self.sources.classes)])]
 
+    @property
+    def shipped(self) -> GeneratingFiles | None:
+        """The files with a cache, if the user gets them."""
+        return self.folder.generating if self.folder else None
+
+    def trial_size(self, model: QuantizedModel, target: Target, validates: bool) -> int:
+        """The most bytes that the files under a size limit will take, once the model is fitted."""
+        if self.shipped:
+            return self.shipped.trial_size(model, target, validates)
+        own = trial_size(model, self.example, target, self.translator, validates)
+        return max(own, self.folder.trial_size(model, target) if self.folder else 0)
+
     def feeder(self, data: Data) -> Feeder:
         reference = self.reference
-        return Feeder(reference, data, self.sources.batch_size or default_batch_size(reference))
+        return Feeder(reference, data, self.sources.batch_size or batch_size_for_outputs(reference))
 
     def rows(self, split: Split) -> Data | None:
         """Of long texts, `data` gives only the start, which keeps fitting affordable."""

@@ -15,6 +15,7 @@ from quantize_tool.hub import sentence_embedding
 from quantize_tool.inputs import Split
 from quantize_tool.job.choices import Choices
 from quantize_tool.job.example import choose_example, parse_shape
+from quantize_tool.job.example_reading import read_example_rows
 from quantize_tool.job.job import Job
 from quantize_tool.job.scaling import better_scaling
 from quantize_tool.job.sources import Sources
@@ -62,10 +63,11 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         names = inputs.read_classes(sources.classes, options.outputs, listener.note)
         options = replace(options, class_names=names, are_classes_given=True)
     data: dict[Split, inputs.LoadedData] = {}
+    writer, answered = read_example_rows(sources, loaded, options, listener)
     for split, spec in sources.data.items():
         if spec is not None:
             options = replace(options, split=split)
-            data[split] = _load_data(split, options, sources, listener)
+            data[split] = answered.get(split) or _load_data(split, options, sources, listener)
             options = options.after(data[split])
             preprocessing = data[split].preprocessing or preprocessing
     metadata: dict[str, Any] = {
@@ -82,7 +84,7 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         loaded, added = sentence_embedding.with_own_output(loaded, sources.task, takes_tokens)
         head, metadata = loaded.sentence_head, metadata | added
         captured, state = capture(loaded.module, example, trainable)
-        job = Job(sources, loaded, captured, state, example, data, metadata)
+        job = Job(sources, loaded, captured, state, example, data, metadata, writer=writer)
         hints = Hints(sources.task, loaded.task_hint, head, has_own_labels=sources.has_own_labels)
         if captured.sites:  # Planning refuses a model with nothing to quantize.
             job.task, job.scoring_task = settle_task(
@@ -94,6 +96,11 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
                 list(map(len, Feeder(job.reference, SubsetRows(found.whole, found.long_rows), 1)))
             except InputError:  # The file will take one length, to which its callers cut too.
                 found.whole = None
+    if writer and job.task and job.scoring_task:
+        # An encoder's states count only through the tokens that they lead to.
+        job.task, job.scoring_task = (
+            replace(task, others=(), foregrounds=()) for task in (job.task, job.scoring_task)
+        )
     if job.task is not None:
         metadata["task"] = job.task.name
     return job

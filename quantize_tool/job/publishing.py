@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from quantize_tool import inputs
+from quantize_tool.decoding.transcribing import Transcribing
+from quantize_tool.decoding.translating import Translating
 from quantize_tool.graph.plan import recipe_of
 from quantize_tool.hub.folder import PretrainedFolder, check_request
+from quantize_tool.hub.generating.files import GeneratingFiles
 from quantize_tool.job.fitting import Fitted
 from quantize_tool.job.job import Job
 from quantize_tool.job.request import Request
@@ -48,11 +51,22 @@ def claimed_outputs(
         yield outputs
 
 
-def pretrained_folder(job: Job, request: Request, run: Run) -> PretrainedFolder | None:
-    """The Hugging Face folder that was asked for, all but its ONNX file."""
-    if (path := request.save_pretrained) is None:
-        return None
-    return PretrainedFolder.prepare(path, job.loaded, job.captured, job.metadata, run.listener.note)
+def with_client_files(job: Job, request: Request, run: Run) -> Job:
+    """The job with the folder that was asked for, and with the files that decoding needs."""
+    job = replace(job, arithmetic=request.target.arithmetic)
+    if path := request.save_pretrained:
+        notify = run.listener.note
+        folder = PretrainedFolder.prepare(path, job.loaded, job.captured, job.metadata, notify)
+        return replace(job, folder=folder, generating=folder.generating)
+    if not isinstance(job.writer, Translating | Transcribing):
+        return job
+    try:
+        if not request.target.is_for_a_runtime:
+            raise InputError(f"The {request.target.name} target has no cache.")
+        return replace(job, generating=GeneratingFiles.of(job.loaded))
+    except InputError as error:
+        run.listener.note(f"No text is decoded for the score. {error}")
+        return replace(job, writer=None)
 
 
 @contextlib.contextmanager
@@ -81,10 +95,18 @@ def write_and_validate(
 ) -> Outcome:
     run.listener.progress(_STAGE, 0)
     with explaining_full_disk(drafts.outputs.main.parent):
-        draft = drafts.main_draft(fitted.allowance, job.translator)
-        validation = write_draft(fitted.model, job.example, request.target, draft)
+        generating, allowance = job.generating, fitted.allowance
+        if generating:
+            validation = generating.write_drafts(
+                fitted.model, drafts, allowance if job.folder else None
+            )
+        if not (generating and generating.is_one_file):
+            draft = drafts.main_draft(allowance, job.translator)
+            validation = write_draft(fitted.model, job.example, request.target, draft)
     run.listener.progress(_STAGE, 1)
     outcome = drafts.outcome(fitted.model, validation, _scheme_label(request, recipe))
+    if job.folder:
+        outcome = job.folder.added_to(drafts, outcome, fitted.model, run.listener)
     return replace(outcome, losses=tuple(fitted.history.losses), size_curve=fitted.size_curve)
 
 

@@ -1,7 +1,7 @@
 """The plans of the fit for bits, which differ in one number: the error that each weight may add."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -43,24 +43,41 @@ def settle_coarsest(model: QuantizedModel, names: Collection[str]) -> None:
 
 
 class BitFrontier(Frontier):
-    """`free` names the layers of `start` whose error is to be chosen."""
+    """`free` names the layers of `start` whose error is to be chosen.
+
+    A layer of which there are several `copies` pays as often for a bit, and so takes more error.
+    """
 
     fills, quick_fits, kept_by_tuning = 0.996, 7, 1.0
 
-    def __init__(self, fit: BitFit, start: Plan, free: Collection[str]) -> None:
+    def __init__(
+        self,
+        fit: BitFit,
+        start: Plan,
+        free: Collection[str],
+        copies: Mapping[str, int] | None = None,
+    ) -> None:
         self._fit, self._start, self._free = fit, start, free
+        self._copies = {name: (copies or {}).get(name, 1) for name in free}
         self._weights = sum(fit.layers[name].rows.numel() for name in free)
         self._measured: dict[str, int] = {}
         #: The real bytes over the estimated ones, for the last plan that was rounded.
         self._correction = 1.0
 
     def _plan(self, error: float) -> Plan:
-        return at_error(self._start, self._free, error)
+        plan = self._start
+        for count in sorted(set(self._copies.values())):
+            names = {name for name in self._free if self._copies[name] == count}
+            plan = at_error(plan, names, min(error * count, COARSEST))
+        return plan
 
     def _estimate(self, error: float) -> tuple[float, float]:
         plan = self._plan(error)
         found = [self._fit.estimate(name, plan[name]) for name in self._free]
-        return sum(size for size, _ in found), sum(added for _, added in found)
+        sizes = (
+            size * count for (size, _), count in zip(found, self._copies.values(), strict=True)
+        )
+        return sum(sizes), sum(added for _, added in found)
 
     def _boundary(self, holds: Callable[[float], bool]) -> float:
         """The largest error for which something holds that stops holding as the error grows."""
@@ -103,7 +120,10 @@ class BitFrontier(Frontier):
         if scheme not in self._measured:
             rounded = (self._fit.rounded(name, plan[name]).codes for name in self._free)
             codes = (found.to("cpu", torch.int8).numpy() for found in rounded)
-            self._measured[scheme] = sum(CODECS[CODED].pack(x).nbytes for x in codes)
+            self._measured[scheme] = sum(
+                CODECS[CODED].pack(x).nbytes * count
+                for x, count in zip(codes, self._copies.values(), strict=True)
+            )
         return self._measured[scheme]
 
     def errors_of(self, plan: Plan) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from quantize_tool.capture.site import Site
@@ -61,7 +61,10 @@ def free_for_bits(plan: Plan) -> list[str]:
     return [name for name, c in plan.items() if c.error or not (c.scheme == FLOAT or c.pinned)]
 
 
+@dataclass(frozen=True)
 class Bits(SearchSpace):
+    #: For layers that several files hold, how many.
+    copies: Mapping[str, int] = field(default_factory=dict)
     at_least = "all but empty"
 
     @property
@@ -77,4 +80,4 @@ class Bits(SearchSpace):
 
     def measure(self, calibrator: Calibrator, run: Run) -> Frontier:
         plan = self.smallest()
-        return bits.BitFrontier(calibrator.bit_fit(plan, run), plan, self.free)
+        return bits.BitFrontier(calibrator.bit_fit(plan, run), plan, self.free, self.copies)

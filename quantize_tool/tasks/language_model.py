@@ -10,10 +10,10 @@ from torch import Tensor
 
 from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.support.errors import InputError
-from quantize_tool.tasks.classes import Classes
+from quantize_tool.tasks.classes import DIVERGENCE, Classes
 from quantize_tool.tasks.clues import Clues, padding_mask
 from quantize_tool.tasks.labels import bad_shape
-from quantize_tool.tasks.losses import cross_entropies
+from quantize_tool.tasks.losses import cross_entropies, divergences
 from quantize_tool.tasks.measures import AGREEMENT, Measure, Statistics, mean_of, row_sums, shares
 from quantize_tool.tasks.task import RowLayout
 
@@ -98,7 +98,11 @@ class LanguageModel(Classes):
 
     def against_float(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Statistics:
         same = values.argmax(-1) == expected.argmax(-1)
-        return {AGREEMENT: row_sums(same, self.unpadded(values, batch))}
+        real, apart = (
+            self.unpadded(values, batch),
+            divergences(*map(self.logits, (values, expected))),
+        )
+        return {AGREEMENT: row_sums(same, real), DIVERGENCE: row_sums(apart, real)}
 
 
 def _token_input(clues: Clues) -> str | None:

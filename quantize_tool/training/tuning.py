@@ -1,6 +1,5 @@
 """A whole fine-tuning run: get data, calibrate, train, keep the best."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -9,11 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from quantize_tool.capture.batch_axis import TRACED_ROWS
-from quantize_tool.capture.nodes import example_shape, tensor_of
 from quantize_tool.fitting.calibrator import Calibrator
+from quantize_tool.fitting.own_text import can_write_own_text, own_text
 from quantize_tool.fitting.synthesis import SyntheticRows, synthesise
-from quantize_tool.graph.architecture import default_batch_size
+from quantize_tool.graph.architecture import batch_size_for_outputs
 from quantize_tool.graph.feeding import Feeder, hold_out
 from quantize_tool.graph.kept_ranges import keep_ranges
 from quantize_tool.graph.model import QuantizedModel
@@ -43,8 +41,6 @@ from quantize_tool.training.teacher import Teacher
 _CHECKED_ROWS = 256
 _EVIDENCE_ROWS = 512
 _RANGE_BATCH = 16
-#: A batch's outputs, such as a language model's scores, are held several times over.
-_MOST_OUTPUT_VALUES = 1 << 25
 
 
 @dataclass
@@ -101,7 +97,7 @@ class Tuner:
                     task = replace(task, reads_labels=False)
             if data is None:
                 teacher.reference.quantization.metadata = model.quantization.metadata
-                data = _synthetic_rows(teacher.reference, task, run)
+                data = _synthetic_rows(teacher.reference, float_model, task, run)
                 # Made-up text is no label for itself.
                 task = replace(task, reads_labels=task.reads_labels and validation is not None)
             first = _feeder(model, data, settings).first
@@ -246,19 +242,21 @@ def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
 
 
 def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
-    outputs = model.quantization.eval_graph.trace.module.graph.output_node().all_input_nodes
-    values = sum(abs(math.prod(example_shape(n))) for n in outputs if tensor_of(n) is not None)
-    most = max(4, _MOST_OUTPUT_VALUES * TRACED_ROWS // max(values, 1))
-    return Feeder(model, data, settings.batch_size or min(default_batch_size(model), most))
+    return Feeder(model, data, settings.batch_size or batch_size_for_outputs(model))
 
 
-def _synthetic_rows(reference: QuantizedModel, task: Task, run: Run) -> Rows:
+def _synthetic_rows(
+    reference: QuantizedModel, float_model: nn.Module | None, task: Task, run: Run
+) -> Rows:
+    interface, stage = reference.quantization.interface, run.for_stage(Stage.SYNTHESIS)
     if saved := run.store.load("synthetic"):
         feed = saved[0]
     else:
-        with torch.enable_grad():
-            feed = distributed.from_first(
-                synthesise(reference, task, run.for_stage(Stage.SYNTHESIS))
-            )
+        if task.predicts_tokens and can_write_own_text(float_model, interface):
+            feed = own_text(float_model, interface, stage)
+        else:
+            with torch.enable_grad():
+                feed = synthesise(reference, task, stage)
+        feed = distributed.from_first(feed)
         run.store.save("synthetic", feed, {})
-    return SyntheticRows(feed, reference.quantization.interface)
+    return SyntheticRows(feed, interface)

@@ -1,5 +1,7 @@
 """Choose the reader for a data source."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,14 +25,14 @@ from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.support.options import Option
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
 def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -> LoadedData:
     if names_python_file(spec):
         return read_user_data(spec, options, notify)
     path = Path(spec).expanduser()
-    try:
+    with explaining_reads(path):
         if not path.is_dir():
             loaded = _read_file(path, options, trust, notify)
         elif images := find_idx_images(path, options):
@@ -38,6 +40,12 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         else:
             return _read_folder(path, options, notify)
         return replace(loaded, fingerprint=fingerprint(map(content_digest, loaded.files)))
+
+
+@contextmanager
+def explaining_reads(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
             fix = f"Stream it from a Dataset with {Option('data', 'FILE.py:NAME')}."
@@ -70,7 +78,7 @@ def _read_file(path: Path, options: DataOptions, trust: bool, notify: Notify) ->
         arrays = read_arrays(path, kind, options, trust=trust, notify=notify)
     elif is_idx_images(path):
         arrays, files = read_idx_pair(path, notify)
-    elif kind is FileKind.PARQUET or (kind is FileKind.OTHER and suffix in _TABLE_SUFFIXES):
+    elif kind is FileKind.PARQUET or (kind is FileKind.OTHER and suffix in TABLE_SUFFIXES):
         # Imported here, so that other runs do not pay for loading pyarrow.
         from quantize_tool.inputs.tables.loading import read_table
 

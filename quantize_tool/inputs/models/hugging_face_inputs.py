@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.models.generating import what_it_writes
 from quantize_tool.inputs.models.image_processors import image_preprocessing
 from quantize_tool.inputs.models.source import LoadedModel
 from quantize_tool.inputs.models.vision_libraries import example_images
@@ -52,8 +53,12 @@ def describe_inputs(
         example = _example_tokens(module.config, shift)
         return replace(loaded, example=example, tokenizer=tokenizer, decoder_inputs=shift)
     if module.main_input_name in ("input_values", "input_features"):
-        extractor = processor or saved("feature extractor", "AutoFeatureExtractor")
-        return replace(loaded, feature_extractor=extractor)
+        extractor = getattr(processor, "feature_extractor", processor)
+        extractor, tokenizer = extractor or saved("feature extractor", "AutoFeatureExtractor"), None
+        if what_it_writes(module):
+            tokenizer = getattr(processor, "tokenizer", None)
+            tokenizer = tokenizer or _if_it_has_words(saved("tokenizer", "AutoTokenizer"))
+        return replace(loaded, feature_extractor=extractor, tokenizer=tokenizer)
     return loaded
 
 

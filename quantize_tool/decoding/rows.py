@@ -1,0 +1,52 @@
+"""Rows to fit and score on that still know the examples which they came from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantize_tool.decoding.writer import Answer, Writer
+from quantize_tool.inputs.examples.example import Example
+from quantize_tool.support.batches import Batch, Data, Rows, SubsetRows
+
+
+@dataclass(frozen=True)
+class Row:
+    #: The number of its example.
+    example: int
+    piece: Any
+    #: What the decoder reads, and then predicts.
+    tokens: Sequence[int] = ()
+    #: The float model's answer to the piece, if it has been asked.
+    answer: Answer | None = None
+
+
+@dataclass(frozen=True)
+class ExampleRows(Rows):
+    writer: Writer[Any]
+    examples: Sequence[Example]
+    rows: Sequence[Row]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: Sequence[int]) -> Batch:
+        rows = [self.rows[index] for index in indices]
+        return self.writer.batch([row.piece for row in rows], [row.tokens for row in rows])
+
+
+def examples_in(data: Data) -> list[tuple[Example, list[Row]]]:
+    """The examples behind some rows; none for other data. A part of one loses its reference."""
+    indices = range(len(data)) if isinstance(data, Rows) else range(0)
+    chosen: Sequence[int] = indices
+    while isinstance(data, SubsetRows):
+        data, chosen = data._source, [data._indices[index] for index in chosen]
+    if not isinstance(data, ExampleRows):
+        return []
+    sizes, grouped = Counter(row.example for row in data.rows), defaultdict(list)
+    for row in (data.rows[index] for index in sorted(chosen)):
+        grouped[row.example].append(row)
+    found = [(data.examples[number], rows, sizes[number]) for number, rows in grouped.items()]
+    if any(len(rows) < size for _, rows, size in found):
+        return [(replace(example, reference=None), rows) for example, rows, _ in found]
+    return [(example, rows) for example, rows, _ in found]

@@ -1,0 +1,23 @@
+"""What a model that generates is given, before any tokenizer has seen it."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+#: Messages, each with a `role` and a `content`.
+Chat = tuple[dict[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    #: A text, a chat or a recording.
+    source: str | Chat | Path
+    #: The right answer, if the data has one.
+    reference: str | None = None
+    #: Where it stands in the data, for messages.
+    place: str = ""
+
+
+def plain(text: str) -> str:
+    """With accents joined to their letters and ordinary spaces, as tokenizers were trained on."""
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
