@@ -179,5 +179,6 @@ def _projections(values: Tensor, count: int) -> Tensor:
         energies += 1e-4 * energies + 1e-30
         root: Tensor = torch.linalg.cholesky_ex(products, upper=True)[0].nan_to_num_(0, 0, 0)
         return root.to(values.dtype)
-    signs = torch.randint(2, (*values.shape[:-2], count, width), device=values.device) * 2 - 1
-    return (signs / math.sqrt(count)).to(values.dtype) @ values.mT
+    # One draw serves all rows of a batch: a head has as many signs to draw as it has words.
+    signs = torch.randint(2, (count, width), device=values.device) * 2 - 1
+    return (values @ (signs / math.sqrt(count)).to(values.dtype).T).mT

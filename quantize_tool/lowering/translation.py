@@ -18,6 +18,7 @@ from quantize_tool.formats.layers import OPSET
 from quantize_tool.lowering.complex_values import with_complex_steps_split
 from quantize_tool.lowering.layer_graph import LayerGraph
 from quantize_tool.lowering.lowering import Lowered
+from quantize_tool.lowering.optimizing import optimized
 from quantize_tool.lowering.passes.softmax_guards import simplify_softmax_guards
 from quantize_tool.support.errors import InputError, first_line
 
@@ -147,9 +148,8 @@ class Translator:
             except InputError as error:
                 self._templates[key] = str(error)
                 raise
-        program = torch.onnx.ONNXProgram(template.filled(tensors), None)
         with _exporting(lowered):
-            program.optimize()
-        _name_batch(program.model, [lowered.batch_axes.get(name) for name in feed])
-        simplify_softmax_guards(program.model.graph)
-        return LayerGraph(program.model, lowered)
+            model = optimized(template.filled(tensors))
+        _name_batch(model, [lowered.batch_axes.get(name) for name in feed])
+        simplify_softmax_guards(model.graph)
+        return LayerGraph(model, lowered)

@@ -143,12 +143,17 @@ def check_runs(exported: ExportedFile, is_edited: bool = False) -> Validation:
         whole = (layer for layer in reader.layers_in(file, path) if layer.factors)
         exposed = replace(exposed, bias_shifts={layer.name: bias_shift(layer) for layer in whole})
     edited = file.SerializeToString() if is_edited or exposed.values else None
+    has_streams = any(layer.weight.is_stream for layer in exported.layers)
+    # The files of entry points are run as saved once they are together.
+    runs_as_saved = edited and not model.quantization.interface.telling_feeds
     for setting in settings:
+        # Without optimisation, each run decodes the streams again.
+        some = samples[-1:] if has_streams and not setting.optimize else samples
         with setting.blamed():
             run = partial(run_session, setting.open(edited or path, path.parent))
-            largest = max(largest, *(compare(run, "onnxruntime", s, exposed) for s in samples))
+            largest = max(largest, *(compare(run, "onnxruntime", s, exposed) for s in some))
             del run
-            if edited and setting.optimize:
+            if runs_as_saved and setting.optimize:
                 run_as_saved(setting.open(path, path.parent), samples)
     return Validation(BATCH_SIZES, largest, TOLERANCE, has_kernels, shapes, tuple(notes))
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import quantize_tool as qt
 from quantize_tool import inputs
-from quantize_tool.hub.client_view import ClientView, check_free_length, check_kind
+from quantize_tool.hub.client_view import check_free_length, check_kind, client_view
 from quantize_tool.hub.folder import check_request
 from quantize_tool.hub.image_processor import ImageProcessor
 from quantize_tool.hub.settings_files import config_files, tokenizer_files
@@ -88,14 +88,11 @@ def test_sizes_that_the_clients_would_not_keep_to():
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("T5ForConditionalGeneration", "separate files"),
-        ("WhisperModel", "separate files"),
-        ("VisionEncoderDecoderModel", "key-value cache"),
-        ("BertLMHeadModel", "key-value cache"),
-        ("Wav2Vec2ForCTC", "no tokenizer"),
+        ("WhisperModel", "a decoder that does not generate"),
+        ("VisionEncoderDecoderModel", "generates from pixel_values"),
     ],
 )
-def test_kinds_that_the_clients_cannot_run_from_one_file(kind, message):
+def test_kinds_that_the_clients_cannot_run(kind, message):
     built = getattr(transformers, kind)
     with torch.device("meta"):
         if kind == "VisionEncoderDecoderModel":
@@ -120,7 +117,7 @@ def test_added_inputs_change_nothing_at_their_defaults_and_others_are_refused():
         for parameter in converted.parameters():
             parameter.mul_(1.1)
     captured = converted.quantization.capture
-    adapted = ClientView.if_needed(loaded, captured, {}).given_to(converted)
+    adapted = client_view(loaded, captured, {}).given_to(converted)
     defaults = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
     expected = converted(ids).last_hidden_state
     torch.testing.assert_close(adapted(ids, **defaults).last_hidden_state, expected)
@@ -130,7 +127,7 @@ def test_added_inputs_change_nothing_at_their_defaults_and_others_are_refused():
     specs = captured.interface.inputs
     interface = replace(captured.interface, inputs=(*specs, replace(specs[0], name="position_ids")))
     with pytest.raises(qt.InputError, match=r"converted for the inputs \(input_ids, position_ids"):
-        ClientView.if_needed(loaded, replace(captured, interface=interface), {})
+        client_view(loaded, replace(captured, interface=interface), {})
 
 
 def test_the_library_names_its_keyword_and_writes_nothing(tmp_path, monkeypatch):

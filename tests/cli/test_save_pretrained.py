@@ -57,15 +57,15 @@ def test_the_models_own_folder_is_left_as_it_is(command):
         ("model.pt --save-pretrained web", "Sequential is not a Hugging Face model"),
         ("bert --save-pretrained model.pt/web", "model.pt is no folder"),
         ("bert --save-pretrained x.onnx -o x.onnx", "Choose another name with -o"),
-        ("gpt --save-pretrained web", "key-value cache"),
+        ("mamba --save-pretrained web", "MambaForCausalLM cannot be exported with a cache"),
     ],
 )
 def test_refusals_come_before_any_fitting_and_leave_nothing(
     command, folder, monkeypatch, arguments, message
 ):
     tiny.bert().save_pretrained("bert")
-    config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
-    transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
+    config = transformers.MambaConfig(vocab_size=8, hidden_size=4, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained("mamba")
     monkeypatch.setattr("quantize_tool.api.quantize.fit", lambda *_: pytest.fail("It fitted."))
     before = files_of(folder), set(folder.iterdir())
     ran = command(f"convert {arguments}")
