@@ -1,0 +1,59 @@
+"""Models that generate, on real data: python -m benchmarks.generation.quality DATA RESULTS [CASE...]
+
+DATA holds wikitext2/, multi30k/ and speech/. Each case leaves its folder in RESULTS.
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.accuracy.pretrained import wikitext_halves
+from benchmarks.accuracy.runs import convert, print_row
+
+SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cases(data: Path, results: Path) -> dict[str, list[object]]:
+    fit, score = wikitext_halves(data, results)
+    scored = ["--eval-data", score]
+    text = ["--data", fit, *scored]
+    pairs = ["--data", data / "multi30k/train.csv", "--eval-data", data / "multi30k/dev.csv"]
+    speech = ["--data", data / "speech/fit", "--eval-data", data / "speech/score"]
+    return {
+        "smollm2-70MB": [SMOL, "--max-size", "70MB", *text],
+        "smollm2-52MB": [SMOL, "--max-size", "52MB", *text],
+        "smollm2-70MB-no-data": [SMOL, "--max-size", "70MB", *scored],
+        "t5-24MB": ["hf:google-t5/t5-small", "--max-size", "24MB", *pairs],
+        "whisper-16MB": ["hf:openai/whisper-tiny", "--max-size", "16MB", *speech],
+        "whisper-10MB": ["hf:openai/whisper-tiny", "--max-size", "10MB", *speech],
+        "wav2vec2-12x": ["hf:facebook/wav2vec2-base-960h", "--max-size", "12x", *speech],
+        "smollm2-360M-185MB": [SMOL.replace("135M", "360M"), "--max-size", "185MB", *text],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("cases", nargs="*")
+    options = parser.parse_args()
+    options.results.mkdir(parents=True, exist_ok=True)
+    known = cases(options.data, options.results)
+    for name in options.cases or known:
+        saved = ["--save-pretrained", options.results / name]
+        result = convert(options.results, name, [*known[name], *saved])
+        figures = (
+            "{measure} {quantized:.3f} against {float_model:.2f}".format(**figure)
+            for figure in result["quality"]["measures"]
+        )
+        print_row(
+            name,
+            result["verdict"],
+            "; ".join(figures),
+            f"{result['quantized_bytes']:,} bytes",
+            f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU",
+            f"{result['peak_bytes'] / 1e9:.1f} GB",
+        )
+
+
+if __name__ == "__main__":
+    main()
