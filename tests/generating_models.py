@@ -77,6 +77,8 @@ def model(kind, **fields):
     torch.manual_seed(0)
     built = getattr(transformers, kind)
     built = built(built.config_class(**FIELDS[kind] | fields)).eval()
+    if "T5" in kind:  # With its table tied, it would only repeat the token that it starts with.
+        built.generation_config.update(bad_words_ids=[[0]], _from_model_config=False)
     if "Whisper" in kind:
         vars(built.generation_config).update(
             is_multilingual=True,
@@ -89,6 +91,23 @@ def model(kind, **fields):
             _from_model_config=False,
         )
     return built
+
+
+def example(kind):
+    """Arguments for the graph without a cache."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(4, len(VOCABULARY), (2, 7), generator=generator)
+    if kind.endswith("ForCTC"):
+        return {"input_values": torch.randn(2, 4000, generator=generator)}
+    if "Whisper" in kind:
+        features = torch.randn(2, 80, 100, generator=generator)
+        return {"input_features": features, "decoder_input_ids": ids}
+    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return (
+        text
+        if kind.endswith(("CausalLM", "LMHeadModel"))
+        else text | {"decoder_input_ids": ids[:, :5]}
+    )
 
 
 def tokenizer(kind):

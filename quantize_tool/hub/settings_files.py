@@ -62,6 +62,8 @@ def tokenizer_files(tokenizer: Any, module: nn.Module) -> Files:
         config["tokenizer_class"] = PLAIN_TOKENIZER
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    # Where it is not stated, transformers.js would drop the spaces before punctuation.
+    config["clean_up_tokenization_spaces"] = bool(tokenizer.clean_up_tokenization_spaces)
     if isinstance(tokenizer.chat_template, str):  # Where older clients look for it.
         config["chat_template"] = tokenizer.chat_template
     files["tokenizer_config.json"] = as_json(config)

@@ -53,6 +53,16 @@ def environment(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def optimum(tmp_path_factory):
+    """It needs an older transformers. pip sees the borrowed torch, and so installs no second one."""
+    environment = Environment(tmp_path_factory.mktemp("optimum"))
+    environment.borrow_packages()
+    environment.install("optimum-onnx==0.1.0", "sentence-transformers<6")
+    assert not (environment.packages / "torch").exists()
+    return environment
+
+
+@pytest.fixture(scope="session")
 def checkout(tmp_path_factory):
     """A repository of the working tree's files, without anything built."""
     folder = tmp_path_factory.mktemp("checkout")

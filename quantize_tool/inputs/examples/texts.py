@@ -40,7 +40,8 @@ def texts_to_continue(table: Table, options: DataOptions) -> list[Example]:
     replies = chosen[1:] or _chosen(table, "target_column", options.target_column)
     is_prompt = source.key in _PROMPT_NAMES
     reply = replies[0] if replies else table.named(_REPLY_NAMES) if is_prompt else None
-    return _examples(table, source, reply, "the reply")
+    details = table.named(["input"]) if source.key == "instruction" else None
+    return _examples(table, source, reply, "the reply", details)
 
 
 def texts_to_translate(table: Table, options: DataOptions) -> list[Example]:
@@ -56,18 +57,25 @@ def texts_to_translate(table: Table, options: DataOptions) -> list[Example]:
     return _examples(table, source, None if is_unwanted else target, "the reference")
 
 
-def _examples(table: Table, source: Column, answer: Column | None, role: str) -> list[Example]:
+def _examples(
+    table: Table, source: Column, answer: Column | None, role: str, details: Column | None = None
+) -> list[Example]:
+    """`details` follow the text, in the rows that have any."""
     columns = [source] if answer is None else [source, answer]
     told = f", and {role} is {answer}" if answer else ""
     table.notify(f"{table.path}: the text is {source}{told}.")
     if unused := [
-        column for column in table.columns if column.holds_words and column not in columns
+        column
+        for column in table.columns
+        if column.holds_words and column not in (*columns, details)
     ]:
         table.notify(
             f"{table.path}: left out {elide(unused)}. {Option('text_column')} and "
             f"{Option('target_column')} choose the columns."
         )
     texts = [list(map(plain, cells.to_pylist())) for cells in table.texts(columns)]
+    for row, (more, _) in enumerate(placed_cells(table, details) if details else ()):
+        texts[0][row] += f"\n\n{plain(str(more))}" if more else ""
     answers: Sequence[str | None] = texts[1] if answer else [None] * len(texts[0])
     places = (place for _, place in placed_cells(table, source))
     return list(map(Example, texts[0], answers, places))
