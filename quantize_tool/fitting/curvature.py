@@ -82,12 +82,17 @@ def batch_size_for(reference: QuantizedModel) -> int:
     return int(min(max(_MOST_VALUES / max(values, 1), 2), most))
 
 
+def temperature_of(task: Task) -> float:
+    """Softened over a whole vocabulary, the scores would spend bits on words that never come."""
+    return 1.0 if task.predicts_tokens else TEMPERATURE
+
+
 def task_noise(task: Task, outputs: Outputs, batch: FeedBatch) -> Tensor:
     """A zero whose gradient is the noise. A distance that sends none counts as a plain one."""
     outputs = {n: x.float() if x.is_floating_point() else x for n, x in outputs.items()}
     fixed = {name: x.detach() for name, x in outputs.items()}
     with fisher.sampling() as losses:
-        distance = task.distillation_loss(outputs, fixed, batch, TEMPERATURE)
+        distance = task.distillation_loss(outputs, fixed, batch, temperature_of(task))
         if losses:
             return distance
         compared = task.compared(outputs, fixed, batch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.backends import without_cudnn
-from quantize_tool.fitting.curvature import task_noise
+from quantize_tool.fitting.curvature import task_noise, temperature_of
 from quantize_tool.fitting.input_ranges import fit_ranges, sample_inputs
 from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.byte_roundings import call_of
@@ -23,7 +23,6 @@ from quantize_tool.schemes.layer_config import LayerConfig
 from quantize_tool.schemes.presets import INT8
 from quantize_tool.schemes.weights import WeightQuantizer
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.tasks.losses import TEMPERATURE
 from quantize_tool.tasks.task import Task
 
 #: By layer, and by the activations that it may take.
@@ -87,7 +86,9 @@ class RoundingCosts:
         rounded, exact, total = Runner(model), Runner(self.reference), 0.0
         for batch in self.batches:
             outputs = rounded(batch.feed).outputs, exact(batch.feed).outputs
-            total += len(batch) * float(self.task.distillation_loss(*outputs, batch, TEMPERATURE))
+            total += len(batch) * float(
+                self.task.distillation_loss(*outputs, batch, temperature_of(self.task))
+            )
         return total / self.rows
 
     def _rounding(self, activations: Mapping[str, str]) -> QuantizedModel:

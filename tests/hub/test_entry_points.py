@@ -46,14 +46,14 @@ def test_the_steps_of_the_files_are_the_fitted_models_whole_pass(
     found = np.concatenate([steps.step(column.numpy()) for column in tokens.split(1, 1)], 1)
     feed = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     expected = converted(**(example | {"decoder_input_ids": tokens} if sources else feed)).logits
-    np.testing.assert_allclose(found, expected.detach(), atol=1e-3)
+    np.testing.assert_allclose(found, expected.detach(), atol=1e-3 if target == "portable" else 0.2)
 
     def forgetful(self, tokens, mask=None, step=CachedSteps.step):
         return step(self, tokens if tokens.shape[1] > 1 else tokens // 2, mask)
 
     monkeypatch.setattr(CachedSteps, "step", forgetful)
     with pytest.raises(qt.ValidationError, match="cached steps differ from a whole pass"):
-        files._check_steps(converted, tmp_path, False)
+        files._check_steps(converted, find_target(target), tmp_path, False)
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ class GeneratingFiles:
             validations.append(target.export(entry.given_to(model), entry.example, draft))
             _finish(draft.path)
         for kernels in dict.fromkeys((False, validations[-1].kernels_checked)):
-            self._check_steps(model, folder, kernels)
+            self._check_steps(model, target, folder, kernels)
         notes = (note for validation in validations for note in validation.notes)
         return replace(validations[-1], notes=tuple(dict.fromkeys(notes)))
 
@@ -131,7 +131,9 @@ class GeneratingFiles:
         path.parent.mkdir(exist_ok=True)
         return Draft(path, translator=self.translator)
 
-    def _check_steps(self, model: QuantizedModel, folder: Path, kernels: bool) -> None:
+    def _check_steps(
+        self, model: QuantizedModel, target: Target, folder: Path, kernels: bool
+    ) -> None:
         """Check the finished files against themselves, as a client runs them."""
         how = "with our kernels" if kernels else "in onnxruntime"
         try:
@@ -142,7 +144,8 @@ class GeneratingFiles:
         quantization = model.quantization
         if any(is_coarse(config.activations) for config in quantization.plan.values()):
             gap, allowed = float(gaps.max()), np.inf  # One flip can change every score.
-        elif quantization.quantized_inputs:
+        elif quantization.quantized_inputs or not target.needs_kernels:
+            # Without our nodes, onnxruntime rounds the inputs of packed products by itself.
             gap, allowed = float(np.median(gaps, 1).max()), _TOLERANCE_WITH_FLIPS
         else:
             gap, allowed = float(gaps.max()), TOLERANCE
