@@ -1,4 +1,4 @@
-"""Models that generate, on real data: python -m benchmarks.generation.quality DATA RESULTS [CASE...]
+"""Models that generate: python -m benchmarks.generation.quality DATA RESULTS [CASE...]
 
 DATA holds wikitext2/, multi30k/ and speech/. Each case leaves its folder in RESULTS.
 """

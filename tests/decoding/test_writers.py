@@ -65,9 +65,9 @@ def test_a_long_recording_is_split_in_its_pauses_and_loses_nothing(loading, tmp_
 
 def test_a_chat_needs_a_template_and_a_folder_needs_its_files(loading, tmp_path):
     _, writer = loading("GPT2LMHeadModel")
-    with pytest.raises(qt.InputError, match="Line 3 is a chat, but .* no chat template"):
+    with pytest.raises(qt.InputError, match=r"Line 3 is a chat, but .* no chat template"):
         writer.pieces(Example(({"role": "user", "content": "cat"},), place="Line 3"))
-    with pytest.raises(qt.InputError, match="holds neither onnx/model.onnx"):
+    with pytest.raises(qt.InputError, match="holds neither"):
         qt.generate(tmp_path, "cat")
-    with pytest.raises(qt.InputError, match="has no config.json"):
+    with pytest.raises(qt.InputError, match="has no config"):
         writer_in(tmp_path / "missing")

@@ -54,7 +54,7 @@ def environment(tmp_path):
 
 @pytest.fixture(scope="session")
 def optimum(tmp_path_factory):
-    """It needs an older transformers. pip sees the borrowed torch, and so installs no second one."""
+    """It needs an older transformers. pip sees the borrowed torch, and installs no other."""
     environment = Environment(tmp_path_factory.mktemp("optimum"))
     environment.borrow_packages()
     environment.install("optimum-onnx==0.1.0", "sentence-transformers<6")
