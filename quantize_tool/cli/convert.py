@@ -43,6 +43,10 @@ def convert(
     channel_order: Annotated[
         str | None, Option(metavar="RGB|BGR", help="The order in which the model takes colours.")
     ] = None,
+    sample_rate: Annotated[
+        int | None,
+        Option(metavar="HZ", help="The model's rate, to which recordings are resampled."),
+    ] = None,
     classes: Annotated[
         str | None,
         Option(metavar="cat,dog|FILE", help="The classes, in the order of the model's outputs."),
@@ -65,9 +69,14 @@ def convert(
     task: Annotated[
         str | None,
         Option(
-            help="classes, multilabel, segmentation, regression, embedding or language-model. "
-            "By default it is guessed."
+            help="classes, multilabel, segmentation, detection, regression, embedding, ranking, "
+            "tagging, question-answering, language-model, translation or transcription. By default "
+            "it is guessed."
         ),
+    ] = None,
+    decode: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="A detector's boxes, from (outputs, input size)."),
     ] = None,
     metric: Annotated[
         str | None,

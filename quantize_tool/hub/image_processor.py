@@ -32,14 +32,18 @@ class ImageProcessor:
         if loaded.image_processor is None:
             return cls(_general_settings(used), used["size"]) if changed or transform else None
         own = processor_settings(loaded.image_processor)
-        if not changed:
+        colours = _colours(used) if changed - {"size"} else {}
+        # Its class also turns the outputs into masks or boxes, so it stays where it can.
+        if used.get("fit") == "within":
+            edges = {"shortest_edge": min(used["size"]), "longest_edge": max(used["size"])}
+            return cls(own | colours | ({"size": edges} if "size" in changed else {}), None)
+        if not changed and preprocessing.fit != "within":
             return cls(own, None if transform and transform.size_varies else used["size"])
-        if changed == {"size"} and used["crop_ratio"] is None and "height" in own.get("size", ()):
-            # Its class also turns the outputs into masks or boxes, so it stays where it can.
-            size = _sides(used["size"])
-            return cls(
-                own | {key: size for key in ("size", "crop_size") if key in own}, used["size"]
-            )
+        is_stretched = changed == {"size"} and "height" in own.get("size", ())
+        if used["crop_ratio"] is None and (is_stretched or metadata.get("task") == "detection"):
+            sizes = {key: _sides(used["size"]) for key in ("size", "crop_size") if key in own}
+            unpadded = {"pad_size": None} if own.get("pad_size") else {}
+            return cls(own | colours | sizes | unpadded, used["size"])
         return cls(_general_settings(used), used["size"])
 
     def check_fits(self, shape: Sequence[int | str]) -> None:
@@ -55,6 +59,17 @@ class ImageProcessor:
 
 def _sides(size: Sequence[int]) -> dict[str, int]:
     return {"height": size[0], "width": size[1]}
+
+
+def _colours(used: Mapping[str, Any]) -> dict[str, Any]:
+    channels = used["channels"] or 3
+    return {
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": used["mean"] * (channels // len(used["mean"])),
+        "image_std": used["std"] * (channels // len(used["std"])),
+    }
 
 
 def _general_settings(used: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,11 +88,7 @@ def _general_settings(used: Mapping[str, Any]) -> dict[str, Any]:
         "do_resize": bool(size),
         "resample": Image.Resampling[used["interpolation"].upper()].value,
         "do_center_crop": bool(size and ratio),
-        "do_rescale": True,
-        "rescale_factor": 1 / 255,
-        "do_normalize": True,
-        "image_mean": used["mean"] * (channels // len(used["mean"])),
-        "image_std": used["std"] * (channels // len(used["std"])),
+        **_colours(used),
     }
     if size:
         scaled = [max(side, int(side / (ratio or 1) + 1e-6)) for side in size]

@@ -41,8 +41,9 @@ class ImagePreprocessing:
     #: is cut out. With None it is stretched to `size`.
     crop_ratio: float | None = None
     interpolation: str = "bilinear"
-    #: `cover` and `pad` keep the image's proportions. `pad` fills the rest with the mean.
-    fit: Literal["cover", "stretch", "pad"] = "cover"
+    #: `cover` and `pad` keep the image's proportions. `pad` fills the rest with the mean. `within`
+    #: keeps them too, and needs no ratio: the two sides of `size` bound the shorter and the longer.
+    fit: Literal["cover", "stretch", "pad", "within"] = "cover"
     #: True if the channels are reversed before they are normalised.
     bgr: bool = False
     #: True if masks count their classes from 1, and 0 marks pixels to ignore.
@@ -74,6 +75,9 @@ class ImagePreprocessing:
 
     def scaled_size(self, height: int, width: int) -> tuple[int, int]:
         """The size to scale an image to, before `centred`."""
+        if self.size and self.fit == "within":
+            scale = min(min(self.size) / min(height, width), max(self.size) / max(height, width))
+            return max(round(height * scale), 1), max(round(width * scale), 1)
         if self.size is None or self.crop_ratio is None:
             return self.size or (height, width)
         rows, columns = (max(side, int(side / self.crop_ratio + 1e-6)) for side in self.size)
@@ -89,6 +93,8 @@ class ImagePreprocessing:
 
     def centred(self, images: Tensor, fill: float = 0) -> Tensor:
         """Cut or pad the last two axes to `size`."""
+        if self.fit == "within":
+            return images
         margins = []
         for side, wanted in zip(images.shape[:-3:-1], (self.size or ())[::-1], strict=False):
             before = (wanted - side) // 2 if wanted > side else -round((side - wanted) / 2)
@@ -107,12 +113,18 @@ class ImagePreprocessing:
         fields = {key: getattr(self, key) for key in keys}
         if self.transform and not self.transform.is_exact:
             fields["fit"] = "other"
-        elif self.crop_ratio and self.fit != "cover":
+        elif self.fit == "within" or (self.crop_ratio and self.fit != "cover"):
             fields["fit"] = self.fit
         return fields | ({"bgr": True} if self.bgr else {})
 
     def describe(self) -> str:
         steps = [f"resized to {self.size[0]}x{self.size[1]}"] if self.size else []
+        if self.size and self.fit == "within":
+            steps = [
+                f"resized in proportion to sides of at most {min(self.size)} and {max(self.size)}"
+            ]
+        elif self.size and self.crop_ratio and self.fit == "pad":
+            steps = [f"resized in proportion and padded to {self.size[0]}x{self.size[1]}"]
         steps += ["turned to BGR"] * self.bgr + ["scaled to 0..1"]
         if self.normalises:
             mean, std = ([float(f"{v:.6g}") for v in values] for values in (self.mean, self.std))

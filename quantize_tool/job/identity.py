@@ -33,6 +33,8 @@ def identity_of(job: Job, plan: Plan, request: Request, is_auto: bool) -> dict[s
         "label_column": sources.label_column,
         "text_column": sources.text_column,
         "target_column": sources.target_column,
+        "sample_rate": sources.sample_rate,
+        "decode": sources.decoder and getattr(sources.decoder.function, "__qualname__", None),
         "max_length": sources.max_length or FITTED_TOKENS,
         "classes": job.metadata["class_names"],
         "epochs": settings.epochs,

@@ -4,6 +4,7 @@ import torch
 
 from quantize_tool.graph.running import Runner
 from quantize_tool.inputs import Split
+from quantize_tool.job.box_check import check_boxes
 from quantize_tool.job.class_order import describe_moves, misplaced_classes
 from quantize_tool.job.job import Job
 from quantize_tool.job.norm_evidence import GROSS_MISFIT, FirstNorm
@@ -16,6 +17,7 @@ from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.tasks.classes import Classes
+from quantize_tool.tasks.detection import Detection
 from quantize_tool.tasks.measures import is_near_chance
 from quantize_tool.tasks.scoring import score
 from quantize_tool.tasks.task import Task
@@ -41,6 +43,8 @@ def check_job(job: Job, settings: Settings, listener: Listener) -> None:
     with own_randomness(0):
         if settings.metric or settings.loss:
             try_functions(reference, settings, sample(scored), sample(Split.TRAINING))
+        if isinstance(task, Detection):
+            check_boxes(job, task, listener)
         if task is not None:
             _check_class_count(job, task)
             for split in job.data:
@@ -110,7 +114,7 @@ def _check_inputs(
     job: Job, task: Task, split: Split, settings: Settings, listener: Listener
 ) -> None:
     """Check inputs of any kind, by the float model's score on them and by its BatchNorm."""
-    reference, chance = job.reference, task.chance()
+    reference, chance = job.reference, None if isinstance(task, Detection) else task.chance()
     norm = FirstNorm.of(reference, job.loaded.module)
     if chance is None and norm is None:
         return

@@ -10,9 +10,16 @@ from quantize_tool import inputs
 from quantize_tool.capture.copying import private_copy
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.inputs import Split
+from quantize_tool.inputs.models.image_processors import box_decoder
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
+from quantize_tool.tasks.detection import Detection
+from quantize_tool.tasks.detection_decoding import Decoder
+
+#: A lower one is probably meant in kHz.
+_SAMPLE_RATES = range(100, 1_000_001)
+_RATE_NAMES = ("sample_rate", "sampling_rate")
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,36 @@ class Sources:
     #: Names, or a file of them.
     classes: Any = None
     channel_order: str | None = None
+    sample_rate: int | None = None
+    #: The user's own way from a detector's outputs to its boxes.
+    decoder: Decoder | None = None
+
+    def __post_init__(self) -> None:
+        rate = self.sample_rate
+        if rate is not None and not (isinstance(rate, int) and rate in _SAMPLE_RATES):
+            raise InputError(
+                f"Cannot use {Option('sample_rate', rate)}. Give the samples of a second as a "
+                "whole number, such as 16000."
+            )
+        if self.decoder and self.task not in (None, Detection.name):
+            raise InputError(
+                f"{Option('decode')} is for detection. Leave out either it or "
+                f"{Option('task', self.task)}."
+            )
+
+    def decoder_for(self, loaded: inputs.LoadedModel) -> Decoder | None:
+        """The user's, or else the model's own. None if another task was asked for."""
+        own = box_decoder(loaded.module, loaded.image_processor)
+        if self.decoder or own is None or self.task not in (None, Detection.name):
+            return self.decoder
+        return Decoder(own, "The model's image processor", is_complete=True)
+
+    def sample_rate_for(self, loaded: inputs.LoadedModel) -> int | None:
+        """The rate that was given, or else the one that a model without an extractor states."""
+        owners = (loaded.module, getattr(loaded.module, "config", None))
+        stated = (getattr(owner, name, None) for owner in owners for name in _RATE_NAMES)
+        own = next((r for r in stated if isinstance(r, int) and r in _SAMPLE_RATES), None)
+        return self.sample_rate or (None if loaded.feature_extractor else own)
 
     @property
     def path(self) -> str:
@@ -65,7 +102,7 @@ class Sources:
             loaded = inputs.load_model(self.model_source(), trust=self.trust, notify=listener.note)
         if isinstance(loaded.module, QuantizedModel):
             raise InputError("The model is already converted. Give the original float model.")
-        return loaded
+        return replace(loaded, task_hint=Detection.name) if self.decoder_for(loaded) else loaded
 
     def _private_model(self, model: nn.Module, listener: Listener) -> inputs.LoadedModel:
         """The caller's module as a file would give it: on the CPU, in float32 and in eval mode."""

@@ -1,4 +1,4 @@
-"""The user's own metric and loss: found, wrapped so that their faults are named, and tried."""
+"""The user's own metric, loss and decoder: found, made to name their faults, and tried."""
 
 import functools
 import math
@@ -16,6 +16,7 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError, first_line
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
+from quantize_tool.tasks.detection_decoding import Decoder
 from quantize_tool.training.settings import Settings
 
 Function = Callable[[Any, Tensor], Any]
@@ -32,6 +33,23 @@ def user_loss(given: Function | str | None, listener: Listener) -> Function | No
     return _checked(str(Option("loss")), given, _is_scalar, "a tensor of one number", listener)
 
 
+def user_decoder(given: Callable[..., Any] | str | None, listener: Listener) -> Decoder | None:
+    if given is None:
+        return None
+    return Decoder(*_found(str(Option("decode")), given, "(outputs, size)", listener))
+
+
+def _found(
+    option: str, given: Callable[..., Any] | str, parameters: str, listener: Listener
+) -> tuple[Callable[..., Any], str]:
+    """The function, and what messages call it."""
+    function = import_object(given, listener.note).value if isinstance(given, str) else given
+    name = f"{option} {given}" if isinstance(given, str) else option
+    if not callable(function) or isinstance(function, type):
+        raise InputError(f"{name} is no function. Give one that takes {parameters}.")
+    return function, name
+
+
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1
 
@@ -45,10 +63,7 @@ def _checked(
 ) -> Function | None:
     if given is None:
         return None
-    function = import_object(given, listener.note).value if isinstance(given, str) else given
-    name = f"{option} {given}" if isinstance(given, str) else option
-    if not callable(function) or isinstance(function, type):
-        raise InputError(f"{name} is no function. Give one that takes (outputs, labels).")
+    function, name = _found(option, given, "(outputs, labels)", listener)
 
     @functools.wraps(function, updated=())
     def call(outputs: Any, labels: Tensor) -> Any:

@@ -1,5 +1,6 @@
-"""A folder of recordings, alone or with target recordings. soundfile decodes them as needed."""
+"""Recordings, alone or with target recordings. soundfile decodes them as needed."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantize_tool.inputs.datasets.arrays import check_finite, widened
-from quantize_tool.inputs.datasets.folders import Samples
+from quantize_tool.inputs.datasets.arrays import widened
 from quantize_tool.inputs.datasets.labels import PairedRows
-from quantize_tool.inputs.datasets.recordings import opened
+from quantize_tool.inputs.datasets.recordings import opened, read_start
+from quantize_tool.inputs.datasets.sample_files import File, SampleFiles
 from quantize_tool.inputs.datasets.source import AudioFormat, DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.support.batches import Batch, Rows
@@ -25,26 +26,30 @@ _LONGEST_SECONDS = 30
 
 @dataclass(frozen=True)
 class _Clip:
-    path: Path
+    path: File
     sample_rate: int
     channels: int
     samples: int
 
+    def samples_at(self, rate: int) -> int:
+        return round(self.samples * rate / self.sample_rate)
 
-def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) -> LoadedData:
+
+def read_audio_folder(samples: SampleFiles, options: DataOptions, notify: Notify) -> LoadedData:
     clips, targets = ([*map(_read_header, paths)] for paths in (samples.paths, samples.answers))
-    rate = _one_sample_rate([*clips, *targets], samples.folder, options)
+    rate = _sample_rate([*clips, *targets], samples.folder, options)
     shape = _row_shape(clips, rate, options)
     channels, length = (1, *shape)[-2:]
     for clip in (*clips, *targets):
-        if channels > 1 and clip.channels not in (1, channels):
+        if channels > 2 and clip.channels not in (1, channels):
             raise InputError(
                 f"{clip.path} has {clip.channels} channels, but the model takes {channels}. "
                 f"Convert it, or correct {Option('input_shape')}."
             )
     changes = {
-        "padded with silence": sum(clip.samples < length for clip in clips),
-        "cut": sum(clip.samples > length for clip in clips),
+        "resampled": sum(clip.sample_rate != rate for clip in clips),
+        "padded with silence": sum(clip.samples_at(rate) < length for clip in clips),
+        "cut": sum(clip.samples_at(rate) > length for clip in clips),
         f"mixed to {channels} channel(s)": sum(clip.channels != channels for clip in clips),
     }
     notify(
@@ -53,21 +58,25 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
         + f". {Option('input_shape')} sets the length."
     )
     for clip, target in zip(clips, targets, strict=False):
-        if clip.samples != target.samples:
+        own, wanted = clip.samples_at(rate), target.samples_at(rate)
+        # At two rates, one length can only be met to a sample of the lower.
+        leeway = math.ceil(rate / min(clip.sample_rate, target.sample_rate))
+        if abs(own - wanted) > leeway * (clip.sample_rate != target.sample_rate):
             raise InputError(
-                f"{target.path} has {target.samples} samples but its input {clip.path} has "
-                f"{clip.samples}. Cut each pair to one length."
+                f"{target.path} has {wanted} samples but its input {clip.path} has {own}. Cut "
+                "each pair to one length."
             )
     audio = AudioFormat(rate, length)
 
     def read(most: int) -> Rows:
-        waveforms = _Waveforms(samples.paths, shape, most)
+        ends = [min(clip.samples_at(rate), most) for clip in clips]
+        waveforms = _Waveforms(samples.paths, shape, rate, ends)
         rows = _Features(waveforms, audio, options) if options.feature_extractor else waveforms
-        answers = _Waveforms(samples.answers, shape, most)
+        answers = _Waveforms(samples.answers, shape, rate, ends)
         return PairedRows(rows, answers.stacked) if targets else rows
 
     loaded = LoadedData(read(length), audio=audio, task_hint="regression" if targets else None)
-    long_rows = tuple(row for row, clip in enumerate(clips) if clip.samples > length)
+    long_rows = tuple(row for row, clip in enumerate(clips) if clip.samples_at(rate) > length)
     if options.sample_shape or not long_rows or length >= _LONGEST_SECONDS * rate:
         return loaded
     notify(
@@ -77,36 +86,40 @@ def read_audio_folder(samples: Samples, options: DataOptions, notify: Notify) ->
     return replace(loaded, whole=read(_LONGEST_SECONDS * rate), long_rows=long_rows)
 
 
-def _read_header(path: Path) -> _Clip:
+def _read_header(path: File) -> _Clip:
     with opened(path) as sound:
         return _Clip(path, sound.samplerate, sound.channels, sound.frames)
 
 
-def _one_sample_rate(clips: list[_Clip], folder: Path, options: DataOptions) -> int:
+def _sample_rate(clips: list[_Clip], folder: Path, options: DataOptions) -> int:
+    """The model's, where that is known. Otherwise all recordings must agree on one."""
+    own = getattr(options.feature_extractor, "sampling_rate", None)
+    if own and options.sample_rate not in (None, own):
+        raise InputError(
+            f"The model's feature extractor takes {own} Hz. Leave out "
+            f"{Option('sample_rate', options.sample_rate)}."
+        )
+    if known := own or options.sample_rate:
+        return int(known)
+    fix = f"Give the rate that the model was trained at with {Option('sample_rate')}."
     counts = Counter(clip.sample_rate for clip in clips)
     rate = counts.most_common(1)[0][0]
     if odd := next((clip for clip in clips if clip.sample_rate != rate), None):
         raise InputError(
             f"The sample rates in {folder} are mixed: {odd.path} is at {odd.sample_rate} Hz, but "
-            f"{counts[rate]} of the {len(clips)} recordings are at {rate} Hz. Resample them all "
-            "to the rate that the model was trained at."
+            f"{counts[rate]} of the {len(clips)} recordings are at {rate} Hz. {fix}"
         )
-    required = {
-        "the model takes": getattr(options.feature_extractor, "sampling_rate", None),
-        "the other data is at": options.audio and options.audio.sample_rate,
-    }
-    for whose, wanted in required.items():
-        if wanted and wanted != rate:
-            raise InputError(
-                f"The sample rate in {folder} is {rate} Hz, but {whose} {wanted} Hz. Resample the "
-                "recordings."
-            )
+    if options.audio and options.audio.sample_rate != rate:
+        raise InputError(
+            f"The sample rate in {folder} is {rate} Hz, but the other data is at "
+            f"{options.audio.sample_rate} Hz. {fix}"
+        )
     return rate
 
 
 def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int, ...]:
     """(samples,) or (channels, samples), whichever the model runs on."""
-    stated, longest = options.sample_shape, max(clip.samples for clip in clips)
+    stated, longest = options.sample_shape, max(clip.samples_at(rate) for clip in clips)
     length = options.audio.samples if options.audio else min(longest, _LONGEST_SECONDS * rate)
     if options.feature_extractor is not None:
         return stated if stated and len(stated) == 1 else (length,)
@@ -134,10 +147,11 @@ def _row_shape(clips: list[_Clip], rate: int, options: DataOptions) -> tuple[int
 
 @dataclass
 class _Waveforms(Rows):
-    paths: Sequence[Path]
+    paths: Sequence[File]
     shape: tuple[int, ...]
-    #: A clip is cut after this many samples, and padded to the length in `shape`.
-    most: int
+    sample_rate: int
+    #: Each clip is cut after so many samples, and padded to the length in `shape`.
+    ends: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -147,17 +161,15 @@ class _Waveforms(Rows):
 
     def stacked(self, indices: Sequence[int]) -> Tensor:
         clips = list(map(self.unpadded, indices))
-        length = max(self.shape[-1], *(clip.shape[-1] for clip in clips))
+        length = max(self.shape[-1], *(self.ends[index] for index in indices))
         padded = [functional.pad(clip, (0, length - clip.shape[-1])) for clip in clips]
         return torch.stack(padded).reshape(len(indices), *self.shape[:-1], length)
 
     def unpadded(self, index: int) -> Tensor:
         """(channels, samples), in -1..1."""
         channels = (1, *self.shape)[-2]
-        with opened(self.paths[index]) as sound:
-            clip = torch.from_numpy(sound.read(self.most, dtype="float32", always_2d=True))
-        check_finite(clip, str(self.paths[index]))
-        return clip.T if clip.shape[1] == channels else clip.mean(1).expand(channels, -1)
+        clip = read_start(self.paths[index], self.sample_rate, self.ends[index])
+        return clip if len(clip) == channels else clip.mean(0).expand(channels, -1)
 
 
 class _Features(Rows):

@@ -19,15 +19,22 @@ _IMAGENET_CLASSES = 1000
 
 
 def index_labels(
-    labels: Sequence[str], options: DataOptions, source: str, notify: Notify
+    labels: Sequence[str],
+    options: DataOptions,
+    source: str,
+    notify: Notify,
+    own_order: list[str] | None = None,
 ) -> tuple[Tensor, list[str]]:
     """Each label's index, and the class names in index order.
 
-    Labels that match none of the model's names are numbered alphabetically, unless the user gave
-    those names.
+    Labels that match none of the model's names are numbered in the set's `own_order`, or else
+    alphabetically, unless the user gave those names.
     """
     found, model_names = sorted(set(labels)), options.class_names
-    indices = _match(found, model_names or [], source)
+    if own_order and model_names and _are_one_list(own_order, model_names):
+        indices = {name: own_order.index(name) for name in found}
+    else:
+        indices = _match(found, model_names or [], source)
     if not indices and _are_imagenet_ids(found, model_names, options.outputs):
         with_ids = imagenet_names("imagenet-1k", f"Matching the WordNet IDs in {source}")
         if indices := _match(found, with_ids, source):
@@ -43,10 +50,12 @@ def index_labels(
             f"{elide(model_names, 6)}."
         )
     else:
-        names, indices = found, {name: index for index, name in enumerate(found)}
+        names = own_order or found
+        indices = {name: index for index, name in enumerate(names)}
         unmatched = " None matches the model's own class names." if model_names else ""
-        order = elide((f"{index}={name}" for index, name in enumerate(found)), 6)
-        notify(f"{source}: numbered the classes in alphabetical order: {order}.{unmatched}")
+        order = elide((f"{index}={name}" for index, name in enumerate(names)), 6)
+        how = "its own" if own_order else "alphabetical"
+        notify(f"{source}: numbered the classes in {how} order: {order}.{unmatched}")
     return torch.tensor([indices[label] for label in labels]), names
 
 
@@ -59,6 +68,15 @@ def unify_spellings(labels: Sequence[str], source: str, notify: Notify) -> list[
     if merged := [f"'{name}' as '{kept}'" for name, kept in unified.items() if name != kept]:
         notify(f"{source}: read the label {elide(merged)}.")
     return [unified[label] for label in labels]
+
+
+def _are_one_list(names: list[str], model_names: list[str]) -> bool:
+    """Whether they differ only in how a few are spelt, as "tv" and "tvmonitor" do."""
+    if not len(names) == len(set(names)) == len(model_names):
+        return False
+    ours, theirs = ([*map(_simplified, each)] for each in (names, model_names))
+    others = [name for name, other in zip(ours, theirs, strict=True) if name != other]
+    return len(others) <= len(names) / 5 and not set(others) & set(theirs)
 
 
 def _are_imagenet_ids(found: list[str], model_names: list[str] | None, outputs: int | None) -> bool:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch.nn import functional
 from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.layout import arrange_axes
 from quantize_tool.inputs.datasets.pixels import standard_layout
+from quantize_tool.inputs.datasets.sample_files import File
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.messages import explained
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
@@ -32,7 +32,7 @@ _BITS_TAG, _ORIENTATION_TAG, _SIDEWAYS = 0x0102, 0x0112, (5, 6, 7, 8)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def opened(path: File) -> Iterator[ImageFile.ImageFile]:
     """The image, of which only the header is read until pixels are asked for."""
     with (
         explained(f"Cannot read the image {path}", "Remove or replace it."),
@@ -45,7 +45,7 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def _white_of(image: Image.Image, path: Path) -> int:
+def _white_of(image: Image.Image, path: File) -> int:
     """The value of white, as the file's format defines it."""
     # Pillow also gives the mode I to 16-bit PNG and PNM files, but in TIFF it is signed or 32-bit.
     if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
@@ -62,7 +62,7 @@ def _white_of(image: Image.Image, path: Path) -> int:
 
 @dataclass(frozen=True)
 class ImageHeader:
-    path: Path
+    path: File
     #: Height and width, once the camera's rotation is applied.
     size: tuple[int, int]
     mode: str
@@ -74,7 +74,7 @@ class ImageHeader:
         return f"{self.path} is {self.size[0]}x{self.size[1]}"
 
 
-def read_header(path: Path) -> ImageHeader:
+def read_header(path: File) -> ImageHeader:
     with opened(path) as image:
         white = _white_of(image, path)
         loses_bits = white == 255 and any(";16" in str(tile[3]) for tile in image.tile[:1])
@@ -84,7 +84,7 @@ def read_header(path: Path) -> ImageHeader:
         return ImageHeader(path, size, image.mode, white, loses_bits and image.format != "BMP")
 
 
-def read_image(path: Path, preprocessing: ImagePreprocessing) -> Tensor:
+def read_image(path: File, preprocessing: ImagePreprocessing) -> Tensor:
     """The image as the model takes it: (channels, height, width)."""
     with opened(path) as stored:
         white, image = _white_of(stored, path), ImageOps.exif_transpose(stored)
@@ -92,16 +92,34 @@ def read_image(path: Path, preprocessing: ImagePreprocessing) -> Tensor:
             return preprocessed(
                 Image.fromarray(np.asarray(image, np.float32)), preprocessing, white
             )
-        image = image.convert(MODES[preprocessing.channels or 3])
-        if preprocessing.transform is None:
-            return preprocessed(image, preprocessing)
-        pixels = preprocessing.transform.apply(image).float()
-    if pixels.shape[1:] == preprocessing.size:
+        return _prepared(image, preprocessing)
+
+
+def _prepared(image: Image.Image, preprocessing: ImagePreprocessing) -> Tensor:
+    image = image.convert(MODES[preprocessing.channels or 3])
+    if preprocessing.transform is None:
+        return preprocessed(image, preprocessing)
+    pixels = preprocessing.transform.apply(image).float()
+    if pixels.shape[1:] == preprocessing.size or preprocessing.fit == "within":
         return pixels
     stretched: Tensor = functional.interpolate(
         pixels[None], preprocessing.size, mode="bilinear", antialias=True
     )
     return stretched[0]
+
+
+def place_in_input(
+    size: tuple[int, int], preprocessing: ImagePreprocessing
+) -> tuple[Tensor, Tensor]:
+    """Where an image of this size lands in the input: its (left, top) and (width, height).
+
+    Each library scales and pads in its own way. The image is where a black and a white one differ.
+    """
+    black, white = (_prepared(Image.new("L", size[::-1], grey), preprocessing) for grey in (0, 255))
+    change = (white - black).abs().amax(0)
+    is_image = change > change.max() / 2
+    lines = is_image.any(0).float(), is_image.any(1).float()
+    return torch.stack([x.argmax() for x in lines]), torch.stack([x.sum() for x in lines])
 
 
 def preprocessed(image: Image.Image, preprocessing: ImagePreprocessing, white: int = 255) -> Tensor:
@@ -114,9 +132,11 @@ def preprocessed(image: Image.Image, preprocessing: ImagePreprocessing, white: i
 
 class ImageRows(Rows):
     def __init__(
-        self, paths: Sequence[Path], preprocessing: ImagePreprocessing, options: DataOptions
+        self, paths: Sequence[File], preprocessing: ImagePreprocessing, options: DataOptions
     ) -> None:
         self._paths, self._preprocessing, self._options = paths, preprocessing, options
+        if preprocessing.fit == "within":
+            self.batch_limit = 1
 
     def __len__(self) -> int:
         return len(self._paths)

@@ -1,5 +1,6 @@
-"""A folder of images, alone or with their masks or target images."""
+"""Images, alone or with their masks or target images."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,11 @@ import torch
 from PIL import Image
 
 from quantize_tool.inputs.datasets import image_files
-from quantize_tool.inputs.datasets.folders import Samples
 from quantize_tool.inputs.datasets.image_files import ImageHeader, read_header, read_image
 from quantize_tool.inputs.datasets.labels import PairedRows
 from quantize_tool.inputs.datasets.layout import image_channels
 from quantize_tool.inputs.datasets.masks import with_masks
+from quantize_tool.inputs.datasets.sample_files import File, SampleFiles
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
@@ -22,18 +23,16 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
 _MEASURED_IMAGES = 16
+#: In a batch of a detector's images. It is about that of 32 for a classifier.
+_MOST_PIXELS = 1 << 21
 
 
-def read_image_folder(samples: Samples, options: DataOptions, notify: Notify) -> LoadedData:
+def read_image_folder(samples: SampleFiles, options: DataOptions, notify: Notify) -> LoadedData:
     # Every header is read, so that a bad file stops the run now and not an hour into it.
     headers = [read_header(path) for path in samples.paths]
-    preprocessing = _settle_preprocessing(samples.folder, headers, options, notify)
-    transform = preprocessing.transform
-    if samples.answers and transform and (preprocessing.crop_ratio or not transform.is_exact):
-        # Answers must be cut at the very pixels at which their images are.
-        preprocessing = replace(preprocessing, library=None)
-    rows: Rows = image_files.ImageRows(samples.paths, preprocessing, options)
-    notify(f"{samples.folder}: {len(headers)} images are {preprocessing.describe()}.")
+    rows, preprocessing = image_rows(
+        samples.folder, headers, options, notify, bool(samples.answers)
+    )
     if not samples.answers:
         return LoadedData(rows, preprocessing=preprocessing)
     if samples.are_masks:
@@ -42,6 +41,32 @@ def read_image_folder(samples: Samples, options: DataOptions, notify: Notify) ->
         rows = _with_targets(rows, samples, headers, preprocessing, notify)
     task = "segmentation" if samples.are_masks else "regression"
     return LoadedData(rows, preprocessing=preprocessing, task_hint=task)
+
+
+def image_rows(
+    source: Path,
+    headers: list[ImageHeader],
+    options: DataOptions,
+    notify: Notify,
+    has_answers: bool = False,
+) -> tuple[Rows, ImagePreprocessing]:
+    """The images as the model takes them, and what is done to them."""
+    preprocessing = _settle_preprocessing(source, headers, options, notify)
+    transform, is_detector = preprocessing.transform, options.task == "detection"
+    if preprocessing.fit == "within" and (has_answers or options.sample_shape):
+        preprocessing = replace(preprocessing, fit="cover")  # Stretched, as it has no crop ratio.
+    elif has_answers and transform and (preprocessing.crop_ratio or not transform.is_exact):
+        # Answers must be cut at the very pixels at which their images are.
+        preprocessing = replace(preprocessing, library=None)
+    elif is_detector and preprocessing.library is None and preprocessing.size:
+        preprocessing = replace(preprocessing, crop_ratio=1.0, fit="pad")
+    elif is_detector:  # A crop would cut boxes off.
+        preprocessing = replace(preprocessing, crop_ratio=None)
+    rows = image_files.ImageRows([each.path for each in headers], preprocessing, options)
+    if is_detector and not rows.batch_limit and options.batch_size == DataOptions.batch_size:
+        rows.batch_limit = _MOST_PIXELS // math.prod(preprocessing.size or headers[0].size) or 1
+    notify(f"{source}: {len(headers)} images are {preprocessing.describe()}.")
+    return rows, preprocessing
 
 
 def _settle_preprocessing(
@@ -92,14 +117,14 @@ def _note_depth(folder: Path, headers: list[ImageHeader], notify: Notify) -> Non
     notify(f"{folder}: divided {len(deep)} deep image(s) by {white}.{advice * (used < white)}")
 
 
-def _brightest(path: Path) -> int:
+def _brightest(path: File) -> int:
     with image_files.opened(path) as image:
         return int(np.asarray(image).max())
 
 
 def _with_targets(
     rows: Rows,
-    samples: Samples,
+    samples: SampleFiles,
     headers: list[ImageHeader],
     preprocessing: ImagePreprocessing,
     notify: Notify,

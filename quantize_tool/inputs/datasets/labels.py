@@ -23,6 +23,7 @@ class LabelledRows(Rows):
 
     def __init__(self, inputs: Rows, labels: Tensor) -> None:
         self.inputs, self.labels = inputs, labels
+        self.batch_limit = inputs.batch_limit
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -40,6 +41,9 @@ class PairedRows(Rows):
     read_labels: Callable[[Sequence[int]], Tensor]
     #: If the labels of these rows suit a model, all do.
     rows_to_check: Sequence[int] = (0,)
+
+    def __post_init__(self) -> None:
+        self.batch_limit = self.inputs.batch_limit
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -103,7 +107,7 @@ def _converted(batch: Batch, convert: _Conversion, rows: Sequence[int]) -> Batch
 class _ConvertedRows(Rows):
     def __init__(self, source: Rows, convert: _Conversion) -> None:
         self._source, self._convert = source, convert
-        self.repeatable = source.repeatable
+        self.repeatable, self.batch_limit = source.repeatable, source.batch_limit
 
     def __len__(self) -> int:
         return len(self._source)

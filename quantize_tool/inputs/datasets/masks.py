@@ -1,7 +1,6 @@
 """Masks: images whose pixels are class indices."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,9 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, ImageOps
 from torch import Tensor
 
-from quantize_tool.inputs.datasets.folders import Samples
 from quantize_tool.inputs.datasets.image_files import ImageHeader, opened
 from quantize_tool.inputs.datasets.labels import PairedRows
+from quantize_tool.inputs.datasets.sample_files import File, SampleFiles
 from quantize_tool.inputs.messages import Notify, elide
 from quantize_tool.inputs.preprocessing import ImagePreprocessing
 from quantize_tool.support.batches import IGNORED_LABEL, Rows
@@ -24,7 +23,7 @@ _VOID = 255
 
 def with_masks(
     rows: Rows,
-    samples: Samples,
+    samples: SampleFiles,
     images: Sequence[ImageHeader],
     preprocessing: ImagePreprocessing,
     notify: Notify,
@@ -47,7 +46,7 @@ def with_masks(
     listed = "; ".join([elide(sorted(first_rows), 8), *read])
     notify(f"{samples.folder}: the masks hold the values {listed}.")
 
-    def read_mask(path: Path) -> Tensor:
+    def read_mask(path: File) -> Tensor:
         stored = Image.fromarray(_stored_mask(path))
         size = preprocessing.scaled_size(stored.height, stored.width)
         values = torch.from_numpy(np.array(stored.resize(size[::-1], Image.Resampling.NEAREST)))
@@ -74,7 +73,7 @@ def _meanings(values: set[int], preprocessing: ImagePreprocessing) -> dict[int, 
     return {_VOID: 1 if values <= {0, _VOID} else IGNORED_LABEL}
 
 
-def _stored_mask(path: Path) -> NDArray[np.int32]:
+def _stored_mask(path: File) -> NDArray[np.int32]:
     with opened(path) as stored:
         if _is_lossy(stored, path) or stored.mode == "F":
             raise InputError(
@@ -94,7 +93,7 @@ def _stored_mask(path: Path) -> NDArray[np.int32]:
     return np.array(np.rint((pixels[..., 0] if pixels.ndim == 3 else pixels) / stretch), np.int32)
 
 
-def _is_lossy(image: ImageFile.ImageFile, path: Path) -> bool:
+def _is_lossy(image: ImageFile.ImageFile, path: File) -> bool:
     if image.format != "WEBP":
         return image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
     # Pillow does not say which of WebP's two codecs a file uses. The lossless one's chunk does.

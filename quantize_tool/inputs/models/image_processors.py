@@ -26,6 +26,8 @@ _Apply = Callable[[Image.Image], Tensor]
 _LEVELS = 256
 #: In grey levels. Resampling filters differ by less, and a misplaced crop by more.
 _TOLERANCE = 3
+#: Stands in where a processor sets no bound on the longer side.
+_LONGEST_TO_SHORTEST = 4
 
 
 def image_preprocessing(
@@ -47,7 +49,8 @@ def image_preprocessing(
             interpolation=_filter_name(getattr(processor, "resample", None)),
             masks_count_from_one=bool(getattr(processor, "do_reduce_labels", False)),
         )
-        return _measured(partial(_processed, processor), plain), processor
+        measured = _measured(partial(_processed, processor), plain)
+        return _with_own_proportions(measured, processor), processor
     except Exception as error:  # Pixel values from an .npz file need no processor.
         notify(
             f"{name or 'The model'} has no usable image processor ({first_line(error)[:160]}), so "
@@ -55,6 +58,31 @@ def image_preprocessing(
             f"{Option('std')} set the rest."
         )
         return plain, None
+
+
+def box_decoder(module: Any, processor: Any) -> Callable[[Any, tuple[int, int]], Any] | None:
+    """A detector's own way from its outputs, and the size of its input, to boxes of any score."""
+    is_detector = type(module).__name__.endswith("ForObjectDetection") and _decodes_boxes(processor)
+    if not (is_detector and module.config.return_dict):
+        return None
+    return lambda outputs, size: processor.post_process_object_detection(
+        outputs, threshold=0.0, target_sizes=[size] * len(outputs.logits)
+    )
+
+
+def _decodes_boxes(processor: Any) -> bool:
+    return hasattr(processor, "post_process_object_detection")
+
+
+def _with_own_proportions(measured: ImagePreprocessing, processor: Any) -> ImagePreprocessing:
+    """A detector's images are not stretched to one size, which would change what it finds."""
+    if not (_decodes_boxes(processor) and measured.library and measured.library.size_varies):
+        return measured
+    size = processor.size
+    shorter = size.get("shortest_edge") or size.get("max_height")
+    longer = size.get("longest_edge") or size.get("max_width") or _LONGEST_TO_SHORTEST * shorter
+    within = replace(measured, size=(shorter, longer), crop_ratio=None, fit="within")
+    return within.done_by(measured.library.apply)
 
 
 def _processed(processor: Any, image: Image.Image) -> Tensor:

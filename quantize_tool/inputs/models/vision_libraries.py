@@ -22,6 +22,7 @@ _TIMM_FITS: dict[str, Literal["cover", "stretch", "pad"]] = {"squash": "stretch"
 
 def example_images(preprocessing: ImagePreprocessing) -> torch.Tensor:
     size = preprocessing.size or (_DEFAULT_SIDE, _DEFAULT_SIDE)
+    size = (min(size), min(size)) if preprocessing.fit == "within" else size
     generator = torch.Generator().manual_seed(0)
     return torch.randn(2, preprocessing.channels or 3, *size, generator=generator)
 

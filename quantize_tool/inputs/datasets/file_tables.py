@@ -1,0 +1,124 @@
+"""Open a table whose rows are images or recordings: their paths, or in Parquet their content."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from quantize_tool.inputs.datasets import image_files
+from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES
+from quantize_tool.inputs.datasets.sample_files import Embedded, File, locate
+from quantize_tool.inputs.datasets.source import DataOptions
+from quantize_tool.inputs.file_kinds import FileKind, file_kind
+from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.tables.delimited import SAMPLE_LINES, find_delimiter, read_delimited
+from quantize_tool.inputs.tables.roles import known_names
+from quantize_tool.inputs.tables.table import Column, Table, is_text
+from quantize_tool.inputs.tables.text_files import TextFile
+from quantize_tool.inputs.tables.typed_formats import read_json_lines, read_parquet
+
+_SUFFIXES = (*image_files.SUFFIXES, *AUDIO_SUFFIXES)
+_FILE_NAME = re.compile(rf"\w\)?({'|'.join(map(re.escape, _SUFFIXES))})(?![\w.])", re.IGNORECASE)
+
+
+def open_if_of_files(path: Path, options: DataOptions, notify: Notify) -> Table | None:
+    """The table, if it has a column of files. Otherwise nothing is said, as it is read again."""
+    held: list[str] | None = []
+
+    def hold(text: str) -> None:
+        if held is None:
+            notify(text)
+        else:
+            held.append(text)
+
+    table = _open(path, options, hold)
+    if table is None or not any(map(holds_files, table.columns)):
+        return None
+    # A file's name beside the features that were taken from it.
+    numbers = sum(
+        len(column.sample[0]) if column.holds_lists else column.holds_numbers
+        for column in table.columns
+    )
+    if options.features and options.features <= numbers:
+        return None
+    for text in held or ():
+        notify(text)
+    held = None
+    return table
+
+
+def _open(path: Path, options: DataOptions, notify: Notify) -> Table | None:
+    if file_kind(path) is FileKind.PARQUET:
+        return read_parquet(path, notify)
+    file = TextFile.open(path, notify)
+    lines = [line.strip() for line in file.first_lines(SAMPLE_LINES)]
+    if not (rows := [line for line in lines if _FILE_NAME.search(line)]):
+        return None
+    if lines[0].startswith("{"):
+        return read_json_lines(file, notify)
+    # A lone path may hold spaces.
+    is_list = all(re.fullmatch(r"[^,;\t|]*", row) and _ends_with_its_file(row) for row in rows)
+    delimiter = "\t" if is_list else find_delimiter(lines) or "\t"
+    names = known_names(options)
+    # Whatever its words, a full row that names no file is the header if it comes just before those.
+    if (first := lines.index(rows[0])) and len(cells := _cells(lines[first - 1], delimiter)) >= len(
+        _cells(rows[0], delimiter)
+    ):
+        names |= {cell for cell in cells if cell.isidentifier() or " " in cell}
+    return read_delimited(file, delimiter, names, notify)
+
+
+def _ends_with_its_file(row: str) -> bool:
+    return [found.end() for found in _FILE_NAME.finditer(row.strip('"'))] == [len(row.strip('"'))]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [bare for cell in line.split(delimiter) if (bare := cell.strip(' "').casefold())]
+
+
+def holds_files(column: Column) -> bool:
+    kind = column.sample.type
+    if is_text(kind):
+        named = sum(cell.lower().endswith(_SUFFIXES) for cell in column.sample.to_pylist())
+        return named > len(column.sample) / 2
+    is_record = pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+    return bool(is_record or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def files_in(table: Table, column: Column) -> list[File]:
+    cells = list(_contents(table, column))
+    listed = [(place, cell) for place, cell in cells if isinstance(cell, str)]
+    paths = iter(locate([cell for _, cell in listed], [place for place, _ in listed], table.path))
+    return [
+        next(paths) if isinstance(cell, str) else Embedded(f"in {_lowered(place)}", cell)
+        for place, cell in cells
+    ]
+
+
+def _lowered(place: str) -> str:
+    return place[0].lower() + place[1:].removesuffix(",")
+
+
+def _contents(table: Table, column: Column) -> Iterator[tuple[str, str | bytes]]:
+    """Each row's place, with its file's path or content."""
+    for block in table.blocks():
+        for row, cell in enumerate(block.cells[column.index].to_pylist()):
+            if isinstance(cell, dict):
+                cell = cell["bytes"] or cell.get("path")
+            if not cell:
+                raise table.no_value(block, row, column)
+            yield table.place(block, row, column), cell
+
+
+def stored_class_names(table: Table, column: Column) -> list[str] | None:
+    """The names that Hugging Face datasets keeps in a Parquet file for a column of classes."""
+    if file_kind(table.path) is FileKind.PARQUET:
+        with suppress(KeyError, TypeError, ValueError):
+            facts: Any = json.loads(parquet.read_schema(table.path).metadata[b"huggingface"])
+            return list(map(str, facts["info"]["features"][column.name]["names"]))
+    return None
