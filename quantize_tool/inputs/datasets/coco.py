@@ -30,7 +30,9 @@ def find_coco(folder: Path, options: DataOptions) -> Path | None:
     """The file for the split, in the folder or in its `annotations`."""
     folders = filter(None, (folder, subfolders(folder).get("annotations")))
     files = [f for each in folders for f in sorted(each.glob("*.json")) if not is_hidden(f.name)]
-    files = [file for file in files if not file.name.startswith(_OTHER_KINDS) and is_coco(file)]
+    files = [file for file in files if not file.name.startswith(_OTHER_KINDS)]
+    # One that is named so is read even if it is damaged, or the labels would vanish unexplained.
+    files = [file for file in files if re.search("coco|^instances", file.name) or is_coco(file)]
     if len(files := named_for_split(files, options)) > 1:
         raise InputError(f"{folder} has several COCO files: {elide(files)}. Pass one of them.")
     return files[0] if files else None

@@ -17,6 +17,7 @@ from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tables.delimited import SAMPLE_LINES, find_delimiter, read_delimited
+from quantize_tool.inputs.tables.notation import looks_numeric
 from quantize_tool.inputs.tables.roles import known_names
 from quantize_tool.inputs.tables.table import Column, Table, is_text
 from quantize_tool.inputs.tables.text_files import TextFile
@@ -28,28 +29,16 @@ _FILE_NAME = re.compile(rf"\w\)?({'|'.join(map(re.escape, _SUFFIXES))})(?![\w.])
 
 def open_if_of_files(path: Path, options: DataOptions, notify: Notify) -> Table | None:
     """The table, if it has a column of files. Otherwise nothing is said, as it is read again."""
-    held: list[str] | None = []
-
-    def hold(text: str) -> None:
-        if held is None:
-            notify(text)
-        else:
-            held.append(text)
-
-    table = _open(path, options, hold)
+    table = _open(path, options, lambda _: None)
     if table is None or not any(map(holds_files, table.columns)):
         return None
-    # A file's name beside the features that were taken from it.
     numbers = sum(
         len(column.sample[0]) if column.holds_lists else column.holds_numbers
         for column in table.columns
     )
-    if options.features and options.features <= numbers:
-        return None
-    for text in held or ():
-        notify(text)
-    held = None
-    return table
+    # A file's name may stand beside the features that were taken from it.
+    is_of_features = options.features and options.features <= numbers
+    return None if is_of_features else _open(path, options, notify)
 
 
 def _open(path: Path, options: DataOptions, notify: Notify) -> Table | None:
@@ -63,21 +52,20 @@ def _open(path: Path, options: DataOptions, notify: Notify) -> Table | None:
         return read_json_lines(file, notify)
     # A lone path may hold spaces.
     is_list = all(re.fullmatch(r"[^,;\t|]*", row) and _ends_with_its_file(row) for row in rows)
-    delimiter = "\t" if is_list else find_delimiter(lines) or "\t"
-    names = known_names(options)
+    delimiter = "\t" if is_list else find_delimiter(lines)
     # Whatever its words, a full row that names no file is the header if it comes just before those.
-    if (first := lines.index(rows[0])) and len(cells := _cells(lines[first - 1], delimiter)) >= len(
-        _cells(rows[0], delimiter)
-    ):
-        names |= {cell for cell in cells if cell.isidentifier() or " " in cell}
-    return read_delimited(file, delimiter, names, notify)
+    first = lines.index(rows[0])
+    above = _cells(lines[first - 1], delimiter) if first else []
+    is_full = len(above) >= len(_cells(rows[0], delimiter))
+    header = {cell for cell in above if is_full and not looks_numeric(cell)}
+    return read_delimited(file, delimiter, known_names(options) | header, notify)
 
 
 def _ends_with_its_file(row: str) -> bool:
     return [found.end() for found in _FILE_NAME.finditer(row.strip('"'))] == [len(row.strip('"'))]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def _cells(line: str, delimiter: str | None) -> list[str]:
     return [bare for cell in line.split(delimiter) if (bare := cell.strip(' "').casefold())]
 
 

@@ -59,6 +59,8 @@ def locate(names: Sequence[str], places: Sequence[str], listing: Path) -> list[P
 
     They lie in one folder: that of `listing`, the one above, one inside either, or the current one.
     """
+    if not names:
+        return []
     paths = [Path(name.strip().replace("\\", "/")).expanduser() for name in names]
     home = listing.parent
     above = home.parent if home.name not in ("", "..") else home / ".."

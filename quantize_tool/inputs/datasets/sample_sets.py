@@ -76,7 +76,8 @@ def _tables_at(path: Path, options: DataOptions) -> list[Path]:
         is_text = kind is FileKind.OTHER and path.suffix.lower() in TABLE_SUFFIXES[:-1]
         return [path] * (is_text or kind is FileKind.PARQUET)
     files = sorted([*path.glob("*.parquet"), *path.glob("data/*.parquet")])
-    return named_for_split([file for file in files if not is_hidden(file.name)], options)
+    parts = [file for file in files if not is_hidden(file.name) and file.stem != "metadata"]
+    return named_for_split(parts, options)
 
 
 def _with_boxes(found: Annotations, path: Path, options: DataOptions, notify: Notify) -> LoadedData:

@@ -46,7 +46,7 @@ def listed_for_split(
 ) -> list[Path]:
     """The images that VOC's train.txt, val.txt or test.txt in `lists` names. All, without those."""
     files = {name: file for name in SPLIT_NAMES if (file := lists / f"{name}.txt").is_file()}
-    if not (files := {name: file for name, file in files.items() if file.stat().st_size}):
+    if not files:
         return list(images)
     file = files[preferred_split(files, options)]
     known, found = {n: path for path in images for n in (path.stem, path.name)}, set()
@@ -57,6 +57,8 @@ def listed_for_split(
                 "remove the line."
             )
         found |= {known[name]} if name else set()
+    if not found:
+        raise InputError(f"{file} lists no image. Fill or remove it.")
     notify(f"Using the {len(found)} image(s) that {file} lists.")
     return sorted(found)
 

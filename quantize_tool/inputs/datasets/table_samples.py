@@ -33,9 +33,8 @@ def samples_in(tables: Sequence[Table], source: Path, options: DataOptions) -> S
     inputs, answers = _file_columns(table, options)
     labels = [] if answers else _label_columns(table, options)
     uses = [f"the inputs are in {inputs}"]
-    uses += [f"the {'targets' if answers else 'labels'} in {elide(labels or [answers])}"] * bool(
-        labels or answers
-    )
+    uses += [f"the targets in {answers}"] if answers else []
+    uses += [f"the labels in {elide(labels)}"] if labels else []
     if unused := [column for column in table.columns if column not in (inputs, answers, *labels)]:
         uses.append(f"left out {elide(unused)}")
     table.notify(f"{source}: {'; '.join(uses)}.")

@@ -67,7 +67,10 @@ def test_target_recordings(batch_from):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda name: save(name, rate=44100), r"mixed: set.c\.wav is at 44100 Hz.* 8000 Hz"),
+        (
+            lambda name: save(name, rate=44100),
+            r"mixed: set.c\.wav is at 44100 Hz.* 8000 Hz.*--sample-rate",
+        ),
         (lambda name: save(name, WAVE[:0]), "no sound"),
         (lambda name: Path(name).write_text("text"), r"Cannot read the recording set.c\.wav"),
     ],
@@ -91,5 +94,21 @@ def test_a_hugging_face_model_uses_its_feature_extractor(data_from, batch_from):
     expected = extractor([WAVE, WAVE[:9]], sampling_rate=8000, padding=True, return_tensors="pt")
     torch.testing.assert_close(batch_from("set", **options).kwargs, {**expected}, check_dtype=False)
     extractor.sampling_rate = 16000
-    with pytest.raises(InputError, match="the model takes 16000 Hz"):
-        data_from("set", **options)
+    assert batch_from("set", **options).kwargs["attention_mask"].sum(1).tolist() == [32, 18]
+    with pytest.raises(InputError, match=r"takes 16000 Hz\. Leave out --sample-rate 8000"):
+        data_from("set", sample_rate=8000, **options)
+
+
+def tone(rate, seconds=0.5):
+    return np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate) / 2
+
+
+def test_any_rate_and_channel_count_gives_the_same_tone(batch_from, notices):
+    save("set/noisy/a.flac", np.stack([tone(44100)] * 6, 1), 44100, "PCM_24")
+    save("set/clean/a.wav", tone(48000), 48000)
+    save("set/noisy/b.aiff", tone(8000, 2))
+    save("set/clean/b.wav", tone(16000, 2), 16000)
+    batch = batch_from("set", sample_rate=16000, sample_shape=(2, 8000))
+    for found in (*batch.args[0].flatten(0, 1), *batch.labels.flatten(0, 1)):
+        np.testing.assert_allclose(found[200:-200], tone(16000)[200:-200], atol=1e-3)
+    assert "2 resampled, 1 cut, 2 mixed to 2 channel" in notices[-1]

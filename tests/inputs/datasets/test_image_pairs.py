@@ -113,3 +113,36 @@ def test_arrays_with_masks_are_not_cropped(batch_from):
     batch = batch_from("d.npz", preprocessing=ImagePreprocessing((4, 4), crop_ratio=0.5))
     whole = batch_from("d.npz", preprocessing=ImagePreprocessing((4, 4)))
     assert torch.equal(batch.args[0], whole.args[0])
+
+
+def test_voc_has_masks_for_only_some_images(batch_from, notices):
+    for number in range(3):
+        save(f"set/JPEGImages/{number}.jpg", PICTURE)
+    for number in (0, 2):
+        save(f"set/SegmentationClass/{number}.png", CLASSES + number)
+        save(f"set/SegmentationObject/{number}.png", CLASSES)
+    assert batch_from("set").labels.amax((1, 2)).tolist() == [2, 4]
+    assert any("masks for 2 of 3 images" in notice for notice in notices)
+    Path("set/ImageSets/Segmentation").mkdir(parents=True)
+    Path("set/ImageSets/Segmentation/train.txt").write_text("2\n")
+    assert batch_from("set").labels.amax((1, 2)).tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("DIV2K_valid_LR_bicubic/X2/080{}x2.png", "DIV2K_valid_HR/080{}.png"),
+        ("noisy_trainset_28spk/{}.png", "clean_trainset_28spk/{}.png"),
+        ("input/{}.png", "output/{}.png"),
+        ("input/{}_noisy.png", "target/{}_clean.png"),
+        ("{}_noisy.png", "{}_clean.png"),
+        ("{}.png", "{}_target.png"),
+    ],
+)
+def test_inputs_and_targets_as_sets_name_them(batch_from, before, after):
+    for number in (1, 2):
+        save(f"set/{before.format(number)}", PICTURE + number)
+        save(f"set/{after.format(number)}", PICTURE + 10 * number)
+    batch = batch_from("set")
+    found = [(255 * x.amin((1, 2, 3))).round().tolist() for x in (batch.args[0], batch.labels)]
+    assert found == [[1, 2], [10, 20]]

@@ -58,7 +58,7 @@ def save_resnet():
         ("PoolFormer", {}, {"size": [224, 224]}),
         ("EfficientNet", {"size": SQUARE, "rescale_offset": True}, {}),
         ("DeiT", {}, {"fit": "stretch", "crop_ratio": 0.875}),
-        ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 99}}, {"size": [40, 60]}),
+        ("Detr", {"size": {"shortest_edge": 40, "longest_edge": 99}}, {"fit": "within"}),
         ("Sam", {"size": {"longest_edge": 40}, "pad_size": SQUARE}, {"fit": "other"}),
     ],
 )
