@@ -74,8 +74,9 @@ def holds_files(column: Column) -> bool:
     if is_text(kind):
         named = sum(cell.lower().endswith(_SUFFIXES) for cell in column.sample.to_pylist())
         return named > len(column.sample) / 2
-    is_record = pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
-    return bool(is_record or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type  # Of no type, if every row has only a path.
+    return kind in (pa.binary(), pa.large_binary(), pa.null())
 
 
 def files_in(table: Table, column: Column) -> list[File]:
