@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from quantize_tool.job.publishing import (
 )
 from quantize_tool.job.request import Request
 from quantize_tool.job.sources import Sources
-from quantize_tool.job.user_functions import Function, user_loss, user_metric
+from quantize_tool.job.user_functions import Function, user_decoder, user_loss, user_metric
 from quantize_tool.report.display import Display
 from quantize_tool.report.distributions import distributions
 from quantize_tool.report.outcome import Outcome
@@ -57,6 +57,7 @@ def quantize(
     task: str | None = None,
     metric: Function | str | None = None,
     loss: Function | str | None = None,
+    decode: Callable[[Any, tuple[int, int]], Any] | str | None = None,
     activations: str | None = None,
     keep: str | Sequence[str] | None = None,
     quantize_all: bool = False,
@@ -71,6 +72,7 @@ def quantize(
     mean: arguments.Numbers | None = None,
     std: arguments.Numbers | None = None,
     channel_order: str | None = None,
+    sample_rate: int | None = None,
     classes: StrPath | Sequence[str] | None = None,
     max_length: int | None = None,
     label_column: str | int | Sequence[str | int] | None = None,
@@ -115,6 +117,8 @@ def quantize(
         metric: `metric(outputs, labels)`, a mean over the rows with higher being better, in place
             of the task's measure. A function, or FILE.py:NAME.
         loss: `loss(outputs, labels)`, in place of the task's loss on labels.
+        decode: `decode(outputs, (height, width))`, which gives each image's boxes, scores and
+            labels after suppression, for a detector that has no processor of its own.
         activations: auto, float, int8, int6, ternary, binary, step or topk:K. By default auto with
             `max_size` or `max_drop`, which chooses for each layer, and else the scheme's.
         keep: Layers to keep at 8 bits (`"GLOB"`), or at another width (`"GLOB=float"`).
@@ -132,6 +136,7 @@ def quantize(
         mean: Subtracted from pixels in 0..1.
         std: Pixels are then divided by it.
         channel_order: rgb or bgr, the order in which the model takes colours.
+        sample_rate: The rate that the model takes, to which recordings are resampled.
         classes: The names of the classes in the order of the model's outputs, or a file of them.
             By default they come from the model's config, or else are in alphabetical order.
         max_length: The most tokens of a text. By default fitting reads the first 128, and
@@ -200,6 +205,8 @@ def quantize(
             has_own_labels=metric is not None or loss is not None,
             classes=classes,
             channel_order=channel_order,
+            sample_rate=sample_rate,
+            decoder=user_decoder(decode, recorder),
         )
         kept = (keep,) if isinstance(keep, str) else tuple(keep or ())
         settings = Settings(

@@ -21,7 +21,9 @@ class _Watcher(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         def record(tensor: Tensor) -> None:
-            self.saved.append((n, tensor.detach(), tensor._version))
+            alias = tensor.detach()
+            alias.data = alias.new_empty(0)  # It still counts the tensor's versions, in no memory.
+            self.saved.append((n, alias, tensor._version))
 
         with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
             return super().run_node(n)

@@ -24,6 +24,7 @@ from quantize_tool.support.batches import (
     Rows,
     SubsetRows,
     in_order,
+    rows_at_once,
 )
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.seeding import own_randomness, random_order, seed_everything, seed_for
@@ -47,7 +48,7 @@ class Feeder:
             raise InputError("The data can be read only once. Pass a DataLoader or a list.")
         if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
             raise InputError("The data is not in batches. Wrap it in a torch DataLoader.")
-        self.model, self.batch_size = model, batch_size
+        self.model, self.batch_size = model, rows_at_once(data, batch_size)
         self.data, self._shard = whole_and_shard(data)
         self.device = device_of(model)
         self._specs = model.quantization.interface.inputs

@@ -30,7 +30,9 @@ def config_files(module: Any, metadata: Mapping[str, Any]) -> Files:
         # Without it, transformers.js looks for model_quantized.onnx in a browser.
         "transformers.js_config": {"dtype": "fp32"},
     }
-    if "Classification" in type(module).__name__ or "Segmentation" in type(module).__name__:
+    if any(
+        kind in type(module).__name__ for kind in ("Classification", "Segmentation", "Detection")
+    ):
         labels = module.config.id2label
         names = metadata.get("class_names") or ()
         if len(names) == len(labels):
@@ -39,6 +41,9 @@ def config_files(module: Any, metadata: Mapping[str, Any]) -> Files:
         config["label2id"] = {name: index for index, name in labels.items()}
         if metadata.get("task") == "multilabel":
             config["problem_type"] = "multi_label_classification"
+    if config.get("backbone_config"):
+        # Optimum needs transformers 4, whose defaults for these clash with such a config.
+        config |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     return files | {"config.json": as_json(config)}
 
 

@@ -86,6 +86,7 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         captured, state = capture(loaded.module, example, trainable)
         job = Job(sources, loaded, captured, state, example, data, metadata, writer=writer)
         hints = Hints(sources.task, loaded.task_hint, head, has_own_labels=sources.has_own_labels)
+        hints = replace(hints, decoder=sources.decoder_for(loaded))
         if captured.sites:  # Planning refuses a model with nothing to quantize.
             job.task, job.scoring_task = settle_task(
                 job.reference, job.example_batch, data, sources, hints
@@ -133,6 +134,7 @@ def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOp
         label_column=sources.label_column,
         text_column=sources.text_column,
         target_column=sources.target_column,
+        sample_rate=sources.sample_rate_for(loaded),
         batch_size=sources.batch_size or inputs.DataOptions.batch_size,
         task=sources.task or loaded.task_hint,
     )

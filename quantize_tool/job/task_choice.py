@@ -74,7 +74,7 @@ def spaced_sample(reference: QuantizedModel, data: Data, name: str) -> FeedBatch
     try:
         sample = feeder.first
         if isinstance(data, Rows):
-            rows = range(0, len(data), -(-len(data) // _SAMPLE_ROWS))
+            rows = range(0, len(data), -(-len(data) // feeder.batch_size))
             sample = feeder.sample(data.take(rows), rows)
         Runner(reference)(_first_rows(reference, sample).feed)
     except (InputError, RuntimeError, IndexError) as error:

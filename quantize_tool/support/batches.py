@@ -60,6 +60,8 @@ class Rows(ABC):
 
     #: False when reading a row twice may give two different tensors, as with augmentation.
     repeatable: bool = True
+    #: The most rows that can be taken at once, where they differ in size or are very large.
+    batch_limit: int | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -84,7 +86,7 @@ class TensorRows(Rows):
 class SubsetRows(Rows):
     def __init__(self, source: Rows, indices: Sequence[int]) -> None:
         self._source, self._indices = source, indices
-        self.repeatable = source.repeatable
+        self.repeatable, self.batch_limit = source.repeatable, source.batch_limit
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -95,6 +97,10 @@ class SubsetRows(Rows):
 
 #: Rows, or batches that can only be read in order, again and again (a DataLoader, say).
 Data = Rows | Iterable[Any]
+
+
+def rows_at_once(data: Data, wanted: int) -> int:
+    return min(wanted, data.batch_limit or wanted) if isinstance(data, Rows) else wanted
 
 
 def as_batch(item: Any, input_count: int = 1) -> Batch:
@@ -128,6 +134,7 @@ def as_batch(item: Any, input_count: int = 1) -> Batch:
 def in_order(data: Data, batch_size: int, input_count: int = 1) -> Iterator[Batch]:
     """One pass over the data. A loader keeps its own batch size."""
     if isinstance(data, Rows):
+        batch_size = rows_at_once(data, batch_size)
         for start in range(0, len(data), batch_size):
             yield data.take(range(start, min(start + batch_size, len(data))))
     else:

@@ -16,6 +16,8 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 from quantize_tool.tasks.clues import Clues
+from quantize_tool.tasks.detection import Detection
+from quantize_tool.tasks.detection_decoding import Decoder, Decoding
 from quantize_tool.tasks.embedding import Embedding
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.gathering import MAIN_NAMES, gather_clues
@@ -40,6 +42,8 @@ class Hints:
     all_labels: Tensor | None = None
     #: True if the user's own loss or metric reads the labels, so that they may have any form.
     has_own_labels: bool = False
+    #: Turns the outputs into boxes, and so makes the model a detector.
+    decoder: Decoder | None = None
 
 
 def task_types() -> dict[str, type[Task]]:
@@ -81,6 +85,10 @@ def choose_task(
     """
     hints = hints or Hints()
     run = run or (lambda feed: Runner(model)(feed).outputs)
+    if hints.decoder is not None:
+        raw = choose_task(model, replace(sample, labels=None), Hints(), run)
+        decoding = Decoding(hints.decoder, model.quantization.capture.evaluation)
+        return Detection.decoded(raw, decoding, run(sample.feed), sample, hints.has_own_labels)
     everything = gather_clues(model, sample, run, hints.all_labels, hints.pooling)
     if not everything:
         raise InputError(

@@ -18,6 +18,7 @@ import onnx
 import torch
 from torch import Tensor, fx
 
+from quantize_tool.capture.nodes import arguments, op_name
 from quantize_tool.capture.signature import Feed
 from quantize_tool.formats.layers import DEQUANTIZE, TAP_SUFFIX
 from quantize_tool.formats.levels import BYTE_KINDS, INPUT_LEVELS, NAN_BYTE, Floats
@@ -141,6 +142,14 @@ def difference(where: str, expected: Tensor, found: Tensor) -> Difference:
     return Difference(where, gap / max(peak, 1e-30))
 
 
+def _attention_noise(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> float:
+    """How far the last bit of a float32 score can move the result. DETR's first scores are huge."""
+    if not (query.numel() and key.numel()):
+        return 0
+    largest = query.norm(dim=-1).max() * key.norm(dim=-1).max() * (scale or key.shape[-1] ** -0.5)
+    return float(torch.finfo(torch.float32).eps * largest * value.abs().max())
+
+
 @torch.no_grad()
 def replay(
     model: QuantizedModel, feed: Feed, results: Mapping[str, Tensor], exposed: Exposed
@@ -152,6 +161,9 @@ def replay(
     slack: dict[fx.Node, float] = {}
     for node in walk:
         slack[node] = sum(slack.get(source, 0) for source in node.all_input_nodes)
+        if op_name(node) == "scaled_dot_product_attention":
+            query, key, value = walk.value(node.args[:3])
+            slack[node] += _attention_noise(query, key, value, arguments(node).get("scale"))
         if node.target is whole_sum:  # What it was settled with may be out of date.
             _, call, total = walk.value(node.args)
             shift = torch.tensor(exposed.bias_shifts.get(call, 0.0))

@@ -10,6 +10,9 @@ from quantize_tool.capture.signature import Feed, resize
 from quantize_tool.graph.model import QuantizedModel, run
 from quantize_tool.support.errors import ValidationError
 
+#: An image of more values is validated once at its size, and otherwise on a corner of it.
+_LARGE_IMAGE, _CORNER_SHARE = 1 << 20, 4
+
 
 class Probe:
     """Inputs, and what PyTorch makes of them."""
@@ -45,6 +48,9 @@ def make_samples(
     if feeds := model.quantization.interface.telling_feeds:
         return [Probe(model, each) for each in feeds]
     axes = model.quantization.interface.batch_axes
+    if len(batch_sizes) > 1 and (corner := _corner_of(model, feed, file_shapes)):
+        whole = Probe(model, single_rows(model, feed, 1)[0])
+        return [whole, *make_samples(model, corner, file_shapes, batch_sizes)]
     samples = [
         Probe(model, feed | {n: _with_rows(feed[n], axis, rows) for n, axis in axes.items()})
         for rows in batch_sizes
@@ -68,6 +74,18 @@ def make_samples(
         if _runs(other):
             return [*samples, other]
     return samples
+
+
+def _corner_of(
+    model: QuantizedModel, feed: Feed, file_shapes: Mapping[str, Sequence[int | str]]
+) -> Feed | None:
+    """Part of a large image, where that is the only input and the file takes other sizes."""
+    (name, x), *others = feed.items()
+    is_free = x.ndim == 4 and all(isinstance(side, str) for side in file_shapes[name][2:])
+    if others or not is_free or x[0].numel() <= _LARGE_IMAGE:
+        return None
+    corner = {name: x[..., : x.shape[2] // _CORNER_SHARE, : x.shape[3] // _CORNER_SHARE].clone()}
+    return corner if _runs(Probe(model, corner)) else None
 
 
 def _runs(sample: Probe) -> bool:

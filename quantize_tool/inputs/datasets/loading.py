@@ -8,24 +8,23 @@ from pathlib import Path
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.array_files import read_arrays
 from quantize_tool.inputs.datasets.arrays import rows_from_arrays
-from quantize_tool.inputs.datasets.audio_folders import read_audio_folder
 from quantize_tool.inputs.datasets.fingerprints import content_digest, fingerprint
 from quantize_tool.inputs.datasets.folders import find_samples
 from quantize_tool.inputs.datasets.idx import find_idx_images, is_idx_images, read_idx_pair
-from quantize_tool.inputs.datasets.image_folders import read_image_folder
-from quantize_tool.inputs.datasets.labels import with_labels
 from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES
+from quantize_tool.inputs.datasets.sample_sets import (
+    TABLE_SUFFIXES,
+    read_listed_samples,
+    read_samples,
+)
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.datasets.user_datasets import read_user_data
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.tensor_files import TENSOR_FILE_KINDS
 from quantize_tool.inputs.user_code import names_python_file
-from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError, is_out_of_memory
 from quantize_tool.support.options import Option
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
 
 def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -> LoadedData:
@@ -33,6 +32,8 @@ def load_data(spec: str, options: DataOptions, *, trust: bool, notify: Notify) -
         return read_user_data(spec, options, notify)
     path = Path(spec).expanduser()
     with explaining_reads(path):
+        if listed := read_listed_samples(path, options, notify):
+            return listed
         if not path.is_dir():
             loaded = _read_file(path, options, trust, notify)
         elif images := find_idx_images(path, options):
@@ -59,16 +60,7 @@ def explaining_reads(path: Path) -> Iterator[None]:
 
 def _read_folder(folder: Path, options: DataOptions, notify: Notify) -> LoadedData:
     samples = find_samples(folder, (image_files.SUFFIXES, AUDIO_SUFFIXES), options, notify)
-    is_audio = samples.paths[0].suffix.lower() in AUDIO_SUFFIXES
-    loaded = (read_audio_folder if is_audio else read_image_folder)(samples, options, notify)
-    assert isinstance(loaded.data, Rows)
-    return replace(
-        loaded,
-        data=with_labels(loaded.data, samples.labels),
-        class_names=samples.class_names,
-        files=(*samples.paths, *samples.answers),
-        fingerprint=samples.fingerprint(),
-    )
+    return read_samples(samples, options, notify)
 
 
 def _read_file(path: Path, options: DataOptions, trust: bool, notify: Notify) -> LoadedData:

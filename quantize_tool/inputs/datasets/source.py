@@ -71,6 +71,8 @@ class DataOptions:
     label_column: str | None = None
     text_column: str | None = None
     target_column: str | None = None
+    #: The model's, to which recordings are resampled.
+    sample_rate: int | None = None
     #: Which part to take from a source that holds several.
     split: Split = Split.TRAINING
     #: Whether the first input is indices, such as token IDs. None goes by the data's own type.
