@@ -78,6 +78,7 @@ def quantize(
     label_column: str | int | Sequence[str | int] | None = None,
     text_column: str | int | Sequence[str | int] | None = None,
     target_column: str | int | None = None,
+    prompt: str | None = None,
     epochs: int | None = None,
     plain_rounding: bool = False,
     lr: float | None = None,
@@ -112,8 +113,9 @@ def quantize(
             file, or in the current folder.
         max_size: The largest file, such as "3MB", "16x" smaller than float, or a number of bytes.
         max_drop: Find the smallest model within this much of float, in the measure's unit.
-        task: classes, multilabel, segmentation, regression, embedding or language-model. By
-            default it is guessed.
+        task: classes, multilabel, segmentation, detection, regression, embedding, ranking, tagging,
+            question-answering, language-model, translation or transcription. By default it is
+            guessed.
         metric: `metric(outputs, labels)`, a mean over the rows with higher being better, in place
             of the task's measure. A function, or FILE.py:NAME.
         loss: `loss(outputs, labels)`, in place of the task's loss on labels.
@@ -144,6 +146,7 @@ def quantize(
         label_column: A table's labels: names, numbers from 1, or "none".
         text_column: A table's text, or the two texts of a pair.
         target_column: A table's targets, where they are text or files.
+        prompt: Goes before each text that does not start with it, such as T5's "summarize: ".
         epochs: 0 takes no gradient steps. By default it follows from the number of rows.
         plain_rounding: Only round the weights, with no fitting.
         lr: The peak learning rate.
@@ -198,6 +201,7 @@ def quantize(
             label_column=arguments.columns(label_column),
             text_column=arguments.columns(text_column),
             target_column=arguments.columns(target_column),
+            prompt=prompt,
             batch_size=batch_size or getattr(data, "batch_size", None),
             task=task,
             weights_key=weights_key,

@@ -66,12 +66,15 @@ def convert(
     target_column: Annotated[
         str | None, Option(help="A table's targets, where they are text or files.")
     ] = None,
+    prompt: Annotated[
+        str | None, Option(help="Goes before each text, such as T5's 'summarize: '.")
+    ] = None,
     task: Annotated[
         str | None,
         Option(
             help="classes, multilabel, segmentation, detection, regression, embedding, ranking, "
-            "tagging, question-answering, language-model, translation or transcription. By default "
-            "it is guessed."
+            "tagging, question-answering, language-model, translation or transcription. By "
+            "default it is guessed."
         ),
     ] = None,
     decode: Annotated[

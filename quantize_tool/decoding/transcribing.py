@@ -14,6 +14,7 @@ from torch import Tensor
 from quantize_tool.decoding.greedy import continued
 from quantize_tool.decoding.writer import Answer, Writer, padded
 from quantize_tool.inputs.datasets.recordings import read_recording
+from quantize_tool.inputs.datasets.sample_files import File
 from quantize_tool.inputs.examples.example import Example
 from quantize_tool.inputs.models.generating import context_length
 from quantize_tool.runtime.library import find_library
@@ -51,7 +52,8 @@ class Hearing(Writer[Tensor]):
 
     def pieces(self, example: Example) -> list[Tensor]:
         """Split where it is quietest, so that no word is halved."""
-        samples, pieces = read_recording(Path(str(example.source)), self.sample_rate).mean(0), []
+        assert isinstance(example.source, File)
+        samples, pieces = read_recording(example.source, self.sample_rate).mean(0), []
         pause = int(_PAUSE * self.sample_rate)
         start = self.window - int(_LAST_SHARE * self.window) // pause * pause
         while len(samples) > self.window:

@@ -47,7 +47,7 @@ def read_example_rows(
     if measure := TEXT_MEASURES.get(writer.task):
         import_library(measure.library, f"The score of a {writer.task}")  # Not after the fit.
     writer = replace(writer, prompt=options.prompt, max_length=sources.max_length)
-    if isinstance(writer, Translating):
+    if isinstance(writer, Translating) and sources.prompt is None:
         writer = _with_prefix(writer, next(iter(found.values())).examples, loaded.module, listener)
     return writer, {
         split: RowMaker(writer, loaded.module, split, sources.data_name(split), listener).loaded(x)
@@ -62,7 +62,7 @@ def _with_prefix(
     """The writer, with the prefix under which the float model best predicts the references."""
     some = [examples[number] for number in evenly_spaced(len(examples), _ROWS_FOR_PREFIX)]
     has_own = all(str(each.source).startswith(tuple(writer.prefixes)) for each in some)
-    if writer.prompt or not writer.prefixes or has_own:
+    if not writer.prefixes or has_own:
         return writer
     known = [(each, each.reference and writer.reference_tokens(each.reference)) for each in some]
     pairs = [(each, tokens) for each, tokens in known if tokens]

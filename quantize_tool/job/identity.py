@@ -35,6 +35,7 @@ def identity_of(job: Job, plan: Plan, request: Request, is_auto: bool) -> dict[s
         "target_column": sources.target_column,
         "sample_rate": sources.sample_rate,
         "decode": sources.decoder and getattr(sources.decoder.function, "__qualname__", None),
+        "prompt": sources.prompt,
         "max_length": sources.max_length or FITTED_TOKENS,
         "classes": job.metadata["class_names"],
         "epochs": settings.epochs,

@@ -134,6 +134,7 @@ def _data_options(sources: Sources, loaded: inputs.LoadedModel) -> inputs.DataOp
         label_column=sources.label_column,
         text_column=sources.text_column,
         target_column=sources.target_column,
+        prompt=loaded.prompt if sources.prompt is None else sources.prompt,
         sample_rate=sources.sample_rate_for(loaded),
         batch_size=sources.batch_size or inputs.DataOptions.batch_size,
         task=sources.task or loaded.task_hint,

@@ -39,6 +39,7 @@ class Sources:
     label_column: str | None = None
     text_column: str | None = None
     target_column: str | None = None
+    prompt: str | None = None
     batch_size: int | None = None
     task: str | None = None
     weights_key: str | None = None

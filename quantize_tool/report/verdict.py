@@ -98,7 +98,7 @@ def sentence(judgement: Judgement, score: Score | None, rows_name: str, next_cal
     if reading is not None and score is not None:
         has_others = any(other.output != reading.output for other in score.readings)
         name = reading.measure.name + (f" of {reading.output}" if has_others else "")
-        name = name[0].upper() + name[1:]
+        name = capitalized(name)
         found, original = (figure(x, reading) for x in (reading.quantized, reading.float_model))
         spread = f" ± {reading.standard_error:.2g}" if reading.standard_error else ""
         rows = f"on {score.rows:,} {rows_name}"
@@ -116,6 +116,11 @@ def sentence(judgement: Judgement, score: Score | None, rows_name: str, next_cal
             )
     parts += [judgement.caveat] if judgement.caveat else []
     return " ".join(["Verdict:", *parts, *([f"Try: {next_call}"] if next_call else [])])
+
+
+def capitalized(name: str) -> str:
+    """With a capital first, unless it starts with a word such as chrF or nDCG."""
+    return name[0].upper() + name[1:] if name.split()[0].islower() else name
 
 
 def number(value: float) -> str:

@@ -1,7 +1,7 @@
 """The table cells and result lines that the terminal and the HTML report share."""
 
 from quantize_tool.report.figures import Figure, Quality
-from quantize_tool.report.verdict import number
+from quantize_tool.report.verdict import capitalized, number
 from quantize_tool.validation.checks import SourceValidation, Validation
 
 
@@ -42,7 +42,7 @@ def quality_rows(quality: Quality) -> list[tuple[str, str, str, str]]:
 
     def title(figure: Figure) -> str:
         has_others = any(other.output != figure.output for other in quality.measures)
-        name = figure.measure[0].upper() + figure.measure[1:]
+        name = capitalized(figure.measure)
         return f"{name} of {figure.output}" if has_others else name
 
     others = [

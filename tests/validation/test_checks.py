@@ -9,7 +9,7 @@ from quantize_tool.runtime import low_memory
 from quantize_tool.runtime.session import create_session
 from quantize_tool.targets.ort import validation as rounding
 from quantize_tool.validation import checks
-from quantize_tool.validation.comparison import difference
+from quantize_tool.validation.comparison import _attention_noise, difference
 from quantize_tool.validation.samples import make_samples
 from tests.small_models import ConvNet, change_array, edited_copy, images, seeded
 
@@ -167,3 +167,14 @@ def test_nan_never_passes():
     assert difference("", torch.ones(2), torch.tensor([1, torch.nan])).size == torch.inf
     with pytest.raises(qt.ValidationError, match="NaN in PyTorch"):
         difference("", torch.tensor([torch.nan]), torch.tensor([torch.nan]))
+
+
+def test_attention_is_allowed_only_the_last_bit_of_its_scores():
+    query, key, value = torch.randn(3, 1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
+    assert _attention_noise(query, key, value, None) < 1e-5
+    query = 300 * query[..., :1, :] + query
+    key = query[..., :1, :] + key / 300
+    attend = torch.nn.functional.scaled_dot_product_attention
+    exact = attend(query.double(), key.double(), value.double())
+    gap = float((attend(query, key, value) - exact).abs().max())
+    assert 1e-3 < gap <= _attention_noise(query, key, value, None) < 100 * gap

@@ -1,13 +1,14 @@
 """Choose the reader for the examples of a model that generates."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from quantize_tool.inputs.datasets.fingerprints import content_digest, fingerprint
-from quantize_tool.inputs.datasets.loading import TABLE_SUFFIXES, explaining_reads
+from quantize_tool.inputs.datasets.loading import explaining_reads
 from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES
+from quantize_tool.inputs.datasets.sample_sets import TABLE_SUFFIXES
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.examples import speech, texts
 from quantize_tool.inputs.examples.chats import read_chat
@@ -17,9 +18,10 @@ from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.generating import Writes
 from quantize_tool.inputs.tables.loading import _open
 from quantize_tool.inputs.tables.numeric_data import argument_columns
-from quantize_tool.inputs.tables.table import Table
 from quantize_tool.inputs.user_code import names_python_file
 from quantize_tool.support.errors import InputError
+
+_HASHED_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,16 @@ class Examples:
     examples: list[Example]
     files: tuple[Path, ...] = ()
 
+    @classmethod
+    def of_recordings(cls, examples: list[Example], *others: Path) -> "Examples":
+        return cls(examples, (*(e.source for e in examples if isinstance(e.source, Path)), *others))
+
     @property
     def fingerprint(self) -> str:
-        sounds = [each.source for each in self.examples if isinstance(each.source, Path)]
-        sources = map(content_digest, sounds) if sounds else (e.source for e in self.examples)
-        return fingerprint([*sources, *(each.reference for each in self.examples)])
+        parts = [each.source for each in self.examples if isinstance(each.source, str | tuple)]
+        some_files = self.files[:: len(self.files) // _HASHED_FILES + 1]
+        references = (each.reference for each in self.examples)
+        return fingerprint([*(parts or map(content_digest, some_files)), *references])
 
 
 def load_examples(
@@ -47,31 +54,24 @@ def load_examples(
         if path.is_dir():
             if not writes.hears:
                 return None
-            open_table = partial(_table, options=options, notify=notify)
-            examples, files = speech.recordings_in(path, options, open_table, notify)
-            return Examples(examples, tuple(files))
+            examples, files = speech.recordings_in(path, options, notify)
+            return Examples.of_recordings(examples, *files)
         kind, suffix = file_kind(path), path.suffix.lower()
         if writes.hears and suffix in AUDIO_SUFFIXES:
-            return Examples([Example(path, None, str(path))], (path,))
+            return Examples.of_recordings([Example(path, None, str(path))])
         if not (kind is FileKind.PARQUET or (kind is FileKind.OTHER and suffix in TABLE_SUFFIXES)):
             return None
-        table = _table(path, options, notify)
+        if writes.hears:
+            listed = speech.listed_recordings(path, options, notify)
+            return Examples.of_recordings(listed, path) if listed else None
+        # A chosen column's name marks the header.
+        table = _open(path, kind, replace(options, label_column=options.target_column), notify)
         if argument_columns(table, options) and not options.text_column:
             return None
-        if writes.hears:
-            examples = speech.listed_recordings(table, options)
-            return Examples(examples, (path, *(Path(each.place) for each in examples)))
         read = (
             texts.texts_to_continue if writes is Writes.CONTINUATION else texts.texts_to_translate
         )
         return Examples(read(table, options), (path,))
-
-
-def _table(path: Path, options: DataOptions, notify: Notify) -> Table:
-    # A chosen column's name marks the header.
-    return _open(
-        path, file_kind(path), replace(options, label_column=options.target_column), notify
-    )
 
 
 def _in_memory(rows: Any, writes: Writes, name: str, notify: Notify) -> Examples | None:
