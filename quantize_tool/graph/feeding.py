@@ -12,6 +12,7 @@ from torch.utils.data import (
 )
 
 from quantize_tool.capture.signature import Feed
+from quantize_tool.graph import bundles
 from quantize_tool.graph.loaders import start_epoch, whole_and_shard
 from quantize_tool.graph.model import QuantizedModel, check_feed, device_of
 from quantize_tool.run import distributed
@@ -27,6 +28,7 @@ from quantize_tool.support.batches import (
     rows_at_once,
 )
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.groups import packed, runs
 from quantize_tool.support.seeding import own_randomness, random_order, seed_everything, seed_for
 
 #: Batches whose rows are sorted by length among themselves.
@@ -80,7 +82,7 @@ class Feeder:
             if self._transposed and is_sequence_first and labels.ndim > 1:
                 labels = labels.movedim(0, 1)
             labels = on_device(labels, self.device)
-        return FeedBatch(feed, labels, rows, interface.rows_in(feed))
+        return FeedBatch(feed, labels, rows, interface.rows_in(feed), batch.origins)
 
     @cached_property
     def _transposed(self) -> list[str]:
@@ -100,15 +102,25 @@ class Feeder:
         if not isinstance(self.data, Rows):
             yield from map(self.sample, in_order(self.data, self.batch_size, len(self._specs)))
             return
-        for start in range(0, len(self.data), self.batch_size):
-            yield from self._in_parts(self.data, range(len(self.data))[start:][: self.batch_size])
+        for rows in packed(self._groups or [range(len(self.data))], self.batch_size):
+            yield from self._in_parts(self.data, rows)
+
+    @cached_property
+    def _groups(self) -> list[range] | None:
+        """The rows of each group, if any group has several."""
+        if not isinstance(self.data, Rows) or self.data.groups is None:
+            return None
+        groups = runs(self.data.groups)
+        return groups if len(groups) < len(self.data) else None
 
     def _in_parts(self, data: Rows, rows: range) -> Iterator[FeedBatch]:
         batch = data.take(rows)
         tokens = batch.kwargs["input_ids"].numel() if "input_ids" in batch.kwargs else 0
         if len(rows) > 1 and tokens > self.batch_size * _USUAL_TOKENS:
-            yield from self._in_parts(data, rows[: len(rows) // 2])
-            yield from self._in_parts(data, rows[len(rows) // 2 :])
+            starts = [group.start for group in runs(x.group for x in batch.origins)[1:]]
+            cut = min(starts, key=lambda at: abs(at - len(rows) // 2), default=len(rows) // 2)
+            yield from self._in_parts(data, rows[:cut])
+            yield from self._in_parts(data, rows[cut:])
         else:
             yield self.sample(batch)
 
@@ -150,9 +162,12 @@ class Feeder:
         rank, ranks = (distributed.rank(), distributed.world_size()) if shard else (0, 1)
         count = self.batches_per_epoch
         if isinstance(self.data, Rows):
-            order = random_order(len(self.data), seed)
-            share = order[rank % len(order) :: ranks]
-            for number, rows in list(enumerate(self._batches(share, count, seed)))[skip:]:
+            if self._groups:
+                dealt = self._batches_of_groups(self._groups, rank, ranks, seed)
+            else:
+                order = random_order(len(self.data), seed)
+                dealt = self._batches(order[rank % len(order) :: ranks], count, seed)
+            for number, rows in list(enumerate(dealt))[skip:]:
                 seed_everything(seed_for(seed, number, rank))
                 yield self.sample(self.data.take(rows.tolist()), rows.tolist())
             return
@@ -185,6 +200,19 @@ class Feeder:
         order = random_order(count, seed)
         return [batches[index] for index in order]
 
+    def _batches_of_groups(
+        self, groups: list[range], rank: int, ranks: int, seed: int
+    ) -> list[Tensor]:
+        count, every = (
+            self.batches_per_epoch,
+            bundles.shuffled_bundles(groups, self.batch_size, seed),
+        )
+        share = every[rank % len(every) :: ranks]
+        if self._lengths is not None:
+            share = bundles.by_length(share, self._lengths, -(-count // _POOL))
+        batches = bundles.in_batches(share, count)
+        return [batches[index] for index in random_order(count, seed)]
+
     @cached_property
     def _lengths(self) -> Tensor | None:
         is_text = any(spec.name == PADDING_MASK and len(spec.shape) == 2 for spec in self._specs)
@@ -203,8 +231,11 @@ class Feeder:
     def subset(self, rows: int, seed: int) -> "Feeder":
         """A feeder of at most `rows` random rows, for data with random access."""
         assert isinstance(self.data, Rows)
-        chosen = random_order(len(self.data), seed)[:rows]
-        return self.with_data(SubsetRows(self.data, chosen.tolist()))
+        if self._groups:
+            order = torch.cat(bundles.shuffled_bundles(self._groups, self.batch_size, seed))
+        else:
+            order = random_order(len(self.data), seed)
+        return self.with_data(SubsetRows(self.data, order[:rows].tolist()))
 
 
 def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:
@@ -214,9 +245,15 @@ def hold_out(data: Data, seed: int) -> tuple[Data, Data | None]:
         return data[:-spare], data[-spare:]
     if not isinstance(data, Rows) or len(data) < 100:
         return data, None
-    order = random_order(len(data), seed).tolist()
-    count = min(max(len(data) // 20, 10), 1000)
-    return SubsetRows(data, order[count:]), SubsetRows(data, sorted(order[:count]))
+    groups = None if data.groups is None else runs(data.groups)
+    order = random_order(len(groups or data), seed).tolist()
+    if not (count := min(max(len(order) // 20, 10), 1000, len(order) // 4)):
+        return data, None
+    kept, held = (
+        SubsetRows(data, [row for number in part for row in groups[number]] if groups else part)
+        for part in (order[count:], sorted(order[:count]))
+    )
+    return kept, held
 
 
 def first_rows(

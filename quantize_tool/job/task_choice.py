@@ -20,6 +20,8 @@ from quantize_tool.tasks.guessing import Hints, choose_task
 from quantize_tool.tasks.task import Task
 
 _SAMPLE_ROWS, _TRIED_ROWS = 32, 4
+#: Token IDs show no words, so these heads' own tasks are guessed only where a reader saw text.
+_WITHOUT_TEXT: dict[str | None, str | None] = {"tagging": "classes", "question-answering": None}
 
 
 @torch.no_grad()
@@ -43,15 +45,19 @@ def settle_task(
     if not any(y.is_floating_point() for y in Runner(reference)(made_up.feed).outputs.values()):
         return None, None
 
+    hints = replace(hints, stated=_WITHOUT_TEXT.get(hints.stated, hints.stated))
+
     def choose(splits: Sequence[Split]) -> Task:
         split = next((s for s in splits if samples[s].labels is not None), next(iter(splits), None))
         if split is None:
             return choose_task(reference, made_up, hints)
-        stated, rows = data[split].task_hint or hints.stated, data[split].data
+        shown = (data[each].task_hint for each in (split, *splits))
+        stated, rows = next(filter(None, shown), hints.stated), data[split].data
         labels = rows.labels if isinstance(rows, LabelledRows) else None
         with _naming(sources.data_name(split)):
             known = replace(hints, stated=stated, all_labels=labels)
-            return choose_task(reference, samples[split], known)
+            task = choose_task(reference, samples[split], known)
+        return replace(task, class_names=data[split].class_names or ())
 
     task = fitting_task = choose(list(data))
     for_fitting = [split for split in data if split is not Split.EVALUATION]
@@ -92,7 +98,8 @@ def _first_rows(reference: QuantizedModel, sample: FeedBatch) -> FeedBatch:
         return sample
     first = slice(_TRIED_ROWS)
     feed = {name: x[first] for name, x in sample.feed.items()}
-    return FeedBatch(feed, None if labels is None else labels[first], sample.rows[first])
+    labels = None if labels is None else labels[first]
+    return FeedBatch(feed, labels, sample.rows[first], origins=sample.origins[first])
 
 
 def _try_labels(reference: QuantizedModel, task: Task, sample: FeedBatch) -> None:
@@ -104,6 +111,8 @@ def _try_labels(reference: QuantizedModel, task: Task, sample: FeedBatch) -> Non
 
 def _with_targets(data: Data, task: Task, name: str, stay_as_given: bool) -> Data:
     """The data with labels in the task's form, or as stored for the user's own loss or metric."""
+    if isinstance(data, Rows) and data.groups is not None:
+        return data  # Its reader has checked every label, and could name the line.
 
     def convert(labels: Tensor, rows: Sequence[int]) -> Tensor:
         if not isinstance(data, Rows) and task.layout.axis:

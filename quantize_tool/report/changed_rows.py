@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.tasks.task import Outputs, Task, first_values
+from quantize_tool.tasks.task import Outputs, Task, first_values, shortened
 
 SHOWN = 6
 _LARGEST_SIDE = 160
@@ -53,23 +53,27 @@ class ChangedRows:
 
     def observe(self, batch: FeedBatch, student: Outputs, teacher: Outputs) -> None:
         values, expected = (self.task.values(outputs, batch) for outputs in (student, teacher))
-        start, self._seen = self._seen, self._seen + len(batch)
+        start, self._seen = self._seen, self._seen + self.task.given_rows(batch)
         if len(values) != len(batch):
             return
+        cases, has_windows = self.task.cases(batch), self._seen - start < len(batch)
         changes = self.task.changes(values, expected, batch).nan_to_num(torch.inf)
-        for row in changes.topk(min(SHOWN, len(changes))).indices.tolist():
-            change = float(changes[row])
+        for case in changes.topk(min(SHOWN, len(changes))).indices.tolist():
+            change, rows = float(changes[case]), cases[case]
             if change <= (self._kept[0].change if len(self._kept) == SHOWN else 0):
                 return
-            feed = {n: batch.feed[n].narrow(axis, row, 1) for n, axis in self.batch_axes.items()}
-            one = FeedBatch(batch.feed | feed, None, count=1)
-            answers = self.task.shown(
-                values[row : row + 1], expected[row : row + 1], one, self._name
-            )
+            count = rows.stop - rows.start
+            feed = {
+                n: batch.feed[n].narrow(a, rows.start, count) for n, a in self.batch_axes.items()
+            }
+            one = FeedBatch(batch.feed | feed, None, count=count, origins=batch.origins[rows])
+            answers = self.task.shown(values[rows], expected[rows], one, self._name)
             cells = self._input(one), *(_cell(answer) for answer in reversed(answers))
             keep: Callable[..., Any] = heapq.heappush
             keep = heapq.heappushpop if len(self._kept) == SHOWN else keep
-            keep(self._kept, ChangedRow(change, start + row, cells))
+            keep(
+                self._kept, ChangedRow(change, start + (case if has_windows else rows.start), cells)
+            )
 
     def _name(self, number: int) -> str:
         if self.task.predicts_tokens and self.tokenizer is not None:
@@ -78,6 +82,8 @@ class ChangedRows:
         return names[number] if number < len(names) else str(number)
 
     def _input(self, one: FeedBatch) -> Cell:
+        if (text := self.task.shown_input(one)) is not None:
+            return _cell(text)
         if self.tokenizer is not None and "input_ids" in one.feed:
             tokens = one.feed["input_ids"].flatten().tolist()
             return _cell(self.tokenizer.decode(tokens, skip_special_tokens=True))
@@ -90,8 +96,7 @@ class ChangedRows:
 def _cell(shown: str | Tensor) -> Cell:
     """From text, a mask of shape [height, width], or a picture with its channels first."""
     if isinstance(shown, str):
-        is_cut = len(shown) > _MOST_CHARACTERS
-        return Cell(shown[:_MOST_CHARACTERS] + "…" * is_cut)
+        return Cell(shortened(shown, _MOST_CHARACTERS))
     shown = shown.detach().cpu()
     if shown.is_floating_point():
         # Stretching the range undoes any normalisation, near enough.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.support.errors import InputError
+from quantize_tool.support.groups import Origin, runs
 from quantize_tool.support.seeding import own_randomness
 
 LABEL_KEYS = ("labels", "label", "y", "target", "targets")
@@ -28,6 +29,8 @@ class Batch:
     args: tuple[Tensor, ...] = ()
     kwargs: Mapping[str, Tensor] = field(default_factory=dict)
     labels: Tensor | None = None
+    #: One for each row, where a task needs the user's text.
+    origins: Sequence[Origin] = ()
 
     def __len__(self) -> int:
         return len((*self.args, *self.kwargs.values())[0])
@@ -37,6 +40,7 @@ class Batch:
             tuple(tensor[rows] for tensor in self.args),
             {name: tensor[rows] for name, tensor in self.kwargs.items()},
             None if self.labels is None else self.labels[rows],
+            [self.origins[row] for row in torch.arange(len(self))[rows]] if self.origins else (),
         )
 
 
@@ -50,6 +54,7 @@ class FeedBatch:
     rows: Sequence[int] = ()
     #: How many rows there are, where the first input's first axis may not tell.
     count: int | None = None
+    origins: Sequence[Origin] = ()
 
     def __len__(self) -> int:
         return self.count or len(next(iter(self.feed.values())))
@@ -62,6 +67,8 @@ class Rows(ABC):
     repeatable: bool = True
     #: The most rows that can be taken at once, where they differ in size or are very large.
     batch_limit: int | None = None
+    #: Each row's `Origin.group`. Batches and subsets keep the rows of a group together.
+    groups: Sequence[int] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -87,12 +94,22 @@ class SubsetRows(Rows):
     def __init__(self, source: Rows, indices: Sequence[int]) -> None:
         self._source, self._indices = source, indices
         self.repeatable, self.batch_limit = source.repeatable, source.batch_limit
+        if source.groups is not None:
+            self.groups = [source.groups[index] for index in indices]
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def take(self, indices: Sequence[int]) -> Batch:
         return self._source.take([self._indices[index] for index in indices])
+
+
+def spaced_rows(data: Rows, most: int) -> Rows:
+    """Rows from all over the data, in whole groups: about `most` at most."""
+    step = -(-len(data) // most)
+    if data.groups is None:
+        return SubsetRows(data, range(0, len(data), step))
+    return SubsetRows(data, [row for group in runs(data.groups)[::step] for row in group])
 
 
 #: Rows, or batches that can only be read in order, again and again (a DataLoader, say).

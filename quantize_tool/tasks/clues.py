@@ -16,6 +16,15 @@ def padding_mask(batch: FeedBatch) -> Tensor | None:
     return mask != 0 if mask is not None and mask.ndim == 2 else None
 
 
+def token_spans(batch: FeedBatch, tokens: int) -> Tensor:
+    """[rows, tokens, (start, end)] of the characters in each row's text; -1 for other tokens."""
+    spans = torch.full((len(batch), tokens, 2), -1)
+    for row, origin in zip(spans, batch.origins, strict=True):
+        assert origin.spans is not None
+        row[: len(origin.spans)] = torch.from_numpy(origin.spans)
+    return spans
+
+
 def without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
@@ -40,6 +49,8 @@ class Clues:
     #: A sentence encoder's own step from (token states, mask) to one vector a row.
     pooling: nn.Module | None = None
     is_untrained: bool = False
+    #: Those of all the model's floating-point outputs.
+    output_names: tuple[str, ...] = ()
 
     @property
     def row_shape(self) -> tuple[int, ...]:

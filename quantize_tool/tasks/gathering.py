@@ -38,7 +38,8 @@ def gather_clues(
     two, three = (run(with_rows(sample.feed, axes, rows)) for rows in (2, 3))
     affordable = 2 * _MOST_VALUES // max(1, sum(output.numel() for output in two.values()))
     rows = min(len(sample), _MOST_ROWS, max(2, affordable))
-    batch = FeedBatch(with_rows(sample.feed, axes, rows), None, sample.rows[:rows], rows)
+    feed = with_rows(sample.feed, axes, rows)
+    batch = FeedBatch(feed, None, sample.rows[:rows], rows, sample.origins[:rows])
     outputs = {name: y for name, y in run(batch.feed).items() if y.is_floating_point()}
     batch = replace(batch, feed={name: x.cpu() for name, x in batch.feed.items()})
     device = next(iter(sample.feed.values())).device
@@ -70,6 +71,7 @@ def gather_clues(
             rerun,
             pooling if is_main else None,
             name in untrained,
+            tuple(outputs),
         )
         return clues, layout
 

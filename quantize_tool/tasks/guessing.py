@@ -106,6 +106,7 @@ def choose_task(
             raise
         blind = replace(clues, labels=None, all_labels=None)
         main = replace(_main_task(blind, hints), reads_labels=False)
+    rest = [found for found in rest if found[0].name not in main.further_outputs]
     others = tuple(
         replace(
             _likeliest(other),

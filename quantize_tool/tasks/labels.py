@@ -32,7 +32,7 @@ def class_numbers(labels: Tensor, classes: int, rows: Sequence[int]) -> Tensor:
     return numbers
 
 
-def bad_shape(label_shape: Sequence[int], row_shape: Sequence[int], wanted: str) -> InputError:
+def bad_shape(label_shape: Sequence[int], row_shape: Sequence[object], wanted: str) -> InputError:
     return InputError(
         f"Each label has shape {tuple(label_shape)}, which does not fit the model's output of "
         f"shape {tuple(row_shape)}. Give {wanted}, or leave the labels out (for a table, "

@@ -1,7 +1,7 @@
 """A measure of quality, and the measures that several tasks share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -73,6 +73,8 @@ class Measure:
     for_some_rows: Callable[[Tensor], Tensor] = _unchanged
     #: True if its limits make sense for a single row.
     judges_one_row: bool = False
+    #: True if many rows may hold few cases, as of entities or queries. Statistics are (sum, count).
+    counts_cases: bool = False
 
     @property
     def is_share(self) -> bool:
@@ -118,6 +120,9 @@ def read(output: str, measure: Measure, sides: list[Tensor]) -> Reading | None:
     pairs = [values(dealt != group) for group in range(groups)] if groups > 1 else []
     drops = torch.tensor([a - b for a, b in pairs if math.isfinite(a - b)], dtype=torch.float64)
     error = math.sqrt((len(drops) - 1) * float(drops.var(correction=0))) if len(drops) else 0.0
+    if measure.counts_cases:
+        # Where no case differs the jackknife gives 0, although the next one might.
+        error = max(error, 100 / max(int(sides[-1][:, 1].count_nonzero()), 1))
     graded = measure.limits is not None
     return Reading(output, measure, float_model, quantized, error, len(sides) == 1, graded)
 
@@ -138,6 +143,12 @@ def row_sums(values: Tensor, counted: Tensor | None = None) -> Tensor:
     counted = torch.ones_like(values, dtype=torch.bool) if counted is None else counted
     sums = by_row(values.where(counted, 0)).sum(1), by_row(counted.expand_as(values)).sum(1)
     return torch.stack([part.cpu().double() for part in sums], 1)
+
+
+def case_sums(figures: Iterable[float | None]) -> Tensor:
+    """Each case's (figure, 1), or zeros where it has none."""
+    sums = [(0, 0) if figure is None else (figure, 1) for figure in figures]
+    return torch.tensor(sums, dtype=torch.float64)
 
 
 def row_means(values: Tensor, counted: Tensor | None = None) -> Tensor:

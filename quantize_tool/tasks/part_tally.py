@@ -23,7 +23,9 @@ class PartTally:
     def add(
         self, batch: FeedBatch, student: Outputs, teacher: Outputs, targets: Tensor | None
     ) -> None:
-        self._sizes.append(row_sizes(batch))
+        sizes = row_sizes(batch)
+        is_grouped = self._task.scores_groups
+        self._sizes.append(self._task.by_case(sizes, batch, 0).sum(1) if is_grouped else sizes)
         marking = {foreground.output: foreground for foreground in self._task.foregrounds}
         for task, values, expected in self._task.compared(student, teacher, batch):
             if task.output not in self._outputs:
@@ -61,7 +63,7 @@ class PartTally:
             if reading.output in self._outputs and reading.measure.limits
             if len(sides[0]) == len(sizes)
         ]
-        suspects += [*long_rows(readings, sizes), *gross_errors(readings)]
+        suspects += [*long_rows(readings, sizes, task.case_names), *gross_errors(readings)]
         return Parts(
             tuple(sorted(suspects, key=lambda part: part.luck)),
             next(filter(None, (tally.too_few(task.class_names) for tally in main_tallies)), ""),

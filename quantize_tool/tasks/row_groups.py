@@ -11,6 +11,7 @@ from torch import Tensor
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.tasks.measures import GROUPS, Measure, Reading, by_row, percent, points, read
 from quantize_tool.tasks.parts import Part, chance_of_excess, chance_of_share
+from quantize_tool.tasks.task import ROWS
 
 #: A reading, with the statistics of each row: the file's, and on labels also the float model's.
 RowReading = tuple[Reading, list[Tensor]]
@@ -53,24 +54,27 @@ def _longest(sizes: Tensor) -> list[Tensor]:
     return [sizes >= start for start in sorted(starts) if start <= ordered[0]]
 
 
-def long_rows(readings: Sequence[RowReading], sizes: Tensor) -> Iterator[Part]:
+def long_rows(
+    readings: Sequence[RowReading], sizes: Tensor, names: tuple[str, str] = ROWS
+) -> Iterator[Part]:
     """For each reading, the group of long rows whose drop luck explains least."""
     groups = _longest(sizes)
+    tried = len(groups) * len(readings)
     for whole, sides in readings:
         sides = [whole.measure.for_some_rows(side) for side in sides]
         # A row with nothing to find is no evidence.
         has_cases = by_row(torch.cat(sides, 1)).any(1)
         found = (
-            _of_group(
-                whole, [side[rows & has_cases] for side in sides], len(groups) * len(readings)
-            )
+            _of_group(whole, [side[rows & has_cases] for side in sides], tried, names)
             for rows in groups
         )
         suspects = [part for part in found if part and part.luck < 1]
         yield from sorted(suspects, key=lambda part: part.luck)[:1]
 
 
-def _of_group(whole: Reading, sides: list[Tensor], tried: int) -> Part | None:
+def _of_group(
+    whole: Reading, sides: list[Tensor], tried: int, names: tuple[str, str]
+) -> Part | None:
     measure, count = whole.measure, len(sides[0])
     if not count or not measure.limits or not (reading := read(whole.output, measure, sides)):
         return None
@@ -90,7 +94,7 @@ def _of_group(whole: Reading, sides: list[Tensor], tried: int) -> Part | None:
         luck = tried * max(chance, _LUCK_OF_A_ROW**count)
         if reading.drop > broken and (reading.against_float or count > 1):
             luck = min(luck, 0.5)  # Too large to pass over, although the rows cannot prove it.
-    name = f"the {count:,} longest rows" if count > 1 else "the longest row"
+    name = f"the {count:,} longest {names[1]}" if count > 1 else f"the longest {names[0]}"
     measure = replace(measure, name=f"{measure.name} on {name}", limits=points(close, broken))
     return Part(replace(reading, measure=measure, is_graded=True), luck, "")
 

@@ -18,8 +18,7 @@ from quantize_tool.tasks.parts import Parts
 from quantize_tool.tasks.r_squared import r_squared_sums
 from quantize_tool.tasks.row_groups import RowReading
 from quantize_tool.tasks.task import Outputs, Task
-
-Predict = Callable[[FeedBatch], Outputs]
+from quantize_tool.tasks.whole_groups import Predict, answered
 
 _EQUAL_VALUES = replace(AGREEMENT, limits=None)
 #: On fewer rows a count of right answers is too coarse to choose by.
@@ -37,6 +36,8 @@ class Score:
     #: True if the rows hold no foreground or no variation, so that agreeing on them says nothing.
     found_nothing: bool = False
     parts: Parts = field(default_factory=Parts)
+    #: How many things were scored, where that may be fewer than the rows, as queries are.
+    cases: int | None = None
 
     @property
     def drop(self) -> float:
@@ -55,7 +56,8 @@ class Score:
     def merit(self) -> tuple[float, float]:
         """What to choose between states by, higher being better, and its standard error."""
         found = self.headline
-        if found.against_float or (found.measure.is_coarse and self.rows < _ROWS_TO_COUNT):
+        are_few = (self.cases or self.rows) < _ROWS_TO_COUNT
+        if found.against_float or (found.measure.is_coarse and are_few):
             return -self.distillation_loss, self.distillation_loss * math.sqrt(2 / self.rows)
         return found.quantized * (-1 if found.measure.lower_is_better else 1), found.standard_error
 
@@ -72,12 +74,12 @@ def score(
     """Run both models over the batches. `observe` sees each batch with the two models' outputs."""
     labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
-    rows, loss = 0, 0.0
+    rows, cases, loss = 0, 0, 0.0
     can_join = all(part.layout.axis == 0 for part in (task, *task.others))
     own = None if metric is None else MetricTally(metric, can_join)
     apart = PartTally(task) if task.scores_parts else None
-    for batch in batches:
-        sides, targets = (student(batch), teacher(batch)), task.targets_of(batch)
+    for batch, sides in answered(task, batches, student, teacher):
+        targets = task.targets_of(batch)
         if own:
             own.add(batch, *sides)
         if apart:
@@ -89,8 +91,8 @@ def score(
                     labelled[measure][side].append(statistics)
         for output, measure, statistics in _against_float(task, *sides, batch):
             compared[output, measure].append(statistics)
-        rows += len(batch)
-        loss += float(task.distillation_loss(*sides, batch)) * len(batch)
+        rows, cases = rows + task.given_rows(batch), cases + len(task.cases(batch))
+        loss += float(task.distillation_loss(*sides, batch)) * task.given_rows(batch)
         if observe is not None:
             observe(batch, *sides)
         del sides  # Two batches of a language model's logits take gigabytes.
@@ -120,7 +122,7 @@ def score(
     # The user's metric comes first, and has no statistics of single rows.
     with_rows = list(zip(readings[len(readings) - len(by_row) :], by_row, strict=True))
     parts = apart.parts(with_rows, bool(on_labels)) if apart else Parts()
-    return Score(headline, readings, loss / rows, rows, found_nothing, parts)
+    return Score(headline, readings, loss / rows, rows, found_nothing, parts, cases)
 
 
 def _against_float(

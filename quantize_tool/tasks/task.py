@@ -7,8 +7,10 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.groups import runs
 from quantize_tool.tasks.clues import Clues, padding_mask
 from quantize_tool.tasks.foreground import Foreground, at_positions
 from quantize_tool.tasks.losses import relative_error
@@ -18,11 +20,16 @@ from quantize_tool.tasks.rare import Hits
 Outputs = Mapping[str, Tensor]
 #: Text, a mask of shape [height, width], or a floating-point picture with its channels first.
 Shown = str | Tensor
+ROWS = ("row", "rows")
 
 
 def first_values(x: Tensor) -> str:
     shown = ", ".join(f"{value:.3g}" for value in x.flatten()[:6].tolist())
     return shown + ", …" * (x.numel() > 6)
+
+
+def shortened(text: str, characters: int) -> str:
+    return text[:characters] + "…" * (len(text) > characters)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,12 @@ class Task(ABC):
     harmless_distance: ClassVar[float] = 1e-5
     #: False where the task's own measures already see through a large background.
     counts_background: ClassVar[bool] = True
+    #: True if a group of rows is one case to score, as a query's passages or a text's windows are.
+    scores_groups: ClassVar[bool] = False
+    #: What the user calls one case and several. If that is a row, a group's rows are windows.
+    case_names: ClassVar[tuple[str, str]] = ROWS
+    #: The outputs that `values` reads beside the main one, which get no task of their own.
+    further_outputs: ClassVar[tuple[str, ...]] = ()
 
     output: str
     layout: RowLayout = RowLayout()
@@ -127,7 +140,7 @@ class Task(ABC):
         return {}
 
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
-        """For each row, how far it is from the float model's."""
+        """For each of the `cases`, how far it is from the float model's."""
         real = self.unpadded(values, batch)
         errors = (values.float() - expected.float()).square().nan_to_num(0, 0, 0)
         return row_means(errors if real is None else errors.flatten(2).mean(2), real)
@@ -135,8 +148,26 @@ class Task(ABC):
     def shown(
         self, values: Tensor, expected: Tensor, batch: FeedBatch, name_of: Callable[[int], str]
     ) -> tuple[Shown, Shown]:
-        """One row of the quantized and of the float model, for the report."""
+        """One case of the quantized and of the float model, for the report."""
         return first_values(values), first_values(expected)
+
+    def shown_input(self, batch: FeedBatch) -> str | None:
+        """The input of one case, for the report. None leaves it to the report."""
+        return None
+
+    def cases(self, batch: FeedBatch) -> list[slice]:
+        """The rows of each thing that is scored."""
+        groups = [origin.group for origin in batch.origins if self.scores_groups]
+        return [slice(rows.start, rows.stop) for rows in runs(groups or range(len(batch)))]
+
+    def by_case(self, x: Tensor, batch: FeedBatch, fill: float) -> Tensor:
+        """`x` as [cases, rows of a case, ...], with `fill` where a case has fewer rows."""
+        return pad_sequence([x[rows] for rows in self.cases(batch)], True, fill)
+
+    def given_rows(self, batch: FeedBatch) -> int:
+        """How many of the user's rows the batch holds, however many windows each has."""
+        are_windows = self.scores_groups and self.case_names == ROWS
+        return len(self.cases(batch)) if are_windows else len(batch)
 
     def class_logits(self, outputs: Outputs) -> Tensor:
         """The main output as logits of shape [positions, classes], if `has_class_logits`."""

@@ -187,6 +187,10 @@ def _task_hint(module: Any) -> str | None:
         return "language-model"
     if head.endswith("ForSemanticSegmentation"):
         return "segmentation"
+    if head.endswith("ForTokenClassification"):
+        return "tagging"
+    if "ForQuestionAnswering" in head and module.main_input_name == "input_ids":
+        return "question-answering"
     if not head.endswith("Classification"):
         return None
     # A single output without a stated problem may be a score or the logit of a yes.

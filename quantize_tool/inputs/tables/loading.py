@@ -9,13 +9,18 @@ from quantize_tool.inputs import limits
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.file_kinds import FileKind
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.tables import conll
 from quantize_tool.inputs.tables.delimited import SAMPLE_LINES, find_delimiter, read_delimited
+from quantize_tool.inputs.tables.json_documents import is_json_document, read_json_document
 from quantize_tool.inputs.tables.numeric_data import argument_columns, numeric_data
 from quantize_tool.inputs.tables.prose import delimiter_in_prose, read_lines
+from quantize_tool.inputs.tables.question_data import question_columns, question_data
 from quantize_tool.inputs.tables.roles import known_names
 from quantize_tool.inputs.tables.table import Table
+from quantize_tool.inputs.tables.tagging_data import tagging_data
 from quantize_tool.inputs.tables.text_data import text_data
 from quantize_tool.inputs.tables.text_files import TextFile
+from quantize_tool.inputs.tables.tokenizing import reads_spans
 from quantize_tool.inputs.tables.typed_formats import read_json_lines, read_parquet
 from quantize_tool.support.errors import InputError, first_line
 
@@ -28,11 +33,21 @@ def read_table(path: Path, kind: FileKind, options: DataOptions, notify: Notify)
         is_tokenized = bool(argument_columns(table, options)) and not options.text_column
         if options.tokenizer is None or is_tokenized:
             return numeric_data(table, options)
-        return text_data(table, options)
+        return _for_a_tokenizer(table, options)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(
             f"Cannot read {path} ({first_line(error)}). Give each column values of one type."
         ) from error
+
+
+def _for_a_tokenizer(table: Table, options: DataOptions) -> LoadedData:
+    if reads_spans(options, "tagging", table.notify):
+        return tagging_data(table, options)
+    if reads_spans(options, "question-answering", table.notify):
+        if columns := question_columns(table, options):
+            return question_data(table, columns, options)
+        table.notify(f"{table.path} has no question and context, so no answer is compared as text.")
+    return text_data(table, options)
 
 
 def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> Table:
@@ -41,13 +56,19 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
         return read_parquet(path, notify)
     file, names = TextFile.open(path, notify), known_names(options)
     lines = file.first_lines(SAMPLE_LINES)
+    if options.task in ("tagging", "question-answering") and is_json_document(lines):
+        return read_json_document(file, notify)
     holds_objects = bool(lines) and all(line.startswith('{"') and "}" in line for line in lines)
     if "json" in suffix or holds_objects:
         return read_json_lines(file, notify)
+    if options.task == "tagging" and options.tokenizer is not None:
+        tags = options.class_names or ()
+        if suffix in conll.SUFFIXES or conll.is_conll(lines, tags):
+            return conll.read_conll(file, lines, tags, names, notify)
     if options.tokenizer is None:
         return read_delimited(file, find_delimiter(lines), names, notify)
     names_columns = options.text_column or options.label_column not in (None, "none")
-    if suffix != ".txt" or names_columns:
+    if suffix in (".csv", ".tsv", ".tab") or names_columns:
         return read_delimited(file, _delimiter_for_text(lines, suffix, names), names, notify)
     if delimiter := delimiter_in_prose(lines, names):
         return read_delimited(file, delimiter, names, notify)

@@ -22,6 +22,17 @@ TEXT_PAIRS = (
 #: Beside one of these, another column of text is the second of a pair.
 QUERY_NAMES = ("query", "question", "anchor")
 SCORE_NAMES = ("score", "similarity", "similarity_score", "relatedness_score")
+RELEVANCE_NAMES = ("relevance", "relevant", "rel", "is_relevant", "is_selected", "grade")
+#: A passage's place in an earlier search, where less is better.
+RANK_NAMES = ("rank", "position")
+WORD_NAMES = ("tokens", "words", "token", "word")
+TAG_NAMES = ("ner_tags", "tags", "ner", "ner_tag", "tag", "labels")
+CONTEXT_NAMES = ("context", "passage", "paragraph", "document")
+ANSWER_NAMES = ("answers", "answer", "answer_text", "answers.text")
+_NAMES_OF_TASKS: dict[str | None, tuple[str, ...]] = {
+    "tagging": (*WORD_NAMES, *TAG_NAMES),
+    "question-answering": (*CONTEXT_NAMES, *ANSWER_NAMES),
+}
 #: pandas writes its index under an empty name, and to Parquet under the last of these.
 ROW_NUMBER_NAMES = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
 
@@ -32,7 +43,8 @@ def known_names(options: DataOptions) -> set[str]:
     asked = {name.strip().casefold() for choice in choices for name in (choice, *choice.split(","))}
     pairs = (name for pair in TEXT_PAIRS for name in pair)
     chosen = (name for name in asked if not name.isdigit())
-    return {*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", "body", *chosen} - {"none"}
+    usual = (*LABEL_NAMES, *TEXT_NAMES, *pairs, "query", "passage", "body")
+    return {*usual, *_NAMES_OF_TASKS.get(options.task, ()), *chosen} - {"none"}
 
 
 def named_labels(table: Table, options: DataOptions) -> list[Column]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -92,6 +93,30 @@ class Column:
         return f"column '{self.name}'" if self.name else f"column {self.index + 1}"
 
 
+@dataclass(frozen=True)
+class Row:
+    """One row as Python values, for the readers that look at each cell."""
+
+    table: "Table"
+    block: Block
+    number: int
+
+    def __getitem__(self, column: Column) -> Any:
+        return self.block.cells[column.index][self.number].as_py()
+
+    @property
+    def line(self) -> int:
+        return int(self.block.lines[self.number])
+
+    def filled(self, column: Column) -> Any:
+        if (cell := self[column]) in (None, "", [], "[]"):
+            raise self.table.no_value(self.block, self.number, column)
+        return cell
+
+    def place(self, column: Column) -> str:
+        return self.table.place(self.block, self.number, column)
+
+
 class Table:
     """Columns and rows. `read` starts anew at each call. `unit` is what messages call a row."""
 
@@ -126,6 +151,9 @@ class Table:
                 yield trimmed.without(blank)
         if skipped > at_the_end:
             self.notify(f"{self.path}: skipped {skipped - at_the_end} blank row(s).")
+
+    def rows(self) -> Iterator[Row]:
+        return (Row(self, block, row) for block in self.blocks() for row in range(len(block.lines)))
 
     def _samples(self, width: int) -> dict[int, pa.Array]:
         samples: dict[int, pa.Array] = {}

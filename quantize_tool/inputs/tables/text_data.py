@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from statistics import median
 
-import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
@@ -15,8 +14,10 @@ from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables import roles
 from quantize_tool.inputs.tables.numbers import read_numbers
+from quantize_tool.inputs.tables.query_rows import RANKING, as_queries, may_rank
 from quantize_tool.inputs.tables.table import Column, Table
 from quantize_tool.inputs.tables.text_rows import Texts, tokenized
+from quantize_tool.inputs.tables.tokenizing import TYPOGRAPHY, note_typography
 from quantize_tool.support.batches import Rows
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
@@ -33,7 +34,8 @@ def text_data(table: Table, options: DataOptions) -> LoadedData:
     columns = _text_columns(table, named, classes, options)
     labels = _label_columns(table, columns, named, classes, options)
     texts = table.texts(columns)
-    _note_typography(table, texts)
+    typeset = sum(pc.sum(pc.match_substring_regex(each, TYPOGRAPHY)).as_py() for each in texts)
+    note_typography(typeset, str(table.path), table.notify)
     are_apart = len(texts) == 2 and options.task == "embedding"
     pairing = ", embedded one by one" if are_apart else ", read as a pair" * (len(texts) == 2)
     table.notify(
@@ -49,14 +51,22 @@ def text_data(table: Table, options: DataOptions) -> LoadedData:
     loaded = tokenized(inputs, options, str(table.path), table.notify)
     loaded, rows = replace(loaded, task_hint="embedding" if are_apart else None), loaded.data
     assert isinstance(rows, Rows)
-    if not labels:
-        return loaded
-    if roles.are_class_names(labels, options) and not are_apart:
+    if roles.are_class_names(labels, options) and not are_apart and options.task != RANKING:
         indices, names = roles.read_class_names(table, labels[0], options)
         return replace(loaded, data=with_labels(rows, indices), class_names=names)
-    values = torch.from_numpy(read_numbers(table, [labels])[0])
-    values = values if len(labels) > 1 or labels[0].holds_lists else values[:, 0]
+    values = _label_values(table, labels) if labels else None
+    if may_rank(columns, options):
+        label = None if values is None else (labels[0], values)
+        if ranked := as_queries(loaded, table, columns[0], inputs, label, options):
+            return ranked
+    if values is None:
+        return loaded
     return replace(loaded, data=with_labels(rows, _pair_labels(values) if are_apart else values))
+
+
+def _label_values(table: Table, labels: list[Column]) -> Tensor:
+    values = torch.from_numpy(read_numbers(table, [labels])[0])
+    return values if len(labels) > 1 or labels[0].holds_lists else values[:, 0]
 
 
 def _holds_classes(table: Table, column: Column, named: list[Column], options: DataOptions) -> bool:
@@ -81,18 +91,6 @@ def _holds_classes(table: Table, column: Column, named: list[Column], options: D
         if len(found) > max(options.outputs or _MOST_CLASSES, 2):
             return False
     return len(found) > 1 and (len(found) <= rows / 2 or (rows <= 20 and words == 1))
-
-
-def _note_typography(table: Table, texts: list[pa.ChunkedArray]) -> None:
-    """Note curly quotes and long dashes. They stay, as the deployed model will meet them too."""
-    matches = (
-        pc.match_substring_regex(each, "[\u2018\u2019\u201c\u201d\u2013\u2014]") for each in texts
-    )
-    if count := sum(pc.sum(each).as_py() for each in matches):
-        table.notify(
-            f"{table.path}: {count} text(s) have curly quotes or long dashes, which the tokenizer "
-            "gets as they are and may not read as the plain ones."
-        )
 
 
 def _pair_labels(scores: Tensor) -> Tensor:
@@ -130,7 +128,8 @@ def _text_columns(
     sentences = list(filter(_holds_sentences, words))
     is_bare = words[0].name is None and options.label_column is None
     # A reranker gives one score, and its first text repeats.
-    compares = options.outputs == 1 or "entailment" in str(options.class_names).casefold()
+    compares = options.outputs == 1 or options.task == RANKING
+    compares |= "entailment" in str(options.class_names).casefold()
     if len(passages) == 2 and (compares or is_bare) and options.task != "language-model":
         return passages
     if len(sentences) == 2 and (options.task == "embedding" or is_bare):
@@ -173,6 +172,9 @@ def _label_columns(
     if options.task == "language-model" or (is_embedding and not is_pair):
         return []
     others = [c for c in table.columns if c not in texts and not _is_id(c)]
+    if may_rank(texts, options):
+        others = [column for column in others if column.key not in roles.RANK_NAMES]
+        named = named or [column for column in others if column.key in roles.RELEVANCE_NAMES]
     scores = [column for column in others if is_pair and column.key in roles.SCORE_NAMES]
     candidates = (scores or named if is_embedding else named or scores) or others
     candidates = [

@@ -1,17 +1,15 @@
 """Rows of text, tokenised a batch at a time by the model's own tokenizer."""
 
-import unicodedata
 from collections.abc import Sequence
 
 import pyarrow as pa
 
 from quantize_tool.inputs.datasets.source import FITTED_TOKENS, DataOptions, LoadedData, Split
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.tables.tagged_rows import Sentence, tagged_rows
+from quantize_tool.inputs.tables.tokenizing import NO_LIMIT, cleaned, model_limit, reads_spans
 from quantize_tool.support.batches import Batch, Rows
 from quantize_tool.support.options import Option
-
-#: A tokenizer without a limit states one that its own code cannot take.
-_NO_LIMIT = 2**31 - 1
 
 
 class Texts:
@@ -25,10 +23,7 @@ class Texts:
 
     def __getitem__(self, index: int) -> str:
         row, column = divmod(int(index), len(self._columns))
-        # macOS stores an accent apart from its letter, and web pages leave no-break spaces. A
-        # tokenizer would take both for other text.
-        text = unicodedata.normalize("NFC", self._columns[column][row].as_py())
-        return text.replace("\u00a0", " ")
+        return cleaned(self._columns[column][row].as_py())
 
 
 class TextRows(Rows):
@@ -67,12 +62,11 @@ class TextRows(Rows):
 def tokenized(
     columns: Sequence[Texts], options: DataOptions, source: str, notify: Notify
 ) -> LoadedData:
-    assert options.tokenizer is not None
-    limit = min(options.token_limit or options.tokenizer.model_max_length, _NO_LIMIT)
+    limit = model_limit(options)
     scored = min(options.max_length or limit, limit)
     fitted = min(options.max_length or FITTED_TOKENS, limit)
     cause = "the model's limit" if scored == limit else str(Option("max_length"))
-    cuts = [f"are cut to at most {scored} tokens ({cause})"] * (scored < _NO_LIMIT)
+    cuts = [f"are cut to at most {scored} tokens ({cause})"] * (scored < NO_LIMIT)
     if fitted < scored and options.split is Split.TRAINING:
         cuts.append(
             f"are fitted on by their first {fitted} tokens ({Option('max_length')} sets that)"
@@ -84,4 +78,7 @@ def tokenized(
 
 
 def rows_of_texts(texts: list[str], options: DataOptions, name: str, notify: Notify) -> LoadedData:
+    if reads_spans(options, "tagging", notify):
+        sentences = [Sentence(f"Text {n} of {name}", text) for n, text in enumerate(texts)]
+        return tagged_rows(sentences, options, name, notify)
     return tokenized([Texts(pa.chunked_array([texts], pa.large_string()))], options, name, notify)

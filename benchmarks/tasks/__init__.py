@@ -1,0 +1,1 @@
+"""Rerankers, taggers, question answering and detectors, scored as their users score them."""
