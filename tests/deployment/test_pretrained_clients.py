@@ -14,12 +14,15 @@ from PIL import Image
 import quantize_tool as qt
 from benchmarks.browser import chromium
 from tests import hugging_face_models as tiny
+from tests import text_models
 
 pytestmark = pytest.mark.deployment
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "sentence_search"
 PAIR = ["a good cat", "a very bad film"]
 LABELS = {0: "dull", 1: "fine", 2: "très bien"}
+
+QUESTION, PASSAGES = "ba be ?", ["do fa gi ko lu da fe", "ki la", "bu du fu gu"]
 
 PYTHON_CLIENTS = """
 import json, sys
@@ -28,7 +31,7 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 from transformers import AutoImageProcessor, AutoTokenizer, pipeline
 
-root, texts, pair, picture = json.loads(sys.argv[1]).values()
+root, texts, pair, picture, question, passages = json.loads(sys.argv[1]).values()
 encoder, classifier, images = (f"{root}/{name}" for name in ("encoder", "classifier", "images"))
 tokens = AutoTokenizer.from_pretrained(encoder)(texts, padding=True, return_tensors="pt")
 states = optimum.ORTModelForFeatureExtraction.from_pretrained(encoder)(**tokens).last_hidden_state
@@ -41,7 +44,21 @@ classify_image = pipeline(
     optimum.ORTModelForImageClassification.from_pretrained(images),
     image_processor=AutoImageProcessor.from_pretrained(images),
 )
+
+
+def text_pipeline(kind, folder, head):
+    model = getattr(optimum, f"ORTModelFor{head}").from_pretrained(f"{root}/{folder}")
+    return pipeline(kind, model, tokenizer=AutoTokenizer.from_pretrained(f"{root}/{folder}"))
+
+
+rank = text_pipeline("text-classification", "ranking", "SequenceClassification")
+ranked = rank([{"text": question, "text_pair": x} for x in passages], function_to_apply="none")
+tag = text_pipeline("token-classification", "tagging", "TokenClassification")
+answer = text_pipeline("question-answering", "question-answering", "QuestionAnswering")
 print(json.dumps({
+    "ranking": [each["score"] for each in ranked],
+    "tags": [[each["index"], each["entity"]] for each in tag(passages[0])],
+    "answer": answer(question=question, context=passages[0])["answer"],
     "first_tokens": states[:, 0].tolist(),
     "embeddings": sentences.encode(texts).tolist(),
     "labels": pipeline("text-classification", model, tokenizer=tokenizer)(texts),
@@ -57,9 +74,41 @@ def best_labels(logits):
     return [LABELS[index] for index in classes.tolist()], scores
 
 
+def save_text_models(root, source):
+    """A reranker, a tagger and a reader, saved by a whole run. Returns what a client must find."""
+    pairs = source / "pairs.csv"
+    pairs.write_text("\n".join(["question,passage", *(f"{QUESTION},{x}" for x in PASSAGES)]))
+    tokenizer, outputs = text_models.tokenizer(), {}
+    for task in text_models.HEADS:
+        result = qt.quantize(
+            text_models.saved(task, source / task),
+            str(pairs),
+            "int4",
+            plain_rounding=True,
+            output=source / f"{task}.onnx",
+            save_pretrained=root / task,
+        )
+        assert result.quality.task == task
+        texts = [PASSAGES] if task == "tagging" else [[QUESTION] * len(PASSAGES), PASSAGES]
+        tokens = tokenizer(*texts, padding=True, return_tensors="pt")
+        if task == "tagging":
+            del tokens["token_type_ids"]
+        with torch.no_grad():
+            outputs[task] = list(result.model(**tokens).values())
+    words = PASSAGES[0].split()
+    classes = outputs["tagging"][0][0, 1:-1].argmax(1).tolist()
+    starts, ends = (logits[0, -len(words) - 1 : -1] for logits in outputs["question-answering"])
+    first, last = divmod(int((starts[:, None] + ends).exp().triu().argmax()), len(words))
+    return {
+        "ranking": pytest.approx(outputs["ranking"][0].flatten().tolist(), abs=1e-4),
+        "tags": [[at, text_models.TAGS[tag]] for at, tag in enumerate(classes, 1) if tag],
+        "answer": " ".join(words[first : last + 1]),
+    }
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """Three folders, and a check of a client's results against the quantized PyTorch models."""
+    """Six folders, and a check of a client's results against the quantized PyTorch models."""
     root, source = tmp_path_factory.mktemp("saved"), tmp_path_factory.mktemp("source")
     tokenizer = tiny.tokenizer()
     tokens = dict(tokenizer(tiny.TEXTS, padding=True, return_tensors="pt"))
@@ -95,8 +144,11 @@ def saved(tmp_path_factory):
     images = qt.convert(original, pixels, "twn")
     qt.save_pretrained(images, original, root / "images", processor=processor, target="standard")
 
+    of_texts = save_text_models(root, tmp_path_factory.mktemp("texts"))
+
     @torch.no_grad()
     def check(found):
+        assert {name: found[name] for name in of_texts} == of_texts and of_texts["tags"]
         states, pair = states_of(tiny.TEXTS), tokenizer(*PAIR, return_tensors="pt")
         arrays = {
             "first_tokens": states[:, 0],
@@ -112,6 +164,7 @@ def saved(tmp_path_factory):
         assert found["long_text"] == [1, 24, 16]
 
     job = {"root": str(root), "texts": tiny.TEXTS, "pair": PAIR, "picture": "picture.png"}
+    job |= {"question": QUESTION, "passages": PASSAGES}
     return SimpleNamespace(root=root, job=job, check=check, embed=lambda x: head(states_of(x)))
 
 

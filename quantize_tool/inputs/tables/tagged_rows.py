@@ -69,7 +69,7 @@ def _tokenized(number: int, sentence: Sentence, options: DataOptions) -> Tokeniz
 
 
 def _pieces(text: TokenizedText, room: int) -> Iterator[range]:
-    """Cut late in each piece: after a sentence, or else outside the labelled entities."""
+    """Cut late in each piece: between words, outside the labelled entities, after a sentence."""
     start, stop = text.body.start, text.body.stop
 
     def merit(at: int) -> tuple[bool, bool, bool, int]:

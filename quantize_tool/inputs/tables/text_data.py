@@ -116,6 +116,9 @@ def _text_columns(
     texts = [column for column in words if column not in classes and not _is_id(column)]
     named, query = table.named(roles.TEXT_NAMES), table.named(roles.QUERY_NAMES)
     passages = [column for column in texts if column is not query and _holds_phrases(column)]
+    is_scored = options.outputs == 1 or options.task == RANKING
+    if query and is_scored and not passages and (passage := table.named(roles.CONTEXT_NAMES)):
+        return [query, passage]  # Titles or product names may be single words.
     if query in texts and passages and options.task != "language-model":
         return [query, named if named in passages else max(passages, key=_characters)]
     if named:
@@ -128,8 +131,7 @@ def _text_columns(
     sentences = list(filter(_holds_sentences, words))
     is_bare = words[0].name is None and options.label_column is None
     # A reranker gives one score, and its first text repeats.
-    compares = options.outputs == 1 or options.task == RANKING
-    compares |= "entailment" in str(options.class_names).casefold()
+    compares = is_scored or "entailment" in str(options.class_names).casefold()
     if len(passages) == 2 and (compares or is_bare) and options.task != "language-model":
         return passages
     if len(sentences) == 2 and (options.task == "embedding" or is_bare):
