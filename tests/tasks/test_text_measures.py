@@ -1,4 +1,4 @@
-"""The measures of ranking, tagging and question answering, against the libraries that define them."""
+"""The measures of ranking, tagging and question answering, against their libraries."""
 
 import random
 from dataclasses import replace

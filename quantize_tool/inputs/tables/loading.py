@@ -63,7 +63,7 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
         return read_json_lines(file, notify)
     if options.task == "tagging" and options.tokenizer is not None:
         tags = options.class_names or ()
-        if suffix in conll.SUFFIXES or conll.is_conll(lines, tags):
+        if suffix in conll.SUFFIXES or (suffix != ".csv" and conll.is_conll(lines, tags)):
             return conll.read_conll(file, lines, tags, names, notify)
     if options.tokenizer is None:
         return read_delimited(file, find_delimiter(lines), names, notify)

@@ -1,5 +1,6 @@
 """Texts or lists of words as the rows of a tagger."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,8 @@ from quantize_tool.support.batches import IGNORED_LABEL
 from quantize_tool.support.groups import Origin
 
 _SENTENCE_ENDS = ".!?\u3002"
+#: A space, or a character of a script that puts none between its words.
+_WORD_START = re.compile(r"[\s\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff]")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,13 @@ def _tokenized(number: int, sentence: Sentence, options: DataOptions) -> Tokeniz
     given = [cleaned(x) for x in ([str(sentence.words)] if is_plain else sentence.words)]
     text = TokenizedText.of(Origin(number, " ".join(given)), sentence.place, options)
     starts, ends = text.spans[text.body].T
-    if not is_plain:
+    if is_plain:
+        # Some tokenizers take all that lies between two spaces, or a whole text, for one word.
+        is_new = np.diff(text.words[text.body], prepend=-1) != 0
+        is_new[1:] |= starts[1:] > ends[:-1]
+        is_new |= [bool(_WORD_START.match(text.origin.text, start)) for start in starts]
+        text.words[text.body] = is_new.cumsum() - 1
+    else:
         # A token may start at the space before its word, or be that space alone.
         word_ends = np.cumsum([len(word) + 1 for word in given]) - 1
         found = np.searchsorted(word_ends, np.maximum(ends - 1, starts), side="right")

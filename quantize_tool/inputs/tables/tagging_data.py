@@ -1,5 +1,6 @@
 """A table as the input of a tagger: a text or a list of words in each row, or one word."""
 
+import re
 from collections.abc import Iterator
 
 from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
@@ -12,16 +13,21 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
 #: Beside a column of single words, these say which sentence each is of.
-_SENTENCE_NAMES = ("sentence_id", "sentence #", "sentence_idx", "sent_id", "sentence", "doc_id")
+_SENTENCE_NAME = re.compile(
+    rf"{conll.SENTENCE}|(sentence|sent|doc|document)[-_ ]?(idx?|#|no|number)?"
+)
+_MOSTLY = 0.9
 
 
 def tagging_data(table: Table, options: DataOptions) -> LoadedData:
     tags = _tag_column(table, options)
     words = _word_column(table, tags and tags.column, options)
+    if TagColumn(table, words, options).known_share > _MOSTLY:
+        raise InputError(f"In {table.path}, {words} holds tags, and no other holds their words.")
     used = [words, *([tags.column] if tags else [])]
     is_single = all(_holds_single_items(column) for column in used)
     if table.named([conll.SENTENCE]) or (is_single and (tags or words.key in ("word", "token"))):
-        marks = [c for c in table.columns if c.key in (conll.SENTENCE, *_SENTENCE_NAMES)]
+        marks = [c for c in table.columns if _SENTENCE_NAME.fullmatch(c.key or "")]
         marks = [column for column in marks if column not in used]
         used += marks
         sentences = list(_from_single_words(table, words, tags, marks))
@@ -38,7 +44,7 @@ def tagging_data(table: Table, options: DataOptions) -> LoadedData:
 
 def _holds_single_items(column: Column) -> bool:
     cells = column.sample.to_pylist()
-    return sum(listed(x) is None and len(items(x)) == 1 for x in cells) > 0.9 * len(cells)
+    return sum(listed(x) is None and len(items(x)) == 1 for x in cells) > _MOSTLY * len(cells)
 
 
 def _tag_column(table: Table, options: DataOptions) -> TagColumn | None:

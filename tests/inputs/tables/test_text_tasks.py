@@ -4,6 +4,8 @@ import json
 
 import pyarrow as pa
 import pytest
+import tokenizers
+import transformers
 from pyarrow import parquet
 
 from quantize_tool.inputs import for_scoring
@@ -79,6 +81,8 @@ TAGGED = {
     "words.csv": 'Sentence #,Word,POS,Tag\nS 1,ban,N,B-PER\n,be,N,I-PER\n,#,X,O\nS 2,",",X,O\n'
     ",do,N,B-LOC\n",
     "blank rows.csv": 'token,label\nban,B-PER\nbe,I-PER\n#,O\n,\n",",O\ndo,B-LOC\n',
+    "spaced.csv": 'Sentence Id, word, tag\n7, ban, B-PER\n7, be, I-PER\n7, #, O\n8, ",", O\n'
+    "8, do, B-LOC\n",
     "spaces.csv": 'text,labels\nban be #,B-PER I-PER O\n", do",O B-LOC\n',
     "pandas.csv": "tokens,ner_tags\n" + "".join(f'"{w}","{t}"\n' for w, t in SENTENCES),
     "arrays.csv": "tokens,ner_tags\n['ban' 'be' '#'],[1 2 0]\n\"[',' 'do']\",[0 3]\n",
@@ -118,6 +122,17 @@ def test_plain_text_has_the_tokenizers_words(load):
     assert batch.labels is None and len(batch) == 2
 
 
+def test_words_are_found_where_the_tokenizer_sees_only_one(data_from):
+    vocabulary = {piece: n for n, piece in enumerate(["_", "a", "b", "\u4e1c", "\u4eac", "_b"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("_", "b")]))
+    core.normalizer = tokenizers.normalizers.Replace(" ", "_")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    name = written("ab ba ab\u4e1c\u4eac\n", "d.txt")
+    (origin,) = everything(data_from(name, tokenizer=tokenizer, task="tagging")).origins
+    words = dict.fromkeys(origin.text[start:end] for start, end in origin.spans)
+    assert list(words) == ["ab", " ba", " ab", "\u4e1c", "\u4eac"]
+
+
 ASKED = {"question": "ba?", "context": " do de, do de"}
 ANSWERS = {"text": ["do de", "de"], "answer_start": [8, 11]}
 QAS = [{"question": "ba?", "answers": [{"text": "do de", "answer_start": 8}, {"text": "de"}]}]
@@ -127,8 +142,9 @@ ANSWERED = {
     "indented.json": json.dumps(SQUAD, indent=2),
     "flat.json": json.dumps({"data": [ASKED | {"answers": ANSWERS}]}),
     "datasets.jsonl": lines({"id": "x", "title": "A title"} | ASKED | {"answers": ANSWERS}),
-    "pandas.csv": "context,question,answers\n\"do de, do de\",ba?,\"{'text': array(['do de', 'de'], "
-    "dtype=object), 'answer_start': array([7, 10], dtype=int32)}\"\n",
+    "pandas.csv": 'context,question,answers\n"do de, do de",ba?,'
+    "\"{'text': array(['do de', 'de'], dtype=object), "
+    "'answer_start': array([7, 10], dtype=int32)}\"\n",
     "plain.csv": 'question,context,answer,answer_start\nba?,"do de, do de",do de,7\n',
 }
 
@@ -162,6 +178,7 @@ def test_a_long_context_is_read_in_windows_that_overlap(load, notices):
         ("ranking", "d.csv", "query,passage,rel\nba,be,1\nba,bi,\n", "Line 3 .* no usable value"),
         ("ranking", "d.txt", "ba be\nbi bo\n", "a query and a passage"),
         ("tagging", "d.csv", "text,tags\nba,O\nba be,O\n", r"Line 3 .* 1 tag\(s\) for 2 word"),
+        ("tagging", "d.csv", "text,tags\n,O O\n", "holds tags"),
         ("tagging", "d.jsonl", lines({"tokens": ["ba"], "tags": [5]}), "Line 1 .* has 5 tags"),
         ("tagging", "d.txt", "ba O\n" * 9 + "be\n", "Line 10 .* do not line up"),
         ("tagging", "d.txt", "ba O\nbe B-DATE\n", "Line 2 .* 'B-DATE', which the model does not"),
