@@ -113,6 +113,11 @@ class Ranking(Task):
             _SCORE_AGREEMENT: r_squared_sums(found, wanted, every, 1),
         }
 
+    def remark(self, case_sizes: Sequence[int]) -> str:
+        if not (alone := case_sizes.count(1)):
+            return ""
+        return f"{alone:,} of the {len(case_sizes):,} queries have one passage, and are not ranked."
+
     def changes(self, values: Tensor, expected: Tensor, batch: FeedBatch) -> Tensor:
         """The float model's score that is lost at each of the places that are shown."""
 

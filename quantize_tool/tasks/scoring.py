@@ -38,6 +38,8 @@ class Score:
     parts: Parts = field(default_factory=Parts)
     #: How many things were scored, where that may be fewer than the rows, as queries are.
     cases: int | None = None
+    #: A sentence on what could not be scored.
+    remark: str = ""
 
     @property
     def drop(self) -> float:
@@ -74,7 +76,7 @@ def score(
     """Run both models over the batches. `observe` sees each batch with the two models' outputs."""
     labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
-    rows, cases, loss = 0, 0, 0.0
+    rows, case_sizes, loss = 0, list[int](), 0.0
     can_join = all(part.layout.axis == 0 for part in (task, *task.others))
     own = None if metric is None else MetricTally(metric, can_join)
     apart = PartTally(task) if task.scores_parts else None
@@ -91,7 +93,8 @@ def score(
                     labelled[measure][side].append(statistics)
         for output, measure, statistics in _against_float(task, *sides, batch):
             compared[output, measure].append(statistics)
-        rows, cases = rows + task.given_rows(batch), cases + len(task.cases(batch))
+        rows += task.given_rows(batch)
+        case_sizes += [case.stop - case.start for case in task.cases(batch)]
         loss += float(task.distillation_loss(*sides, batch)) * task.given_rows(batch)
         if observe is not None:
             observe(batch, *sides)
@@ -122,7 +125,8 @@ def score(
     # The user's metric comes first, and has no statistics of single rows.
     with_rows = list(zip(readings[len(readings) - len(by_row) :], by_row, strict=True))
     parts = apart.parts(with_rows, bool(on_labels)) if apart else Parts()
-    return Score(headline, readings, loss / rows, rows, found_nothing, parts, cases)
+    cases, remark = len(case_sizes), task.remark(case_sizes)
+    return Score(headline, readings, loss / rows, rows, found_nothing, parts, cases, remark)
 
 
 def _against_float(

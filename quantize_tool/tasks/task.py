@@ -164,6 +164,10 @@ class Task(ABC):
         """`x` as [cases, rows of a case, ...], with `fill` where a case has fewer rows."""
         return pad_sequence([x[rows] for rows in self.cases(batch)], True, fill)
 
+    def remark(self, case_sizes: Sequence[int]) -> str:
+        """A sentence for the summary on what could not be scored, from the rows of each case."""
+        return ""
+
     def given_rows(self, batch: FeedBatch) -> int:
         """How many of the user's rows the batch holds, however many windows each has."""
         are_windows = self.scores_groups and self.case_names == ROWS

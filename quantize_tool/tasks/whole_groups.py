@@ -52,7 +52,7 @@ def _padded(parts: Sequence[Tensor], fill: int) -> Tensor:
     """The parts one below the other, each filled up to the largest shape."""
     parts = [torch.atleast_1d(part) for part in parts]
     _, *shape = map(max, zip(*(part.shape for part in parts), strict=True))
-    whole = parts[0].new_full((sum(map(len, parts)), *shape), fill)
+    whole: Tensor = parts[0].new_full((sum(map(len, parts)), *shape), fill)
     for place, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
         place[tuple(map(slice, part.shape))] = part
     return whole

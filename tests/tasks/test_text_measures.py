@@ -65,7 +65,9 @@ def test_queries_are_scored_whole_and_those_that_cannot_be_ranked_are_left_out()
     teacher = torch.tensor([3.0, 2, 1, 9, 1, 2, 5, 4])[:, None]
     student = torch.tensor([2.0, 1, 3, 9, 1, 2, 5, 4])[:, None]
     labels = torch.tensor([0.0, 1, 0, 1, 0, 1, 0, 0])
-    found = values_of(scored(RANKING, student, teacher, origins, labels, batch_size=2))
+    whole = scored(RANKING, student, teacher, origins, labels, batch_size=2)
+    found = values_of(whole)
+    assert whole.remark.startswith("1 of the 4 queries have one passage")
     assert found["MRR"] == pytest.approx(100 * (1 / 3 + 1) / 2)
     assert found["top passage kept"] == pytest.approx(100 * 2 / 3)
     assert found["rank correlation"] == pytest.approx(100 * (-0.5 + 1 + 1) / 3)

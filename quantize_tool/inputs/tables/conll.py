@@ -96,4 +96,5 @@ def read_conll(
             if rows:
                 yield Block(list(map(pa.array, zip(*rows, strict=True))), np.array(lines))
 
-    return Table(file.path, [*(header or [None] * dialect.width), SENTENCE], read, notify)
+    names: list[str | None] = [*header] if header else [None] * dialect.width
+    return Table(file.path, [*names, SENTENCE], read, notify)

@@ -28,7 +28,7 @@ def read_json_document(file: TextFile, notify: Notify) -> Table:
             f"{file.path} is not valid JSON at line {error.lineno}, column {error.colno} "
             f"({error.msg}). Correct it, or save it again."
         ) from error
-    records = []
+    records: list[dict[str, Any]] = []
     for number, item in enumerate(_objects(document, "data", str(file.path)), 1):
         is_article = "paragraphs" in item
         records += _questions(item, f"Article {number} of {file.path}") if is_article else [item]

@@ -21,7 +21,7 @@ _MOSTLY = 0.9
 
 def tagging_data(table: Table, options: DataOptions) -> LoadedData:
     tags = _tag_column(table, options)
-    words = _word_column(table, tags and tags.column, options)
+    words = _word_column(table, tags.column if tags else None, options)
     if TagColumn(table, words, options).known_share > _MOSTLY:
         raise InputError(f"In {table.path}, {words} holds tags, and no other holds their words.")
     used = [words, *([tags.column] if tags else [])]
