@@ -18,7 +18,9 @@ from quantize_tool.tasks.parts import Parts
 from quantize_tool.tasks.r_squared import r_squared_sums
 from quantize_tool.tasks.row_groups import RowReading
 from quantize_tool.tasks.task import Outputs, Task
-from quantize_tool.tasks.whole_groups import Predict, answered
+from quantize_tool.tasks.whole_groups import answered
+
+Predict = Callable[[FeedBatch], Outputs]
 
 _EQUAL_VALUES = replace(AGREEMENT, limits=None)
 #: On fewer rows a count of right answers is too coarse to choose by.

@@ -8,13 +8,13 @@ from torch import Tensor
 from quantize_tool.support.batches import IGNORED_LABEL, FeedBatch
 from quantize_tool.tasks.task import Outputs, Task
 
-Predict = Callable[[FeedBatch], Outputs]
+_Predict = Callable[[FeedBatch], Outputs]
 #: A batch, with the outputs of the quantized and of the float model.
 _Answered = tuple[FeedBatch, tuple[Outputs, Outputs]]
 
 
 def answered(
-    task: Task, batches: Iterable[FeedBatch], student: Predict, teacher: Predict
+    task: Task, batches: Iterable[FeedBatch], student: _Predict, teacher: _Predict
 ) -> Iterator[_Answered]:
     held: list[_Answered] = []
     for batch in batches:
