@@ -7,7 +7,7 @@ from quantize_tool.graph.feeding import hold_out
 from quantize_tool.inputs import Split
 from quantize_tool.job.job import Job
 from quantize_tool.report.verdict import RowKind
-from quantize_tool.support.batches import Data, Rows, SubsetRows
+from quantize_tool.support.batches import Data, Rows, spaced_rows
 from quantize_tool.training.tuning import Tuner
 
 _TRAINING_ROWS_TO_SCORE = 1000
@@ -57,4 +57,4 @@ def rows_beside_the_fit(job: Job, tuner: Tuner) -> ScoredRows:
 def _some_of(data: Data) -> Data:
     if not isinstance(data, Rows):
         return data
-    return SubsetRows(data, range(0, len(data), -(-len(data) // _TRAINING_ROWS_TO_SCORE)))
+    return spaced_rows(data, _TRAINING_ROWS_TO_SCORE)

@@ -114,7 +114,7 @@ def sentence(judgement: Judgement, score: Score | None, rows_name: str, next_cal
                 f"{name} is {found} against {original} in float, a {change} of "
                 f"{number(abs(reading.drop))}{spread}{unit}, {rows}."
             )
-    parts += [judgement.caveat] if judgement.caveat else []
+    parts += filter(None, [judgement.caveat, score.remark if score else ""])
     return " ".join(["Verdict:", *parts, *([f"Try: {next_call}"] if next_call else [])])
 
 

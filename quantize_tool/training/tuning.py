@@ -174,7 +174,7 @@ class Tuner:
         if rows is None:
             with own_randomness(self.settings.seed):
                 drawn = self.feeder(model).draw(_CHECKED_ROWS, self.settings.seed)
-                rows = [Batch(kwargs=batch.feed, labels=batch.labels) for batch in drawn]
+                rows = [Batch((), batch.feed, batch.labels, batch.origins) for batch in drawn]
 
         def judge() -> tuple[float, float]:
             found = self.score(model, rows)

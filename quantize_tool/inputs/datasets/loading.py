@@ -66,11 +66,13 @@ def _read_folder(folder: Path, options: DataOptions, notify: Notify) -> LoadedDa
 def _read_file(path: Path, options: DataOptions, trust: bool, notify: Notify) -> LoadedData:
     kind, suffix = file_kind(path), path.suffix.lower()
     files: tuple[Path, ...] = (path,)
+    # CoNLL files have any name, such as eng.testa.
+    may_be_table = suffix in TABLE_SUFFIXES or options.task == "tagging"
     if kind in (FileKind.NPZ, FileKind.NPY, *TENSOR_FILE_KINDS):
         arrays = read_arrays(path, kind, options, trust=trust, notify=notify)
     elif is_idx_images(path):
         arrays, files = read_idx_pair(path, notify)
-    elif kind is FileKind.PARQUET or (kind is FileKind.OTHER and suffix in TABLE_SUFFIXES):
+    elif kind is FileKind.PARQUET or (kind is FileKind.OTHER and may_be_table):
         # Imported here, so that other runs do not pay for loading pyarrow.
         from quantize_tool.inputs.tables.loading import read_table
 
