@@ -3,6 +3,7 @@
 import gc
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from quantize_tool.assessment import measuring
 from quantize_tool.assessment.advice import changes_to_try
@@ -149,7 +150,8 @@ class Assessor:
         self, task: Task, changed: ChangedRows | None
     ) -> tuple[Score, list[ChangedRow]]:
         """By its outputs on the rows and, if it generates, by the text that it then writes."""
-        job, writer, engine = self.job, self.job.writer, None
+        job, writer = self.job, self.job.writer
+        engine: Any = None
         if job.generating:
             engine = open_steps(self._folder, kernels=False)
             task, predict = (

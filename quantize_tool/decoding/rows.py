@@ -7,7 +7,7 @@ from typing import Any
 
 from quantize_tool.decoding.writer import Answer, Writer
 from quantize_tool.inputs.examples.example import Example
-from quantize_tool.support.batches import Batch, Data, Rows, SubsetRows
+from quantize_tool.support.batches import Batch, Data, Rows
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,7 @@ class ExampleRows(Rows):
 
 def examples_in(data: Data) -> list[tuple[Example, list[Row]]]:
     """The examples behind some rows; none for other data. A part of one loses its reference."""
-    indices = range(len(data)) if isinstance(data, Rows) else range(0)
-    chosen: Sequence[int] = indices
-    while isinstance(data, SubsetRows):
-        data, chosen = data._source, [data._indices[index] for index in chosen]
+    data, chosen = data.in_source() if isinstance(data, Rows) else (data, ())
     if not isinstance(data, ExampleRows):
         return []
     sizes, grouped = Counter(row.example for row in data.rows), defaultdict(list)

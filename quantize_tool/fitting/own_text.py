@@ -32,12 +32,12 @@ def own_text(model: Any, interface: ModelInterface, run: Run) -> Feed:
     """
     config = model.config.get_text_config()
     length = min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS)
-    opening, made = getattr(config, "bos_token_id", None), []
+    made = []
     for number in range(0, _ROWS, _BATCH):
         run.listener.progress(_STAGE, number / _ROWS, rows=_BATCH * bool(number))
         starts = torch.randint(config.vocab_size, (_BATCH, 1))
-        if opening in range(config.vocab_size):
-            starts[::2] = opening
+        if getattr(config, "bos_token_id", None) in range(config.vocab_size):
+            starts[::2] = config.bos_token_id
         made.append(_sampled(model, starts.to(model.device), length).cpu())
         if run.is_late:
             break

@@ -76,6 +76,10 @@ class Rows(ABC):
     @abstractmethod
     def take(self, indices: Sequence[int]) -> Batch: ...
 
+    def in_source(self) -> tuple["Rows", Sequence[int]]:
+        """The rows that these are a subset of, and their numbers there."""
+        return self, range(len(self))
+
 
 class TensorRows(Rows):
     """Rows held in memory."""
@@ -102,6 +106,10 @@ class SubsetRows(Rows):
 
     def take(self, indices: Sequence[int]) -> Batch:
         return self._source.take([self._indices[index] for index in indices])
+
+    def in_source(self) -> tuple[Rows, Sequence[int]]:
+        source, numbers = self._source.in_source()
+        return source, [numbers[index] for index in self._indices]
 
 
 def spaced_rows(data: Rows, most: int) -> Rows:

@@ -100,7 +100,7 @@ class LanguageModel(Classes):
         same = values.argmax(-1) == expected.argmax(-1)
         real, apart = (
             self.unpadded(values, batch),
-            divergences(*map(self.logits, (values, expected))),
+            divergences(self.logits(values), self.logits(expected)),
         )
         return {AGREEMENT: row_sums(same, real), DIVERGENCE: row_sums(apart, real)}
 

@@ -69,7 +69,5 @@ def test_transformers_js_in_node(saved):
     saved.check(json.loads(subprocess.check_output(command, cwd=HERE)))
 
 
-def test_optimum(saved, environment):
-    environment.borrow_packages()
-    environment.install("optimum-onnx==0.1.0")
-    saved.check(json.loads(environment.run("python", "-c", OPTIMUM, json.dumps(saved.job))))
+def test_optimum(saved, optimum):
+    saved.check(json.loads(optimum.run("python", "-c", OPTIMUM, json.dumps(saved.job))))

@@ -182,12 +182,8 @@ def test_transformers_js_in_node(saved):
     saved.check(json.loads(subprocess.check_output(command, cwd=HERE)))
 
 
-def test_optimum_and_sentence_transformers(saved, environment):
-    # They need an older transformers. pip sees the borrowed torch, and so installs no second one.
-    environment.borrow_packages()
-    environment.install("optimum-onnx==0.1.0", "sentence-transformers<6")
-    assert not (environment.packages / "torch").exists()
-    saved.check(json.loads(environment.run("python", "-c", PYTHON_CLIENTS, json.dumps(saved.job))))
+def test_optimum_and_sentence_transformers(saved, optimum):
+    saved.check(json.loads(optimum.run("python", "-c", PYTHON_CLIENTS, json.dumps(saved.job))))
 
 
 def test_the_example_page_ranks_by_cosine_and_shows_text_as_text(saved):

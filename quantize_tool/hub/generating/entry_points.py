@@ -76,7 +76,7 @@ def _first_caches(model: Any, rehearsal: Rehearsal) -> Mapping[str, Any]:
     """The caches that the model makes for a few tokens, by their part of an input's name."""
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     feed = rehearsal.sources | {name: rehearsal.tokens[:, :_PAST_TOKENS]}
-    cache = getattr(model(**feed, use_cache=True), cache_keyword(model), None)
+    cache: Any = getattr(model(**feed, use_cache=True), cache_keyword(model), None)
     caches = {"": cache}
     if type(cache).__name__ == "EncoderDecoderCache":
         caches = {"decoder.": cache.self_attention_cache, "encoder.": cache.cross_attention_cache}

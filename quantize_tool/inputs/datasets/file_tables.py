@@ -1,14 +1,10 @@
 """Open a table whose rows are images or recordings: their paths, or in Parquet their content."""
 
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
 
 from quantize_tool.inputs.datasets import image_files
 from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES
@@ -102,12 +98,3 @@ def _contents(table: Table, column: Column) -> Iterator[tuple[str, str | bytes]]
             if not cell:
                 raise table.no_value(block, row, column)
             yield table.place(block, row, column), cell
-
-
-def stored_class_names(table: Table, column: Column) -> list[str] | None:
-    """The names that Hugging Face datasets keeps in a Parquet file for a column of classes."""
-    if file_kind(table.path) is FileKind.PARQUET:
-        with suppress(KeyError, TypeError, ValueError):
-            facts: Any = json.loads(parquet.read_schema(table.path).metadata[b"huggingface"])
-            return list(map(str, facts["info"]["features"][column.name]["names"]))
-    return None

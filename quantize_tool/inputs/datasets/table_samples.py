@@ -8,13 +8,14 @@ from torch import Tensor
 
 from quantize_tool.inputs.datasets import pairs
 from quantize_tool.inputs.datasets.class_names import index_labels, unify_spellings
-from quantize_tool.inputs.datasets.file_tables import files_in, holds_files, stored_class_names
+from quantize_tool.inputs.datasets.file_tables import files_in, holds_files
 from quantize_tool.inputs.datasets.sample_files import SampleFiles
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables import roles
 from quantize_tool.inputs.tables.numbers import read_numbers
 from quantize_tool.inputs.tables.table import Column, Table, is_text
+from quantize_tool.inputs.tables.typed_formats import stored_names
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -87,7 +88,7 @@ def _label_columns(table: Table, options: DataOptions) -> list[Column]:
     if options.task == "detection" or roles.is_unlabelled(table, labels, options):
         return []
     rest = [c for c in table.columns if not holds_files(c) and c.key not in roles.ROW_NUMBER_NAMES]
-    declared = [column for column in rest if stored_class_names(table, column)]
+    declared = [column for column in rest if stored_names(table, column)]
     alone = [column for column in rest if column.holds_words or column.holds_numbers]
     found = [column for column in labels if not holds_files(column)] or declared or alone
     if labels or len(found) < 2:
@@ -99,7 +100,7 @@ def _label_columns(table: Table, options: DataOptions) -> list[Column]:
 def _labels(
     tables: Sequence[Table], columns: list[Column], source: Path, options: DataOptions
 ) -> tuple[Tensor | None, list[str] | None]:
-    notify, stored = tables[0].notify, stored_class_names(tables[0], columns[0])
+    notify, stored = tables[0].notify, stored_names(tables[0], columns[0])
     if roles.are_class_names(columns, options) and not stored:
         cells = [cell for table in tables for cell in table.texts(columns)[0].to_pylist()]
         cells = unify_spellings(cells, str(source), notify)

@@ -1,6 +1,6 @@
 """Choose the reader for the examples of a model that generates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from quantize_tool.inputs.examples.example import Example, plain
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.generating import Writes
-from quantize_tool.inputs.tables.loading import _open
-from quantize_tool.inputs.tables.numeric_data import argument_columns
+from quantize_tool.inputs.tables.loading import is_tokenized, opened_table
 from quantize_tool.inputs.user_code import names_python_file
 from quantize_tool.support.errors import InputError
 
@@ -64,14 +63,12 @@ def load_examples(
         if writes.hears:
             listed = speech.listed_recordings(path, options, notify)
             return Examples.of_recordings(listed, path) if listed else None
-        # A chosen column's name marks the header.
-        table = _open(path, kind, replace(options, label_column=options.target_column), notify)
-        if argument_columns(table, options) and not options.text_column:
-            return None
-        read = (
-            texts.texts_to_continue if writes is Writes.CONTINUATION else texts.texts_to_translate
-        )
-        return Examples(read(table, options), (path,))
+        with opened_table(path, kind, options, notify) as table:
+            if is_tokenized(table, options):
+                return None
+            continues = writes is Writes.CONTINUATION
+            read = texts.texts_to_continue if continues else texts.texts_to_translate
+            return Examples(read(table, options), (path,))
 
 
 def _in_memory(rows: Any, writes: Writes, name: str, notify: Notify) -> Examples | None:

@@ -27,9 +27,8 @@ def recordings_in(
     sounds = list(filter(is_recording, files))
     if not sounds:
         shards = named_for_split([file for file in files if file.suffix == ".parquet"], options)
-        if found := [
-            e for shard in shards for e in listed_recordings(shard, options, notify) or ()
-        ]:
+        parts = (listed_recordings(shard, options, notify) or () for shard in shards)
+        if found := [example for part in parts for example in part]:
             return found, shards
         raise InputError(f"{folder} holds no recordings ({elide(AUDIO_SUFFIXES, 5)}). Check it.")
     texts = [file for file in files if file.suffix.lower() == ".txt"]

@@ -1,5 +1,6 @@
 """Where a table starts in a file that a person or a spreadsheet wrote, and what its header is."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from quantize_tool.inputs.tables.notation import is_missing, looks_numeric
 from quantize_tool.support.errors import InputError
 
 _MAX_TITLE_ROWS = 20
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,15 @@ def _is_header(rows: list[Record], known_names: Collection[str]) -> bool:
         has_sentence = any(len(cell.split()) > 2 for cell in first if cell not in above_numbers)
         is_data = has_sentence and any(map(str.isdigit, "".join(words)))
         return bool(words) and not is_data and not any(map(looks_numeric, words))
-    return any(above_classes)
+    return any(above_classes) or _names_sentences(first, below)
+
+
+def _names_sentences(first: list[str], below: list[list[str]]) -> bool:
+    """Whether the row has a bare word above each of several columns of sentences, as en,de."""
+    cells = [cell for row in below[:50] for cell in row if cell]
+    has_sentences = sum(len(cell.split()) > 2 for cell in cells) > 0.8 * len(cells)
+    names = [cell for cell in first if cell]
+    return len(names) > 1 and has_sentences and all(_NAME.fullmatch(cell) for cell in names)
 
 
 def _is_pandas_header(first: list[str], below: list[list[str]]) -> bool:

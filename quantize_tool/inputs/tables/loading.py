@@ -1,5 +1,7 @@
 """Choose the reader for a table, and what its columns become."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -26,14 +28,25 @@ from quantize_tool.support.errors import InputError, first_line
 
 
 def read_table(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> LoadedData:
+    with opened_table(path, kind, options, notify) as table:
+        if options.tokenizer is None or is_tokenized(table, options):
+            return numeric_data(table, options)
+        return _for_a_tokenizer(table, options)
+
+
+def is_tokenized(table: Table, options: DataOptions) -> bool:
+    return bool(argument_columns(table, options)) and not options.text_column
+
+
+@contextmanager
+def opened_table(
+    path: Path, kind: FileKind, options: DataOptions, notify: Notify
+) -> Iterator[Table]:
+    """The table, whose cells the block may find to be bad."""
     limits.check_table(path, path.stat().st_size)
     try:
         # A table is read more than once, but each thing is said once.
-        table = _open(path, kind, options, cache(notify))
-        is_tokenized = bool(argument_columns(table, options)) and not options.text_column
-        if options.tokenizer is None or is_tokenized:
-            return numeric_data(table, options)
-        return _for_a_tokenizer(table, options)
+        yield _open(path, kind, options, cache(notify))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(
             f"Cannot read {path} ({first_line(error)}). Give each column values of one type."
@@ -56,7 +69,8 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
         return read_parquet(path, notify)
     file, names = TextFile.open(path, notify), known_names(options)
     lines = file.first_lines(SAMPLE_LINES)
-    if options.task in ("tagging", "question-answering") and is_json_document(lines):
+    may_be_document = options.task in ("tagging", "question-answering") or suffix == ".json"
+    if options.tokenizer is not None and may_be_document and is_json_document(lines):
         return read_json_document(file, notify)
     holds_objects = bool(lines) and all(line.startswith('{"') and "}" in line for line in lines)
     if "json" in suffix or holds_objects:
@@ -67,7 +81,8 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
             return conll.read_conll(file, lines, tags, names, notify)
     if options.tokenizer is None:
         return read_delimited(file, find_delimiter(lines), names, notify)
-    names_columns = options.text_column or options.label_column not in (None, "none")
+    choices = options.text_column, options.label_column, options.target_column
+    names_columns = any(choice not in (None, "none") for choice in choices)
     if suffix in (".csv", ".tsv", ".tab") or names_columns:
         return read_delimited(file, _delimiter_for_text(lines, suffix, names), names, notify)
     if delimiter := delimiter_in_prose(lines, names):

@@ -39,7 +39,7 @@ ROW_NUMBER_NAMES = ("", "id", "idx", "index", "unnamed: 0", "__index_level_0__")
 
 def known_names(options: DataOptions) -> set[str]:
     """Lower-case words that mark a row as the header."""
-    choices = (choice for choice in (options.label_column, options.text_column) if choice)
+    choices = filter(None, (options.label_column, options.text_column, options.target_column))
     asked = {name.strip().casefold() for choice in choices for name in (choice, *choice.split(","))}
     pairs = (name for pair in TEXT_PAIRS for name in pair)
     chosen = (name for name in asked if not name.isdigit())

@@ -1,17 +1,14 @@
 """Lists of words or tags in a cell, and tags as the model's classes."""
 
 import ast
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from pyarrow import parquet
-
 from quantize_tool.inputs.datasets.source import DataOptions
-from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables.table import Column, Table
+from quantize_tool.inputs.tables.typed_formats import stored_names
 from quantize_tool.support.batches import IGNORED_LABEL
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
@@ -44,7 +41,7 @@ class TagColumn:
 
     def __init__(self, table: Table, column: Column, options: DataOptions) -> None:
         self.column, self._table, self._options = column, table, options
-        self._stored = _stored_names(table, column)
+        self._stored = stored_names(table, column)
         names = list(enumerate(options.class_names or ()))
         self._classes = {name.casefold(): n for n, name in names} | {name: n for n, name in names}
         self._known: dict[str, int] = {}
@@ -97,14 +94,3 @@ class TagColumn:
                 "If the data has another order, write them as names."
             )
         return number
-
-
-def _stored_names(table: Table, column: Column) -> list[str]:
-    """The names that Hugging Face datasets keeps in a Parquet file for a column's numbers."""
-    if file_kind(table.path) is FileKind.PARQUET:
-        with suppress(KeyError, TypeError, ValueError):
-            facts = json.loads(parquet.read_schema(table.path).metadata[b"huggingface"])
-            feature = facts["info"]["features"][column.name]
-            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            return list(map(str, inner["names"]))
-    return []

@@ -1,8 +1,10 @@
 """JSON Lines and Parquet, whose columns have names and types of their own."""
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,9 @@ from pyarrow import json as arrow_json
 from pyarrow import parquet
 
 from quantize_tool.inputs import limits
-from quantize_tool.inputs.file_kinds import explaining_damage
+from quantize_tool.inputs.file_kinds import FileKind, explaining_damage, file_kind
 from quantize_tool.inputs.messages import Notify, elide
-from quantize_tool.inputs.tables.table import Block, Table, no_rows
+from quantize_tool.inputs.tables.table import Block, Column, Table, no_rows
 from quantize_tool.inputs.tables.text_files import TextFile
 from quantize_tool.support.errors import InputError
 
@@ -44,6 +46,17 @@ def read_parquet(path: Path, notify: Notify) -> Table:
                 row += batch.num_rows
 
     return Table(path, names, read, notify, unit="Row")
+
+
+def stored_names(table: Table, column: Column) -> list[str]:
+    """The names that Hugging Face datasets keeps in a Parquet file for a column's numbers."""
+    if file_kind(table.path) is FileKind.PARQUET:
+        with suppress(KeyError, TypeError, ValueError):
+            facts = json.loads(parquet.read_schema(table.path).metadata[b"huggingface"])
+            feature = facts["info"]["features"][column.name]
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            return list(map(str, inner["names"]))
+    return []
 
 
 def _decoded(cells: pa.Array) -> pa.Array:

@@ -63,8 +63,8 @@ def test_chats(tmp_path, row):
 
 def test_instructions_keep_their_inputs(tmp_path):
     rows = [{"instruction": "Add up", "input": x, "output": "It is four"} for x in ("2 and 2", "")]
-    (tmp_path / "a.jsonl").write_text(lines(rows))
-    found = read(str(tmp_path / "a.jsonl"), Writes.CONTINUATION)
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    found = read(str(tmp_path / "a.json"), Writes.CONTINUATION)
     assert found == [("Add up\n\n2 and 2", "It is four"), ("Add up", "It is four")]
 
 
@@ -115,5 +115,5 @@ def test_missing_transcripts_and_recordings_are_named(tmp_path, recordings):
     found = read(str(tmp_path), Writes.TRANSCRIPT, target_column="none")
     assert found == [(path, None) for path in recordings]
     (tmp_path / "list.csv").write_text("path,text\na.1.wav,one\nc.wav,two")
-    with pytest.raises(qt.InputError, match=r"Line 3 of .* names .*c\.wav, which does not exist"):
+    with pytest.raises(qt.InputError, match=r"Line 3 of .* c\.wav does not exist"):
         read(str(tmp_path / "list.csv"), Writes.TRANSCRIPT)
