@@ -9,6 +9,8 @@ from quantize_tool.report.verdict import Judgement
 from quantize_tool.schemes.presets import FLOAT, INT8
 
 _ROWS = "YOUR_ROWS"
+#: At the estimate itself, the next run is as likely to miss as to be close.
+_BEYOND_THE_ESTIMATE = 1.08
 
 
 def changes_to_try(judgement: Judgement, request: Request, outcome: Outcome) -> dict[str, object]:
@@ -39,5 +41,11 @@ def changes_to_try(judgement: Judgement, request: Request, outcome: Outcome) -> 
         is_int4 = any(layer.scheme == "int4" for layer in layers)
         return {"scheme": INT8 if is_int4 else "int4"}
     size = outcome.quantized_bytes * (2 if judgement.verdict == "broken" else 1.5)
-    larger = f"{size / 1e6:.3g}MB" if size >= 1e6 else f"{size / 1e3:.0f}kB"
-    return dict.fromkeys(request.given & {"scheme", "recipe", "max_drop"}) | {"max_size": larger}
+    if outcome.close_bytes:
+        size = _BEYOND_THE_ESTIMATE * max(outcome.close_bytes, outcome.quantized_bytes)
+    others = dict.fromkeys(request.given & {"scheme", "recipe", "max_drop"})
+    return others | {"max_size": as_max_size(size)}
+
+
+def as_max_size(size: float) -> str:
+    return f"{float(f'{size / 1e6:.3g}'):g}MB" if size >= 1e6 else f"{size / 1e3:.0f}kB"

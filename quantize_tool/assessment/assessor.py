@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from quantize_tool.assessment import measuring
-from quantize_tool.assessment.advice import changes_to_try
+from quantize_tool.assessment.advice import as_max_size, changes_to_try
 from quantize_tool.assessment.generated_text import GeneratedText
 from quantize_tool.assessment.notes import closing_notes
+from quantize_tool.assessment.size_advice import smallest_close_size
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.decoding.transcribing import Spelling
 from quantize_tool.graph.feeding import Feeder
@@ -29,6 +30,7 @@ from quantize_tool.runtime.low_memory import can_fold
 from quantize_tool.runtime.reader import load_onnx, stored_size
 from quantize_tool.runtime.steps import open_steps
 from quantize_tool.support.errors import QuantizeError
+from quantize_tool.support.options import Option
 from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.target import Draft
 from quantize_tool.tasks.generated import Generated
@@ -138,6 +140,7 @@ class Assessor:
         is_of_steps = judgement.reading and judgement.reading.measure is AGREEMENT
         if isinstance(task, Generated) and is_of_steps and judgement.verdict == "close":
             judgement = Judgement("unmeasured", judgement.reading, _NOT_DECODED)
+        outcome = self._with_size_advice(outcome, score, judgement)
         changes = changes_to_try(judgement, self.request, outcome)
         text = sentence(
             judgement, score, name, self.run.listener.call_with(changes) if changes else ""
@@ -145,6 +148,16 @@ class Assessor:
         quality = Quality.from_score(score, task.name, task.output, name)
         outcome = replace(outcome, quality=quality, verdict=judgement.verdict, verdict_text=text)
         return outcome, rows
+
+    def _with_size_advice(self, outcome: Outcome, score: Score, judgement: Judgement) -> Outcome:
+        size = smallest_close_size(score, judgement, outcome.size_curve, outcome.quantized_bytes)
+        if size is None:
+            return outcome
+        text = (
+            f"Estimate, from this one fit: {Option('max_size', as_max_size(size))} is about the "
+            "smallest that would be close."
+        )
+        return replace(outcome, close_bytes=size, size_advice=text)
 
     def _scored_file(
         self, task: Task, changed: ChangedRows | None

@@ -15,8 +15,9 @@ from quantize_tool.decoding.writer import Answer, Writer
 from quantize_tool.inputs.examples.example import Example
 from quantize_tool.report.changed_rows import SHOWN, Cell, ChangedRow
 from quantize_tool.support.batches import Data
-from quantize_tool.tasks.measures import Reading, read
+from quantize_tool.tasks.measures import read
 from quantize_tool.tasks.parts import Parts
+from quantize_tool.tasks.row_groups import RowReading, by_length
 from quantize_tool.tasks.scoring import Score
 
 #: A language model is scored by its perplexity, and writes only to show whether it loops.
@@ -78,7 +79,13 @@ class GeneratedText:
         if isinstance(self.writer, Continuing):
             loop = read(output, SOUND_CONTINUATIONS, sound)
             return replace(score, readings=(*score.readings, *filter(None, [loop])))
-        readings = [*self._readings(output), *filter(None, [read(output, SOUND_ANSWERS, sound)])]
+        by_text = self._readings(output)
+        lengths = torch.tensor([len(str(text)) for text in self.floats])
+        breakdown = [part for found in by_text[:1] for part in by_length(found, lengths)]
+        readings = [
+            *(reading for reading, _ in by_text),
+            *filter(None, [read(output, SOUND_ANSWERS, sound)]),
+        ]
         steps = (replace(reading, is_graded=False) for reading in score.readings)
         # Without a word in the float model's texts, only the empty answers are left to count.
         found_nothing = not any(map(str, self.floats))
@@ -88,21 +95,22 @@ class GeneratedText:
             score.distillation_loss,
             len(self.examples),
             found_nothing,
-            Parts(),
+            Parts(breakdown=tuple(breakdown)),
         )
 
-    def _readings(self, output: str) -> list[Reading]:
+    def _readings(self, output: str) -> list[RowReading]:
         measure, floats = TEXT_MEASURES[self.writer.task], list(map(str, self.floats))
         ours, references = list(map(str, self.ours)), [e.reference for e, _ in self.examples]
-        on_references = None
+        found: list[RowReading] = []
         if None not in references:
             sides = [measure.statistics(side, references) for side in (ours, floats)]
-            on_references = read(output, measure.on_references, sides)
-        on_float = read(output, measure.against_float, [measure.statistics(ours, floats)])
-        if on_float and on_references:
+            if reading := read(output, measure.on_references, sides):
+                found.append((reading, sides))
+        sides = [measure.statistics(ours, floats)]
+        if reading := read(output, measure.against_float, sides):
             # References know better whether other words are worse ones.
-            on_float = replace(on_float, is_graded=False)
-        return list(filter(None, (on_references, on_float)))
+            found.append((replace(reading, is_graded=not found), sides))
+        return found
 
     def changed_rows(self) -> list[ChangedRow]:
         """Loops and empty answers first, and then the texts that differ most."""

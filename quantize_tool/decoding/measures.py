@@ -71,7 +71,7 @@ _WORD_ERRORS = Measure("word error rate", percent, points(2, 12), lower_is_bette
 TEXT_MEASURES = {
     "translation": TextMeasure(
         _CHRF,
-        replace(_CHRF, name="chrF against float's text", limits=points(20, 40)),
+        replace(_CHRF, name="chrF against float's text", limits=points(20, 40), is_coarse=True),
         "sacrebleu",
         _chrf_statistics,
     ),

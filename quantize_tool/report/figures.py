@@ -51,6 +51,8 @@ class Quality(Figure):
     measures: tuple[Figure, ...]
     #: The output that is furthest from the float model's.
     worst_output: str
+    #: Where the loss falls: by class, by the size of objects and by the length of rows.
+    breakdown: tuple[Figure, ...] = ()
 
     @classmethod
     def from_score(cls, score: Score, task: str, main_output: str, data: str) -> "Quality":
@@ -65,6 +67,7 @@ class Quality(Figure):
             data=data,
             measures=tuple(map(Figure.of, (*score.readings, *parts[:_MOST_PARTS]))),
             worst_output=(score.worst_output or score.headline).output,
+            breakdown=tuple(map(Figure.of, score.parts.breakdown)),
         )
 
 

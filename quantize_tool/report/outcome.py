@@ -12,7 +12,7 @@ from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.layers import LAYER_COLUMNS, Summary, layer_cells
 from quantize_tool.report.tables import line, plain_text, table
-from quantize_tool.report.verdict import Verdict
+from quantize_tool.report.verdict import Verdict, capitalized
 from quantize_tool.report.wording import figure_cells, quality_rows, size_text, validation_text
 from quantize_tool.support.plain_text import escaped
 from quantize_tool.validation.checks import SourceValidation, Validation
@@ -55,6 +55,10 @@ class Outcome:
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
     target: str = "portable"
+    #: An estimate of the smallest `max_size` whose verdict would be close.
+    close_bytes: int | None = None
+    #: The same in words.
+    size_advice: str = field(default="", repr=False)
 
     @property
     def size_ratio(self) -> float | None:
@@ -76,6 +80,7 @@ class Outcome:
             "float_bytes": self.float_bytes,
             "quantized_bytes": self.quantized_bytes,
             "size_ratio": self.size_ratio,
+            "estimated_close_bytes": self.close_bytes,
             "latency_ms": self.latency_ms,
             "int8": self.int8 and asdict(self.int8),
             "validation": asdict(self.validation),
@@ -131,6 +136,23 @@ def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     return rows
 
 
+def side_by_side(outcome: Outcome) -> list[tuple[str, str, str, str]]:
+    """The measure, the bytes and the time of float, of this file and of int8."""
+    rows, peer, quality, times = [], outcome.int8, outcome.quality, outcome.latency_ms
+    if quality:
+        score = peer.score if peer else None
+        of_peer = "" if score is None else figure_cells(replace(quality, quantized=score))[1]
+        rows.append((capitalized(quality.measure), *figure_cells(quality)[:2], of_peer))
+    for number, (title, original, size, ratio) in enumerate(_size_rows(outcome)):
+        of_peer = size_text(peer.bytes) if peer and not number else ""
+        rows.append((title, original, ", ".join(filter(None, (size, ratio))), of_peer))
+    others = [f"{ms:.3g} ms" if ms else "" for ms in (times.get("float"), peer and peer.latency_ms)]
+    for key, title in (("quantized", "Time in onnxruntime"), ("kernels", "With our kernels")):
+        if key in times:
+            rows.append((title, others[0], f"{times[key]:.3g} ms", others[1]))
+    return rows
+
+
 _TONES = {
     "close": "bold green",
     "degraded": "bold yellow",
@@ -149,6 +171,7 @@ def outcome_view(outcome: Outcome) -> RenderableType:
     )
     return Group(
         *([verdict] if outcome.verdict_text else []),
+        *([line(outcome.size_advice)] if outcome.size_advice else []),
         table(LAYER_COLUMNS, map(layer_cells, outcome.summary.layers)),
         table(("", "Float", "Quantized", ""), comparison_rows(outcome)),
         *map(line, lines),

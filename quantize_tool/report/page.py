@@ -10,7 +10,7 @@ import jinja2
 from quantize_tool.report import charts, layers, wording
 from quantize_tool.report.changed_rows import ChangedRow
 from quantize_tool.report.distributions import REACH, Distribution
-from quantize_tool.report.outcome import Outcome, comparison_rows
+from quantize_tool.report.outcome import Outcome, side_by_side
 from quantize_tool.support.plain_text import without_folders
 
 
@@ -21,7 +21,7 @@ def render(outcome: Outcome, distributions: Mapping[str, Distribution]) -> str:
     return _filled(
         "page",
         outcome,
-        values | {"rows_page": rows_page, "layers": layers, "comparison": comparison_rows(outcome)},
+        values | {"rows_page": rows_page, "layers": layers, "comparison": side_by_side(outcome)},
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.parts import Parts
 from quantize_tool.tasks.rare import CLASSES, Hits, PartKind, Tally, class_overlaps
-from quantize_tool.tasks.row_groups import RowReading, gross_errors, long_rows, row_sizes
+from quantize_tool.tasks.row_groups import RowReading, by_length, gross_errors, long_rows, row_sizes
 from quantize_tool.tasks.task import Outputs, Task
 
 _MARKED_CLASSES = PartKind("marked class", "marked classes")
@@ -64,8 +64,12 @@ class PartTally:
             if len(sides[0]) == len(sizes)
         ]
         suspects += [*long_rows(readings, sizes, task.case_names), *gross_errors(readings)]
+        breakdown = [found for tally in main_tallies for found in tally.worst(task.class_names)]
+        for found in [found for found in readings if found[0].output == task.output][:1]:
+            breakdown += by_length(found, sizes, task.case_names)
         return Parts(
             tuple(sorted(suspects, key=lambda part: part.luck)),
             next(filter(None, (tally.too_few(task.class_names) for tally in main_tallies)), ""),
             any(tally.kind is CLASSES and tally.occurring == 1 for tally in main_tallies),
+            tuple(breakdown),
         )

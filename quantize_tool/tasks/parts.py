@@ -31,6 +31,8 @@ class Parts:
     #: A sentence on the classes that occur too seldom for their loss to show.
     too_few: str = ""
     has_one_class: bool = False
+    #: Where the main output's loss falls, whether or not it is beyond a limit.
+    breakdown: tuple[Reading, ...] = ()
 
 
 def chance_of_share(share: float, limit: float, count: float) -> float:

@@ -16,6 +16,8 @@ _CLOSE, _BROKEN = 0.2, 0.5
 #: The chance that one row passes the limit by luck, however alike the rows seem.
 _ALIKE = 0.5
 _MOST_NAMED = 3
+#: A breakdown shows this many members of a kind at most, each worth this many rows at least.
+_MOST_SHOWN, _FEWEST_ROWS_TO_SHOW = 4, 5
 
 
 @dataclass(frozen=True)
@@ -112,14 +114,29 @@ class Tally:
             by_variance = chance_of_excess(loss - limit, error / float_share, int(count))
             luck = tried * min(chance_of_share(loss, limit, count), max(by_variance, _ALIKE**count))
             if luck < 1:
-                name = self.kind.measures[not self.against_float]
-                name = f"{name} {self._name(number, class_names)}"
-                measure = Measure(name, percent, shares(limit, _BROKEN))
-                figures = 100 * float_share, 100 * share, 100 * error, self.against_float, is_graded
                 hits, chances = self._sums[:2, number].tolist()
                 basis = f"The file matches in {hits:,.0f} of {chances:,.0f} cases."
-                found.append(Part(Reading(self.output, measure, *figures), luck, basis))
+                found.append(
+                    Part(self._reading(number, class_names, limit, is_graded), luck, basis)
+                )
         return found
+
+    def worst(self, class_names: Sequence[str]) -> list[Reading]:
+        """The members that lose most, of those that have some rows."""
+        share, float_share, _, count = self._figures()
+        order = (share - float_share).argsort(stable=True).tolist()
+        shown = [number for number in order if count[number] >= _FEWEST_ROWS_TO_SHOW]
+        return [self._reading(n, class_names, _CLOSE, False) for n in shown[:_MOST_SHOWN]]
+
+    def _reading(
+        self, number: int, class_names: Sequence[str], limit: float, is_graded: bool
+    ) -> Reading:
+        share, float_share, error, _ = (100 * self._figures()[:, number]).tolist()
+        name = f"{self.kind.measures[not self.against_float]} {self._name(number, class_names)}"
+        measure = Measure(name, percent, shares(limit, _BROKEN))
+        return Reading(
+            self.output, measure, float_share, share, error, self.against_float, is_graded
+        )
 
     def too_few(self, class_names: Sequence[str]) -> str:
         """A sentence on the members whose loss would not show, even if it were complete."""

@@ -27,6 +27,7 @@ _WITHOUT_GROSS_ERROR = Measure(
 #: Where labels speak for the file, an error is gross only at this many times the median's.
 _TIMES_THE_MEDIAN = 20
 _MOST_SINGLE_ROWS = 4096
+_FEWEST_IN_A_HALF = 5
 
 
 def row_sizes(batch: FeedBatch) -> Tensor:
@@ -97,6 +98,20 @@ def _of_group(
     name = f"the {count:,} longest {names[1]}" if count > 1 else f"the longest {names[0]}"
     measure = replace(measure, name=f"{measure.name} on {name}", limits=points(close, broken))
     return Part(replace(reading, measure=measure, is_graded=True), luck, "")
+
+
+def by_length(found: RowReading, sizes: Tensor, names: tuple[str, str] = ROWS) -> list[Reading]:
+    """The reading on the shorter and on the longer half of the rows, if their sizes differ."""
+    whole, sides = found
+    is_long, readings = sizes > sizes.median(), []
+    for rows, word in ((~is_long, "shortest"), (is_long, "longest")):
+        parts = [whole.measure.for_some_rows(side)[rows] for side in sides]
+        if (count := int(rows.sum())) < _FEWEST_IN_A_HALF:
+            return []
+        if reading := read(whole.output, whole.measure, parts):
+            name = f"{whole.measure.name} on the {count:,} {word} {names[1]}"
+            readings.append(replace(reading, measure=replace(whole.measure, name=name)))
+    return readings
 
 
 def gross_errors(readings: Sequence[RowReading]) -> Iterator[Part]:

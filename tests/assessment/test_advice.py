@@ -27,5 +27,11 @@ def test_the_advice_follows_what_the_run_lacked(given, layer, max_drop, changes)
     request = SimpleNamespace(
         given=given, max_drop=max_drop, choices=Choices(), target=find_target()
     )
-    outcome = SimpleNamespace(summary=layers, quantized_bytes=2_000_000, error_shares={})
+    outcome = SimpleNamespace(
+        summary=layers, quantized_bytes=2_000_000, error_shares={}, close_bytes=None
+    )
     assert changes_to_try(judge(score_of(ACCURACY, 80, 74), "unseen"), request, outcome) == changes
+    if "max_size" in changes:
+        outcome.close_bytes = 2_500_000
+        found = changes_to_try(judge(score_of(ACCURACY, 80, 74), "unseen"), request, outcome)
+        assert found["max_size"] == "2.7MB"

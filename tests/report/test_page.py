@@ -1,4 +1,5 @@
 from collections import OrderedDict
+from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -8,11 +9,12 @@ from torch import nn
 import quantize_tool as qt
 from quantize_tool.report.changed_rows import ChangedRows
 from quantize_tool.report.distributions import Distribution, distributions
-from quantize_tool.report.figures import Quality
+from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.layers import LayerSummary, Summary
 from quantize_tool.report.outcome import Outcome
 from quantize_tool.report.page import render, render_rows
 from quantize_tool.support.batches import FeedBatch
+from quantize_tool.tasks.scoring import score
 from tests.task_samples import scored, task_for
 
 NAME = "<img src=x>[red]"
@@ -103,3 +105,39 @@ def test_names_are_text_and_the_page_stands_alone(tmp_path):
         "[batch, 10]",
     ):
         assert expected in page.text
+
+
+def test_the_first_screen_sets_the_file_beside_float_and_int8_and_says_where_it_loses():
+    labels = torch.arange(60) % 3
+    teacher, lengths = 4 * torch.eye(3)[labels], torch.arange(60)[:, None] // 30 + 1
+    student = teacher.clone()
+    student[32::6] = teacher[0]
+    feed = {"attention_mask": (torch.arange(2) < lengths).long()}
+    task = replace(task_for(teacher, labels), scores_parts=True, class_names=["a", "b", NAME])
+    found = score(
+        task,
+        [FeedBatch(feed, labels)],
+        lambda _: {"output": student},
+        lambda _: {"output": teacher},
+    )
+    quality = Quality.from_score(found, "classes", "output", "rows")
+    drops = {figure.measure: round(figure.drop, 1) for figure in quality.breakdown}
+    assert list(drops.items()) == [
+        (f"IoU of class {NAME}", 25),
+        ("IoU of class a", 20),
+        ("IoU of class b", 0),
+        ("accuracy on the 30 shortest rows", 0),
+        ("accuracy on the 30 longest rows", 16.7),
+    ]
+    checks = SimpleNamespace(
+        batch_sizes=[1], kernels_checked=0, largest_difference=0, tolerance=0, input_shapes={}
+    )
+    outcome = Outcome("mixed", Summary((), 9, 9, (), ()), checks, {"onnx": "m.onnx"}, 2000, 32000)
+    times = {"float": 8, "quantized": 4, "kernels": 2}
+    outcome = replace(outcome, quality=quality, latency_ms=times, size_advice="Estimate: 3kB")
+    page = Page(render(replace(outcome, int8=Int8Peer("static", 8000, 99, 3)), {}))
+    top = "".join(page.text.partition("Scheme mixed")[0].split())
+    for cells in ("Accuracy100.00%91.67%99.00%", "2.0kB,16.0xsmaller8.0kB", "8ms2ms3ms", "3kB"):
+        assert cells in top
+    assert "Wherethelossfalls" in top and "img" not in page.tags
+    assert page.text.index("Run it") < page.text.index("Layers")

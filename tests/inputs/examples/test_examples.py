@@ -115,5 +115,5 @@ def test_missing_transcripts_and_recordings_are_named(tmp_path, recordings):
     found = read(str(tmp_path), Writes.TRANSCRIPT, target_column="none")
     assert found == [(path, None) for path in recordings]
     (tmp_path / "list.csv").write_text("path,text\na.1.wav,one\nc.wav,two")
-    with pytest.raises(qt.InputError, match=r"Line 3 of .* c\.wav does not exist"):
+    with pytest.raises(qt.InputError, match=r"Line 3 of .*c\.wav does not exist"):
         read(str(tmp_path / "list.csv"), Writes.TRANSCRIPT)
