@@ -1,18 +1,12 @@
 // The Attention node: its operands' layouts, and its heads as tasks for simd/attend.h.
 #include <algorithm>
-#include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "attention_job.h"
-#include "buffer.h"
 #include "transformer.h"
 
 namespace qt {
 namespace {
-
-// Each task lays out the keys and values anew, which takes as long as this many queries.
-constexpr Index kLayoutQueries = 12;
 
 enum Axis { kBatch, kHeads, kTokens, kSize };
 
@@ -91,7 +85,7 @@ class Attention final : public Operation {
       const Head head{share.group / shape[kHeads],
                       share.group % shape[kHeads],
                       {share.first_tile, share.first_tile + share.tiles}};
-      (kernels_ && keys > 0) ? run_head(tensors, head) : run_reference(tensors, head);
+      run_head(tensors, head);
     });
   }
 
@@ -139,68 +133,25 @@ class Attention final : public Operation {
     return tensors;
   }
 
-  const float* lay_out_keys(const Operand& key, const Head& head) const {
-    const Index keys = key.shape[kTokens], size = key.shape[kSize];
-    float* lines = Scratch::of_this_thread().lines.reserve<float>(
-        element_count({round_up(keys, kBlockOutputs), size}));
-    for (Index first = 0; first < keys; first += kBlockOutputs) {
-      const Index count = std::min<Index>(kBlockOutputs, keys - first);
-      if (count < kBlockOutputs) std::fill_n(lines + first * size, kBlockOutputs * size, 0);
-      kernels_->transpose(key.at(head.batch, head.number, first), key.strides[kTokens], count, size,
-                          lines + first * size, kBlockOutputs);
-    }
-    return lines;
-  }
-
   void run_head(const Tensors& tensors, const Head& head) const {
-    Scratch& scratch = Scratch::of_this_thread();
     const Index batch = head.batch, first = head.queries.begin;
     AttentionJob job{};
     job.queries = head.queries.end - first;
     job.keys = tensors.key.shape[kTokens], job.size = tensors.key.shape[kSize];
     job.query = tensors.query.rows(batch, head.number, first);
+    job.key = tensors.key.rows(batch, head.number, 0);
     job.value = tensors.value.rows(batch, head.number, 0);
     if (tensors.mask) {
       job.mask = tensors.mask->rows(batch, head.number, first);
       job.mask_has_keys = tensors.mask->strides[kSize] != 0;
     }
-    job.key_lines = lay_out_keys(tensors.key, head);
     job.scale = spec_.scale, job.guards = spec_.guards;
     job.y = tensors.y.rows(batch, head.number, first);
-    job.scores = scratch.totals.reserve<float>(kPieceQueries * round_up(job.keys, kPanelOutputs));
-    job.value_lines =
-        scratch.inputs.reserve<float>(element_count({job.keys, round_up(job.size, kBlockOutputs)}));
     const Index next = (head.number + 1) % tensors.query.shape[kHeads];
     job.ahead[0] = tensors.query.rows(batch, next, first);
     job.ahead[1] = tensors.key.rows(batch, next, 0);
     job.ahead[2] = tensors.value.rows(batch, next, 0);
-    kernels_->attend(job);
-  }
-
-  void run_reference(const Tensors& tensors, const Head& head) const {
-    const Index keys = tensors.key.shape[kTokens], size = tensors.key.shape[kSize];
-    const auto row = [&](const auto& view, Index token) {
-      return view.at(head.batch, head.number, token);
-    };
-    std::vector<double> weights(keys);
-    for (Index query = head.queries.begin; query < head.queries.end; ++query) {
-      const float* asked = row(tensors.query, query);
-      double peak = -INFINITY, total = 0;
-      for (Index key = 0; key < keys; ++key) {
-        float score =
-            spec_.scale * std::inner_product(asked, asked + size, row(tensors.key, key), 0.0);
-        if (tensors.mask) score += row(*tensors.mask, query)[key * tensors.mask->strides[kSize]];
-        peak = std::fmax(peak, weights[key] = score);
-      }
-      for (double& weight : weights) total += weight = std::exp(weight - peak);
-      for (double& weight : weights)
-        weight = spec_.guards && std::isnan(total) ? 0 : weight / total;
-      for (Index i = 0; i < size; ++i) {
-        double sum = 0;
-        for (Index key = 0; key < keys; ++key) sum += weights[key] * row(tensors.value, key)[i];
-        row(tensors.y, query)[i] = sum;
-      }
-    }
+    attend_head(job, kernels_);
   }
 
   const AttentionSpec spec_;

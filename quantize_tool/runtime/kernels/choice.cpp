@@ -1,5 +1,6 @@
-// Chooses how a layer runs. Dot products can run any layer, and sum tables get only those on which
-// they are faster by a fifth. `time_kernels engines` in benchmarks/kernels/ measures that.
+// Chooses how a layer runs. Large Linear layers of 8-bit codes take tight weights. Dot products can
+// run any other, and sum tables get only those on which they are faster by a fifth.
+// `time_kernels engines` in benchmarks/kernels/ measures that.
 #include "dot_weights.h"
 #include "layer.h"
 #include "table_weights.h"
@@ -79,6 +80,7 @@ std::unique_ptr<Operation> make_layer(const LayerSpec& spec, const Kernels* kern
   spec.validate();
   if (spec.variant.pools) return make_pooled_layer(spec, kernels);
   if (!kernels) return make_reference(spec);
+  if (tight_wins(spec)) return make_tight_linear(spec, *kernels);
   if (suits_depthwise(spec, *kernels)) return make_depthwise(spec, *kernels);
   if (is_avx512(*kernels) && suits_pointwise(spec) &&
       spec.outputs() * spec.depth() <= kMaxPointwiseWeights) {

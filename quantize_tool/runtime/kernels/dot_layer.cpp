@@ -34,16 +34,6 @@ bool has_carries(Input input) {
   return format_of(input).highest - format_of(input).lowest > kMaxWinogradByte;
 }
 
-// Calls visit(range) for the fewest pieces of about equal size that are no longer than `most`.
-template <class Visit>
-void for_each_piece(Range whole, Index most, Index unit, const Visit& visit) {
-  const Index length = whole.end - whole.begin;
-  const Index size = round_up(ceil_div(length, ceil_div(length, most)), unit);
-  for (Index at = whole.begin; at < whole.end; at += size) {
-    visit(Range{at, std::min(whole.end, at + size)});
-  }
-}
-
 class DotLayer final : public Layer {
  public:
   DotLayer(const LayerSpec& spec, const Kernels& kernels)
@@ -264,12 +254,7 @@ class DotLayer final : public Layer {
       const Lines lines = weights_.packed(panel);
       job.lines = lines.data, job.block_bytes = lines.block_bytes;
       job.codebook = &weights_.codebook(part);
-      product_.packed[weights_.field_bits() / 4](job);
-      for (Index row = 0; weights_.has_patches() && row < job.count; ++row) {
-        weights_.add_clipped(number, job.rows[row], product_.shift,
-                             static_cast<int32_t*>(job.sums) + row * kPanelOutputs);
-      }
-      return;
+      return product_.packed[weights_.field_bits() / 4](job);
     }
     const bool depthwise = weights_.is_depthwise();
     const Index* offsets = job.offsets;

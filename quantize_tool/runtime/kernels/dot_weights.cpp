@@ -108,11 +108,12 @@ void DotWeights::choose_layout(const LayerSpec& spec) {
   }
 }
 
-// A large layer of 8-bit codes takes narrower fields, if few of its codes need a patch there.
+// A large convolution of 8-bit codes takes narrower fields, if few of its codes need a patch there.
 void DotWeights::choose_fields(const LayerSpec& spec) {
   int top = spec.variant.format->top;
   const Index count = spec.outputs() * spec.depth();
-  if (top > 7 && parts_ == 1 && count > kMaxUnpackedBytes && words_ <= Patches::kMaxWords) {
+  const bool is_large_conv = spec.variant.spatial_axes > 0 && count > kMaxUnpackedBytes;
+  if (top > 7 && parts_ == 1 && is_large_conv && words_ <= Patches::kMaxWords) {
     const Index most =
         count / (may_use_winograd(spec, kernels_) ? kWinogradWeightsPerPatch : kWeightsPerPatch);
     for (const int narrower : {7, 1}) {
@@ -280,15 +281,6 @@ Upcoming DotWeights::after(Index panel, Range panels) const {
 
 Lines DotWeights::packed(const Panel& panel) const {
   return {lines_[0].data<uint8_t>() + panel.first_block * block_bytes_, block_bytes_};
-}
-
-void DotWeights::add_clipped(Index panel, const uint8_t* row, int shift, int32_t* sums) const {
-  const int top = -lowest_code_;
-  patches_.for_each(panel, {0, words_}, [=](uint32_t block, uint32_t byte, int value) {
-    const int level = row[byte / kLineBytes * kWordBytes + byte % kWordBytes] - shift;
-    sums[block * kBlockOutputs + byte % kLineBytes / kWordBytes] +=
-        level * (value - (value < 0 ? -top : top));
-  });
 }
 
 Lines DotWeights::unpacked(int part, Index number, Range words, uint8_t* scratch) const {

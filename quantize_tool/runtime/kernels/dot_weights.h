@@ -58,9 +58,6 @@ class DotWeights {
   bool has_patches() const { return !patches_.empty(); }
   const Codebook& codebook(int part) const { return codebooks_[part]; }
   Lines packed(const Panel& panel) const;
-  // Adds what `packed` clips to one row's sums. The row's words follow each other, and the product
-  // takes `shift` from their bytes.
-  void add_clipped(Index panel, const uint8_t* row, int shift, int32_t* sums) const;
   // `words` must start at a multiple of 16. `scratch` is used if the layer is
   // packed, and has room for the blocks' words, rounded up to 16.
   Lines unpacked(int part, Index panel, Range words, uint8_t* scratch) const;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "spec.h"
+#include "tight_job.h"
 
 namespace qt {
 
@@ -12,6 +13,13 @@ constexpr int kLineBytes = 64;
 constexpr int kSlack = 64;
 // Weights whose two scales do not factor out are two parts, with a sum and a scale for each.
 constexpr int kMaxParts = 2;
+
+// Asks for the line `offset` bytes on, which need not exist. A lower level is a farther cache.
+template <int kLevel>
+inline __attribute__((always_inline)) void prefetch(const void* start, Index offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + offset), 0,
+                     kLevel);
+}
 
 // ---- Floats to levels. See simd/quantize.h. ----
 
@@ -163,6 +171,7 @@ struct Product {
   // 1 and 2.
   void (*add_remainders)(const RemainderJob&) = nullptr;
   void (*depthwise_bytes[2][2])(const DepthwiseJob&) = {};
+  TightProduct tight[kTightWidthCount] = {};  // by width; null where it would not be exact
 };
 
 constexpr int depthwise_channel(int lane, int lanes) {
@@ -236,6 +245,11 @@ struct PoolJob {
 };
 
 struct AttentionJob;
+struct FewQueriesJob;
+
+// The activation of a gate. GELU with tanh is x * sigmoid(kGeluSlope * (x + kGeluCube * x^3)).
+enum class Gating { kSilu, kGeluTanh };
+constexpr float kGeluSlope = 1.5957691216f, kGeluCube = 0.044715f;
 
 // ---- Sum tables: a product for a tile of many rows or pixels. See simd/sum_tables.h. ----
 
@@ -365,7 +379,12 @@ struct Kernels {
   void (*attend)(const AttentionJob&);
   void (*layer_norm)(const float* x, const float* gain, const float* bias, Index rows, Index size,
                      float epsilon, float* y);
+  void (*attend_few)(const FewQueriesJob&);
+  // These two take one row. A gate's is `size` values to activate, and as many to multiply them by.
+  void (*rms_norm)(const float* x, const float* gain, Index size, float epsilon, float* y);
+  void (*gate)(const float* x, Index size, Gating, float* y);
 
+  TightKernels tight;
   TableKernels tables;
 };
 

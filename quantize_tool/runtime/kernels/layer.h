@@ -1,6 +1,8 @@
 // What all ways to run a Linear or a convolution share.
 #pragma once
 
+#include <algorithm>
+
 #include "buffer.h"
 #include "operation.h"
 
@@ -16,6 +18,16 @@ struct Rows {
   const void* data;
   Index first;
 };
+
+// Calls visit(range) for the fewest pieces of about equal size that are no longer than `most`.
+template <class Visit>
+void for_each_piece(Range whole, Index most, Index unit, const Visit& visit) {
+  const Index length = whole.end - whole.begin;
+  const Index size = round_up(ceil_div(length, ceil_div(length, most)), unit);
+  for (Index at = whole.begin; at < whole.end; at += size) {
+    visit(Range{at, std::min(whole.end, at + size)});
+  }
+}
 
 class Layer : public Operation {
  public:
@@ -68,6 +80,10 @@ std::unique_ptr<Layer> make_pointwise(const LayerSpec& spec, const Kernels& kern
 bool suits_depthwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Layer> make_depthwise(const LayerSpec& spec, const Kernels& kernels);
 std::unique_ptr<Operation> make_pooled_layer(const LayerSpec& spec, const Kernels* kernels);
+// A Linear of 8-bit codes with one scale for each output, on floats or on int8 rows.
+bool tight_can_run(const LayerSpec& spec);
+bool tight_wins(const LayerSpec& spec);
+std::unique_ptr<Layer> make_tight_linear(const LayerSpec& spec, const Kernels& kernels);
 // Sum tables take ternary or binary weights, and floats with their channels first.
 bool tables_can_run(const LayerSpec& spec);
 bool tables_win(const LayerSpec& spec, const Kernels& kernels);

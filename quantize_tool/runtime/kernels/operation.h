@@ -35,6 +35,7 @@ struct Call {
   Index first_pixel = 0;                     // of the output, where the last three hold only a part
   std::vector<Tensor<float>> operands = {};  // the inputs after x, of a node that is not a layer
   const uint8_t* residual_levels = nullptr;  // in place of `residual`
+  float* caches[2] = {};                     // the outputs after y, of a node that has a cache
 };
 
 class Operation {
@@ -44,9 +45,12 @@ class Operation {
   // Throws std::invalid_argument if the node cannot take an input of this shape.
   virtual Shape output_shape(const Shape& input) const = 0;
 
+  // Those of Call::caches, for a call that has its inputs. It throws likewise.
+  virtual std::vector<Shape> cache_shapes(const Call&) const { return {}; }
+
   virtual Residual residual() const { return Residual::kNone; }
 
-  // The shape has passed output_shape, with a result that is not empty. Any number of threads may
+  // The shape has passed output_shape, and some output is not empty. Any number of threads may
   // call this at once.
   virtual void run(const Call& call, const ThreadPool& pool) const = 0;
 };

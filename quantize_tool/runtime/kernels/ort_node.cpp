@@ -340,6 +340,35 @@ NodeType attention_type(bool masked, bool guards) {
   return float_type(guards ? name + "_guarded" : name, 3 + masked, make);
 }
 
+NodeType cached_attention_type(bool masked, bool guards, bool rotates) {
+  const auto make = [=](const NodeReader& node, const Kernels* kernels) {
+    check_version(node, 3);
+    return make_cached_attention(
+        {node.integers("heads"), node.integers("starts"), node.integer("size"), node.real("scale"),
+         masked, guards, rotates},
+        kernels);
+  };
+  const std::string name = std::string("CachedAttention") + (masked ? "_masked" : "") +
+                           (guards ? "_guarded" : "") + (rotates ? "_rotary" : "");
+  NodeType type = float_type(name, 5 + masked + 2 * rotates, make);
+  type.outputs.resize(3, ort::kFloat);
+  return type;
+}
+
+NodeType rms_norm_type() {
+  return float_type("RmsNorm", 2, [](const NodeReader& node, const Kernels* kernels) {
+    check_version(node, 3);
+    return make_rms_norm(node.real("epsilon"), kernels);
+  });
+}
+
+NodeType gate_type(const char* name, Gating gating) {
+  return float_type(name, 1, [gating](const NodeReader& node, const Kernels* kernels) {
+    check_version(node, 3);
+    return make_gate(gating, kernels);
+  });
+}
+
 NodeType image_mean_type() {
   return float_type("ImageMean", 1, [](const NodeReader& node, const Kernels*) {
     check_version(node, 2);
@@ -382,9 +411,16 @@ std::vector<NodeType> all_node_types() {
                               max_pool_type("MaxPool_float", ort::kFloat),
                               max_pool_type("MaxPool_levels", ort::kUint8),
                               image_mean_type(),
-                              layer_norm_type()};
+                              layer_norm_type(),
+                              rms_norm_type(),
+                              gate_type("Gate_silu", Gating::kSilu),
+                              gate_type("Gate_gelutanh", Gating::kGeluTanh)};
   for (const bool masked : {false, true}) {
-    for (const bool guards : {false, true}) types.push_back(attention_type(masked, guards));
+    for (const bool guards : {false, true}) {
+      types.push_back(attention_type(masked, guards));
+      for (const bool rotates : {false, true})
+        types.push_back(cached_attention_type(masked, guards, rotates));
+    }
   }
   std::map<std::string, Variant> signatures;
   for (const Variant& variant : all_variants()) {
@@ -425,6 +461,7 @@ void OrtNode::compute(ort::Context* context) const {
   const auto take = [&](auto x) { call.x = x.data, call.shape = std::move(x.shape); };
   type_.inputs[kX] == ort::kUint8 ? take(view<uint8_t>(api_, input(kX, "x"), "x"))
                                   : take(view<float>(api_, input(kX, "x"), "x"));
+  if (type_.has_operands) call.operands.reserve(type_.inputs.size());
   for (size_t position = 1; type_.has_operands && position < type_.inputs.size(); ++position) {
     const std::string name = "number " + std::to_string(position);
     call.operands.push_back(view<float>(api_, input(position, name), name));
@@ -437,16 +474,22 @@ void OrtNode::compute(ort::Context* context) const {
   };
   if (operation_->residual() == Residual::kFloats) call.residual = residual(float{});
   if (operation_->residual() == Residual::kLevels) call.residual_levels = residual(uint8_t{});
-  const bool is_empty = element_count(shape) == 0;
+  const std::vector<Shape> caches = operation_->cache_shapes(call);
+  bool is_empty = true;
   for (size_t position = 0; position < type_.outputs.size(); ++position) {
+    const bool is_cache = position > 0 && !caches.empty();
+    const Shape& own = is_cache ? caches[position - 1] : shape;
     ort::Value* output = nullptr;
-    check(api_,
-          api_.KernelContext_GetOutput(context, position, shape.data(), shape.size(), &output));
-    if (!output) throw std::invalid_argument("an output is missing");
+    check(api_, api_.KernelContext_GetOutput(context, position, own.data(), own.size(), &output));
+    require(output, "an output is missing");
+    if (element_count(own) == 0) continue;
+    is_empty = false;
     void* data = nullptr;
-    if (!is_empty) check(api_, api_.GetTensorMutableData(output, &data));
-    if (type_.outputs[position] == ort::kFloat) call.y = static_cast<float*>(data);
-    if (type_.outputs[position] == ort::kUint8) call.levels = static_cast<uint8_t*>(data);
+    check(api_, api_.GetTensorMutableData(output, &data));
+    if (type_.outputs[position] == ort::kUint8)
+      call.levels = static_cast<uint8_t*>(data);
+    else
+      (is_cache ? call.caches[position - 1] : call.y) = static_cast<float*>(data);
   }
   if (!is_empty) operation_->run(call, OrtPool(api_, context));
 }

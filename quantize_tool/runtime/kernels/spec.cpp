@@ -86,8 +86,8 @@ void add_byte_variants(Variant variant, std::vector<Variant>& variants) {
 
 }  // namespace
 
-void require(bool condition, const std::string& problem) {
-  if (!condition) throw std::invalid_argument(problem);
+void require(bool condition, std::string_view problem) {
+  if (!condition) throw std::invalid_argument(std::string(problem));
 }
 
 void require_shape(const Shape& found, const Shape& expected, const std::string& name) {
@@ -152,9 +152,10 @@ std::vector<Variant> all_variants() {
         add_byte_variants({2, &format, Input::kInt8, activation, add, true}, variants);
         if (activation > Activation::kGelu) continue;
         for (const Input input : {Input::kFloat, Input::kInt8, Input::kTernary, Input::kBinary}) {
-          if (format.base == 256 && input != Input::kInt8) continue;
-          for (const int axes : {0, 1, 2})
-            variants.push_back({axes, &format, input, activation, add});
+          for (const int axes : {0, 1, 2}) {
+            if (format.base < 256 || input == Input::kInt8 || (input == Input::kFloat && axes == 0))
+              variants.push_back({axes, &format, input, activation, add});
+          }
         }
       }
     }
@@ -185,6 +186,8 @@ void LayerSpec::validate() const {
   require_shape(positive_scale.shape, {outputs()}, "positive_scale");
   require_shape(negative_scale.shape, {outputs()}, "negative_scale");
   require_shape(bias.shape, {outputs()}, "bias");
+  require(variant.format->base < 256 || variant.input != Input::kFloat || has_equal_scales(),
+          "codes beyond 7 on float inputs need equal scales");
   validate_quantizer(*this);
   require_scale({&residual_scale, {}}, "residual_scale");
   require_zero_point(residual_zero_point, residual_kind(), "residual_zero_point");

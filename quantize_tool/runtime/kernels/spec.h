@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "formats.h"
@@ -21,7 +22,7 @@ struct Range {
 constexpr Index kMaxSpacing = Index{1} << 20;
 
 // These five throw std::invalid_argument.
-void require(bool condition, const std::string& problem);
+void require(bool condition, std::string_view problem);
 void require_shape(const Shape& found, const Shape& expected, const std::string& name);
 void require_rank(const Shape& input, size_t least, size_t most);
 void require_list(const Shape& values, int count, Index least, Index most, const char* name);

@@ -93,6 +93,7 @@ void compare(Case c) {
   const Variant& variant = c.variant;
   if (c.scales == Scales::kEqual)
     c.scales = static_cast<Scales>(std::max<Index>(0, between(-2, 3)));
+  if (c.has_equal_scales) c.scales = Scales::kEqual;
   if (c.data == Data::kRandom && between(0, 15) == 0) c.data = Data::kWithNan;
   const RandomLayer layer(c);
   const RandomInput x(c);
@@ -121,6 +122,9 @@ void compare(Case c) {
       check_layer("", *make_layer(layer.spec, set.kernels));
       continue;
     }
+    if (tight_can_run(layer.spec))
+      check_layer(" tight", *make_tight_linear(layer.spec, *set.kernels));
+    if (variant.format->top > 7 && variant.input == Input::kFloat) continue;
     check_layer(" dots", *make_dot_layer(layer.spec, *set.kernels));
     if (suits_depthwise(layer.spec, *set.kernels))
       check_layer(" depthwise", *make_depthwise(layer.spec, *set.kernels));
@@ -313,11 +317,6 @@ void sweep_carries() {
 // Codes that stay packed with patches, and that leave Winograd with remainders.
 void sweep_outliers() {
   for (const int usual : {1, 7}) {
-    for (const Variant& variant : products(0)) {
-      if (variant.format->top < 127 || variant.input != Input::kInt8) continue;
-      for (const Index rows : {3, 9})
-        compare({variant, {67, 1533}, {rows, 1533}, {}, {}, {}, 1, {}, {}, usual, 100});
-    }
     for (const Input input : {Input::kGrid64, Input::kGrid256}) {
       const Variant variant{2, &kWeightFormats[4], input, Activation::kNone, false, true};
       // Few tiles, many, and too few for Winograd.
@@ -332,6 +331,45 @@ void sweep_outliers() {
         compare(c);
       }
     }
+  }
+}
+
+// Each width of tight weights, full to its last code and with excesses, on both kinds of input.
+void sweep_tight_layers() {
+  for (const Input input : {Input::kInt8, Input::kFloat}) {
+    const auto compare_tight = [&](Index rows, Index depth, Index outputs, int usual, Data data) {
+      const Variant variant = with_random_ending({0, &kWeightFormats[4], input});
+      const int outliers = data != Data::kRandom ? 0 : between(0, 3) ? 500 : INT32_MAX;
+      compare({variant,
+               {outputs, depth},
+               {rows, depth},
+               {},
+               {},
+               {},
+               1,
+               data,
+               {},
+               usual,
+               outliers,
+               true});
+    };
+    const auto any_usual = [] { return (1 << between(1, 7)) - 1; };
+    for (const int usual : {0, 1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 64, 127}) {
+      for (const Index rows : {1, 2, 3, 4, 5, 17}) compare_tight(rows, 403, 67, usual, {});
+    }
+    for (const Index rows : {1, 7}) {
+      for (const Index depth : around({2, 4, 16, 32, 64, 96, 192, 384, 768}))
+        compare_tight(rows, depth, 19, any_usual(), {});
+      for (const Index outputs : around({2, 16, 32, 48, 64, 128, 1024}))
+        compare_tight(rows, 70, outputs, any_usual(), {});
+      // Float sums of so many would be less exact than the reference's.
+      const Index longest = input == Input::kInt8 || rows == 1 ? 65536 : 64;
+      for (const Data data : {Data::kHighest, Data::kLowest})
+        compare_tight(rows, longest, 2, 0, data);
+    }
+    for (const Index rows : around({48, 216}))
+      compare_tight(rows, rows < 99 ? 2100 : 40, 17, 7, {});
+    if (input == Input::kInt8) compare_tight(2, 65536, 3, 7, {});
   }
 }
 
@@ -484,7 +522,9 @@ void compare_on_floats(const std::string& name, const Make& make, const std::vec
                        float odd_value) {
   std::vector<std::vector<float>> tensors;
   for (const Shape& shape : shapes) tensors.push_back(random_floats(element_count(shape), 2));
-  std::vector<float>& odd = std::isinf(odd_value) ? tensors.back() : tensors[between(0, 2)];
+  std::vector<float>& odd = std::isinf(odd_value)
+                                ? tensors.back()
+                                : tensors[between(0, std::min<Index>(2, shapes.size() - 1))];
   std::fill_n(odd.begin(), between(1, std::isinf(odd_value) ? odd.size() : 1), odd_value);
   Call call{tensors[0].data(), shapes[0], nullptr, nullptr, nullptr};
   for (size_t i = 1; i < shapes.size(); ++i)
@@ -525,6 +565,79 @@ void sweep_transformer_nodes() {
                       {{2, between(1, 200), size}, {size}, {size}}, between(0, 1) ? NAN : 0);
   }
   compare_attention(300, 130, 64);
+  // Those with their heads first read the keys in place.
+  for (int trial = 0; trial < 60; ++trial) compare_attention(between(1, 5), between(15, 70), 32);
+}
+
+// The result, and then the keys and values of each head. With `room` the cache is kept in place.
+Outputs run_cached(const Operation& node, const std::vector<std::vector<float>>& tensors,
+                   std::vector<Shape> shapes, Index room) {
+  const Index past = shapes[3][2] * shapes[3][3], heads = shapes[3][0] * shapes[3][1];
+  const Index total = past + shapes[1][1] * shapes[3][3], pitch = total + room * shapes[3][3];
+  std::vector<float> caches[2];
+  Call call{tensors[0].data(), shapes[0], nullptr, nullptr, nullptr};
+  for (size_t i = 1; i < shapes.size(); ++i)
+    call.operands.push_back({tensors[i].data(), shapes[i]});
+  for (const int i : {0, 1}) {
+    caches[i].assign(heads * pitch, NAN), call.caches[i] = caches[i].data();
+    if (!room) continue;
+    for (Index head = 0; head < heads; ++head)
+      std::copy_n(tensors[3 + i].data() + head * past, past, call.caches[i] + head * pitch);
+    call.operands[2 + i].data = call.caches[i];
+    call.operands[2 + i].shape[2] = pitch / shapes[3][3];
+  }
+  for (const Shape& shape : node.cache_shapes(call))
+    failures += element_count(shape) != heads * pitch;
+  Outputs outputs = run(node, call, true, false);
+  for (const std::vector<float>& cache : caches) {
+    for (Index head = 0; head < heads; ++head)
+      outputs.y.insert(outputs.y.end(), &cache[head * pitch], &cache[head * pitch] + total);
+  }
+  return outputs;
+}
+
+void compare_cached_attention(Index queries, Index past, Index size) {
+  const Index batch = between(1, 2), key_heads = between(1, 3), heads = key_heads * between(1, 4);
+  CachedAttentionSpec spec{{heads, key_heads}, {between(0, 9), between(0, 9), between(0, 9)}, size};
+  spec.scale = 1 / std::sqrt(static_cast<float>(size)), spec.guards = between(0, 1);
+  spec.is_masked = between(0, 3), spec.rotates = size % 2 == 0 && between(0, 1);
+  const Index fresh = spec.rotates || past == 0 || between(0, 2) ? queries : between(0, 1) * 5;
+  const auto or_one = [](Index length) { return between(0, 1) ? length : 1; };
+  std::vector<Shape> shapes{{batch, queries, spec.starts[0] + heads * size}};
+  for (const int i : {1, 2}) shapes.push_back({batch, fresh, spec.starts[i] + key_heads * size});
+  shapes.insert(shapes.end(), 2, {batch, key_heads, past, size});
+  if (spec.is_masked)
+    shapes.push_back({or_one(batch), or_one(heads), or_one(queries), past + fresh});
+  if (spec.rotates) shapes.insert(shapes.end(), 2, {or_one(batch), 1, queries, size});
+  std::vector<std::vector<float>> tensors;
+  for (const Shape& shape : shapes) tensors.push_back(random_floats(element_count(shape), 1.5f));
+  if (between(0, 3) == 0) tensors[0].back() = NAN;
+  if (spec.is_masked) std::fill_n(tensors[5].begin(), between(0, tensors[5].size()), -INFINITY);
+  const Outputs expected = run_cached(*make_cached_attention(spec, nullptr), tensors, shapes, 0);
+  for (const InstructionSet& set : supported_instruction_sets()) {
+    const Index room = spec.is_masked * between(0, 2);
+    check("CachedAttention " + std::to_string(queries) + " " + std::to_string(past) + " " +
+              std::to_string(size) + " on " + set.name,
+          run_cached(*make_cached_attention(spec, set.kernels), tensors, shapes, room), expected,
+          2e-5f);
+  }
+}
+
+void sweep_decoder_nodes() {
+  for (const Index size : around({1, 4, 8, 16, 32, 64, 80, 128, 256})) {
+    for (const Index queries : {1, 2, 5}) compare_cached_attention(queries, size, 16);
+    if (size == 0) continue;
+    compare_cached_attention(1, 37, size), compare_cached_attention(size, between(0, 20), 16);
+    const auto norm = [](const Kernels* kernels) { return make_rms_norm(1e-5f, kernels); };
+    compare_on_floats("RmsNorm " + std::to_string(size), norm, {{2, between(1, 99), size}, {size}},
+                      between(0, 1) ? NAN : 0);
+    for (const Gating gating : {Gating::kSilu, Gating::kGeluTanh}) {
+      const auto gate = [&](const Kernels* kernels) { return make_gate(gating, kernels); };
+      const float odd_values[] = {NAN, -1e4f, 1e4f};
+      compare_on_floats("Gate " + std::to_string(size), gate, {{between(1, 99), 2 * size}},
+                        odd_values[between(0, 2)]);
+    }
+  }
 }
 
 }  // namespace
@@ -539,6 +652,7 @@ int main(int count, char** arguments) {
   sweep_winograd();
   sweep_carries();
   sweep_outliers();
+  sweep_tight_layers();
   sweep_shortcuts();
   sweep_byte_endings();
   sweep_pooled_layers();
@@ -546,6 +660,7 @@ int main(int count, char** arguments) {
   sweep_other_nodes();
   sweep_means();
   sweep_transformer_nodes();
+  sweep_decoder_nodes();
   std::printf("%d comparisons, %d failed\n", comparisons, failures);
   return failures > 0 || comparisons == 0;
 }

@@ -25,6 +25,7 @@ struct Case {
   Scales scales = Scales::kEqual;
   // 8-bit codes stay within `usual_code`, but for one in `outliers`, as a fit for bits leaves them.
   int usual_code = 0, outliers = 0;
+  bool has_equal_scales = false;  // or else kEqual stands for any kind
 };
 
 inline std::mt19937 generator(1);

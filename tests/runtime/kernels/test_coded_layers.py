@@ -57,9 +57,22 @@ def test_scales_and_bias_in_16_bits(dtype, power):
     assert_same(layer, twin, (5, 33))
 
 
-def test_wide_codes_on_float_inputs_are_refused():
-    with pytest.raises(Exception, match="layer layer: codes beyond 7"):
-        load(kernel_model(random_layer("Linear", "coded", (4, 9))))
+@pytest.mark.parametrize("rows", [1, 4, 5])
+def test_wide_codes_on_float_inputs_with_a_massive_channel(rows):
+    layer = with_codes(random_layer("Linear", "int8", (70, 133)), bell_codes((70, 133), 4))
+    assert np.abs(layer.codes).max() > 7
+    x = random_feed(layer, (rows, 133))["x"]
+    x[:, 5] = 3000
+    exact = x.astype(float) @ layer.codes.T * layer.positive_scale + layer.bias
+    found = run(kernel_session(layer), {"x": x})
+    assert np.abs(found - exact).max() < 1e-6 * np.abs(exact).max()
+
+
+def test_wide_codes_on_float_inputs_are_refused_in_a_convolution_or_with_two_scales():
+    with pytest.raises(Exception, match="layer layer: codes beyond 7 need 8-bit"):
+        load(kernel_model(random_layer("Conv1d", "coded", (4, 9, 1))))
+    with pytest.raises(Exception, match="layer layer: codes beyond 7 on float inputs need equal"):
+        load(kernel_model(random_layer("Linear", "coded", (4, 9), negative_scale=np.ones(4, "f"))))
 
 
 def test_a_shape_that_the_stream_does_not_have_is_refused():

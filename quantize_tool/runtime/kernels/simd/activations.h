@@ -60,12 +60,35 @@ QT_INLINE void exponential(Floats (&x)[kCount]) {
       (Floats)((Vector<uint32_t, Isa>)rounded[i] << 23);
 }
 
-template <class Isa, class Floats, int kCount>
+// x * sigmoid(x), or with kCurved the form of GELU that has tanh.
+template <class Isa, bool kCurved = false, class Floats, int kCount>
 QT_INLINE void silu(Floats (&x)[kCount]) {
   Floats power[kCount];
-  QT_UNROLL for (int i = 0; i < kCount; ++i) power[i] = Isa::min(-x[i], splat<Floats>(68.0f));
+  QT_UNROLL for (int i = 0; i < kCount; ++i) {
+    power[i] = kCurved ? x[i] * (x[i] * x[i] * (kGeluSlope * kGeluCube) + kGeluSlope) : x[i];
+    power[i] = Isa::min(-power[i], splat<Floats>(68.0f));
+  }
   exponential<Isa>(power);
   QT_UNROLL for (int i = 0; i < kCount; ++i) x[i] /= power[i] + 1.0f;
+}
+
+template <class Isa>
+void gate(const float* x, Index size, Gating gating, float* y) {
+  using Floats = Vector<float, Isa>;
+  constexpr int kWidth = Isa::kBytes / sizeof(float);
+  const auto pass = [&](auto& values, Index first, Index count) QT_INLINE_LAMBDA {
+    Index at = first;
+    QT_UNROLL for (Floats& value : values) value = load_up_to<Floats>(x + at, count), at += kWidth;
+    gating == Gating::kSilu ? silu<Isa>(values) : silu<Isa, true>(values);
+    at = first;
+    QT_UNROLL for (const Floats& value : values) {
+      store_up_to(y + at, value * load_up_to<Floats>(x + size + at, count), count), at += kWidth;
+    }
+  };
+  Floats four[4], one[1];
+  Index i = 0;
+  for (; i + 4 * kWidth <= size; i += 4 * kWidth) pass(four, i, kWidth);
+  for (; i < size; i += kWidth) pass(one, i, size - i);
 }
 
 template <class Isa, class Floats, int kCount>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attend.h"
+#include "attend_few.h"
 #include "epilogue.h"
 #include "moves.h"
 #include "normalize.h"
@@ -44,6 +45,10 @@ constexpr Kernels with_wide_kernels(Kernels kernels) {
   kernels.transform_to_bytes = Winograd<Isa, false>::to_bytes;
   kernels.translate = translate<Isa>;
   kernels.layer_norm = Normalize<Isa>::layer_norm;
+  kernels.attend_few = AttendFew<Isa>::run;
+  kernels.rms_norm = Normalize<Isa>::rms_norm;
+  kernels.gate = gate<Isa>;
+  kernels.tight = Tight<Isa>::kKernels;
   kernels.pool_floats = max_pool<Isa, float>;
   kernels.pool_levels = max_pool<Isa, uint8_t>;
   kernels.tables.sum[static_cast<int>(Lane::kFloat)] = sum_tables<Isa, float>;

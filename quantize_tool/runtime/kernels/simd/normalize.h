@@ -1,4 +1,4 @@
-// LayerNorm of rows of floats.
+// LayerNorm and RmsNorm of rows of floats.
 #pragma once
 
 #include "lanes.h"
@@ -17,6 +17,19 @@ class Normalize {
       normalize<4>(x + row * size, gain, bias, size, epsilon, y + row * size);
     for (; row < rows; ++row)
       normalize<1>(x + row * size, gain, bias, size, epsilon, y + row * size);
+  }
+
+  static void rms_norm(const float* x, const float* gain, Index size, float epsilon, float* y) {
+    Floats squares{};
+    for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
+      const Floats values = load_up_to<Floats>(x + first, count);
+      squares = Isa::fma(values, values, squares);
+    });
+    const float scale = 1 / __builtin_sqrtf(lane_sum<Isa>(squares)[0] / size + epsilon);
+    for_each_vector(size, [&](Index first, Index count) QT_INLINE_LAMBDA {
+      const Floats normal = load_up_to<Floats>(x + first, count) * scale;
+      store_up_to(y + first, normal * load_up_to<Floats>(gain + first, count), count);
+    });
   }
 
  private:

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "depthwise.h"
+#include "tight.h"
 
 namespace qt {
 namespace {
@@ -450,6 +451,12 @@ constexpr Product product_of() {
   if constexpr (kOperands == Operands::kLevels) product.depthwise = P::depthwise;
   if constexpr (kOperands == Operands::kLevels && !Multiply::kNarrow) {
     product.add_remainders = P::add_remainders;
+    product.tight[0] = tight_product<Multiply, 2>(),
+    product.tight[1] = tight_product<Multiply, 3>();
+    product.tight[2] = tight_product<Multiply, 4>(),
+    product.tight[3] = tight_product<Multiply, 5>();
+    product.tight[4] = tight_product<Multiply, 6>(),
+    product.tight[5] = tight_product<Multiply, 8>();
     product.depthwise_bytes[0][0] = Depthwise<Multiply, 3, 1>::run;
     product.depthwise_bytes[0][1] = Depthwise<Multiply, 3, 2>::run;
     product.depthwise_bytes[1][0] = Depthwise<Multiply, 5, 1>::run;

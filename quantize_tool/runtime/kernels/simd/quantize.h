@@ -123,6 +123,28 @@ class Quantize {
     }
   }
 
+  static QT_INLINE float row_step(const float* x, Index count) {
+    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
+    const auto larger = [&](Ints a, Ints b) QT_INLINE_LAMBDA { return a < b ? b : a; };
+    const auto at = [&](Index k)
+                        QT_INLINE_LAMBDA { return (Ints)magnitude_of<Isa>(load<Floats>(x + k)); };
+    Ints peaks{};
+    Index k = 0;
+    for (; k + 4 * kWidth <= count; k += 4 * kWidth) {
+      peaks = larger(peaks, larger(larger(at(k), at(k + kWidth)),
+                                   larger(at(k + 2 * kWidth), at(k + 3 * kWidth))));
+    }
+    for (; k < count; k += kWidth)
+      peaks = larger(peaks, (Ints)magnitude_of<Isa>(load_up_to<Floats>(x + k, count - k)));
+    QT_UNROLL for (int half = kWidth / 2; half > 0; half /= 2) {
+      Vector<uint32_t, Isa> others{};
+      QT_UNROLL for (int i = 0; i < kWidth; ++i) others[i] = i ^ half;
+      peaks = larger(peaks, (Ints)Isa::permute((Vector<uint32_t, Isa>)peaks, others));
+    }
+    const float peak = ((Floats)peaks)[0];
+    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
+  }
+
   static bool has_nan(const uint8_t* levels, Index count) {
     using Bytes = Vector<uint8_t, Isa>;
     Bytes peaks{};
@@ -177,28 +199,6 @@ class Quantize {
   static constexpr int kWidth = Isa::kBytes / sizeof(float);
   // A Linear's later rows arrive while this one is rounded, so finding their steps need not wait.
   static constexpr int kFloatsAhead = 3072;
-
-  static QT_INLINE float row_step(const float* x, Index count) {
-    // Magnitudes order like their bits, with NaN on top, so a NaN reaches the row's outputs.
-    const auto larger = [&](Ints a, Ints b) QT_INLINE_LAMBDA { return a < b ? b : a; };
-    const auto at = [&](Index k)
-                        QT_INLINE_LAMBDA { return (Ints)magnitude_of<Isa>(load<Floats>(x + k)); };
-    Ints peaks{};
-    Index k = 0;
-    for (; k + 4 * kWidth <= count; k += 4 * kWidth) {
-      peaks = larger(peaks, larger(larger(at(k), at(k + kWidth)),
-                                   larger(at(k + 2 * kWidth), at(k + 3 * kWidth))));
-    }
-    for (; k < count; k += kWidth)
-      peaks = larger(peaks, (Ints)magnitude_of<Isa>(load_up_to<Floats>(x + k, count - k)));
-    QT_UNROLL for (int half = kWidth / 2; half > 0; half /= 2) {
-      Vector<uint32_t, Isa> others{};
-      QT_UNROLL for (int i = 0; i < kWidth; ++i) others[i] = i ^ half;
-      peaks = larger(peaks, (Ints)Isa::permute((Vector<uint32_t, Isa>)peaks, others));
-    }
-    const float peak = ((Floats)peaks)[0];
-    return (peak < 1e-20f ? 1e-20f : peak) / 127.0f;
-  }
 
   static QT_INLINE bool round_all(const Quantizer& q, const float* x, Index count, void* levels) {
     Rounder<Isa> round(q, splat<Floats>(q.step));
