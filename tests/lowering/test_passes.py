@@ -122,13 +122,14 @@ def test_values_that_leave_the_chain_keep_the_models_layout(tmp_path):
     assert all(layer.takes_levels for layer in qt.read_layers(tmp_path / "model.onnx"))
 
 
-def test_the_guard_after_attentions_softmax_is_one_step(tmp_path):
+def test_the_guard_after_attentions_softmax_is_one_step_that_gives_0_for_no_key(tmp_path):
     def attend(m, x, mask):
         heads = m.project(x)[:, None]
         return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None])
 
     x, mask = torch.randn(2, 3, 4), torch.ones(2, 3, 3, dtype=torch.bool)
     mask[0, :, 1] = False
+    mask[1, 0] = False  # PyTorch gives 0 for a query with no key, as padding on the left is.
     converted = qt.convert(Net(attend, project=nn.Linear(4, 4)).eval(), (x, mask))
     qt.export(converted, (x, mask), tmp_path / "model.onnx")
     operators = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
