@@ -49,7 +49,7 @@ def random_quantizer(kind, channels, zero_point=0):
     return Quantizer(kind, zero_point, thresholds=np.sort(edges.astype(np.float32), axis=0))
 
 
-def single_layer_model(layer, domain=STANDARD_DOMAIN):
+def single_layer_model(layer, domain=STANDARD_DOMAIN, is_decoder=False):
     """A ModelProto with the inputs `x` and, if the layer has one, `residual`."""
     shape = ir.Shape([None] * len(layer.weight_shape))
     x_type = ir.DataType.INT64 if layer.kind == "Embedding" else ir.DataType.FLOAT
@@ -60,7 +60,7 @@ def single_layer_model(layer, domain=STANDARD_DOMAIN):
     inputs = [x, residual] if residual else [x]
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
-    node = NodeWriter(model).node(
+    node = NodeWriter(model, is_decoder=is_decoder).node(
         layer, KERNEL_DOMAIN if layer.takes_levels else domain, x, residual
     )
     outputs = [("y", ir.DataType.FLOAT)] * layer.gives_floats + [("levels", ir.DataType.UINT8)]

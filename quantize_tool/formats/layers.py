@@ -20,6 +20,7 @@ from quantize_tool.formats.levels import (
 from quantize_tool.formats.packed_weight import PackedWeight
 from quantize_tool.formats.versions import (
     BYTES_VERSION,
+    DECODER_VERSION,
     HALF_FLOATS_VERSION,
     LEVELS_VERSION,
     TRANSFORMER_VERSION,
@@ -92,8 +93,10 @@ class PackedLayer:
     pooling: PoolWindow | None = None
     gives_floats: bool = True
     output: Quantizer | None = None
-    #: The names of the Linear layers, of one shape, whose rows it holds in turn.
+    #: The names of the Linear layers whose rows it holds in turn.
     merges: tuple[str, ...] = ()
+    #: How many rows each has, unless all have as many.
+    merged_rows: tuple[int, ...] = ()
 
     # What `read_layers` documents of the weight.
     @property
@@ -124,7 +127,7 @@ class PackedLayer:
     def version(self) -> int:
         """The lowest version of the format that has everything the layer uses."""
         has_levels = self.takes_levels or self.input_kind == "int6" or bool(self.residual_scale)
-        merges = TRANSFORMER_VERSION * bool(self.merges)
+        merges = DECODER_VERSION if self.merged_rows else TRANSFORMER_VERSION * bool(self.merges)
         on_bytes = BYTES_VERSION * self.is_on_bytes
         return max(self.weight.codec.version, LEVELS_VERSION * has_levels, merges, on_bytes)
 
@@ -168,10 +171,11 @@ class PackedLayer:
         if not self.merges:
             return [self]
         assert self.bias is not None
-        arrays = (np.split(x, len(self.merges)) for x in (self.bias, *self.weight.unpacked()))
-        codec = self.weight.codec
+        cuts = np.cumsum(self.merged_rows[:-1]) if self.merged_rows else len(self.merges)
+        arrays = (np.split(x, cuts) for x in (self.bias, *self.weight.unpacked()))
+        codec, single = self.weight.codec, replace(self, merges=(), merged_rows=())
         return [
-            replace(self, name=name, weight=PackedWeight.of(codec, *own), bias=bias, merges=())
+            replace(single, name=name, weight=PackedWeight.of(codec, *own), bias=bias)
             for name, bias, *own in zip(self.merges, *arrays, strict=True)
         ]
 
@@ -227,6 +231,8 @@ class PackedLayer:
             found["residual_zero_point"] = self.residual_zero_point
         if self.merges:
             found["merges"] = self.merges
+        if self.merged_rows:
+            found["merged_rows"] = self.merged_rows
         for ending in (self.pooling, self.output):
             found |= ending.attributes() if ending else {}
         return found
@@ -238,4 +244,6 @@ def merged(layers: Sequence[PackedLayer]) -> PackedLayer:
     arrays = zip(*((layer.bias, *layer.weight.unpacked()) for layer in layers), strict=True)
     bias, *own = map(np.concatenate, arrays)
     weight = PackedWeight.of(codec, *own)
-    return replace(layers[0], name="+".join(names), weight=weight, bias=bias, merges=names)
+    rows = tuple(layer.weight_shape[0] for layer in layers)
+    whole = replace(layers[0], name="+".join(names), weight=weight, bias=bias, merges=names)
+    return replace(whole, merged_rows=rows) if len(set(rows)) > 1 else whole

@@ -6,6 +6,9 @@ from quantize_tool.formats.levels import Attributes
 from quantize_tool.formats.versions import TRANSFORMER_VERSION
 
 OPERANDS = ("query", "key", "value")
+#: The Transposes that make `[batch, heads, tokens, size]` of itself, and of tokens before heads.
+HEADS_FIRST: tuple[int, ...] = (0, 1, 2, 3)
+TOKENS_FIRST: tuple[int, ...] = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ TRANSFORMER_VERSION = 2
 HALF_FLOATS_VERSION = 3
 #: The first with nodes on bytes.
 BYTES_VERSION = 3
+#: The first with the nodes of a decoder, and with merged layers of unequal sizes.
+DECODER_VERSION = 3
 #: The newest that the kernel library runs, and its slots for each signature. See ort_node.cpp.
 KERNEL_VERSION, KERNEL_SLOTS = 3, 24
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from quantize_tool.formats.decoder import CachedAttention, DecoderStep
 from quantize_tool.formats.layers import PackedLayer
 from quantize_tool.formats.levels import (
     TO_CHANNELS_FIRST,
@@ -35,8 +36,12 @@ class Tap:
     call: str
 
 
-Step = PackedLayer | LevelStep | Attention | LayerNorm | Tap | Rounding | DequantizeStep
-Kind = TypeVar("Kind", PackedLayer, QuantizeStep, MaxPool, Attention, LayerNorm, Tap)
+Step = (
+    PackedLayer | LevelStep | Attention | LayerNorm | DecoderStep | Tap | Rounding | DequantizeStep
+)
+Kind = TypeVar(
+    "Kind", PackedLayer, QuantizeStep, MaxPool, Attention, CachedAttention, LayerNorm, Tap
+)
 
 
 @dataclass(frozen=True)
@@ -206,3 +211,13 @@ def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def numbers_of(value: ir.Value | None) -> list[Any] | None:
+    """A constant's elements."""
+    return None if (array := constant_of(value)) is None else list(array.ravel().tolist())
+
+
+def sizes_of(value: ir.Value) -> list[Any]:
+    """Numbers and named sizes. Empty if even the rank is unknown."""
+    return list(value.shape or ())

@@ -28,6 +28,8 @@ def float_twin(model: onnx.ModelProto) -> onnx.ModelProto:
             nodes = [helper.make_node("Constant", [], ["y"], value_int=0)]
         elif function.name == "RowSteps":
             nodes = [helper.make_node("Constant", [], ["y"], value_float=1.0)]
+        elif function.name.startswith("DigitProduct"):
+            nodes = [helper.make_node("MatMul", ["x", "weight"], ["y"])]
         elif function.name == "Pool":
             nodes = [nodes[0], helper.make_node("Identity", nodes[0].output, ["y"])]
         elif function.name.startswith("Embedding"):

@@ -33,8 +33,27 @@ _OP_TYPE_FIELDS: dict[str, Container[str]] = {
     "input_kind": (*get_args(InputKind), "levels", "bytes"),
     "activation": get_args(Activation),
 }
-_ATTRIBUTES = ("weight_shape", "zero_point", "strides", "pads", "dilations", "group", "factors")
-_WEIGHTLESS = ("Quantize_", DEQUANTIZE, "MaxPool_", "ImageMean", "Attention", "LayerNorm")
+_ATTRIBUTES = (
+    "weight_shape",
+    "zero_point",
+    "strides",
+    "pads",
+    "dilations",
+    "group",
+    "factors",
+    "merged_rows",
+)
+_WEIGHTLESS = (
+    "Quantize_",
+    DEQUANTIZE,
+    "MaxPool_",
+    "ImageMean",
+    "Attention",
+    "LayerNorm",
+    "CachedAttention",
+    "RmsNorm",
+    "Gate_",
+)
 
 
 def check_name(path: str | os.PathLike[str]) -> None:

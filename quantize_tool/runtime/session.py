@@ -60,8 +60,11 @@ def create_session(
     threads: int | None = None,
     kernels: bool = False,
     optimize: bool = True,
+    repeats_shapes: bool = True,
 ) -> onnxruntime.InferenceSession:
     options = session_options(threads=threads, kernels=kernels, optimize=optimize)
+    # onnxruntime plans its memory for each set of shapes, and keeps every plan.
+    options.enable_mem_pattern = repeats_shapes
     source = model if isinstance(model, bytes) else os.fspath(model)
     if isinstance(source, str):
         check_name(source)

@@ -1,6 +1,6 @@
 """Run a generating model's files a few tokens at a time, with their cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from onnxruntime import InferenceSession
 
 from quantize_tool.runtime.library import find_library
+from quantize_tool.runtime.reader import load_onnx
 from quantize_tool.runtime.session import create_session
+from quantize_tool.runtime.spare_room import RoomyRunner, library_takes_nodes, roomy_caches
 from quantize_tool.support.errors import InputError
 
 #: The files of a saved folder: a decoder alone, or an encoder and its decoder.
@@ -33,17 +35,28 @@ class Steps(Protocol):
 
 
 class CachedSteps:
-    """`Steps` on the sessions of a decoder with a cache and, if it has one, of its encoder."""
+    """`Steps` on the sessions of a decoder with a cache and, if it has one, of its encoder.
 
-    def __init__(self, decoder: InferenceSession, encoder: InferenceSession | None = None) -> None:
+    `roomy` are the caches to extend in place, as `spare_room.roomy_caches` gives them. They need a
+    decoder that runs on the kernel library.
+    """
+
+    def __init__(
+        self,
+        decoder: InferenceSession,
+        encoder: InferenceSession | None = None,
+        roomy: Mapping[str, str] | None = None,
+    ) -> None:
         self.decoder, self.encoder = decoder, encoder
         self._shapes = {value.name: value.shape for value in decoder.get_inputs()}
-        self._pasts = [name for name in self._shapes if name.startswith(PAST)]
-        if not self._pasts:
+        if not any(name.startswith(PAST) for name in self._shapes):
             raise InputError(
                 f"The decoder has no cache: none of its inputs starts with '{PAST}'. "
                 "Save a model that generates as a folder, and give that."
             )
+        self._runner = RoomyRunner(decoder, roomy) if roomy else None
+        self._fed = [name for name in self._shapes if name not in (roomy or ())]
+        self._pasts = [name for name in self._fed if name.startswith(PAST)]
         self._encoded: dict[str, NDArray[Any]] = {}
         self._cache: dict[str, NDArray[np.float32]] = {}
         self._mask: NDArray[np.int64] | None = None
@@ -52,7 +65,7 @@ class CachedSteps:
         self._encoded, self._cache, self._mask = {}, {}, None
         if self.encoder is None:
             return
-        feed = _wanted_by(self.encoder, inputs)
+        feed = _chosen([value.name for value in self.encoder.get_inputs()], inputs)
         states = self.encoder.run(["last_hidden_state"], feed)[0]
         self._encoded = {
             "encoder_hidden_states": states,
@@ -82,7 +95,9 @@ class CachedSteps:
         # The encoder's keys and values come from the first step, and do not change.
         renewed = [name for name in self._pasts if first or ".encoder." not in name]
         names = ["logits", *(PRESENT + name.removeprefix(PAST) for name in renewed)]
-        logits, *presents = self.decoder.run(names, _wanted_by(self.decoder, known))
+        if self._runner:
+            self._runner.reserve(len(tokens), whole.shape[1] - tokens.shape[1], whole.shape[1])
+        logits, *presents = (self._runner or self.decoder).run(names, _chosen(self._fed, known))
         self._cache.update(zip(renewed, presents, strict=True))
         self._mask = whole
         return np.asarray(logits, np.float32)
@@ -94,13 +109,21 @@ class CachedSteps:
         }
 
 
-def _wanted_by(
-    session: InferenceSession, known: Mapping[str, NDArray[Any]]
-) -> dict[str, NDArray[Any]]:
-    names = [value.name for value in session.get_inputs()]
+def _chosen(names: list[str], known: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     if missing := [name for name in names if name not in known]:
         raise InputError(f"The model also needs the input {', '.join(missing)}.")
     return {name: known[name] for name in names}
+
+
+def step_files(folder: Path) -> list[Path]:
+    """A saved folder's decoder, and then any encoder."""
+    for names in ([MODEL_FILE], [DECODER_FILE, ENCODER_FILE]):
+        if all((folder / name).is_file() for name in names):
+            return [folder / name for name in names]
+    raise InputError(
+        f"{folder} holds neither {MODEL_FILE} nor both {ENCODER_FILE} and {DECODER_FILE}. "
+        "Give the folder that a model that generates was saved to."
+    )
 
 
 def open_steps(
@@ -108,15 +131,14 @@ def open_steps(
 ) -> CachedSteps:
     """Open a saved folder. `kernels` says whether to use the library; by default, if installed."""
     with_library = find_library() is not None if kernels is None else kernels
+    return open_step_files(step_files(folder), threads, with_library)
 
-    def session(name: str) -> InferenceSession:
-        return create_session(folder / name, threads=threads, kernels=with_library)
 
-    if (folder / MODEL_FILE).is_file():
-        return CachedSteps(session(MODEL_FILE))
-    if (folder / ENCODER_FILE).is_file() and (folder / DECODER_FILE).is_file():
-        return CachedSteps(session(DECODER_FILE), session(ENCODER_FILE))
-    raise InputError(
-        f"{folder} holds neither {MODEL_FILE} nor both {ENCODER_FILE} and {DECODER_FILE}. "
-        "Give the folder that a model that generates was saved to."
+def open_step_files(files: Sequence[Path], threads: int | None, kernels: bool) -> CachedSteps:
+    """Open a decoder's file, and then any encoder's."""
+    roomy = roomy_caches(load_onnx(files[0])) if kernels and library_takes_nodes() else None
+    decoder, *others = (
+        create_session(file, threads=threads, kernels=kernels, repeats_shapes=False)
+        for file in files
     )
+    return CachedSteps(decoder, others[0] if others else None, roomy)

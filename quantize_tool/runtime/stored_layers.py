@@ -55,5 +55,8 @@ def checked_layer(*, encoding: str, weight_shape: tuple[int, ...], **fields: Any
         dtype = np.uint8 if role == "packed" else np.float32
         if array.shape != shapes.get(role, weight_shape[:1]) or array.dtype != dtype:
             raise ValueError(f"`{role}` is {array.dtype} {list(array.shape)}")
+    parts, expected = layer.merged_rows, (len(layer.merges), weight_shape[0])
+    if parts and ((len(parts), sum(parts)) != expected or min(parts) < 1):
+        raise ValueError(f"`merged_rows` is {list(parts)}")
     layer.weight.check()
     return layer

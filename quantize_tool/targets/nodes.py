@@ -1,7 +1,7 @@
 """The steps of a LayerGraph as nodes of an ONNX model."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from quantize_tool.formats.decoder import DecoderStep
 from quantize_tool.formats.half_floats import narrowed_bias, narrowed_scales
 from quantize_tool.formats.layers import (
     DEQUANTIZE,
@@ -23,7 +24,7 @@ from quantize_tool.formats.levels import DequantizeStep, LevelStep, QuantizeStep
 from quantize_tool.formats.transformer import OPERANDS, Attention, LayerNorm
 from quantize_tool.formats.versions import BYTES_VERSION, slot_name
 from quantize_tool.lowering import markers
-from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of
+from quantize_tool.lowering.layer_graph import LayerGraph, Tap, inputs_of, sizes_of
 from quantize_tool.targets.byte_functions import (
     byte_layer_body,
     dequantize_body,
@@ -31,24 +32,40 @@ from quantize_tool.targets.byte_functions import (
     quantize_body,
     rounding_body,
 )
+from quantize_tool.targets.decoder_functions import decoder_body
 from quantize_tool.targets.function_builder import Body, define
 from quantize_tool.targets.functions import has_one_scale, layer_body
 from quantize_tool.targets.level_functions import level_layer_body, level_step_body
-from quantize_tool.targets.row_functions import has_unsigned_weights, has_whole_rows, row_layer_body
+from quantize_tool.targets.row_functions import (
+    can_take_digits,
+    has_whole_rows,
+    row_layer_body,
+    row_suffix,
+)
 from quantize_tool.targets.transformer_functions import transformer_body
 
 
 class NodeWriter:
     """Makes layer nodes for one model, storing each distinct array and function once."""
 
-    def __init__(self, model: ir.Model, layers: Sequence[PackedLayer] = ()) -> None:
-        """`layers` are those that it will write."""
-        self._model = model
+    def __init__(
+        self,
+        model: ir.Model,
+        layers: Sequence[PackedLayer] = (),
+        whole: Container[str] = (),
+        is_decoder: bool = False,
+    ) -> None:
+        """`layers` are those that it will write. Attention takes all heads of `whole` operands."""
+        self._model, self._whole, self._is_decoder = model, whole, is_decoder
         #: One function serves a type of version 1, so it must suit all the layers of that type.
-        self._in_float = {x.op_type for x in layers if x.version == 1 and not has_whole_rows(x)}
+        self._in_float = {x.op_type for x in layers if x.version == 1 and not self._is_whole(x)}
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
         #: By signature and version, the number of each variant.
         self._slots: dict[tuple[str, int], dict[str, int]] = {}
+
+    def _is_whole(self, layer: PackedLayer) -> bool:
+        """Whether its function can be a product of whole numbers."""
+        return has_whole_rows(layer) or (self._is_decoder and can_take_digits(layer))
 
     def constant(self, array: NDArray[np.generic]) -> ir.Value:
         key = (array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest())
@@ -70,16 +87,14 @@ class NodeWriter:
         body: Body = partial(level_layer_body if layer.takes_levels else layer_body, layer)
         if layer.is_on_bytes:
             body, op_type = partial(byte_layer_body, layer), op_type + function_suffix(layer)
-        elif has_whole_rows(layer) and layer.op_type not in self._in_float:
-            body = partial(row_layer_body, layer)
-            op_type += ("_unsigned" if has_unsigned_weights(layer) else "_whole") * (
-                layer.version > 1
-            )
+        elif self._is_whole(layer) and layer.op_type not in self._in_float:
+            body, op_type = partial(row_layer_body, layer), op_type + row_suffix(layer)
         attributes = layer.attributes()
+        # Each of these is one more attribute.
+        op_type += "_merged" * bool(layer.merges) + "_unequal" * bool(layer.merged_rows)
         if domain == KERNEL_DOMAIN and layer.version > 1:
             slots = self._slots.setdefault((layer.signature, layer.version), {})
-            variant = op_type + "_merged" * bool(layer.merges)  # It has one more attribute.
-            number = slots.setdefault(variant, len(slots))
+            number = slots.setdefault(op_type, len(slots))
             op_type = slot_name(layer.signature, layer.version, number)
             attributes["variant"] = layer.op_type
         inputs = self.inputs(layer, x, residual)
@@ -87,12 +102,19 @@ class NodeWriter:
         return self.operator(domain, op_type, layer.name, inputs, attributes, body, outputs)
 
     def step_node(
-        self, step: LevelStep | Attention | LayerNorm, operands: list[ir.Value], name: str | None
+        self,
+        step: LevelStep | Attention | LayerNorm | DecoderStep,
+        operands: list[ir.Value],
+        name: str | None,
     ) -> ir.Node:
         """A node without weights, not yet in the graph."""
+        if isinstance(step, DecoderStep):
+            named = dict(zip(step.inputs, operands, strict=True))
+            described = step.op_type, name, named, step.attributes(), partial(decoder_body, step)
+            return self.operator(KERNEL_DOMAIN, *described, step.outputs)
         if isinstance(step, Attention | LayerNorm):
             names = [*OPERANDS, "mask"] if isinstance(step, Attention) else ["x", "gain", "bias"]
-            body: Body = partial(transformer_body, step)
+            body: Body = partial(transformer_body, step, self._whole)
         elif isinstance(step, QuantizeStep) and step.quantizer.rule == "bytes":
             names, body = ["x", "rule"], quantize_body
         else:
@@ -151,13 +173,13 @@ class NodeWriter:
 
 
 def write_steps(
-    graph: LayerGraph, write_layer: Callable[[NodeWriter, PackedLayer, Sequence[ir.Value]], ir.Node]
+    graph: LayerGraph,
+    write_layer: Callable[[NodeWriter, PackedLayer, Sequence[ir.Value]], ir.Node],
+    is_decoder: bool = False,
 ) -> None:
     """Replace each step by a node. `write_layer` is given a layer's input and residual."""
-    writer, target = (
-        NodeWriter(graph.model, [x for _, x in graph.steps(PackedLayer)]),
-        graph.model.graph,
-    )
+    layers, target = [layer for _, layer in graph.steps(PackedLayer)], graph.model.graph
+    writer = NodeWriter(graph.model, layers, _whole_operands(graph), is_decoder)
     for number, node in enumerate(target.all_nodes()):
         node.name = f"n{number}"
     for old in graph.nodes:
@@ -176,3 +198,13 @@ def write_steps(
             target, old, [old], new, old.outputs, new[-1].outputs
         )
     target.opset_imports.pop(markers.DOMAIN, None)
+
+
+def _whole_operands(graph: LayerGraph) -> set[str]:
+    """Those of which every attention takes all the heads."""
+    return set(OPERANDS) - {
+        name
+        for node, step in graph.steps(Attention)
+        for name, heads, x in zip(OPERANDS, step.operands, inputs_of(node), strict=False)
+        if heads.first or heads.end != sizes_of(x)[heads.perm[1]]
+    }

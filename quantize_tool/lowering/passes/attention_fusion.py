@@ -8,10 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from quantize_tool.formats.transformer import Attention, Heads
+from quantize_tool.formats.transformer import HEADS_FIRST, Attention, Heads
 from quantize_tool.lowering.layer_graph import LayerGraph, constant_of, inputs_of, made_by
 
-_IN_ORDER: tuple[int, ...] = (0, 1, 2, 3)
 _LAST_TWO_SWAPPED = (0, 1, 3, 2)
 
 
@@ -34,11 +33,11 @@ def _fuse(graph: LayerGraph, softmax: ir.Node) -> None:
     product, scale, mask = scores
     mask = [value for value in mask if not _masks_nothing(value)]
     # The second product's operand is the key with its last two axes swapped.
-    starts = (_IN_ORDER, _LAST_TWO_SWAPPED, _IN_ORDER)
+    starts = (HEADS_FIRST, _LAST_TWO_SWAPPED, HEADS_FIRST)
     values = [*inputs_of(product), inputs_of(mixing)[1]]
     sources, perms, factors = zip(*map(_source, values, starts), strict=True)
     shapes = [_shape(source, perm) for source, perm in zip(sources, perms, strict=True)]
-    result, output_perm = mixing.outputs[0], _IN_ORDER
+    result, output_perm = mixing.outputs[0], HEADS_FIRST
     if (same := graph.only_reader(result, "Reshape")) and same.outputs[0].shape == result.shape:
         result = same.outputs[0]
     if (after := graph.only_reader(result, "Transpose")) and _perm(after)[3:] == (3,):

@@ -94,6 +94,13 @@ def suits_library(
     return least_gain * _table_cycles(layer, image, output[2:]) < per_output * math.prod(output)
 
 
+def suits_single_rows(layer: PackedLayer) -> bool:
+    """Whether the library can run a Linear on floats. A decoder gains by any packed weight."""
+    if (layer.kind, layer.input_kind) != ("Linear", "float") or not _library_runs(layer):
+        return False
+    return _codec_in_library(layer).name != "int8" or not layer.weight.has_two_scales
+
+
 def _codec_in_library(layer: PackedLayer) -> Codec:
     """The library decodes a stream at load, into the narrowest width."""
     return narrowest_width(layer.codes) if layer.weight.is_stream else layer.weight.codec

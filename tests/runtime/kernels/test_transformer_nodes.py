@@ -28,7 +28,8 @@ def model_of(step, names, has_functions=False):
     graph = ir.Graph(inputs, [], nodes=[], opset_imports={"": OPSET}, name="single")
     model = ir.Model(graph, ir_version=IR_VERSION)
     graph.append(node := NodeWriter(model).step_node(step, inputs, "node"))
-    node.outputs[0].name, node.outputs[0].dtype = "y", ir.DataType.FLOAT
+    for value, name in zip(node.outputs, ("y", "present_key", "present_value"), strict=False):
+        value.name, value.dtype = name, ir.DataType.FLOAT
     graph.outputs.extend(node.outputs)
     if not has_functions:
         model.functions.clear()
