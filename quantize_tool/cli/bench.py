@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
 from quantize_tool.report.tables import line
@@ -15,10 +15,14 @@ from quantize_tool.support.shapes import parse_sizes
 
 if TYPE_CHECKING:
     from quantize_tool.runtime.bench import Measurement
+    from quantize_tool.runtime.bench_steps import StepSpeed
 
 
 def bench(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="ONNX files to compare.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="ONNX files, or folders of models that generate."),
+    ],
     threads: Annotated[int, typer.Option(help="Threads for each session.")] = 1,
     batch: Annotated[int, typer.Option(help="Rows in each run.")] = 1,
     input_shape: Annotated[
@@ -32,29 +36,30 @@ def bench(
 ) -> None:
     """Measure latency, memory, load time and each layer, with and without the kernel library."""
     from quantize_tool.runtime.bench import measure
+    from quantize_tool.runtime.bench_steps import generates, measure_steps
     from quantize_tool.runtime.library import MISSING, find_library
 
     sizes = parse_sizes(input_shape) if input_shape else None
-    found = measure(files, threads, batch, sizes, int8=int8)
-    results, peer = found.results, None if isinstance(found.int8, str) else found.int8
-    has_library = find_library() is not None
+    has_library, console = find_library() is not None, Console(markup=False, highlight=False)
+    facts = {"threads": threads, "batch": batch, "kernel_library": has_library}
+    if any(map(generates, files)):
+        speeds = measure_steps(files, threads, batch, sizes)
+        figures: dict[str, object] = {"results": [asdict(speed) for speed in speeds]}
+        shown: list[RenderableType] = [_step_speeds(speeds, threads, batch)]
+    else:
+        found = measure(files, threads, batch, sizes, int8=int8)
+        results, peer = found.results, None if isinstance(found.int8, str) else found.int8
+        figures = {"results": [asdict(x) for x in results], "int8": asdict(peer) if peer else None}
+        names = dict.fromkeys(result.file for result in results)
+        shown = [_profile([x for x in results if x.file == name]) for name in names]
+        shown.append(_overview([*results, peer] if peer else results, threads))
+        if int8 and peer is None:
+            shown.append(line(f"There is no row for onnxruntime's int8. {found.int8}"))
     if as_json:
-        facts = {"threads": threads, "batch": batch, "kernel_library": has_library}
-        peers = {"int8": asdict(peer) if peer else None}
-        print(
-            json.dumps(
-                facts | {"results": [asdict(result) for result in results]} | peers, indent=2
-            )
-        )
+        print(json.dumps(facts | figures, indent=2))
         return
-    console = Console(markup=False, highlight=False)
-    for file in dict.fromkeys(result.file for result in results):
-        console.print(_profile([result for result in results if result.file == file]))
-    console.print(_overview([*results, peer] if peer else results, threads))
-    if int8 and peer is None:
-        console.print(line(f"There is no row for onnxruntime's int8. {found.int8}"))
-    if not has_library:
-        console.print(MISSING)
+    for part in shown if has_library else [*shown, MISSING]:
+        console.print(part)
 
 
 def _table(title: str, label: str, *numbers: str) -> Table:
@@ -77,6 +82,23 @@ def _overview(results: Sequence["Measurement"], threads: int) -> Table:
             f"{results[0].latency_seconds / result.latency_seconds:.2f}x",
             f"{result.load_seconds:.2f}",
             *map(_megabytes, (result.file_bytes, result.memory_bytes, result.peak_memory_bytes)),
+        )
+    return table
+
+
+def _step_speeds(speeds: Sequence["StepSpeed"], threads: int, batch: int) -> Table:
+    headings = ("Kernels", "Prompt\ntokens", "Prompt\ntokens/s", "Decoding\ntokens/s")
+    title = f"{threads} thread(s), {batch} row(s), decoding {speeds[0].decoded_tokens} tokens"
+    table = _table(title, "Model", *headings, "Load\ns", "File\nMB")
+    for speed in speeds:
+        table.add_row(
+            line(speed.file),
+            "yes" if speed.kernels else "no",
+            str(speed.prompt_tokens),
+            f"{speed.prompt_tokens_per_second:,.1f}",
+            f"{speed.decoding_tokens_per_second:,.1f}",
+            f"{speed.load_seconds:.2f}",
+            _megabytes(speed.file_bytes),
         )
     return table
 

@@ -47,7 +47,7 @@ def write_int8(source: Path, target: Path, feeds: Feeds, form: Form | None = Non
     failures: list[Exception] = []
     with scratch_folder() as folder, _quiet():
         try:
-            model = _simplified(source, folder / "simple.onnx")
+            model = simplified(source, folder / "simple.onnx")
             expected = _run(model.SerializeToString(), feeds[0])
             for number, (each, operators) in enumerate(_attempts(model, form)):
                 draft = folder / f"{number}.onnx"
@@ -97,7 +97,7 @@ def _error(found: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> f
     return max(errors)
 
 
-def _simplified(source: Path, path: Path) -> onnx.ModelProto:
+def simplified(source: Path, path: Path) -> onnx.ModelProto:
     """Constants folded and BatchNorm fused, as onnxruntime's own preprocessing does it."""
     options = session_options(threads=1, kernels=False)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -148,7 +148,7 @@ def _unquantizable(model: onnx.ModelProto) -> list[str]:
     return names
 
 
-def _sums_overflow() -> bool:
+def sums_overflow() -> bool:
     """Without VNNI, x86 adds two products in 16 bits, and onnxruntime advises 7-bit weights."""
     model = onnx.parser.parse_model(
         """<ir_version: 9, opset_import: ["" : 20]>
@@ -166,7 +166,7 @@ def _quantize(
 
     options = {
         "per_channel": True,
-        "reduce_range": _sums_overflow(),
+        "reduce_range": sums_overflow(),
         "op_types_to_quantize": list(operators),
         "nodes_to_exclude": _unquantizable(model),
     }

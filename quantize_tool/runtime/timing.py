@@ -9,11 +9,11 @@ from typing import Any
 from numpy.typing import NDArray
 from onnxruntime import InferenceSession
 
-_LEAST_TURNS = 3
+LEAST_TURNS = 3
 #: A turn is several calls, so that a small model is timed with its own weights in the cache.
 _TURN_SECONDS = 0.02
 #: A session's threads spin for a while after a run, and would take cores from the next session.
-_SPIN_SECONDS = 0.1
+SPIN_SECONDS = 0.1
 
 
 def latencies(
@@ -34,10 +34,10 @@ def median_times(
         call()  # The first one allocates memory.
     samples: list[list[float]] = [[] for _ in calls]
     deadline, turns = time.perf_counter() + seconds, 0
-    while calls and (turns < _LEAST_TURNS or time.perf_counter() < deadline):
+    while calls and (turns < LEAST_TURNS or time.perf_counter() < deadline):
         for call, times in zip(calls, samples, strict=True):
             if threads > 1:
-                time.sleep(_SPIN_SECONDS)
+                time.sleep(SPIN_SECONDS)
                 call()  # Wakes this session's threads.
             times += _turn(call, min(_TURN_SECONDS, seconds / 10))
         turns += 1
