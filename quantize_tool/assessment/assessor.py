@@ -84,7 +84,12 @@ class Assessor:
     def _beside_peers(self, outcome: Outcome) -> Outcome:
         """With the size and speed of the float file and of int8. It lets the job go."""
         if shipped := self.job.shipped:
-            return replace(outcome, float_bytes=shipped.float_bytes())
+            outcome = replace(outcome, float_bytes=shipped.float_bytes())
+            del self.job
+            gc.collect()
+            if self.run.has_time_limit:
+                return outcome
+            return replace(outcome, token_ms=measuring.time_tokens(self._folder))
         peers = {name: self._folder / f"{name}.onnx" for name in ("float", "int8")}
         if self.request.target.packs_weights:
             export_float(

@@ -10,6 +10,7 @@ from torch import Tensor
 from quantize_tool.capture.signature import Feed
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import structured
+from quantize_tool.runtime.bench_steps import measure_steps
 from quantize_tool.runtime.low_memory import can_fold, low_memory_session
 from quantize_tool.runtime.reader import load_onnx, uses_kernels
 from quantize_tool.runtime.session import create_session
@@ -21,6 +22,8 @@ from quantize_tool.tasks.scoring import Predict, Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.comparison import run_session
+
+_TIMED_TOKENS = 8
 
 
 def outputs_of_file(path: Path, reference: QuantizedModel) -> Predict:
@@ -89,3 +92,12 @@ def time_files(path: Path, peers: Mapping[str, Path], reference_feed: Feed) -> d
         sessions["kernels"] = create_session(path, threads=1, kernels=True)
     feed = {name: x.numpy() for name, x in reference_feed.items()}
     return {name: 1000 * seconds for name, seconds in latencies(sessions, feed).items()}
+
+
+def time_tokens(folder: Path) -> dict[str, float]:
+    """Milliseconds for each token that a folder's decoder writes, on one thread."""
+    speeds = measure_steps([folder], input_shape=(1, _TIMED_TOKENS))
+    return {
+        "kernels" if speed.kernels else "quantized": 1000 / speed.decoding_tokens_per_second
+        for speed in speeds
+    }

@@ -37,7 +37,10 @@ class AutoActivations:
     @cached_property
     def _search(self) -> ActivationSearch:
         kinds = self.target.fast_activations
-        return ActivationSearch(self.calibrator, self.free, kinds, self.job.arithmetic, self.run)
+        stepwise = self.job.shipped.stepwise if self.job.shipped else ()
+        return ActivationSearch(
+            self.calibrator, self.free, kinds, self.job.arithmetic, self.run, stepwise
+        )
 
     @property
     def _harmless(self) -> float:

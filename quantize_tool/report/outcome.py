@@ -55,6 +55,8 @@ class Outcome:
     #: How many of the notes were already shown during the run.
     notes_shown: int = field(default=0, repr=False)
     target: str = "portable"
+    #: For a folder that generates, in place of `latency_ms`: milliseconds for each token.
+    token_ms: dict[str, float] = field(default_factory=dict, repr=False)
     #: An estimate of the smallest `max_size` whose verdict would be close.
     close_bytes: int | None = None
     #: The same in words.
@@ -82,6 +84,7 @@ class Outcome:
             "size_ratio": self.size_ratio,
             "estimated_close_bytes": self.close_bytes,
             "latency_ms": self.latency_ms,
+            "token_ms": self.token_ms,
             "int8": self.int8 and asdict(self.int8),
             "validation": asdict(self.validation),
             "steps": len(self.losses),
@@ -114,6 +117,12 @@ def _size_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     return [("ONNX file", *cells)]
 
 
+def _token_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
+    titles = {"quantized": "plain onnxruntime", "kernels": "with our kernels"}
+    times = outcome.token_ms.items()
+    return [(f"Tokens a second, {titles[key]}", "", f"{1000 / ms:,.0f}", "") for key, ms in times]
+
+
 def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     """What was measured, its float and quantized value, and the change."""
     rows = quality_rows(outcome.quality) if outcome.quality else []
@@ -125,6 +134,7 @@ def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
             rows.append(
                 (f"Latency, {title}", f"{times['float']:.3g} ms", f"{times[key]:.3g} ms", speed)
             )
+    rows += _token_rows(outcome)
     if peer := outcome.int8:
         speed = f"{times['float'] / peer.latency_ms:.2f}x the speed"
         facts = [f"{peer.latency_ms:.3g} ms", speed]
@@ -150,7 +160,7 @@ def side_by_side(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     for key, title in (("quantized", "Time in onnxruntime"), ("kernels", "With our kernels")):
         if key in times:
             rows.append((title, others[0], f"{times[key]:.3g} ms", others[1]))
-    return rows
+    return rows + _token_rows(outcome)
 
 
 _TONES = {

@@ -50,6 +50,7 @@ def test_a_chat_model_to_a_size(command, folder, monkeypatch):
     assert saved.read_bytes() == Path("m.onnx").read_bytes()
     assert outcome["quantized_bytes"] == saved.stat().st_size <= 36_000
     assert any("1 texts are longer than 160 tokens" in note for note in outcome["notes"])
+    assert outcome["token_ms"]["quantized"] > 0
     found = measures(outcome)
     assert 0 < found["KL divergence"]["quantized"] < 0.5
     assert {"perplexity", "answers that neither loop nor are empty"} < found.keys()

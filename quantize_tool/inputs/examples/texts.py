@@ -11,6 +11,7 @@ from quantize_tool.inputs.examples.example import Example, plain
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables.roles import ROW_NUMBER_NAMES, TEXT_NAMES
 from quantize_tool.inputs.tables.table import Block, Column, Table
+from quantize_tool.inputs.tables.tokenizing import count_typography, note_typography
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -18,6 +19,7 @@ _PROMPT_NAMES = ("prompt", "instruction")
 _REPLY_NAMES = ("completion", "response", "output", "answer")
 _SOURCE_NAMES = ("source", "src", "input", *_PROMPT_NAMES, "article", "document", *TEXT_NAMES)
 _TARGET_NAMES = ("target", "tgt", "translation", "reference", "summary", "highlights")
+_SHORTEST_SENTENCE = 8
 
 
 def placed_cells(table: Table, column: Column) -> Iterator[tuple[Any, str]]:
@@ -49,10 +51,20 @@ def texts_to_translate(table: Table, options: DataOptions) -> list[Example]:
     sources = _chosen(table, "text_column", options.text_column)
     targets = sources[1:] or _chosen(table, "target_column", options.target_column)
     target = targets[0] if targets else table.named([*_TARGET_NAMES, *_REPLY_NAMES])
-    others = [column for column in _worded(table) if column is not target] or _worded(table)
+    others = [column for column in _worded(table) if column is not target]
+    if not (sources or others):
+        raise InputError(f"{table.path} has {target}, but no texts that it answers. Add those.")
+    # Beside the sentences there may be a column of names or of remarks.
+    others = [column for column in others if _holds_sentences(column)] or others
     source = sources[0] if sources else table.named(_SOURCE_NAMES) or others[0]
-    if target is None and not sources and len(others) == 2 and source.key not in TEXT_NAMES:
-        (target,) = (column for column in others if column is not source)
+    if target is None and not sources and source.key not in TEXT_NAMES:
+        candidates = [column for column in others if column is not source]
+        if len(candidates) > 1 and not options.target_column:
+            raise InputError(
+                f"Cannot tell which column of {table.path} holds the references: "
+                f"{elide(candidates, 6)}. Add {Option('target_column', 'NAME')} or none."
+            )
+        target = next(iter(candidates), None)
     is_unwanted = target is source or "none" in (options.target_column, options.label_column)
     return _examples(table, source, None if is_unwanted else target, "the reference")
 
@@ -76,6 +88,7 @@ def _examples(
     texts = [list(map(plain, cells.to_pylist())) for cells in table.texts(columns)]
     for row, (more, _) in enumerate(placed_cells(table, details) if details else ()):
         texts[0][row] += f"\n\n{plain(str(more))}" if more else ""
+    note_typography(sum(map(count_typography, texts)), str(table.path), table.notify)
     answers: Sequence[str | None] = texts[1] if answer else [None] * len(texts[0])
     places = (place for _, place in placed_cells(table, source))
     return list(map(Example, texts[0], answers, places))
@@ -96,6 +109,11 @@ def _worded(table: Table) -> list[Column]:
             f"{Option('text_column')}, or give token IDs in an .npz file."
         )
     return columns
+
+
+def _holds_sentences(column: Column) -> bool:
+    is_varied = column.distinct > len(column.sample) / 2
+    return is_varied and _characters(column) > _SHORTEST_SENTENCE * len(column.sample)
 
 
 def _characters(column: Column) -> int:

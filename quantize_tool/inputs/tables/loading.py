@@ -70,6 +70,7 @@ def _open(path: Path, kind: FileKind, options: DataOptions, notify: Notify) -> T
     file, names = TextFile.open(path, notify), known_names(options)
     lines = file.first_lines(SAMPLE_LINES)
     may_be_document = options.task in ("tagging", "question-answering") or suffix == ".json"
+    may_be_document |= "json" in suffix and "".join(lines[:1]).lstrip().startswith("[")
     if options.tokenizer is not None and may_be_document and is_json_document(lines):
         return read_json_document(file, notify)
     holds_objects = bool(lines) and all(line.startswith('{"') and "}" in line for line in lines)

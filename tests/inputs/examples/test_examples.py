@@ -32,6 +32,7 @@ def table(header, delimiter=",", rows=PAIRS):
         ("a.csv", table(("source", "target")), {}),
         ("a.csv", table(("en", "de"), ";"), {}),
         ("a.csv", table(("English", "German")), {}),
+        ("a.csv", table(("en", "note", "de"), rows=[(a, "checked", b) for a, b in PAIRS]), {}),
         ("a.txt", table(None, "\t"), {}),
         ("a.csv", table(("target", "source"), rows=[p[::-1] for p in PAIRS]), {}),
         ("a.csv", table(("x", "y"), rows=[p[::-1] for p in PAIRS]), {"target_column": "x"}),
@@ -117,3 +118,16 @@ def test_missing_transcripts_and_recordings_are_named(tmp_path, recordings):
     (tmp_path / "list.csv").write_text("path,text\na.1.wav,one\nc.wav,two")
     with pytest.raises(qt.InputError, match=r"Line 3 of .*c\.wav does not exist"):
         read(str(tmp_path / "list.csv"), Writes.TRANSCRIPT)
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "message"),
+    [
+        (("source", "target"), [("", b) for _, b in PAIRS], "no texts that it answers"),
+        (("en", "de", "fr"), [(*pair, pair[0]) for pair in PAIRS], "which column .* references"),
+    ],
+)
+def test_columns_that_leave_a_doubt_are_refused(tmp_path, header, rows, message):
+    (tmp_path / "a.csv").write_text(table(header, rows=rows), "utf-8")
+    with pytest.raises(qt.InputError, match=message):
+        read(str(tmp_path / "a.csv"), Writes.TRANSLATION)
