@@ -252,7 +252,9 @@ def _run_job(request: Request, run: Run, notes: list[str], return_model: bool) -
                 request.sources, request.starting_choices, run.listener
             )
             outputs = held.enter_context(claimed_outputs(request, loaded, recipe, run))
-            job = open_job(request.sources, loaded, run.listener, not request.plain_rounding)
+            job = open_job(
+                request.sources, loaded, run.listener, not request.plain_rounding, run.deadline
+            )
             outputs.check(job.files)
             job = with_client_files(job, request, run)
             plan = first_plan(job, recipe, request, run)

@@ -185,7 +185,9 @@ class Assessor:
         text = (
             writer
             and engine
-            and GeneratedText.of(writer, self.rows.data, engine, job.loaded.module)
+            and GeneratedText.of(
+                writer, self.rows.data, engine, job.loaded.module, self.run.has_time_limit
+            )
         )
         if text:
             return text.added_to(score, task.output), text.changed_rows()

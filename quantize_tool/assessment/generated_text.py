@@ -22,6 +22,7 @@ from quantize_tool.tasks.scoring import Score
 
 #: A language model is scored by its perplexity, and writes only to show whether it loops.
 _MOST_EXAMPLES, _MOST_PROMPTS = 512, 32
+_HURRIED_EXAMPLES = 64
 _MOST_CHARACTERS = 1000
 
 
@@ -48,10 +49,10 @@ class GeneratedText:
 
     @classmethod
     def of(
-        cls, writer: Writer[Any], data: Data, engine: Any, module: Any
+        cls, writer: Writer[Any], data: Data, engine: Any, module: Any, is_hurried: bool
     ) -> "GeneratedText | None":
         """`engine` runs the saved files. None if the rows are not texts or recordings."""
-        examples, most = examples_in(data), _MOST_EXAMPLES
+        examples, most = examples_in(data), _HURRIED_EXAMPLES if is_hurried else _MOST_EXAMPLES
         if isinstance(writer, Continuing):
             examples, most = [(example, rows[:1]) for example, rows in examples], _MOST_PROMPTS
         if not examples:

@@ -9,6 +9,9 @@ import torch
 from quantize_tool.inputs.libraries import import_library
 from quantize_tool.runtime.steps import Steps
 
+#: A step gives logits for each of its tokens, which for a long prompt would take gigabytes.
+_CHUNK = 32
+
 
 def end_tokens(config: Any) -> list[int]:
     ends = config.eos_token_id
@@ -26,6 +29,9 @@ def continued(
     tokens = np.array([[*[row[0]] * (length - len(row)), *row] for row in prompts], np.int64)
     mask = np.array([np.arange(length) >= length - len(row) for row in prompts], np.int64)
     rules, is_open = list(_rules(config, length)), np.ones(len(prompts), bool)
+    while length - given > _CHUNK:
+        part = slice(given, given := given + _CHUNK)
+        steps.step(tokens[:, part], mask[:, part])
     new, counts = (tokens[:, given:], mask[:, given:]), np.zeros(len(prompts), np.int64)
     while is_open.any() and tokens.shape[1] < length + most:
         scores = torch.from_numpy(steps.step(*new)[:, -1].copy())

@@ -36,14 +36,12 @@ class ExampleRows(Rows):
 
 
 def examples_in(data: Data) -> list[tuple[Example, list[Row]]]:
-    """The examples behind some rows; none for other data. A part of one loses its reference."""
+    """The whole examples among some rows, or else their parts, which have no references."""
     data, chosen = data.in_source() if isinstance(data, Rows) else (data, ())
     if not isinstance(data, ExampleRows):
         return []
     sizes, grouped = Counter(row.example for row in data.rows), defaultdict(list)
     for row in (data.rows[index] for index in sorted(chosen)):
         grouped[row.example].append(row)
-    found = [(data.examples[number], rows, sizes[number]) for number, rows in grouped.items()]
-    if any(len(rows) < size for _, rows, size in found):
-        return [(replace(example, reference=None), rows) for example, rows, _ in found]
-    return [(example, rows) for example, rows, _ in found]
+    whole = [(data.examples[n], rows) for n, rows in grouped.items() if len(rows) == sizes[n]]
+    return whole or [(replace(data.examples[n], reference=None), r) for n, r in grouped.items()]

@@ -16,6 +16,7 @@ from quantize_tool.decoding.writer import Answer, Writer, padded
 from quantize_tool.inputs.datasets.recordings import read_recording
 from quantize_tool.inputs.datasets.sample_files import File
 from quantize_tool.inputs.examples.example import Example
+from quantize_tool.inputs.libraries import import_library
 from quantize_tool.inputs.models.generating import context_length
 from quantize_tool.runtime.library import find_library
 from quantize_tool.runtime.session import create_session
@@ -82,16 +83,27 @@ class Transcribing(Hearing):
         read = padded([row[:-1] for row in tokens])[0]
         return Batch((), self._encoder_inputs(pieces) | {"decoder_input_ids": read})
 
+    def _languages(self) -> list[int]:
+        """The tokens to choose from: all, or the one that a fine-tuned model's config names."""
+        config = self.generation_config
+        if not (named := getattr(config, "language", None)):
+            return sorted(config.lang_to_id.values())
+        codes = import_library("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
+        return [config.lang_to_id[f"<|{codes.get(named.lower(), named.strip('<|>'))}|>"]]
+
     def write(self, engine: Steps, pieces: Sequence[Tensor]) -> list[Answer]:
         config = self.generation_config
         engine.start({name: x.numpy() for name, x in self._encoder_inputs(pieces).items()})
         prompts, given = [[config.decoder_start_token_id] for _ in pieces], 0
         if getattr(config, "is_multilingual", False):
             # Whisper first names the language that it hears.
-            languages, given = np.array(sorted(config.lang_to_id.values())), 1
+            languages, given = np.array(self._languages()), 1
             scores: NDArray[Any] = engine.step(np.array(prompts, np.int64))[:, -1, languages]
             for prompt, language in zip(prompts, languages[scores.argmax(1)], strict=True):
-                prompt += [int(language), config.task_to_id["transcribe"]]
+                prompt += [
+                    int(language),
+                    config.task_to_id[getattr(config, "task", None) or "transcribe"],
+                ]
         if (untimed := getattr(config, "no_timestamps_token_id", None)) is not None:
             prompts = [[*prompt, untimed] for prompt in prompts]
         seconds = max(map(len, pieces)) / self.sample_rate

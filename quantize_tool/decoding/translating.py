@@ -34,6 +34,24 @@ class Translating(Writer[Sequence[int]]):
         return context_length(self.config) or (stated if stated < 2**20 else _USUAL_CONTEXT)
 
     @property
+    def _is_multilingual(self) -> bool:
+        return hasattr(self.tokenizer, "src_lang")
+
+    def check_languages(self) -> None:
+        """Refuse a model of many languages that has not been told which one to write."""
+        rules = self.generation_config
+        starts_with_language = self._start not in (
+            self.tokenizer.eos_token_id,
+            self.tokenizer.bos_token_id,
+        )
+        if self._is_multilingual and rules.forced_bos_token_id is None and not starts_with_language:
+            raise InputError(
+                f"This {self.config.model_type} model writes many languages, and none is chosen. "
+                "Save it with the target language's token as `forced_bos_token_id` in its "
+                "generation config, and with the tokenizer's `src_lang`."
+            )
+
+    @property
     def prefixes(self) -> list[str]:
         """Those by which the config says that the model is told its task, as T5 is."""
         tasks = getattr(self.config, "task_specific_params", None) or {}
@@ -60,7 +78,9 @@ class Translating(Writer[Sequence[int]]):
         )
 
     def reference_tokens(self, reference: str) -> list[int] | None:
-        """As the decoder would have read them. None if they are too many."""
+        """As the decoder would have read them. None if they are too many, or need a language."""
+        if self._is_multilingual:
+            return None
         tokens = self.tokenizer(text_target=reference, verbose=False)["input_ids"]
         return [self._start, *tokens] if len(tokens) <= self.context else None
 

@@ -12,7 +12,9 @@ from quantize_tool.support.batches import PADDING_MASK
 from quantize_tool.support.modules import evaluating
 
 _STAGE = "Writing text to fit on"
-_ROWS, _BATCH, _TOKENS = 256, 64, 128
+_BATCH, _TOKENS = 64, 128
+#: For each batch: whether it starts with a text's opening token, and whether with a random one.
+_STARTS = ((True, True), (True, False), (False, True), (True, True))
 
 
 def can_write_own_text(model: Any, interface: ModelInterface) -> bool:
@@ -27,17 +29,18 @@ def can_write_own_text(model: Any, interface: ModelInterface) -> bool:
 def own_text(model: Any, interface: ModelInterface, run: Run) -> Feed:
     """Rows sampled from the model's own distribution. Draws from torch's global generator.
 
-    Half start as a text does, which makes chats of an instruction-tuned model. The others start
-    with any token, which brings rarer subjects.
+    Some start as a text does, which makes chats of an instruction-tuned model. The others start
+    with any token, which brings rarer subjects: most of them after the opening that Gemma needs.
     """
     config = model.config.get_text_config()
     length = min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS)
     made = []
-    for number in range(0, _ROWS, _BATCH):
-        run.listener.progress(_STAGE, number / _ROWS, rows=_BATCH * bool(number))
+    for number, (is_opened, is_led) in enumerate(_STARTS):
+        run.listener.progress(_STAGE, number / len(_STARTS), rows=_BATCH * bool(number))
         starts = torch.randint(config.vocab_size, (_BATCH, 1))
-        if getattr(config, "bos_token_id", None) in range(config.vocab_size):
-            starts[::2] = config.bos_token_id
+        if is_opened and getattr(config, "bos_token_id", None) in range(config.vocab_size):
+            opening = torch.full_like(starts, config.bos_token_id)
+            starts = torch.cat([opening, starts], 1) if is_led else opening
         made.append(_sampled(model, starts.to(model.device), length).cpu())
         if run.is_late:
             break
@@ -54,7 +57,7 @@ def _sampled(model: Any, starts: Tensor, length: int) -> Tensor:
         tokens: Tensor = model.generate(
             starts,
             attention_mask=torch.ones_like(starts),
-            max_new_tokens=length - 1,
+            max_new_tokens=length - starts.shape[1],
             do_sample=True,
             num_beams=1,
             use_cache=True,

@@ -1,5 +1,6 @@
 """Read the texts, chats or recordings of a model that generates."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,17 +20,21 @@ from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.models.generating import what_it_writes
 from quantize_tool.job.example_rows import RowMaker, evenly_spaced
 from quantize_tool.job.sources import Sources
+from quantize_tool.run.run import Run
 from quantize_tool.support.batches import IGNORED_LABEL
 from quantize_tool.support.listener import Listener
 from quantize_tool.support.options import Option
 
 _ROWS_FOR_PREFIX = 16
+#: Of a time limit, for the float model's answers.
+_ANSWERING_SHARE = 0.15
 
 
 def read_example_rows(
-    sources: Sources, loaded: inputs.LoadedModel, options: inputs.DataOptions, listener: Listener
+    sources: Sources, loaded: inputs.LoadedModel, options: inputs.DataOptions, run: Run
 ) -> tuple[Writer[Any] | None, dict[Split, inputs.LoadedData]]:
     """The writer and the splits that it can decode. The others are left to the usual readers."""
+    listener = run.listener
     writer, writes = writer_of(loaded), what_it_writes(loaded.module)
     has_own_labels = sources.has_own_labels or sources.label_column not in (None, "none")
     if not writer or not writes or sources.task not in (None, writer.task) or has_own_labels:
@@ -47,11 +52,21 @@ def read_example_rows(
     if measure := TEXT_MEASURES.get(writer.task):
         import_library(measure.library, f"The score of a {writer.task}")  # Not after the fit.
     writer = replace(writer, prompt=options.prompt, max_length=sources.max_length)
+    if isinstance(writer, Translating):
+        writer.check_languages()
     if isinstance(writer, Translating) and sources.prompt is None:
         writer = _with_prefix(writer, next(iter(found.values())).examples, loaded.module, listener)
+    seconds = _ANSWERING_SHARE * (run.deadline - time.monotonic()) / len(found)
     return writer, {
-        split: RowMaker(writer, loaded.module, split, sources.data_name(split), listener).loaded(x)
-        for split, x in found.items()
+        split: RowMaker(
+            writer,
+            loaded.module,
+            split,
+            sources.data_name(split),
+            listener,
+            time.monotonic() + seconds,
+        ).loaded(examples)
+        for split, examples in found.items()
     }
 
 

@@ -1,6 +1,8 @@
 """Make rows of a generating model's examples. The float model writes the answers that they lack."""
 
 import itertools
+import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -36,6 +38,8 @@ class RowMaker:
     #: What messages call the data.
     name: str
     listener: Listener
+    #: By `time.monotonic`. No further answer is written after it.
+    deadline: float = math.inf
 
     def loaded(self, found: Examples) -> inputs.LoadedData:
         writer, audio = self.writer, None
@@ -114,8 +118,11 @@ class RowMaker:
                 "are used."
             )
         open_rows, engine = [n for n, row in enumerate(rows) if not row.tokens], None
-        open_rows.sort(key=lambda number: len(rows[number].piece))
+        if self.deadline == math.inf:  # Otherwise only the shortest might get an answer.
+            open_rows.sort(key=lambda number: len(rows[number].piece))
         for start in range(0, len(open_rows), size := self.writer.batch_size):
+            if start and time.monotonic() > self.deadline:
+                break
             self.listener.progress(_STAGE, start / len(open_rows))
             engine = engine or self.writer.float_engine(self.module)
             some = open_rows[start : start + size]
@@ -124,7 +131,13 @@ class RowMaker:
                 rows[number] = replace(rows[number], tokens=answer.tokens, answer=answer)
         if engine:
             self.listener.progress(_STAGE, 1)
-        return rows
+        answered = [row for row in rows if row.tokens]
+        if late := {row.example for row in rows if not row.tokens}:
+            self.listener.note(
+                f"{self.name}: {Option('time_limit')} leaves no time to answer {len(late):,} rows, "
+                "which are not used."
+            )
+        return [row for row in answered if row.example not in late] or answered
 
     def _note_splits(self, rows: Sequence[Row], what: str) -> None:
         split = {a.example for a, b in itertools.pairwise(rows) if a.example == b.example}

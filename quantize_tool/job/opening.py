@@ -1,5 +1,6 @@
 """Load a job's model, read its data, capture the model on them, and settle its task."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from quantize_tool.job.job import Job
 from quantize_tool.job.scaling import better_scaling
 from quantize_tool.job.sources import Sources
 from quantize_tool.job.task_choice import settle_task
+from quantize_tool.run.run import Run
 from quantize_tool.schemes.recipe import Recipe
 from quantize_tool.support.batches import SubsetRows
 from quantize_tool.support.errors import InputError
@@ -37,10 +39,14 @@ def load_with_recipe(
 
 
 def open_job(
-    sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool = True
+    sources: Sources,
+    loaded: inputs.LoadedModel,
+    listener: Listener,
+    trainable: bool = True,
+    deadline: float = math.inf,
 ) -> Job:
     """Read the data and capture the model: twice, if the first try shows another pixel scaling."""
-    job = _open(sources, loaded, listener, trainable)
+    job = _open(sources, loaded, Run(listener, deadline=deadline), trainable)
     with own_randomness(0):
         scaling = better_scaling(job, listener)
     if scaling is None:
@@ -48,10 +54,11 @@ def open_job(
     del job
     order = "bgr" if scaling.bgr else sources.channel_order
     sources = replace(sources, mean=scaling.mean, std=scaling.std, channel_order=order)
-    return _open(sources, loaded, listener, trainable)
+    return _open(sources, loaded, Run(listener, deadline=deadline), trainable)
 
 
-def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trainable: bool) -> Job:
+def _open(sources: Sources, loaded: inputs.LoadedModel, run: Run, trainable: bool) -> Job:
+    listener = run.listener
     preprocessing = inputs.merge_preprocessing(
         loaded.preprocessing, sources.resize, sources.mean, sources.std, sources.channel_order
     )
@@ -63,7 +70,7 @@ def _open(sources: Sources, loaded: inputs.LoadedModel, listener: Listener, trai
         names = inputs.read_classes(sources.classes, options.outputs, listener.note)
         options = replace(options, class_names=names, are_classes_given=True)
     data: dict[Split, inputs.LoadedData] = {}
-    writer, answered = read_example_rows(sources, loaded, options, listener)
+    writer, answered = read_example_rows(sources, loaded, options, run)
     for split, spec in sources.data.items():
         if spec is not None:
             options = replace(options, split=split)

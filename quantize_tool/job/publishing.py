@@ -20,10 +20,11 @@ from quantize_tool.report.outcome import Outcome
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.schemes.recipe import Recipe
-from quantize_tool.support.errors import InputError, QuantizeError
+from quantize_tool.support.errors import InputError, QuantizeError, ValidationError
 from quantize_tool.support.files import explaining_full_disk
 
 _STAGE = "Exporting and validating"
+_NOT_DECODED = "No text is decoded for the score."
 
 
 @contextlib.contextmanager
@@ -65,7 +66,7 @@ def with_client_files(job: Job, request: Request, run: Run) -> Job:
             raise InputError(f"The {request.target.name} target has no cache.")
         return replace(job, generating=GeneratingFiles.of(job.loaded))
     except InputError as error:
-        run.listener.note(f"No text is decoded for the score. {error}")
+        run.listener.note(f"{_NOT_DECODED} {error}")
         return replace(job, writer=None)
 
 
@@ -96,10 +97,14 @@ def write_and_validate(
     run.listener.progress(_STAGE, 0)
     with explaining_full_disk(drafts.outputs.main.parent):
         generating, allowance = job.generating, fitted.allowance
-        if generating:
-            validation = generating.write_drafts(
-                fitted.model, drafts, allowance if job.folder else None
-            )
+        if job.shipped:
+            validation = job.shipped.write_drafts(fitted.model, drafts, allowance)
+        elif generating:
+            try:
+                generating.write_drafts(fitted.model, drafts, None)
+            except (InputError, ValidationError) as error:  # The user has not asked for these.
+                run.listener.note(f"{_NOT_DECODED} {error}")
+                job.generating = job.writer = None
         if not (generating and generating.is_one_file):
             draft = drafts.main_draft(allowance, job.translator)
             validation = write_draft(fitted.model, job.example, request.target, draft)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +52,8 @@ def test_part_of_an_example_is_not_held_against_its_whole_reference(loading):
     rows = rows_of(writer, module, Example("cat", "dog"), Example("good film . " * 20, "bad"))
     assert [(e.reference, len(own)) for e, own in examples_in(rows)] == [("dog", 1), ("bad", 2)]
     some = SubsetRows(SubsetRows(rows, [2, 1, 0]), [0, 2])
-    assert [(e.reference, len(own)) for e, own in examples_in(some)] == [(None, 1), (None, 1)]
+    assert [(e.reference, len(own)) for e, own in examples_in(some)] == [("dog", 1)]
+    assert [e.reference for e, _ in examples_in(SubsetRows(rows, [2]))] == [None]
 
 
 def test_the_prefix_is_the_one_that_explains_the_references(loading):
@@ -81,3 +83,11 @@ def test_loops_and_empty_answers_spoil_a_good_score(loading, bad):
         return judge(score, "unseen").verdict
 
     assert (verdict(floats), verdict([*[Text([bad])] * 10, *floats[10:]])) == ("close", "broken")
+
+
+def test_past_the_deadline_only_the_first_batch_is_answered(loading):
+    module, writer = loading("T5ForConditionalGeneration")
+    maker = RowMaker(
+        replace(writer, max_new_tokens=2), module, Split.TRAINING, "", qt.Listener(), 0
+    )
+    assert len(maker.loaded(Examples([Example("cat")] * 70)).data) == writer.batch_size

@@ -7,8 +7,9 @@ import torch
 import quantize_tool as qt
 from quantize_tool.decoding.writers import writer_in
 from quantize_tool.inputs.examples.example import Example
+from quantize_tool.inputs.models.hugging_face import load_hugging_face
 
-TEXTS = ["a very good film .", "the cat", "the dog likes a bad cat and not a film ?"]
+TEXTS = ["a very good film .", "the cat", "the dog likes a bad cat and not a film ? " * 3]
 
 
 @pytest.mark.parametrize(
@@ -31,8 +32,10 @@ def test_a_padded_batch_gets_what_transformers_writes_for_each_text_alone(loadin
         assert answer.is_finished == (answer.tokens[-1] == 1)
 
 
-def test_whisper_names_the_language_as_transformers_does(loading):
+@pytest.mark.parametrize("language", [None, "english", "<|de|>"])
+def test_whisper_names_the_language_as_transformers_does(loading, language):
     module, writer = loading("WhisperForConditionalGeneration")
+    module.generation_config.language = language
     clip = torch.randn(9000, generator=torch.Generator().manual_seed(0)) / 5
     (answer,) = replace(writer, max_new_tokens=10).write(writer.float_engine(module), [clip])
     features = writer.batch([clip], [answer.tokens]).kwargs["input_features"]
@@ -71,3 +74,19 @@ def test_a_chat_needs_a_template_and_a_folder_needs_its_files(loading, tmp_path)
         qt.generate(tmp_path, "cat")
     with pytest.raises(qt.InputError, match="has no config"):
         writer_in(tmp_path / "missing")
+
+
+def test_a_translator_of_many_languages_must_be_told_which_to_write(loading):
+    module, writer = loading("MarianMTModel", decoder_start_token_id=1)
+    writer.check_languages()
+    writer.tokenizer.src_lang = "en"
+    with pytest.raises(qt.InputError, match="many languages, and none is chosen"):
+        writer.check_languages()
+    module.generation_config.forced_bos_token_id = 7
+    writer.check_languages()
+
+
+def test_an_architecture_alone_has_its_rules_for_generating(loading, tmp_path):
+    loading("WhisperForConditionalGeneration")
+    found = load_hugging_face(str(tmp_path), {}, pretrained=False, trust=False, notify=print)
+    assert found.module.generation_config.is_multilingual

@@ -18,6 +18,6 @@ def test_the_text_is_as_likely_as_the_model_expects_its_own_to_be():
     assert not can_write_own_text(tiny.model("MarianMTModel"), interface)
     (tokens,) = own_text(model, interface, Run()).values()
     assert (tokens.shape, tokens.dtype) == ((256, 48), torch.int32)
-    expected = torch.distributions.Categorical(logits=model(tokens).logits[:, :-1].detach())
-    surprise = -expected.log_prob(tokens[:, 1:]).mean()
+    expected = torch.distributions.Categorical(logits=model(tokens).logits[:, 1:-1].detach())
+    surprise = -expected.log_prob(tokens[:, 2:]).mean()
     assert float(surprise) == pytest.approx(float(expected.entropy().mean()), rel=0.05)

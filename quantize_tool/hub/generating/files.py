@@ -143,7 +143,9 @@ class GeneratingFiles:
         how = "with our kernels" if kernels else "in onnxruntime"
         try:
             steps = open_steps(folder, kernels=kernels)
-            gaps = self.rehearsal.gaps(steps, lambda *given: _in_one_step(steps, *given))
+            gaps = self.rehearsal.for_one_step().gaps(
+                steps, lambda *given: _in_one_step(steps, *given)
+            )
         except Exception as error:  # onnxruntime's errors share no base class
             raise ValidationError(f"The cached steps fail {how}: {first_line(error)}") from error
         quantization = model.quantization

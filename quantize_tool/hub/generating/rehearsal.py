@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ _PROMPT, _PADDING, _SOURCE = 6, 2, 9
 #: Tokens that are given one by one, after the prompt and at the end.
 _FIRST_STEPS, _LAST_STEPS = 2, 6
 _CHUNK, _LONGEST = 256, 8192
+_MOST_LOGITS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Rehearsal:
     tokens: Tensor
     #: Empty for a model without an encoder.
     sources: Feed
+    vocabulary: int
 
     @classmethod
     def of(cls, model: Any, feature_extractor: Any) -> Self:
@@ -47,18 +49,22 @@ class Rehearsal:
         words = model.get_output_embeddings().weight.shape[0]
         tokens = torch.randint(words, (2, length), generator=generator.manual_seed(0))
         if not model.config.is_encoder_decoder:
-            return cls(tokens, {})
+            return cls(tokens, {}, words)
         if model.main_input_name == "input_ids":
-            words = model.get_input_embeddings().weight.shape[0]
-            source = torch.randint(words, (2, _SOURCE), generator=generator)
+            known = model.get_input_embeddings().weight.shape[0]
+            source = torch.randint(known, (2, _SOURCE), generator=generator)
             mask = torch.arange(_SOURCE) < torch.tensor([[_SOURCE], [_SOURCE - _PADDING]])
-            return cls(tokens, {"input_ids": source, "attention_mask": mask.long()})
+            return cls(tokens, {"input_ids": source, "attention_mask": mask.long()}, words)
         if feature_extractor is None:
             raise InputError("It came with no feature extractor. Save one beside it.")
         rate = feature_extractor.sampling_rate
         noise = list(0.1 * torch.randn(2, rate, generator=generator).numpy())
         found = feature_extractor(noise, sampling_rate=rate, return_tensors="pt")
-        return cls(tokens, {model.main_input_name: found[model.main_input_name].float()})
+        return cls(tokens, {model.main_input_name: found[model.main_input_name].float()}, words)
+
+    def for_one_step(self) -> Self:
+        """As much of it as a file can give all the logits of."""
+        return replace(self, tokens=self.tokens[:, : _MOST_LOGITS // self.vocabulary])
 
     def other_encoder_feeds(self) -> list[Feed]:
         """Shorter and longer, where the length is free."""

@@ -17,7 +17,7 @@ from quantize_tool.support.options import Option
 
 _PROMPT_NAMES = ("prompt", "instruction")
 _REPLY_NAMES = ("completion", "response", "output", "answer")
-_SOURCE_NAMES = ("source", "src", "input", *_PROMPT_NAMES, "article", "document", *TEXT_NAMES)
+_SOURCE_NAMES = ("source", "src", *_PROMPT_NAMES, "input", "article", "document", *TEXT_NAMES)
 _TARGET_NAMES = ("target", "tgt", "translation", "reference", "summary", "highlights")
 _SHORTEST_SENTENCE = 8
 
@@ -42,8 +42,7 @@ def texts_to_continue(table: Table, options: DataOptions) -> list[Example]:
     replies = chosen[1:] or _chosen(table, "target_column", options.target_column)
     is_prompt = source.key in _PROMPT_NAMES
     reply = replies[0] if replies else table.named(_REPLY_NAMES) if is_prompt else None
-    details = table.named(["input"]) if source.key == "instruction" else None
-    return _examples(table, source, reply, "the reply", details)
+    return _examples(table, source, reply, "the reply")
 
 
 def texts_to_translate(table: Table, options: DataOptions) -> list[Example]:
@@ -69,10 +68,9 @@ def texts_to_translate(table: Table, options: DataOptions) -> list[Example]:
     return _examples(table, source, None if is_unwanted else target, "the reference")
 
 
-def _examples(
-    table: Table, source: Column, answer: Column | None, role: str, details: Column | None = None
-) -> list[Example]:
-    """`details` follow the text, in the rows that have any."""
+def _examples(table: Table, source: Column, answer: Column | None, role: str) -> list[Example]:
+    # In Alpaca's layout an `input` follows the instruction, in the rows that have one.
+    details = table.named(["input"]) if source.key == "instruction" else None
     columns = [source] if answer is None else [source, answer]
     told = f", and {role} is {answer}" if answer else ""
     table.notify(f"{table.path}: the text is {source}{told}.")

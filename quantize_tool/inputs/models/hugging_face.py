@@ -74,6 +74,9 @@ def load_hugging_face(
         else:
             build = getattr(model_class, "from_config", model_class)
             module = build(config, **options)
+            with suppress(OSError):  # Many models have no rules of their own for generating.
+                if module.can_generate():
+                    module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         loaded = replace(_described(module, name, trust, notify), files=tuple(dict.fromkeys(files)))
         try:
             return replace(with_settings(loaded, settings, notify), refusal=refusal)

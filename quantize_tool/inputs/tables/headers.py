@@ -1,5 +1,6 @@
 """Where a table starts in a file that a person or a spreadsheet wrote, and what its header is."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -105,11 +106,11 @@ def _is_header(rows: list[Record], known_names: Collection[str]) -> bool:
 
 
 def _names_sentences(first: list[str], below: list[list[str]]) -> bool:
-    """Whether the row has a bare word above each of several columns of sentences, as en,de."""
-    cells = [cell for row in below[:50] for cell in row if cell]
-    has_sentences = sum(len(cell.split()) > 2 for cell in cells) > 0.8 * len(cells)
-    names = [cell for cell in first if cell]
-    return len(names) > 1 and has_sentences and all(_NAME.fullmatch(cell) for cell in names)
+    """Whether the row is bare words, above several columns of sentences, as en,de is."""
+    columns = itertools.zip_longest(*below[:50], fillvalue="")
+    shares = (sum(len(cell.split()) > 2 for cell in cells) / len(cells) for cells in columns)
+    has_sentences = sum(share > 0.8 for share in shares) > 1
+    return has_sentences and all(_NAME.fullmatch(cell) for cell in first if cell)
 
 
 def _is_pandas_header(first: list[str], below: list[list[str]]) -> bool:

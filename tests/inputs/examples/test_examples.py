@@ -66,6 +66,7 @@ def test_instructions_keep_their_inputs(tmp_path):
     rows = [{"instruction": "Add up", "input": x, "output": "It is four"} for x in ("2 and 2", "")]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     found = read(str(tmp_path / "a.json"), Writes.CONTINUATION)
+    assert found == read(str(tmp_path / "a.json"), Writes.TRANSLATION)
     assert found == [("Add up\n\n2 and 2", "It is four"), ("Add up", "It is four")]
 
 
