@@ -93,7 +93,7 @@ def client_view(
 
 def check_inputs(loaded: inputs.LoadedModel, converted: Capture, *more: str) -> None:
     """Refuse a model that was converted for inputs which the clients do not fill."""
-    main, names = str(loaded.module.main_input_name), converted.interface.signature.names
+    main, names = str(loaded.module.main_input_name), [s.name for s in converted.interface.inputs]
     filled = [main, *_COMPANIONS[main], *more]
     if main not in names or set(names) - set(filled):
         raise refusal(

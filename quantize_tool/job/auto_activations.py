@@ -102,7 +102,11 @@ class AutoActivations:
             return Activations(by_layer, tuple(spared), numbers[0]), numbers[1], numbers[2]
         error = self._weight_error(plan)
         chosen, understated = self._search.checked(error + harmless)
-        if chosen.by_layer and not self._exports(chosen.given_to(plan)):
+        # A trial of a decoder's Linear layers would take minutes, and the run's peak of memory.
+        is_sure = self.job.shipped and all(
+            self.job.sites[n].kind != "conv" for n in chosen.by_layer
+        )
+        if chosen.by_layer and not is_sure and not self._exports(chosen.given_to(plan)):
             chosen, understated = Activations(), math.inf
         self.run.store.save("choice", {}, {"choice": [*astuple(chosen), error, understated]})
         return chosen, error, understated

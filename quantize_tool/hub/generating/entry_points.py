@@ -63,7 +63,7 @@ def _checked(model: Any, rehearsal: Rehearsal) -> dict[str, EntryPoint]:
     gap = rehearsal.gaps(steps, ModuleSteps(model).whole_pass).max()
     if not gap <= TOLERANCE:
         raise InputError(
-            f"Its cached steps differ from a whole pass by {gap:.2g} of the scores' range."
+            f"Its cached steps differ from a whole pass by {gap:.2g} of the scores' variation."
         )
     *first, last = (entry for entry, _ in found.values())
     probes = steps.feeds[0], steps.feeds[1], steps.feeds[-1]

@@ -32,8 +32,8 @@ from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import TOLERANCE, Validation
 
 #: Rounded activations flip between any two ways of adding up, and later layers amplify that.
-#: A wrong cache moves the scores by several times as much.
-_TOLERANCE_WITH_FLIPS = 0.08
+#: A step that is wrong differs by about 1.
+_TOLERANCE_WITH_FLIPS = 0.4
 _SEAL = "quantize_tool.seal"
 
 
@@ -159,7 +159,7 @@ class GeneratingFiles:
         if not (np.isfinite(gaps).all() and gap <= allowed):
             raise ValidationError(
                 f"The cached steps differ from a whole pass {how}, by {gap:.2g} of the scores' "
-                f"range; {allowed:g} is allowed."
+                f"variation; {allowed:g} is allowed."
             )
 
 

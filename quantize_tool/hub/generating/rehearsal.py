@@ -74,7 +74,7 @@ class Rehearsal:
         return [{name: x[:, :1] for name, x in self.sources.items()}, longer]
 
     def gaps(self, steps: Steps, whole_pass: WholePass) -> NDArray[np.float32]:
-        """At each compared position, the largest difference over the largest logit.
+        """At each compared position, the logits' difference over their change between positions.
 
         `whole_pass` sees each row alone and without its padding.
         """
@@ -92,8 +92,10 @@ class Rehearsal:
         steps.start(sources)
         parts = (slice(*pair) for pair in itertools.pairwise([0, *ends]))
         found = np.stack([steps.step(tokens[:, p], mask[:, p])[:, -1].copy() for p in parts], 1)
-        wanted = np.concatenate(expected)
-        return np.asarray(np.abs(found - wanted).max(2) / np.abs(wanted).max(), np.float32)
+        # A shift of all of a position's logits changes nothing.
+        found, wanted = (x - x.mean(2, keepdims=True) for x in (found, np.concatenate(expected)))
+        change = (wanted - wanted.mean(1, keepdims=True)).std()
+        return np.asarray((found - wanted).std(2) / change, np.float32)
 
     def _ends(self) -> Iterator[int]:
         """Where each step ends."""
