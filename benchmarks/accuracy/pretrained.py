@@ -3,11 +3,10 @@
 DATA holds photos/unlabelled, photos/labelled, stsb/train.csv, stsb/dev.csv and wikitext2/.
 """
 
-import argparse
 import csv
 from pathlib import Path
 
-from benchmarks.accuracy.runs import convert, print_row
+from benchmarks.accuracy.runs import convert, parse_command, print_row
 
 RESNET = "timm:resnet18.a1_in1k"
 VIT = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
@@ -70,12 +69,7 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("cases", nargs="*")
-    options = parser.parse_args()
-    options.results.mkdir(parents=True, exist_ok=True)
+    options = parse_command(__doc__)
     known = cases(options.data, options.results)
     for name in options.cases or known:
         result = convert(options.results, name, known[name])

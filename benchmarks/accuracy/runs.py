@@ -1,5 +1,6 @@
 """Run the command as a user would, and keep each result so that a run can be continued."""
 
+import argparse
 import json
 import os
 import resource
@@ -42,6 +43,17 @@ def convert(folder: Path, name: str, flags: Sequence[object]) -> Result:
         return result | {"peak_bytes": 1024 * usage.ru_maxrss}
 
     return remembered(folder, name, measure)
+
+
+def parse_command(description: str | None) -> argparse.Namespace:
+    """DATA RESULTS [CASE...]"""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("cases", nargs="*")
+    options = parser.parse_args()
+    options.results.mkdir(parents=True, exist_ok=True)
+    return options
 
 
 def points(result: Result) -> float:

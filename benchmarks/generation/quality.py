@@ -3,11 +3,10 @@
 DATA holds wikitext2/, multi30k/ and speech/. Each case leaves its folder in RESULTS.
 """
 
-import argparse
 from pathlib import Path
 
 from benchmarks.accuracy.pretrained import wikitext_halves
-from benchmarks.accuracy.runs import convert, print_row
+from benchmarks.accuracy.runs import convert, parse_command, print_row
 
 SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,12 +30,7 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("cases", nargs="*")
-    options = parser.parse_args()
-    options.results.mkdir(parents=True, exist_ok=True)
+    options = parse_command(__doc__)
     known = cases(options.data, options.results)
     for name in options.cases or known:
         saved = ["--save-pretrained", options.results / name]
