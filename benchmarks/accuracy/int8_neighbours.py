@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.accuracy.peer_cases import opened, summary
-from quantize_tool.assessment.measuring import score_file
+from quantize_tool.assessment.measuring import outputs_of_file, score_outputs
 from quantize_tool.inputs import Split
 from quantize_tool.outputs.exporting import export_float
 from quantize_tool.runtime.int8_peer import write_int8
@@ -21,7 +21,19 @@ def main(data: Path, results: Path) -> None:
     form = write_int8(exact, path, ({n: x.numpy() for n, x in b.feed.items()} for b in batches))
     rows = job.feeder(job.rows(Split.EVALUATION))
     print(
-        form, summary(path, score_file(path, job.reference, job.scoring_task, rows, "", None, None))
+        form,
+        summary(
+            path,
+            score_outputs(
+                outputs_of_file(path, job.reference),
+                job.reference,
+                job.scoring_task,
+                rows,
+                "",
+                None,
+                None,
+            ),
+        ),
     )
 
 

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from benchmarks.accuracy import peers
 from benchmarks.accuracy.peer_cases import opened, print_result, summary
 from benchmarks.accuracy.runs import Result, remembered
-from quantize_tool.assessment.measuring import score_file
+from quantize_tool.assessment.measuring import outputs_of_file, score_outputs
 from quantize_tool.capture.structure import tensors_in
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.inputs import Split
@@ -141,7 +141,15 @@ def written_and_scored(job: Job, flat: Flat, example: FeedBatch, path: Path) -> 
         dynamo=False,
     )
     rows = job.feeder(job.rows(Split.EVALUATION))
-    score = score_file(path, job.reference, job.scoring_task, rows, "rows", None, None)
+    score = score_outputs(
+        outputs_of_file(path, job.reference),
+        job.reference,
+        job.scoring_task,
+        rows,
+        "rows",
+        None,
+        None,
+    )
     return summary(path, score)
 
 

@@ -131,7 +131,7 @@ def test_a_run_stopped_while_measuring_resumes_as_it_promises(command, monkeypat
         raise KeyboardInterrupt
 
     line = "convert model.pt --data test.npz --epochs 1"
-    monkeypatch.setattr(measuring, "score_file", interrupt)
+    monkeypatch.setattr(measuring, "score_outputs", interrupt)
     assert "--resume" not in command("convert model.pt --plain-rounding").err
     ran = command(line)
     assert ran.status == 130 and "--resume goes on" in ran.err
@@ -169,7 +169,7 @@ def test_wrong_preprocessing_is_suspected(command):
         ("model.pt --device tpu", "Choose from auto"),
         ("model.pt --target gpu", "Choose from portable"),
         ("model.pt --recipe absent.toml", "absent.toml"),
-        ("model.pt --task detection", "Use classes, embedding, language-model"),
+        ("model.pt --task painting", "Use classes, detection, embedding"),
         ("model.pt --task segmentation", "needs an image and an output"),
         ("model.pt --data train.npz --task regression", "targets shaped like the output"),
         ("model.pt --data train.npz --metric own.py:raises", "failed (KeyError: 'logits')"),

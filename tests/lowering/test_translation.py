@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.job import fitting
+from quantize_tool.job import job
 from quantize_tool.lowering.translation import Translator
 from quantize_tool.outputs.exporting import write_draft
 from quantize_tool.targets.registry import find_target
@@ -23,8 +23,8 @@ def translations(monkeypatch):
 def test_a_size_search_translates_the_quantized_and_the_float_graph_once_each(
     translations, tmp_path, monkeypatch
 ):
-    trials, trial_size = [], fitting.trial_size
-    monkeypatch.setattr(fitting, "trial_size", lambda *a: trials.append(1) or trial_size(*a))
+    trials, trial_size = [], job.trial_size
+    monkeypatch.setattr(job, "trial_size", lambda *a: trials.append(1) or trial_size(*a))
     model = seeded(lambda: nn.Sequential(nn.Linear(96, 96), nn.LayerNorm(96), nn.Linear(96, 96)))
     qt.quantize(model, torch.randn(64, 96), max_size="6x", epochs=0, output=tmp_path / "m.onnx")
     assert len(trials) > 1 and len(translations) == 2
