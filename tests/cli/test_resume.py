@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from quantize_tool.fitting import synthesis
-from quantize_tool.job import fitting
+from quantize_tool.job.job import Job
 from quantize_tool.training import loop, tuning
 from tests.trained_models import same_state
 
@@ -75,7 +75,7 @@ def test_synthesis_is_not_repeated_and_a_fresh_start_keeps_the_old_state(command
         raise KeyboardInterrupt
 
     monkeypatch.setattr(synthesis, "_BUDGET", 1)
-    monkeypatch.setattr(fitting, "trial_size", lambda *args: 0)
+    monkeypatch.setattr(Job, "trial_size", lambda *args: 0)
     monkeypatch.setattr(tuning.Calibrator, "calibrate", interrupt)
     assert command("convert model.pt").status == 130
     with monkeypatch.context() as patch:
