@@ -82,7 +82,9 @@ TEXT_MEASURES = {
         _word_errors,
     ),
 }
-SOUND_ANSWERS = Measure("answers that neither loop nor are empty", percent, points(3, 15))
+SOUND_ANSWERS = Measure(
+    "answers that neither loop nor are empty", percent, points(3, 15), counts_cases=True
+)
 #: Small language models often loop by themselves, on prompts that chance decides.
 SOUND_CONTINUATIONS = replace(SOUND_ANSWERS, limits=points(10, 30))
 

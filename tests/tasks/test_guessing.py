@@ -64,7 +64,7 @@ def test_one_row_with_two_labels_anywhere_in_the_data_means_multilabel():
 @pytest.mark.parametrize(
     ("chosen", "outputs", "labels", "cause"),
     [
-        ("detection", LOGITS, None, "Unknown task='detection'. Use classes, embedding"),
+        ("painting", LOGITS, None, "Unknown task='painting'. Use classes, detection"),
         ("segmentation", LOGITS, None, r"needs an image .* \[12, 4\]"),
         ("language-model", LOGITS, None, "takes tokens"),
         ("multilabel", LOGITS, CLASSES, "a 0 or a 1 for each output"),
