@@ -8,7 +8,7 @@ def test_the_public_names_are_these_and_all_resolve():
     assert set(qt.__all__) == {
         *("quantize", "Outcome", "Listener"),
         *("convert", "finetune", "export", "validate", "summary", "save", "load"),
-        "save_pretrained",
+        *("save_pretrained", "generate"),
         *("open_session", "read_layers", "runtime", "nn", "check_gradients"),
         *("QuantizedModel", "Recipe", "Scheme", "WeightQuantizer"),
         *("InputError", "QuantizeError", "ValidationError"),

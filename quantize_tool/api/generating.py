@@ -30,7 +30,11 @@ def generate(
         The new text. A warning says if it was stopped before its end.
 
     Example:
-        >>> qt.generate("chat", "Why is the sky blue?")  # doctest: +SKIP
+        >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+        >>> gpt = GPT2LMHeadModel(GPT2Config(vocab_size=384, n_embd=16, n_layer=1, n_head=2))
+        >>> small = qt.convert(gpt, torch.arange(8).view(2, 4))
+        >>> qt.save_pretrained(small, gpt, "tiny", processor=ByT5Tokenizer())
+        >>> text = qt.generate("tiny", "Why is the sky blue?", max_tokens=4)
     """
     if max_tokens is not None and max_tokens < 1:
         raise InputError(f"{Option('max_tokens')} must be 1 or more, not {max_tokens}.")
