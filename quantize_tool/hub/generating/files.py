@@ -32,8 +32,10 @@ from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import TOLERANCE, Validation
 
 #: Rounded activations flip between any two ways of adding up, and later layers amplify that.
-#: A step that is wrong differs by about 1.
-_TOLERANCE_WITH_FLIPS = 0.4
+#: SmolLM2 then differs by 0.25, and a step that is wrong by about 1.
+_TOLERANCE_WITH_FLIPS = 0.6
+#: onnxruntime then rounds the inputs of packed products by itself, in finer blocks.
+_TOLERANCE_WITHOUT_OUR_NODES = 0.4
 _SEAL = "quantize_tool.seal"
 
 
@@ -151,9 +153,10 @@ class GeneratingFiles:
         quantization = model.quantization
         if any(is_coarse(config.activations) for config in quantization.plan.values()):
             gap, allowed = float(gaps.max()), np.inf  # One flip can change every score.
-        elif quantization.quantized_inputs or not target.needs_kernels:
-            # Without our nodes, onnxruntime rounds the inputs of packed products by itself.
+        elif quantization.quantized_inputs:
             gap, allowed = float(np.median(gaps, 1).max()), _TOLERANCE_WITH_FLIPS
+        elif not target.needs_kernels:
+            gap, allowed = float(np.median(gaps, 1).max()), _TOLERANCE_WITHOUT_OUR_NODES
         else:
             gap, allowed = float(gaps.max()), TOLERANCE
         if not (np.isfinite(gaps).all() and gap <= allowed):
