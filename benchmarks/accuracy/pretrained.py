@@ -6,7 +6,7 @@ DATA holds photos/unlabelled, photos/labelled, stsb/train.csv, stsb/dev.csv and 
 import csv
 from pathlib import Path
 
-from benchmarks.accuracy.runs import convert, parse_command, print_row
+from benchmarks.accuracy.runs import convert, cost_cells, parse_command, print_row
 
 RESNET = "timm:resnet18.a1_in1k"
 VIT = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
@@ -82,8 +82,7 @@ def main() -> None:
             name,
             "; ".join(figures),
             f"{size:,} bytes, {result['size_ratio']:.1f}x",
-            f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU",
-            f"{result['peak_bytes'] / 1e9:.1f} GB",
+            *cost_cells(result),
         )
 
 

@@ -65,5 +65,10 @@ def spread(values: Sequence[float]) -> str:
     return mean if len(values) == 1 else f"{mean} ({min(values):+.2f} to {max(values):+.2f})"
 
 
+def cost_cells(result: Result) -> tuple[str, str]:
+    times = f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU"
+    return times, f"{result['peak_bytes'] / 1e9:.1f} GB"
+
+
 def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -6,7 +6,7 @@ DATA holds wikitext2/, multi30k/ and speech/. Each case leaves its folder in RES
 from pathlib import Path
 
 from benchmarks.accuracy.pretrained import wikitext_halves
-from benchmarks.accuracy.runs import convert, parse_command, print_row
+from benchmarks.accuracy.runs import convert, cost_cells, parse_command, print_row
 
 SMOL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -44,8 +44,7 @@ def main() -> None:
             result["verdict"],
             "; ".join(figures),
             f"{result['quantized_bytes']:,} bytes",
-            f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU",
-            f"{result['peak_bytes'] / 1e9:.1f} GB",
+            *cost_cells(result),
         )
 
 

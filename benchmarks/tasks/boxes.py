@@ -8,7 +8,8 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks.accuracy.runs import convert, print_row
+from benchmarks.accuracy.runs import convert, cost_cells, print_row
+from quantize_tool.job.example_rows import evenly_spaced
 
 DETR = "hf:facebook/detr-resnet-50"
 CASES = {
@@ -23,8 +24,8 @@ def some_photographs(source: Path, results: Path, count: int) -> Path:
     files = sorted(file for file in source.rglob("*") if file.is_file())
     folder, count = results / f"{source.name}-{count}", min(count, len(files))
     folder.mkdir(parents=True, exist_ok=True)
-    for number in range(count):
-        file = files[number * len(files) // count]
+    for number, place in enumerate(evenly_spaced(len(files), count)):
+        file = files[place]
         shutil.copyfile(file, folder / f"{number:04}{file.suffix}")
     return folder
 
@@ -54,8 +55,7 @@ def main() -> None:
             result["verdict"],
             "; ".join(figures),
             f"{size:,} bytes, {result['size_ratio']:.1f}x",
-            f"{result['wall_seconds']:.0f} s, {result['cpu_seconds']:.0f} s of CPU",
-            f"{result['peak_bytes'] / 1e9:.1f} GB",
+            *cost_cells(result),
         )
 
 

@@ -8,7 +8,8 @@ from quantize_tool.decoding.continuing import Continuing
 from quantize_tool.decoding.transcribing import Hearing
 from quantize_tool.decoding.writers import writer_in
 from quantize_tool.formats.archives import StrPath
-from quantize_tool.inputs.examples.example import Example, plain
+from quantize_tool.inputs.examples.example import Example
+from quantize_tool.inputs.tables.tokenizing import cleaned
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -38,7 +39,7 @@ def generate(
     """
     if max_tokens is not None and max_tokens < 1:
         raise InputError(f"{Option('max_tokens')} must be 1 or more, not {max_tokens}.")
-    writer, text = writer_in(Path(folder)), plain(str(prompt))
+    writer, text = writer_in(Path(folder)), cleaned(str(prompt))
     example = Example(text, place="The prompt")
     if isinstance(writer, Hearing):
         if not Path(prompt).is_file():

@@ -13,12 +13,14 @@ from quantize_tool.decoding.measures import SOUND_ANSWERS, SOUND_CONTINUATIONS, 
 from quantize_tool.decoding.rows import Row, examples_in
 from quantize_tool.decoding.writer import Answer, Writer
 from quantize_tool.inputs.examples.example import Example
+from quantize_tool.job.example_rows import evenly_spaced
 from quantize_tool.report.changed_rows import SHOWN, Cell, ChangedRow
 from quantize_tool.support.batches import Data
 from quantize_tool.tasks.measures import read
 from quantize_tool.tasks.parts import Parts
 from quantize_tool.tasks.row_groups import RowReading, by_length
 from quantize_tool.tasks.scoring import Score
+from quantize_tool.tasks.task import shortened
 
 #: A language model is scored by its perplexity, and writes only to show whether it loops.
 _MOST_EXAMPLES, _MOST_PROMPTS = 512, 32
@@ -57,8 +59,7 @@ class GeneratedText:
             examples, most = [(example, rows[:1]) for example, rows in examples], _MOST_PROMPTS
         if not examples:
             return None
-        count = min(len(examples), most)
-        examples = [examples[number * len(examples) // count] for number in range(count)]
+        examples = [examples[number] for number in evenly_spaced(len(examples), most)]
         rows = [row for _, own in examples for row in own]
         asked = [row.piece for row in rows if row.answer is None]
         written = iter(writer.write_all(writer.float_engine(module), asked))
@@ -133,4 +134,4 @@ def _unshared(left: str, right: str) -> float:
 
 
 def _cell(text: str) -> Cell:
-    return Cell(text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS) or "(nothing)")
+    return Cell(shortened(text, _MOST_CHARACTERS) or "(nothing)")

@@ -15,6 +15,15 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def mask_and_positions(
+    earlier: Tensor | None, tokens: NDArray[np.int64], mask: NDArray[np.int64] | None
+) -> tuple[Tensor, Tensor]:
+    """The mask of all tokens so far, and the new ones' positions, in which padding has no part."""
+    new = torch.from_numpy(np.ones_like(tokens) if mask is None else mask)
+    whole = new if earlier is None else torch.cat([earlier, new], 1)
+    return whole, (whole.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+
+
 class ModuleSteps:
     def __init__(self, model: Any) -> None:
         self._model, self._parameters = model, inspect.signature(model.forward).parameters
@@ -34,11 +43,10 @@ class ModuleSteps:
     ) -> NDArray[np.float32]:
         carried, keyword = self._carried, cache_keyword(self._model)
         if not self._model.config.is_encoder_decoder:
-            new = torch.from_numpy(np.ones_like(tokens) if mask is None else mask)
-            whole = torch.cat([carried.get("attention_mask", new[:, :0]), new], 1)
+            whole, positions = mask_and_positions(carried.get("attention_mask"), tokens, mask)
             carried["attention_mask"] = whole
             if "position_ids" in self._parameters:
-                carried["position_ids"] = (whole.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+                carried["position_ids"] = positions
         result = self._model(**_tensors({self._tokens: tokens}), **carried, use_cache=True)
         carried[keyword] = getattr(result, keyword)
         return np.asarray(result.logits.numpy(), np.float32)

@@ -16,6 +16,7 @@ from quantize_tool.targets.functions import IR_VERSION
 
 #: Protobuf cannot hold more than 2 GiB, and the graph needs some of that.
 SINGLE_FILE_LIMIT = 2_000_000_000
+SEAL_KEY = "quantize_tool.seal"
 
 
 def add_metadata(model: ir.Model, facts: Mapping[str, Any]) -> None:
@@ -99,7 +100,7 @@ def _data_file_name(model: ir.Model, name: str) -> str:
 
 def seal(path: Path, *data_files: Path) -> None:
     """Protobuf joins a field that follows a message to it, so the seal comes last in the file."""
-    entry = onnx.StringStringEntryProto(key="quantize_tool.seal", value=json.dumps(seals.BLANK))
+    entry = onnx.StringStringEntryProto(key=SEAL_KEY, value=json.dumps(seals.BLANK))
     ending = onnx.ModelProto(metadata_props=[entry]).SerializeToString()
     for file in (path, *data_files):
         with file.open("ab") as stream:

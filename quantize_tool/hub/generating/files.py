@@ -36,7 +36,6 @@ from quantize_tool.validation.checks import TOLERANCE, Validation
 _TOLERANCE_WITH_FLIPS = 0.6
 #: onnxruntime then rounds the inputs of packed products by itself, in finer blocks.
 _TOLERANCE_WITHOUT_OUR_NODES = 0.4
-_SEAL = "quantize_tool.seal"
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ def _finish(path: Path) -> int:
         return 0
     before, model = path.stat().st_size, ir.from_proto(load_onnx(path))
     to_client_form(model)
-    del model.metadata_props[_SEAL]
+    del model.metadata_props[writing.SEAL_KEY]
     path.write_bytes(ir.to_proto(model).SerializeToString())
     writing.seal(path)
     return path.stat().st_size - before

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from quantize_tool.capture.signature import Feed
+from quantize_tool.decoding.module_steps import mask_and_positions
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.running import Runner
 from quantize_tool.hub.generating.entries import STATES, STATES_MASK, STATES_TO_CACHE
@@ -35,9 +36,8 @@ class GraphSteps:
     def step(
         self, tokens: NDArray[np.int64], mask: NDArray[np.int64] | None = None
     ) -> NDArray[np.float32]:
-        known, new = self._known, torch.from_numpy(np.ones_like(tokens) if mask is None else mask)
-        whole = torch.cat([known.get("attention_mask", new[:, :0]), new], 1)
-        positions = (whole.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+        known = self._known
+        whole, positions = mask_and_positions(known.get("attention_mask"), tokens, mask)
         known.update(input_ids=torch.from_numpy(tokens), attention_mask=whole)
         known.update(position_ids=positions)
         if not self.feeds:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quantize_tool.inputs.examples.example import Chat, plain
+from quantize_tool.inputs.examples.example import Chat
+from quantize_tool.inputs.tables.tokenizing import cleaned
 from quantize_tool.support.errors import InputError
 
 CHAT_NAMES = ("messages", "conversations", "conversation", "chat")
@@ -28,7 +29,7 @@ def _message(message: Any, place: str, number: int) -> dict[str, str]:
             'as {"role": "user", "content": "..."}.'
         )
     role = role.strip().casefold()
-    return {"role": _ROLES.get(role, role), "content": plain(content)}
+    return {"role": _ROLES.get(role, role), "content": cleaned(content)}
 
 
 def _is_text_part(part: Any) -> bool:

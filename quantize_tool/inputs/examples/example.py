@@ -1,6 +1,5 @@
 """What a model that generates is given, before any tokenizer has seen it."""
 
-import unicodedata
 from dataclasses import dataclass
 
 from quantize_tool.inputs.datasets.sample_files import File
@@ -17,8 +16,3 @@ class Example:
     reference: str | None = None
     #: Where it stands in the data, for messages.
     place: str = ""
-
-
-def plain(text: str) -> str:
-    """With accents joined to their letters and ordinary spaces, as tokenizers were trained on."""
-    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")

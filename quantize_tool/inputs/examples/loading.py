@@ -12,11 +12,12 @@ from quantize_tool.inputs.datasets.sample_sets import TABLE_SUFFIXES
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.examples import speech, texts
 from quantize_tool.inputs.examples.chats import read_chat
-from quantize_tool.inputs.examples.example import Example, plain
+from quantize_tool.inputs.examples.example import Example
 from quantize_tool.inputs.file_kinds import FileKind, file_kind
 from quantize_tool.inputs.messages import Notify
 from quantize_tool.inputs.models.generating import Writes
 from quantize_tool.inputs.tables.loading import is_tokenized, opened_table
+from quantize_tool.inputs.tables.tokenizing import cleaned
 from quantize_tool.inputs.user_code import names_python_file
 from quantize_tool.support.errors import InputError
 
@@ -77,7 +78,7 @@ def _in_memory(rows: Any, writes: Writes, name: str, notify: Notify) -> Examples
         return None
     places = [f"Row {number} of {name}" for number in range(len(rows))]
     if all(isinstance(row, str) for row in rows):
-        found = [Example(plain(t.strip()), None, p) for t, p in zip(rows, places, strict=True)]
+        found = [Example(cleaned(t.strip()), None, p) for t, p in zip(rows, places, strict=True)]
         if not (kept := [each for each in found if each.source]):
             raise InputError(f"Every text in {name} is blank. Check it.")
         if len(kept) < len(found):
@@ -87,7 +88,7 @@ def _in_memory(rows: Any, writes: Writes, name: str, notify: Notify) -> Examples
         return None
     if all(len(row) == 2 and all(isinstance(text, str) for text in row) for row in rows):
         pairs = zip(rows, places, strict=True)
-        return Examples([Example(plain(a), plain(b), place) for (a, b), place in pairs])
+        return Examples([Example(cleaned(a), cleaned(b), place) for (a, b), place in pairs])
     is_chat = isinstance(rows[0][0], dict) and not {"role", "from"}.isdisjoint(rows[0][0])
     if is_chat and writes is Writes.CONTINUATION:
         return Examples(

@@ -8,9 +8,10 @@ from quantize_tool.inputs.datasets.folders import list_files
 from quantize_tool.inputs.datasets.recordings import AUDIO_SUFFIXES, is_recording
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.datasets.splits import named_for_split, one_split, read_text
-from quantize_tool.inputs.examples.example import Example, plain
+from quantize_tool.inputs.examples.example import Example
 from quantize_tool.inputs.examples.texts import placed_cells
 from quantize_tool.inputs.messages import Notify, elide
+from quantize_tool.inputs.tables.tokenizing import cleaned
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -67,17 +68,17 @@ def listed_recordings(path: Path, options: DataOptions, notify: Notify) -> list[
     if spoken is None:
         return [Example(file, None, str(file)) for file in files]
     # A recording of silence has an empty transcript.
-    transcripts = (plain(str(cell or "")) for cell, _ in placed_cells(table, spoken))
+    transcripts = (cleaned(str(cell or "")) for cell, _ in placed_cells(table, spoken))
     return list(map(Example, files, transcripts, map(str, files)))
 
 
 def _key(path: Path) -> Path:
-    return path.parent.resolve() / plain(path.stem)
+    return path.parent.resolve() / cleaned(path.stem)
 
 
 def _transcripts_in(file: Path, notify: Notify) -> Iterator[tuple[Path, str]]:
     """One recording's, in a file of its name; or, as in LibriSpeech, a line for each of several."""
-    text = plain(read_text(file, notify))
+    text = cleaned(read_text(file, notify))
     if not file.name.lower().endswith(".trans.txt"):
         yield _key(file), " ".join(text.split())
         return

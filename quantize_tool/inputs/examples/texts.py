@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.examples.chats import CHAT_NAMES, read_chat
-from quantize_tool.inputs.examples.example import Example, plain
+from quantize_tool.inputs.examples.example import Example
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables.roles import ROW_NUMBER_NAMES, TEXT_NAMES
 from quantize_tool.inputs.tables.table import Block, Column, Table
-from quantize_tool.inputs.tables.tokenizing import count_typography, note_typography
+from quantize_tool.inputs.tables.tokenizing import cleaned, count_typography, note_typography
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
@@ -38,7 +38,7 @@ def texts_to_continue(table: Table, options: DataOptions) -> list[Example]:
         cells = placed_cells(table, chats)
         return [Example(read_chat(cell, place), None, place) for cell, place in cells]
     source = chosen[0] if chosen else table.named([*TEXT_NAMES, *_PROMPT_NAMES])
-    source = source or max(_worded(table), key=_characters)
+    source = source or max(_worded(table), key=Column.characters)
     replies = chosen[1:] or _chosen(table, "target_column", options.target_column)
     is_prompt = source.key in _PROMPT_NAMES
     reply = replies[0] if replies else table.named(_REPLY_NAMES) if is_prompt else None
@@ -83,9 +83,9 @@ def _examples(table: Table, source: Column, answer: Column | None, role: str) ->
             f"{table.path}: left out {elide(unused)}. {Option('text_column')} and "
             f"{Option('target_column')} choose the columns."
         )
-    texts = [list(map(plain, cells.to_pylist())) for cells in table.texts(columns)]
+    texts = [list(map(cleaned, cells.to_pylist())) for cells in table.texts(columns)]
     for row, (more, _) in enumerate(placed_cells(table, details) if details else ()):
-        texts[0][row] += f"\n\n{plain(str(more))}" if more else ""
+        texts[0][row] += f"\n\n{cleaned(str(more))}" if more else ""
     note_typography(sum(map(count_typography, texts)), str(table.path), table.notify)
     answers: Sequence[str | None] = texts[1] if answer else [None] * len(texts[0])
     places = (place for _, place in placed_cells(table, source))
@@ -111,11 +111,7 @@ def _worded(table: Table) -> list[Column]:
 
 def _holds_sentences(column: Column) -> bool:
     is_varied = column.distinct > len(column.sample) / 2
-    return is_varied and _characters(column) > _SHORTEST_SENTENCE * len(column.sample)
-
-
-def _characters(column: Column) -> int:
-    return sum(map(len, column.sample.to_pylist()))
+    return is_varied and column.characters() > _SHORTEST_SENTENCE * len(column.sample)
 
 
 def _with_languages_as_columns(table: Table) -> Table:

@@ -89,6 +89,10 @@ class Column:
         """How many different values the sample has."""
         return len(self.sample.unique())
 
+    def characters(self) -> int:
+        """How many the sample's texts have together."""
+        return sum(map(len, self.sample.to_pylist()))
+
     def __str__(self) -> str:
         return f"column '{self.name}'" if self.name else f"column {self.index + 1}"
 

@@ -120,7 +120,7 @@ def _text_columns(
     if query and is_scored and not passages and (passage := table.named(roles.CONTEXT_NAMES)):
         return [query, passage]  # Titles or product names may be single words.
     if query in texts and passages and options.task != "language-model":
-        return [query, named if named in passages else max(passages, key=_characters)]
+        return [query, named if named in passages else max(passages, key=Column.characters)]
     if named:
         return [named]
     if not words:
@@ -136,11 +136,7 @@ def _text_columns(
         return passages
     if len(sentences) == 2 and (options.task == "embedding" or is_bare):
         return sentences
-    return [max(texts or words, key=_characters)]
-
-
-def _characters(column: Column) -> int:
-    return sum(map(len, column.sample.to_pylist()))
+    return [max(texts or words, key=Column.characters)]
 
 
 def _is_id(column: Column) -> bool:
