@@ -5,6 +5,7 @@ the kernel library, so that no choice makes a file slower there.
 """
 
 from collections.abc import Collection
+from operator import itemgetter
 
 from torch import fx
 
@@ -29,6 +30,8 @@ _SAVED_BY_WEIGHT = 4
 _CALL = {"conv": 2.5e5, "linear": 8e5}
 #: Going from floats to bytes or back, or through a curved activation: for a call, and for a value.
 _CONVERSION, _CONVERSION_OF_VALUE = 3e5, 16
+#: What a value's curved activation takes beyond that. The kernel library looks it up for nothing.
+_CURVE_OF_VALUE = 32
 #: A layer that saves nothing itself still spares its neighbours two conversions.
 _LEAST_SAVED = 2 * _CONVERSION
 #: The example may be one short text, and it is the long ones that take time.
@@ -53,10 +56,7 @@ def time_saved(reference: QuantizedModel, kinds: Collection[str]) -> dict[str, d
     Convolutions that would pass bytes to each other gain together or not at all.
     """
     layers, found = _layers(reference), dict[str, dict[str, float]]()
-    for chain in _chains(layers) if INT8 in kinds else ():
-        saved = {node: _saved_by_int8(*layers[node]) for node in chain if node in layers}
-        if sum(saved.values()) <= _conversions(chain, layers):
-            continue
+    for saved in _chains_that_gain(layers) if INT8 in kinds else ():
         for node, time in saved.items():
             site = layers[node][1]
             own = found.setdefault(site.name, {})
@@ -81,6 +81,19 @@ def _layers(reference: QuantizedModel) -> Layers:
         for call in calls
         if call.role.kind in _CALL and call.name in sites[call.site].input_layouts
     }
+
+
+def _chains_that_gain(layers: Layers) -> list[dict[fx.Node, float]]:
+    """With what each layer saves. Others must pay for one that gains only with the library."""
+    gains = []
+    for chain in _chains(layers):
+        saved = {node: _saved_by_int8(*layers[node]) for node in chain if node in layers}
+        if (gain := sum(saved.values()) - _conversions(chain, layers)) > 0:
+            curved = sum(values_per_row(node) for node in chain if op_name(node) in FLOORS)
+            gains.append((gain - _CURVE_OF_VALUE * curved, saved))
+    while sum(gain for gain, _ in gains) < 0:
+        gains.remove(min(gains, key=itemgetter(0)))
+    return [saved for _, saved in gains]
 
 
 def _chains(layers: Layers) -> list[list[fx.Node]]:

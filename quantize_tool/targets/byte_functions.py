@@ -79,6 +79,9 @@ def byte_layer_body(
         if layer.residual_scale:
             added = _from_bytes(op, added, op.read("residual_scale"), "residual_zero_point")
         total = op("Add", total, added)
+    if layer.activation == "silu" and layer.sum_scale:
+        # Else onnxruntime dequantizes the sum for each of its two readers, and does not fuse them.
+        total = kept_in_float(op, total)
     result = activate(op, layer.activation, total)
     if layer.output:
         levels = "output_levels" if layer.output.kind == "uint6" else None

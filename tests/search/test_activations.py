@@ -110,6 +110,16 @@ def test_the_time_rule_takes_chains_whole_and_leaves_small_or_lone_layers():
     assert sum(max(kinds.values()) for kinds in saved.values()) < float_time(reference)
 
 
+def test_narrow_layers_with_curved_activations_are_rounded_only_where_others_pay_for_it():
+    def rounded(activation, *others):
+        layers = (x for _ in range(6) for x in (nn.Conv2d(32, 32, 1), activation()))
+        model = nn.Sequential(*layers, nn.Tanh(), *others).eval()
+        return len(time_saved(float_view(*capture(model, (torch.randn(2, 32, 64, 64),))), ["int8"]))
+
+    assert (rounded(nn.ReLU), rounded(nn.SiLU)) == (6, 0)
+    assert rounded(nn.SiLU, nn.Conv2d(32, 256, 3)) == 7
+
+
 def test_auto_needs_a_fit(tmp_path):
     with pytest.raises(qt.InputError, match="never runs it"):
         run(tmp_path, activations="auto", plain_rounding=True)

@@ -60,6 +60,11 @@ def test_onnxruntime_runs_every_layer_in_integers_that_cannot_overflow(files, ta
     networks.assert_images_run_in_integers(graph)
 
 
+def test_onnxruntime_fuses_a_silu_between_bytes(files, tmp_path):
+    kinds = {node.op_type for node in networks.optimised(files.portable, tmp_path).node}
+    assert "QuickGelu" in kinds and "Sigmoid" not in kinds
+
+
 @pytest.mark.parametrize("gain", [1, 5, 1e6])
 def test_all_give_the_same_also_beyond_the_calibrated_range(files, gain):
     x = gain * images(64, 12)
