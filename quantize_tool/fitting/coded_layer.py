@@ -26,6 +26,7 @@ _COARSEST = 256
 _SAMPLED_WEIGHTS = 16384
 #: The share of its code's interval that a latent weight may start in.
 _INSIDE = 0.96
+_OFFSET_UNIT = _INSIDE / 2 / 127
 
 
 class Rounding(NamedTuple):
@@ -34,6 +35,16 @@ class Rounding(NamedTuple):
     codes: Tensor
     latent: Tensor
     step: Tensor
+
+
+class _Kept(NamedTuple):
+    """The last rounding, in two bytes a weight. A search, its trial and the fit all ask for it."""
+
+    codes: Tensor
+    #: Of the latent weights from the codes.
+    offsets: Tensor
+    step: Tensor
+    top: int
 
 
 class CodedLayer:
@@ -49,6 +60,7 @@ class CodedLayer:
     def __init__(self, rows: Tensor, curvature: LayerCurvature, gain: Tensor, is_table: bool):
         self.rows, self._is_table = rows.detach().float(), is_table
         self._groups, self._carry = len(curvature.inputs), None
+        self._kept: _Kept | None = None
         inputs = curvature.damped_inputs()
         if curvature.is_full:
             energies = inputs.diagonal(dim1=2, dim2=3).sum((0, 1))
@@ -104,7 +116,8 @@ class CodedLayer:
         """About the bytes of the codes and the error that they add, from a sample of weights."""
         step = self._steps(error, top)[self._sampled_rows]
         codes = (self._sampled / step).round()
-        shares = codes.unique(return_counts=True)[1] / len(codes)
+        counts = (codes + top).long().bincount()
+        shares = counts[counts > 0] / len(codes)
         cost = (self._importance * self._unit)[self._sampled_rows]
         added = (cost * (codes * step - self._sampled).square()).mean() / 2
         return self.rows.numel() * float(-shares @ shares.log2()) / 8, self.rows.numel() * float(
@@ -114,9 +127,17 @@ class CodedLayer:
     def rounded(self, error: float, top: int) -> Rounding:
         """Codes up to `top`, each row's later columns making up for its earlier ones."""
         step = self._steps(error, top)
-        if self._carry is None:
+        if self._carry is None or (step >= _COARSEST * self._largest).all():
             latent = self.rows / step[:, None]
             return Rounding(latent.round(), latent, step)
+        kept = self._kept
+        if kept is None or kept.top != top or not torch.equal(kept.step, step):
+            kept = self._kept = self._with_feedback(step, top)
+        codes = kept.codes.float()
+        return Rounding(codes, codes.add(kept.offsets, alpha=_OFFSET_UNIT), step)
+
+    def _with_feedback(self, step: Tensor, top: int) -> _Kept:
+        assert self._carry is not None
         zone, pruned = (
             self._dead_zone(self._sampled / step[self._sampled_rows]),
             pruned_mask(self.rows),
@@ -135,9 +156,8 @@ class CodedLayer:
         latent = from_blocks(latent[..., self._order.argsort()], self.rows.shape[1])
         latent = latent if pruned is None else latent * ~pruned
         codes = nearest(latent)
-        return Rounding(
-            codes, latent.sub_(codes).clamp_(-_INSIDE / 2, _INSIDE / 2).add_(codes), step
-        )
+        offsets = latent.sub_(codes).div_(_OFFSET_UNIT).clamp_(-127, 127).round_()
+        return _Kept(codes.to(torch.int8), offsets.to(torch.int8), step, top)
 
     def with_full_variance(self, found: Rounding) -> Rounding:
         """Rescale the steps until the outputs vary as they did. A dead zone shrinks them."""

@@ -21,6 +21,7 @@ from quantize_tool.capture.nodes import (
 )
 from quantize_tool.capture.site import Call, Site
 from quantize_tool.fitting.biases import shifts_of
+from quantize_tool.fitting.outliers import GradientLimit
 from quantize_tool.fitting.patches import is_lookup, sampler_for
 from quantize_tool.fitting.sketches import LayerCurvature, Sketch
 from quantize_tool.graph.model import QuantizedModel, device_of
@@ -127,6 +128,7 @@ class GradientPass:
         self._calls = [call for call in quantization.eval_graph.calls if call.site in self._sites]
         self._opaque = {c.site for c in self._calls if not _is_plain(c, self._sites[c.site])}
         self._others: dict[str, Tensor] = {}
+        self._limits = {call.node: GradientLimit() for call in self._calls}
         shifts, device = shifts_of(reference), device_of(reference)
         self._sketches: dict[str, Sketch] = {}
         for call in (call for call in self._calls if call.site not in self._sketches):
@@ -216,6 +218,9 @@ class GradientPass:
         gradient = gradient.nan_to_num(0, 0, 0)
         if self.observer:
             self.observer(call, gradient)
+        if _has_steps_first(call) and x.numel() % (rows * x.shape[-1]) == 0:
+            x, gradient = (v.reshape(-1, rows, v.shape[-1]).transpose(0, 1) for v in (x, gradient))
+        gradient = self._limits[call.node].applied(gradient, rows)
         if is_lookup(call):
             sketch.add_gradient(*_by_token(x, gradient, rows, site.channels))
             return
@@ -226,8 +231,6 @@ class GradientPass:
             return
         vectors = max(_LEAST_VECTORS, _VECTORS_PER_COLUMN * site.size // site.channels)
         count = min(max(vectors // self._expected_rows, _FEWEST_SKETCHES), _MOST_SKETCHES)
-        if _has_steps_first(call) and x.numel() % (rows * x.shape[-1]) == 0:
-            x, gradient = (v.reshape(-1, rows, v.shape[-1]).transpose(0, 1) for v in (x, gradient))
         x, g, order = sampler.by_row(x, gradient.to(x.dtype), rows)
         sketch.add_layer(x, g, count, order)
 

@@ -61,6 +61,7 @@ class BitFrontier(Frontier):
         self._copies = {name: (copies or {}).get(name, 1) for name in free}
         self._weights = sum(fit.layers[name].rows.numel() for name in free)
         self._measured: dict[str, int] = {}
+        self._estimated: dict[float, tuple[float, float]] = {}
         #: The real bytes over the estimated ones, for the last plan that was rounded.
         self._correction = 1.0
 
@@ -72,12 +73,12 @@ class BitFrontier(Frontier):
         return plan
 
     def _estimate(self, error: float) -> tuple[float, float]:
-        plan = self._plan(error)
-        found = [self._fit.estimate(name, plan[name]) for name in self._free]
-        sizes = (
-            size * count for (size, _), count in zip(found, self._copies.values(), strict=True)
-        )
-        return sum(sizes), sum(added for _, added in found)
+        if error not in self._estimated:
+            plan = self._plan(error)
+            found = {name: self._fit.estimate(name, plan[name]) for name in self._free}
+            size = sum(size * self._copies[name] for name, (size, _) in found.items())
+            self._estimated[error] = size, sum(added for _, added in found.values())
+        return self._estimated[error]
 
     def _boundary(self, holds: Callable[[float], bool]) -> float:
         """The largest error for which something holds that stops holding as the error grows."""

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable
 from typing import Self
 
@@ -74,7 +75,8 @@ class SizeSearch:
         listener.progress(_STAGE, 0)
         best: Plan = self._smallest
         best_size, rest = self._least, self._least - frontier.bytes_of(best)
-        ceiling, tried, slack = self.allowance, [best], int((1 - frontier.fills) * self.allowance)
+        # Quantized inputs narrow the largest codes, so a plan's bytes may exceed its file's.
+        ceiling, tried, slack = sys.maxsize, [best], int((1 - frontier.fills) * self.allowance)
         for number in range(_TRIALS):
             listener.progress(_STAGE, number / _TRIALS)
             most = min(self.allowance - rest, ceiling)

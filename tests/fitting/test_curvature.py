@@ -92,6 +92,17 @@ def test_it_foretells_what_an_error_in_a_weight_costs(case):
         assert 0.6 < foretold / found < 1.6, name
 
 
+@pytest.mark.parametrize("place", [0, 300])
+def test_one_row_on_a_cliff_does_not_decide_it(place):
+    torch.manual_seed(0)
+    layers = {"layer": nn.Linear(8, 8, bias=False), "table": nn.Embedding(512, 8)}
+    model = Net(lambda m, x: nn.functional.normalize(m.layer(m.table(x)), dim=1), **layers)
+    usual = measured(model, torch.arange(512))[1].layers["table"].importance
+    model.table.weight.data[place] *= 1e-3
+    found = measured(model, torch.arange(512))[1].layers["table"].importance
+    assert found.argmax() == place and found.sum() < 1.5 * usual.sum()
+
+
 def test_it_is_saved_and_loaded_whole():
     _, curvature = measured(*CASES["attention"]())
     again = Curvature.from_entry(curvature.as_entry(), torch.device("cpu"))
