@@ -1,6 +1,7 @@
 """A set with a file for each sample, on disk or inside a table."""
 
 import io
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,26 +62,9 @@ def locate(names: Sequence[str], places: Sequence[str], listing: Path) -> list[P
     """
     if not names:
         return []
-    paths = [Path(name.strip().replace("\\", "/")).expanduser() for name in names]
-    home = listing.parent
-    above = home.parent if home.name not in ("", "..") else home / ".."
-    tried = paths[:: len(paths) // _TRIED_NAMES or 1]
-
-    def hits(folder: Path) -> int:
-        return sum((folder / path).is_file() for path in tried)
-
-    folder = max([home, above, Path()], key=hits)
-    if not hits(folder):
-        roots = [home, *[above] * home.name.lower().startswith(("annot", "label", "meta"))]
-        inner = [path for r in roots for depth in ("*/", "*/*/") for path in sorted(r.glob(depth))]
-        # The parts of a set may number their files alike, and `listing` is named after its own.
-        folder = max([home, *inner], key=lambda f: (hits(f), _is_named_in(f, listing), f == home))
-        rivals = [f for f in inner if hits(f) == hits(folder) > 0 and f != folder]
-        if rivals and not _is_named_in(folder, listing):
-            raise InputError(
-                f"The files that {listing} names are both in {folder} and in {rivals[0]}. Give "
-                "their paths from the folder that it lies in."
-            )
+    # Unlike pathlib's, this expanduser leaves a name such as ~1.png as it is.
+    paths = [Path(os.path.expanduser(name.strip().replace("\\", "/"))) for name in names]  # noqa: PTH111
+    folder = _folder_of(paths[:: len(paths) // _TRIED_NAMES or 1], listing)
     for path, place in zip(paths, places, strict=True):
         if not (folder / path).is_file():
             raise InputError(
@@ -90,5 +74,32 @@ def locate(names: Sequence[str], places: Sequence[str], listing: Path) -> list[P
     return [folder / path for path in paths]
 
 
-def _is_named_in(folder: Path, listing: Path) -> bool:
-    return folder.name.lower() in listing.stem.lower()
+def _folder_of(tried: Sequence[Path], listing: Path) -> Path:
+    """The parts of a set may number their files alike, so the most hits alone do not decide."""
+    home = listing.parent
+    above = home.parent if home.name not in ("", "..") else home / ".."
+
+    def hits(folder: Path) -> int:
+        return sum((folder / path).is_file() for path in tried)
+
+    if near := next(filter(hits, (home, above, Path())), None):
+        return near
+    roots = [home, *[above] * home.name.lower().startswith(("annot", "label", "meta"))]
+    merits = {
+        folder: (_letters_named(folder.relative_to(root), listing), count)
+        for root in roots
+        for folder in (*sorted(root.glob("*/")), *sorted(root.glob("*/*/")))
+        if (count := hits(folder))
+    }
+    best = [folder for folder, merit in merits.items() if merit == max(merits.values())]
+    if len(best) > 1:
+        raise InputError(
+            f"The files that {listing} names are both in {best[0]} and in {best[1]}. Give their "
+            "paths from the folder that it lies in."
+        )
+    return best[0] if best else home
+
+
+def _letters_named(folder: Path, listing: Path) -> int:
+    """How much of the folder's path is in the name of `listing`, as train is in train.csv."""
+    return sum(len(part) for part in folder.parts if part.lower() in listing.stem.lower())

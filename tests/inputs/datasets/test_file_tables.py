@@ -95,6 +95,28 @@ def test_a_table_of_paths_with_labels(photos, data_from, name, header, row):
     assert loaded.class_names == ["cat", "dog"]
 
 
+@pytest.mark.parametrize(
+    ("table", "own", "other"),
+    [
+        ("set/test.csv", "set/test", "set/train"),
+        ("set/train_images.csv", "set/train/images", "set/test/images"),
+        ("set/annotations/train.csv", "set/train/images", "set/test/images"),
+        ("set/test/labels.csv", "set/test", "set"),
+    ],
+)
+def test_another_splits_files_of_the_same_names_are_never_read(batch_from, table, own, other):
+    for folder in (own, other, Path(table).parent):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    for grey in GREYS:
+        Path(own, f"{grey}.png").write_bytes(png(grey))
+        Path(other, f"{grey}.png").write_bytes(png(0))
+    Path(table).write_text("file,label\n10.png,a\n20.png,b\n30.png,a\n")
+    assert greys_of(batch_from(table)) == GREYS
+    Path(own, "20.png").unlink()
+    with pytest.raises(InputError, match=r"Line 3 .*20\.png does not exist"):
+        batch_from(table)
+
+
 def test_paths_alone_and_with_numbers(photos, batch_from):
     Path("set/a.txt").write_text("my photos/10.png\nmy photos/20.png\n")
     assert (greys_of(batch := batch_from("set/a.txt")), batch.labels) == ([10, 20], None)
@@ -124,6 +146,7 @@ def test_features_beside_a_files_name_stay_a_table_of_numbers(batch_from):
     ("row", "options", "message"),
     [
         ("gone.png,cat", {}, r"Line 3 of set.a\.csv, column 'file', names the file gone\.png"),
+        ("~gone.png,cat", {}, "Line 3 .* names the file ~gone"),
         (",cat", {}, "Line 3 .* column 'file', has no usable value"),
         ("20.png,", {}, "Line 3 .* column 'label', has no usable value"),
         ("20.png,cat", {"target_column": "label"}, "must be one column of files"),
