@@ -61,7 +61,7 @@ def paired_files(folder: Path, paths: Sequence[Path], options: DataOptions) -> P
     roles = [(first, second) for first in ("", "input") for second in (*_MASK_ENDINGS, "target")]
     roles += BEFORE_AND_AFTER if _may_restore(options) else ()
     found = next((pair for pair in roles if set(pair) == sides.keys()), None)
-    if found is None or _bare_names(sides[found[0]]) != _bare_names(sides[found[1]]):
+    if found is None or not _are_mostly_pairs(sides[found[0]], sides[found[1]]):
         return None
     files = sides[found[0]], sides[found[1]]
     return _matched(files, [folder, folder], are_masks(found[1] in _MASK_ENDINGS, options))
@@ -82,8 +82,8 @@ def _before_and_after(groups: dict[Path, list[Path]], options: DataOptions) -> l
         if not all(sides) or sorted(sides[0] + sides[1]) != sorted(groups):
             continue
         (first, *more), (second, *others) = (named_for_split(side, options) for side in sides)
-        before, after = ({re.sub(_SCALE, "", f.stem) for f in groups[g]} for g in (first, second))
-        if not (more or others) and (options.task == "regression" or before == after):
+        are_pairs = options.task == "regression" or _are_mostly_pairs(groups[first], groups[second])
+        if are_pairs and not (more or others):
             return [first, second]
     return None
 
@@ -101,6 +101,12 @@ def _with_voc_masks(
     if len(kept) < len(images):
         notify(f"{folder} has masks for {len(kept)} of {len(images)} images, so those are used.")
     return kept, masks
+
+
+def _are_mostly_pairs(inputs: Iterable[Path], answers: Iterable[Path]) -> bool:
+    """A few missing partners are an error to name, and no sign of another kind of set."""
+    before, after = _bare_names(inputs), _bare_names(answers)
+    return len(before & after) > len(before | after) / 2
 
 
 def _bare_names(paths: Iterable[Path]) -> set[str]:

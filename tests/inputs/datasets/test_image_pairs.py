@@ -135,6 +135,7 @@ def test_voc_has_masks_for_only_some_images(batch_from, notices):
         ("noisy_trainset_28spk/{}.png", "clean_trainset_28spk/{}.png"),
         ("input/{}.png", "output/{}.png"),
         ("input/{}_noisy.png", "target/{}_clean.png"),
+        ("noisy/{}_noisy.png", "clean/{}_clean.png"),
         ("{}_noisy.png", "{}_clean.png"),
         ("{}.png", "{}_target.png"),
     ],
@@ -146,3 +147,20 @@ def test_inputs_and_targets_as_sets_name_them(batch_from, before, after):
     batch = batch_from("set")
     found = [(255 * x.amin((1, 2, 3))).round().tolist() for x in (batch.args[0], batch.labels)]
     assert found == [[1, 2], [10, 20]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("noisy/{}.png", "clean/{}.png"),
+        ("{}_noisy.png", "{}_clean.png"),
+        ("{}.png", "{}_mask.png"),
+    ],
+)
+def test_one_missing_partner_does_not_turn_the_answers_into_inputs(data_from, before, after):
+    for number in range(3):
+        save(f"set/{before.format(number)}", PICTURE)
+        save(f"set/{after.format(number)}", CLASSES)
+    Path("set", after.format(1)).unlink()
+    with pytest.raises(InputError, match=r"1 file\(s\) have no match .*1(_noisy)?\.png"):
+        data_from("set")
