@@ -25,6 +25,7 @@ def find_boxes(folder: Path, options: DataOptions, notify: Notify) -> Annotation
     if not (coco := find_coco(folder, options)):
         folder = one_split(folder, options, notify)
     if coco := coco or find_coco(folder, options):
+        notify(f"Using the boxes in {coco}.")
         return read_coco(coco, notify)
     inner = subfolders(folder)
     own = next((inner[name] for name in INPUTS if name in inner), None)
@@ -36,7 +37,7 @@ def find_boxes(folder: Path, options: DataOptions, notify: Notify) -> Annotation
             "inside it, pass that file."
         )
     found: Annotations | list[Path] = images
-    as_xml, as_text = (_box_files(images, suffix) for suffix in (".xml", ".txt"))
+    as_xml, as_text = (_box_files(images, suffix, notify) for suffix in (".xml", ".txt"))
     # A set that is not UTF-8 would say so once for each image.
     once = _without_repeats(notify)
     if as_xml:
@@ -57,7 +58,7 @@ def find_boxes(folder: Path, options: DataOptions, notify: Notify) -> Annotation
     return found
 
 
-def _box_files(images: Sequence[Path], suffix: str) -> dict[Path, Path]:
+def _box_files(images: Sequence[Path], suffix: str, notify: Notify) -> dict[Path, Path]:
     """By image, its file: beside it, or at the same place under a folder such as `labels`."""
 
     @cache
@@ -77,11 +78,14 @@ def _box_files(images: Sequence[Path], suffix: str) -> dict[Path, Path]:
     # Text beside the images may be anything, such as a licence.
     folders = [twin for each in twins.values() for twin in each] + [*twins] * (suffix == ".xml")
     others = {file for folder in folders for file in files_in(folder).values()} - {*found.values()}
-    if found and (alone := sorted(file for file in others if file.name not in NAME_FILES)):
+    alone = sorted(file for file in others if file.name not in NAME_FILES)
+    if alone and found:
         raise InputError(
             f"{len(alone)} file(s) of boxes have no image of the same name: {elide(alone)}. Add "
             "the images, or remove those."
         )
+    if alone:  # They may be something else, such as lists of the splits.
+        notify(f"No image has the name of {elide(alone)}, so those give no labels.")
     return found
 
 

@@ -11,6 +11,7 @@ from quantize_tool.inputs.datasets.sample_files import locate
 from quantize_tool.inputs.datasets.source import DataOptions
 from quantize_tool.inputs.datasets.splits import is_hidden, named_for_split, read_text, subfolders
 from quantize_tool.inputs.messages import Notify, elide, explained
+from quantize_tool.inputs.tables.notation import is_set
 from quantize_tool.inputs.tables.text_files import TextFile
 from quantize_tool.support.errors import InputError
 
@@ -61,7 +62,7 @@ def read_coco(path: Path, notify: Notify) -> Annotations:
         if not isinstance(entry["bbox"], list) or len(entry["bbox"]) != 4:
             raise InputError(f"{place} needs a bbox of [left, top, width, height]. Correct it.")
         left, top, width, height = numbers_at(place, entry["bbox"])
-        is_crowd = str(entry.get("iscrowd")).lower() in ("1", "true")
+        is_crowd = is_set(entry.get("iscrowd"))
         corners = left, top, left + width, top + height
         box = Box(place, names[str(entry["category_id"])], corners, is_crowd)
         found[str(entry["image_id"])].boxes.append(box)

@@ -24,7 +24,8 @@ class Split(Enum):
         return str(Option(self.value))
 
 
-_TRAIN, _VAL, _TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
+_TRAIN = ("train", "training", "trainval")
+_VAL, _TEST = ("val", "valid", "validation"), ("test", "testing")
 #: What the parts of a set are called, the best for each use first.
 _PREFERENCES: dict[Split, tuple[str, ...]] = {
     Split.TRAINING: (*_TRAIN, *_VAL, "eval", *_TEST),

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from quantize_tool.inputs.datasets.annotations import AnnotatedImage, Annotations, Box, numbers_at
 from quantize_tool.inputs.datasets.splits import read_text
 from quantize_tool.inputs.messages import Notify, explained
+from quantize_tool.inputs.tables.notation import is_set
 from quantize_tool.support.errors import InputError
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
@@ -39,11 +40,14 @@ def _read_one(image: Path, file: Path, notify: Notify) -> AnnotatedImage:
         place = f"Object {number} of {file}"
         if not (name := _text(thing, "name")):
             raise InputError(f"{place} has no name. Give its class, or remove it.")
-        left, top, right, bottom = (
-            numbers_at(f"{place}, {edge},", [_text(thing, f"bndbox/{edge}")])[0] for edge in _EDGES
-        )
-        is_difficult = _text(thing, "difficult").lower() in ("1", "true")
-        boxes.append(Box(place, name, (left, top, right, bottom), is_difficult))
+        if not (frames := thing.findall("bndbox")):
+            raise InputError(f"{place} has no bndbox. Give it one, or remove it.")
+        is_difficult = is_set(_text(thing, "difficult"))
+        for frame in frames:
+            left, top, right, bottom = (
+                numbers_at(f"{place}, {edge},", [_text(frame, edge)])[0] for edge in _EDGES
+            )
+            boxes.append(Box(place, name, (left, top, right, bottom), is_difficult))
     sides = [_text(root, f"size/{side}") or 0 for side in ("height", "width")]
     height, width = numbers_at(f"The size in {file}", sides)
     return AnnotatedImage(image, boxes, (height, width), str(file))

@@ -36,5 +36,10 @@ def looks_numeric(cell: str) -> bool:
     return bool(possible_marks(cell))
 
 
+def is_set(flag: object) -> bool:
+    """Whether a flag is on, be it a boolean, a number or the text of either."""
+    return number_in(str(flag), ".") == 1
+
+
 def is_missing(cell: str) -> bool:
     return cell.casefold() in _MISSING or bool(_FAILED_CALCULATION.fullmatch(cell))

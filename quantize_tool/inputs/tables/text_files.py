@@ -25,6 +25,8 @@ class TextFile:
         with path.open("rb") as file:
             head = file.read(_SNIFFED_BYTES)
             head = head.rstrip(_NOT_ASCII) if file.read(1) else head  # Not half a character.
+        if not head:  # UnicodeDammit would log that it cannot decode this.
+            return cls(path, _UTF_8)
         encoding = UnicodeDammit(head, user_encodings=[_UTF_8, _WINDOWS]).original_encoding
         if encoding == _WINDOWS:
             notify(f"{path} is not UTF-8, so it was read as Windows-1252.")

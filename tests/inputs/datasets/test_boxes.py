@@ -1,10 +1,11 @@
 import json
+import logging
 from pathlib import Path
 
 import pytest
 import torch
 
-from quantize_tool.inputs import ImagePreprocessing
+from quantize_tool.inputs import ImagePreprocessing, Split
 from quantize_tool.support.errors import InputError
 from tests.detectors import COLOURS, save_coco, save_images, save_voc, save_yolo, scenes
 
@@ -84,11 +85,12 @@ def test_names_are_matched_to_the_model_or_keep_the_sets_order(boxes_from, data_
     assert found == [[[2 - box[0], *box[1:]] for box in boxes] for boxes in drawn(PICTURES)]
 
 
-def test_crowds_and_difficult_objects_are_marked(data_from):
+@pytest.mark.parametrize("yes", ["1", "1.0", "true"])
+def test_crowds_and_difficult_objects_are_marked(data_from, yes):
     save_coco("coco/boxes.json", "coco", PICTURES)
     save_voc("voc", "voc", PICTURES)
-    edit("coco/boxes.json", '"iscrowd": 0', '"iscrowd": 1')
-    edit("voc/000.xml", "<difficult>0", "<difficult>1")
+    edit("coco/boxes.json", '"iscrowd": 0', f'"iscrowd": {yes}')
+    edit("voc/000.xml", "<difficult>0", f"<difficult>{yes}")
     for name in ("coco", "voc"):
         labels = data_from(name, task="detection").data.take(range(3)).labels
         assert labels[:, 0, 5].tolist() == [1, 0, 0]
@@ -102,6 +104,45 @@ def test_voc_lists_its_splits_and_may_count_from_zero(boxes_from, notices):
     Path("set/ImageSets/Main/train.txt").write_text("000\r\n002\r\n003\r\n")
     assert boxes_from() == drawn([pictures[0], pictures[3]])
     assert any("left out 1 image(s) without an XML file" in notice for notice in notices)
+
+
+def test_a_set_of_trainval_and_test_is_not_fitted_on_its_test(boxes_from, notices):
+    save_voc("voc/Annotations", "voc/JPEGImages", PICTURES + OTHERS)
+    Path("voc/ImageSets/Main").mkdir(parents=True)
+    Path("voc/ImageSets/Main/trainval.txt").write_text("000\n001\n002\n")
+    Path("voc/ImageSets/Main/test.txt").write_text("003\n004\n")
+    save_coco("coco/annotations/trainval.json", "coco/trainval", PICTURES)
+    save_coco("coco/annotations/test.json", "coco/test", OTHERS)
+    for name in ("voc", "coco"):
+        assert boxes_from(name) == drawn(PICTURES)
+        assert boxes_from(name, split=Split.EVALUATION) == drawn(OTHERS)
+    assert f"Using the boxes in {Path('coco/annotations/trainval.json')}." in notices
+
+
+def test_a_voc_object_with_several_boxes_keeps_them_all(boxes_from):
+    save_voc("set", "set", PICTURES[:1])
+    second = "<bndbox><xmin>2</xmin><ymin>3</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    edit("set/000.xml", "</object>", f"{second}<part>{second}</part></object>")
+    ((first,),) = drawn(PICTURES[:1])
+    assert boxes_from() == [[first, [first[0], 1, 2, 9, 9]]]
+
+
+@pytest.mark.parametrize("save", [save_voc, save_yolo])
+def test_boxes_that_match_no_image_at_all_are_not_passed_over(data_from, notices, save):
+    save("set/labels", "set/images", PICTURES)
+    for file in list(Path("set/labels").iterdir()):
+        file.rename(file.with_stem(f"{file.stem}.png"))
+    assert data_from("set", task="detection").data.take([0]).labels is None
+    assert any("no labels" in notice and "000.png." in notice for notice in notices)
+
+
+def test_an_empty_yolo_file_shows_nothing_and_raises_no_alarm(boxes_from, monkeypatch):
+    save_yolo("set/labels", "set/images", PICTURES)
+    Path("set/labels/000.txt").write_text("")
+    logged = []
+    monkeypatch.setattr(logging.Logger, "handle", lambda _, record: logged.append(record.msg))
+    assert boxes_from() == [[], *drawn(PICTURES[1:])]
+    assert not logged
 
 
 def test_yolo_as_people_save_it(boxes_from):
@@ -162,6 +203,7 @@ def test_bad_yolo_names_the_line(boxes_from, line, message):
     [
         ("<xmax>", "<xmax>9", r"Object 1 of set.001\.xml has a box that lies outside"),
         ("<xmin>", "<xmin>?", r"Object 1 of set.001\.xml, xmin, has '\?"),
+        ("<object>", "<object><name>red</name></object><object>", "Object 1 .* has no bndbox"),
         ("</object>", "", r"Cannot read set.001\.xml .*line"),
     ],
 )
