@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from quantize_tool.inputs.messages import Notify
+from quantize_tool.inputs.tables.notation import is_set
 from quantize_tool.inputs.tables.table import Block, Table, no_rows
 from quantize_tool.inputs.tables.text_files import TextFile
 from quantize_tool.support.errors import InputError
@@ -56,5 +57,5 @@ def _questions(article: dict[str, Any], place: str) -> Iterator[dict[str, Any]]:
             yield {
                 "question": asked.get("question"),
                 "context": paragraph.get("context"),
-                "answers": [] if asked.get("is_impossible") else asked.get("answers", []),
+                "answers": [] if is_set(asked.get("is_impossible")) else asked.get("answers", []),
             }

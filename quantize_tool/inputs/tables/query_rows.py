@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -65,13 +66,15 @@ def as_queries(
     numbers: dict[str, int] = {}
     groups = [numbers.setdefault(texts[0][row], len(numbers)) for row in range(len(texts[0]))]
     sizes = Counter(groups)
-    alone = [text for text, number in numbers.items() if sizes[number] == 1]
+    alone = [row for row, group in enumerate(groups) if sizes[group] == 1]
     is_chosen, is_named = options.task == RANKING, query.key == "query"
     repeats = len(alone) < len(groups) if is_named else len(alone) <= len(groups) / 2
     if alone and (is_chosen or is_named or repeats):
+        # By its place and not its text, since notes go into the report.
+        first = next(islice(table.rows(), alone[0], None))
         table.notify(
             f"{table.path}: {len(alone):,} of {len(numbers):,} queries have one passage and cannot "
-            f"be ranked, such as '{alone[0][:60]}'."
+            f"be ranked. {first.place(query)} has the first."
         )
     relevance = label and label[1]
     if not (is_chosen or repeats) or (label and not _is_relevance(table, *label, is_chosen)):

@@ -14,6 +14,7 @@ from quantize_tool.inputs.datasets.source import DataOptions, LoadedData
 from quantize_tool.inputs.messages import elide
 from quantize_tool.inputs.tables import roles
 from quantize_tool.inputs.tables.table import Column, Row, Table
+from quantize_tool.inputs.tables.tags import listed
 from quantize_tool.inputs.tables.tokenizing import cleaned
 from quantize_tool.inputs.tables.windows import Numbers, TokenizedText, Windowing, in_windows
 from quantize_tool.support.errors import InputError
@@ -35,11 +36,7 @@ def question_columns(table: Table, options: DataOptions) -> list[Column]:
         chosen = table.chosen(str(Option("text_column")), options.text_column)
         return chosen if len(chosen) == 2 else []
     question, context = table.named(roles.QUERY_NAMES), table.named(roles.CONTEXT_NAMES)
-    for column in table.empty_columns:
-        if column.key in ("question", "context"):
-            raise InputError(
-                f"In {table.path}, {column} is empty. Check that it is the right file."
-            )
+    table.refuse_empty(("question", "context"))
     texts = [c for c in table.columns if c.holds_words and c.key not in roles.ANSWER_NAMES]
     texts = sorted(texts, key=lambda column: -len("".join(column.sample.to_pylist())))
     context = context or next((column for column in texts if column is not question), None)
@@ -51,7 +48,8 @@ def question_columns(table: Table, options: DataOptions) -> list[Column]:
 
 def question_data(table: Table, columns: list[Column], options: DataOptions) -> LoadedData:
     question, context = columns
-    label, starts = _answer_column(table, columns, options), table.named(["answer_start"])
+    label = _answer_column(table, columns, options)
+    starts = table.named(["answer_start", "answers.answer_start"])
     rows = list(table.rows())
     answers = [
         _answers(row[label], row[starts] if starts else None) if label else [] for row in rows
@@ -94,13 +92,13 @@ def _answers(cell: Any, start: Any = None) -> list[_Answer]:
     """From a text, a list, SQuAD's objects, or the lists that Hugging Face datasets has."""
     if isinstance(cell, str) and _SPELLED_OUT.fullmatch(cell):
         with suppress(SyntaxError, ValueError):
-            cell = ast.literal_eval(_ARRAY.sub(r"\1", cell))
+            # An array has no commas, so Python would join its texts into one.
+            cell = listed(cell) or ast.literal_eval(_ARRAY.sub(r"\1", cell))
     if isinstance(cell, dict) and "text" in cell:
         return _answers(cell["text"], cell.get("answer_start"))
     if isinstance(cell, list):
-        starts = (
-            start if isinstance(start, list) and len(start) == len(cell) else [None] * len(cell)
-        )
+        stated = listed(start) or []
+        starts = stated if len(stated) == len(cell) else [""] * len(cell)
         return [x for pair in zip(cell, starts, strict=True) for x in _answers(*pair)]
     text = "" if cell is None else cleaned(str(cell)).strip()
     return [(text, int(start) if str(start).isdecimal() else None)] if text else []

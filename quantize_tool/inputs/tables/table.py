@@ -173,6 +173,14 @@ class Table:
         """The column with the earliest of these lower-case names."""
         return next((each for name in names for each in self.columns if each.key == name), None)
 
+    def refuse_empty(self, names: Sequence[str]) -> None:
+        """For columns that the rows mean nothing without."""
+        for column in self.empty_columns:
+            if column.key in names:
+                raise InputError(
+                    f"In {self.path}, {column} is empty. Check that it is the right file."
+                )
+
     def chosen(self, option: str, choice: str) -> list[Column]:
         """The columns that an option gives by name or number, with commas between."""
         columns = []

@@ -1,6 +1,7 @@
 """Lists of words or tags in a cell, and tags as the model's classes."""
 
 import ast
+import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -25,10 +26,18 @@ def listed(cell: Any) -> list[str] | None:
     """The items of a list, or of a text that spells one. None for any other cell."""
     if isinstance(cell, str) and _LIST.fullmatch(cell):
         with suppress(SyntaxError, ValueError):
-            cell = [ast.literal_eval(item) for item in re.findall(_ITEM, cell)]
+            cell = list(map(_unquoted, re.findall(_ITEM, cell)))
     if not isinstance(cell, list):
         return None
     return ["" if item is None else str(item).strip() for item in cell]
+
+
+def _unquoted(item: str) -> Any:
+    """JSON first, as Python would leave its two halves of an emoji apart."""
+    try:
+        return json.loads(item)
+    except ValueError:
+        return ast.literal_eval(item)
 
 
 def items(cell: Any) -> list[str]:

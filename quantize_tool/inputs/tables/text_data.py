@@ -23,6 +23,8 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.options import Option
 
 _ID_NAME = re.compile(r"(q|p|u|query|question|passage|doc|document|corpus|pair|user|row)[-_ ]?id")
+#: Never a relevance, although label_id may well be a classifier's label.
+_ANY_ID_NAME = re.compile(r"(?i:[-_. ](id|idx|index)|docno)$|[a-z]I[dD]$")
 _MOST_WORDS_OF_A_CLASS, _MOST_CLASSES = 5, 10_000
 
 
@@ -123,6 +125,8 @@ def _text_columns(
         return [query, named if named in passages else max(passages, key=Column.characters)]
     if named:
         return [named]
+    if is_scored:
+        table.refuse_empty(("query", "passage"))
     if not words:
         raise InputError(
             f"{table.path} has no column of text for the model's tokenizer. Add "
@@ -172,6 +176,7 @@ def _label_columns(
     others = [c for c in table.columns if c not in texts and not _is_id(c)]
     if may_rank(texts, options):
         others = [column for column in others if column.key not in roles.RANK_NAMES]
+        others = [column for column in others if not _ANY_ID_NAME.search(column.name or "")]
         named = named or [column for column in others if column.key in roles.RELEVANCE_NAMES]
     scores = [column for column in others if is_pair and column.key in roles.SCORE_NAMES]
     candidates = (scores or named if is_embedding else named or scores) or others

@@ -48,11 +48,14 @@ def test_a_querys_passages_are_gathered_and_lone_ones_are_counted(load, notices)
     assert [origin.text for origin in batch.origins] == ["da", "di", "de", "du", "do"]
     assert TOKENIZER.decode(batch.kwargs["input_ids"][1]) == "[CLS] ba be [SEP] di [SEP]"
     assert batch.labels.tolist() == [0, 2, 1, 0, 1] and loaded.task_hint == "ranking"
-    assert any("1 of 3 queries have one passage" in notice for notice in notices)
+    (lone,) = (notice for notice in notices if "1 of 3 queries have one passage" in notice)
+    # Notes go into the report, which holds none of the user's rows.
+    assert "Line 5" in lone and "bu bu" not in lone
 
 
-def test_an_earlier_searchs_rank_is_no_relevance(load):
-    rows = "query,passage,rank\nba be,da,1\nba be,di,2\n"
+@pytest.mark.parametrize("name", ["rank", "docno", "product_id", "chunkId", "Passage Index"])
+def test_an_earlier_searchs_rank_or_an_id_is_no_relevance(load, name):
+    rows = f"query,passage,{name}\nba be,da,1\nba be,di,2\n"
     assert everything(load("ranking", "d.csv", rows)).labels is None
 
 
@@ -67,6 +70,11 @@ def test_an_earlier_searchs_rank_is_no_relevance(load):
 )
 def test_other_pairs_are_not_taken_for_a_ranking(load, rows):
     assert load("ranking", "d.csv", rows).task_hint is None
+
+
+def test_queries_without_their_passages_are_not_taken_for_single_texts(load):
+    with pytest.raises(InputError, match="'passage' is empty"):
+        load("ranking", "d.csv", "query,passage,relevance\nba be,,1\nba be,,0\n")
 
 
 WORDS, TAGS = [["ban", "be", "#"], [",", "do"]], [["B-PER", "I-PER", "O"], ["O", "B-LOC"]]
@@ -98,6 +106,13 @@ def test_each_form_of_tagged_words_gives_the_same_rows(load, name):
     expected = TOKENIZER(WORDS, is_split_into_words=True, padding=True)
     assert {n: x.tolist() for n, x in batch.kwargs.items()}.items() <= dict(expected).items()
     assert batch.labels.tolist() == TOKEN_TAGS
+
+
+def test_a_list_that_json_wrote_into_a_cell_keeps_its_words(load):
+    words = ["ba", "\U0001f600", "do/de"]
+    cell = json.dumps(words).replace("/", "\\/").replace('"', '""')
+    batch = everything(load("tagging", "d.csv", f'tokens,tags\n"{cell}",O O B-LOC\n'))
+    assert batch.origins[0].text.split() == words
 
 
 def test_numbered_tags_follow_the_names_that_a_parquet_file_keeps(load):
@@ -145,6 +160,9 @@ ANSWERED = {
     "pandas.csv": 'context,question,answers\n"do de, do de",ba?,'
     "\"{'text': array(['do de', 'de'], dtype=object), "
     "'answer_start': array([7, 10], dtype=int32)}\"\n",
+    "flattened.csv": "question,context,answers.text,answers.answer_start\n"
+    "ba?,\"do de, do de\",['do de' 'de'],[ 7 10]\n",
+    "strings.json": json.dumps(SQUAD).replace('"answers"', '"is_impossible": "false", "answers"'),
     "plain.csv": 'question,context,answer,answer_start\nba?,"do de, do de",do de,7\n',
 }
 
