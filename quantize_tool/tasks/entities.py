@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_PREFIXED = re.compile(r"([BIESLU])[-_](.+)")
+_PREFIXED = re.compile(r"([BIMESLU])[-_](.+)")
 _OUTSIDE = "O"
 
 
@@ -17,7 +17,7 @@ class Entity(NamedTuple):
 
 
 class TagScheme:
-    """What each of a model's classes says about an entity: IOB, IOBES, BILOU or bare names.
+    """What each of a model's classes says about an entity: IOB, IOBES, BMES, BILOU or bare names.
 
     Args:
         names: The classes.
@@ -25,6 +25,9 @@ class TagScheme:
     """
 
     def __init__(self, names: Sequence[str], untagged: int | None) -> None:
+        # A model of one kind of entity may call its classes B, I and O.
+        if "B" in names and set(names) <= set("BIMESLUO"):
+            names = [name if name == _OUTSIDE else f"{name}-entity" for name in names]
         parts = [_PREFIXED.fullmatch(name) for name in names]
         # Beside an O, a run of a bare name is one entity. A part of speech is of one word.
         bare = "I" if _OUTSIDE in names else "S"
@@ -40,9 +43,9 @@ class TagScheme:
         open_kind = None
         for word, tag in enumerate(tags):
             kind, prefix = self._kinds[tag], self._prefixes[tag]
-            if kind is not None and kind == open_kind and prefix in "IEL":
+            if kind is not None and kind == open_kind and prefix in "IMEL":
                 found[-1] = found[-1]._replace(last=word)
             elif kind is not None:
                 found.append(Entity(kind, word, word))
-            open_kind = kind if prefix in "BI" else None
+            open_kind = kind if prefix in "BIM" else None
         return set(found)

@@ -117,6 +117,17 @@ def test_entities_are_seqevals_for_any_sequence_of_tags(prefixes):
     assert found == set(get_entities([names[tag] for tag in tags]))
 
 
+@pytest.mark.filterwarnings("ignore:M.* seems not to be NE tag")
+@pytest.mark.parametrize(
+    "tags",
+    ["B I I O B B I O I", "B M M E S B E", "O B-LOC M-LOC M-LOC E-LOC S-LOC B-PER E-PER"],
+)
+def test_prefixes_without_a_class_and_middle_tags_mark_seqevals_entities(tags):
+    names = sorted(set(tags.split()))
+    found = TagScheme(names, None).entities(list(map(names.index, tags.split())))
+    assert {entity[1:] for entity in found} == {entity[1:] for entity in get_entities(tags.split())}
+
+
 def test_bare_names_are_runs_beside_an_o_and_else_single_words():
     assert len(TagScheme(["O", "PER"], None).entities([1, 1, 0, 1])) == 2
     assert len(TagScheme(["VERB", "NOUN"], None).entities([1, 1, 0, 1])) == 4
