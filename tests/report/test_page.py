@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import quantize_tool as qt
-from quantize_tool.report.changed_rows import ChangedRows
+from quantize_tool.report.changed_rows import Cell, ChangedRow, ChangedRows
 from quantize_tool.report.distributions import Distribution, distributions
 from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.layers import LayerSummary, Summary
@@ -67,6 +67,12 @@ def test_changed_rows_and_both_plots_are_shown_and_their_text_stays_text():
         assert expected in page.text
     rows = Page(render_rows(outcome, changed.rows)).text
     assert "<b>ox (96%)" in rows and "of your own rows" in rows and "<b>ox" not in page.text
+
+
+def test_a_path_in_a_rows_text_is_shown_as_the_model_got_it(tmp_path):
+    text = f"Where is {tmp_path}/a.txt?"
+    outcome = SimpleNamespace(files={"onnx": "m.onnx"}, quality=SimpleNamespace(data="rows"))
+    assert text in Page(render_rows(outcome, [ChangedRow(1, 0, (Cell(text),))])).text
 
 
 def test_names_are_text_and_the_page_stands_alone(tmp_path):
