@@ -20,6 +20,7 @@ def smallest_close_size(
 
     `curve` has (bytes, predicted error) from the smallest size on. None where it cannot tell.
     """
+    curve = [(length, error) for length, error in curve if error > 0]
     if len(curve) < 2 or judgement.reading is None or judgement.verdict == "unmeasured":
         return None
     # As in the verdict, all but the deciding reading get the benefit of the doubt.
@@ -28,7 +29,7 @@ def smallest_close_size(
     room = min(_room(reading, drop) for reading, drop in [(judgement.reading, drop), *others])
     if not 1 / _FURTHEST < room < _FURTHEST:
         return None
-    sizes, errors = np.array([pair for pair in curve if pair[1] > 0]).T
+    sizes, errors = np.array(curve).T
     logarithms = np.minimum.accumulate(np.log(errors))
     allowed = np.interp(size, sizes, logarithms) + math.log(room)
     if allowed < logarithms[-1]:

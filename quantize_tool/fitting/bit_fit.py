@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting.biases import shifts_of
-from quantize_tool.fitting.coded_layer import CodedLayer, Rounding
+from quantize_tool.fitting.coded_layer import CodedLayer, Rounding, Use
 from quantize_tool.fitting.curvature import Curvature
 from quantize_tool.fitting.halving import Halving
 from quantize_tool.graph.integer_inputs import largest_code
@@ -32,12 +32,11 @@ class BitFit:
         self.layers: dict[str, CodedLayer] = {}
         #: A trial's answers stand, so that the file keeps the size that it had.
         self._consents: dict[tuple[str, float], bool] = {}
-        sites, affines = reference.quantization.sites, folded_affines(reference)
-        self._sites = sites
+        self._sites, affines = reference.quantization.sites, folded_affines(reference)
         for name, rows in float_rows(reference, names):
             gain = affines[name].gain.to(rows) if name in affines else rows.new_ones(len(rows))
             found = curvature.layers[name]
-            self.layers[name] = CodedLayer(rows, found, gain, sites[name].kind == "embedding")
+            self.layers[name] = CodedLayer(rows, found, gain, _use_of(reference, name))
             curvature.layers[name] = found.without_matrix()
         self._add_floors()
 
@@ -92,3 +91,11 @@ class BitFit:
             lambda name, change: allows(name, curvature.others.get(name), change),
             lambda name, change: allows(f"{name}#", curvature.layers[name].bias_importance, change),
         ).apply(model, self.layers.keys())
+
+
+def _use_of(reference: QuantizedModel, name: str) -> Use:
+    quantization = reference.quantization
+    if quantization.sites[name].kind != "embedding":
+        return "weight"
+    kinds = {call.role.kind for call in quantization.eval_graph.calls if call.site == name}
+    return "tied table" if "linear" in kinds else "table"

@@ -1,7 +1,7 @@
 """Round one layer so that each weight adds the same error, whatever its code then has to be."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,10 @@ from quantize_tool.fitting.statistics import as_blocks, from_blocks
 from quantize_tool.schemes.pruning import pruned_mask
 from quantize_tool.schemes.weights import SMALLEST_SCALE
 
+Use = Literal["weight", "table", "tied table"]
 #: What each row's importance gains of the layer's mean. The rows of a table that the data never
-#: reached are most of it, and have only this.
-_FLOOR, _TABLE_FLOOR = 0.1, 0.7
+#: reached are most of it, and have only this, unless the table also scores every token.
+_FLOORS: dict[Use, float] = {"weight": 0.1, "table": 0.7, "tied table": 0.15}
 #: How much wider, in steps, the interval of a code is for each bit that the next one costs more.
 #: Theory gives 0.058, but outside tables the shrinking that follows costs more than it shows.
 _DEAD_ZONE, _TABLE_DEAD_ZONE, _WIDEST_DEAD_ZONE = 0.03, 0.06, 0.25
@@ -54,11 +55,11 @@ class CodedLayer:
         rows: The float weight.
         curvature: With the whole input matrix, or its diagonal for a weight that cannot be steered.
         gain: The factor on each row's output that BatchNorm or the like adds.
-        is_table: Whether rows are looked up.
+        use: A table's rows are looked up, and a tied one is a Linear's weight too.
     """
 
-    def __init__(self, rows: Tensor, curvature: LayerCurvature, gain: Tensor, is_table: bool):
-        self.rows, self._is_table = rows.detach().float(), is_table
+    def __init__(self, rows: Tensor, curvature: LayerCurvature, gain: Tensor, use: Use):
+        self.rows, self._is_table = rows.detach().float(), use != "weight"
         self._groups, self._carry = len(curvature.inputs), None
         self._kept: _Kept | None = None
         inputs = curvature.damped_inputs()
@@ -73,8 +74,8 @@ class CodedLayer:
         # Rows compare only with their gains taken in, since a normalisation undoes any scale.
         squares = gain.square().clamp(min=1e-20)
         importance = curvature.importance.flatten() / squares
-        typical = importance.mean() if is_table else importance.clamp(max=4 * importance.mean())
-        importance = importance + (_TABLE_FLOOR if is_table else _FLOOR) * typical.mean()
+        typical = importance if self._is_table else importance.clamp(max=4 * importance.mean())
+        importance = importance + _FLOORS[use] * typical.mean()
         pivots = self._pivots.reshape(self._groups, -1).mean(1, keepdim=True)
         #: Their product is twice what a squared error in one of the row's weights costs.
         self._importance, self._unit = (

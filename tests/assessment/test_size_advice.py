@@ -13,9 +13,9 @@ from quantize_tool.tasks.scoring import Score
 CURVE = [(bits * 1_000_000, 4.0**-bits) for bits in range(1, 8)]
 
 
-def estimate(*readings, rows="unseen"):
+def estimate(*readings, rows="unseen", curve=CURVE):
     score = Score(readings[0], readings, 0, 5000)
-    return smallest_close_size(score, judge(score, rows), CURVE, 3_000_000)
+    return smallest_close_size(score, judge(score, rows), curve, 3_000_000)
 
 
 def against_float(measure, value):
@@ -45,4 +45,5 @@ def test_the_measure_with_the_least_room_decides():
 def test_there_is_no_estimate_without_evidence():
     assert estimate(against_float(AGREEMENT, 90), rows="synthetic") is None
     assert estimate(against_float(AGREEMENT, 5)) is None
+    assert estimate(against_float(AGREEMENT, 90), curve=[(10, 0), (20, 0)]) is None
     assert estimate(against_float(AGREEMENT, float("nan"))) is None

@@ -86,6 +86,19 @@ def test_tokens_that_the_rows_lack_keep_bits():
     assert error(quantized, model, torch.randint(20, 200, (64, 6))) < 0.05
 
 
+def test_a_tied_table_spends_less_on_tokens_that_are_neither_read_nor_likely():
+    def bits_of_rare_rows(is_tied):
+        torch.manual_seed(0)
+        table, head = nn.Embedding(400, 64), nn.Linear(64, 400)
+        head.weight = table.weight if is_tied else nn.Parameter(table.weight.detach().clone())
+        # Only the first 20 tokens are read, and only their scores count.
+        model = Net(lambda m, x: m.head(m.table(x).tanh())[..., :20], table=table, head=head)
+        codes = codes_of(fitted(model, torch.randint(20, (512, 6)), 1e-7))["table"].float()
+        return (codes[20:].std() / codes[:20].std()).log2()
+
+    assert bits_of_rare_rows(True) == pytest.approx(bits_of_rare_rows(False) - 1.1, abs=0.25)
+
+
 @pytest.mark.parametrize("rows", [torch.zeros(64, 64), torch.ones(64, 64), torch.randn(4, 64)])
 def test_dead_channels_and_singular_inputs_give_finite_weights(rows):
     model = network()

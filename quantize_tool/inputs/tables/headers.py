@@ -42,7 +42,7 @@ def find_layout(
     width = _usual_width(records)
     start = _title_rows(records, width, known_names)
     if start:
-        notify(f"{path}: skipped {start} title row(s), from '{records[0].cells[0][:40]}' on.")
+        notify(f"{path}: skipped {start} title row(s) at its top.")
     first = records[start]
     if not _is_header(records[start:], known_names):
         return TableLayout(width, None, first.first_line - 1)
