@@ -259,7 +259,7 @@ std::unique_ptr<Operation> make_coded_layer(const NodeReader& node, const std::s
     return std::string(name).replace(name.find(kCoded) + 1, sizeof kCoded - 3, format.name);
   };
   LayerSpec spec = read_spec(node, named_variant(name_in(kWeightFormats[0]), signature));
-  require_list(spec.weight_shape, 2 + spec.variant.spatial_axes, 1, INT32_MAX, "weight_shape");
+  spec.validate_size();  // a few kilobytes of stream can stand for gigabytes of codes
   require(spec.packed.shape.size() == 1, "packed must have one dimension");
   const FixedWeight weight =
       decode_coded(spec.packed.data, spec.packed.shape[0], spec.outputs(), spec.depth());

@@ -172,20 +172,24 @@ void LevelSpec::validate(Rule rule, Index channels) const {
   require_shape(thresholds.shape, {format.threshold_rows, channels}, "output_thresholds");
 }
 
-void LayerSpec::validate() const {
-  const int axes = variant.spatial_axes;
-  require_list(weight_shape, 2 + axes, 1, INT32_MAX, "weight_shape");
+void LayerSpec::validate_size() const {
+  require_list(weight_shape, 2 + variant.spatial_axes, 1, INT32_MAX, "weight_shape");
   const Index most = max_depth(variant.format->top);
   require(depth() <= most,
           "weight_shape has more than " + std::to_string(most) + " weights per output");
+  require_shape(positive_scale.shape, {outputs()}, "positive_scale");
+  require_shape(negative_scale.shape, {outputs()}, "negative_scale");
+  require_shape(bias.shape, {outputs()}, "bias");
+}
+
+void LayerSpec::validate() const {
+  const int axes = variant.spatial_axes;
+  validate_size();
   require_list(strides, axes, 1, kMaxSpacing, "strides");
   require_list(dilations, axes, 1, kMaxSpacing, "dilations");
   require_list(pads, 2 * axes, 0, kMaxSpacing, "pads");
   require(group >= 1 && outputs() % group == 0, "group must divide the output channels");
   validate_codes(*this);
-  require_shape(positive_scale.shape, {outputs()}, "positive_scale");
-  require_shape(negative_scale.shape, {outputs()}, "negative_scale");
-  require_shape(bias.shape, {outputs()}, "bias");
   require(variant.format->base < 256 || variant.input != Input::kFloat || has_equal_scales(),
           "codes beyond 7 on float inputs need equal scales");
   validate_quantizer(*this);

@@ -109,6 +109,8 @@ struct LayerSpec {
 
   // Throws std::invalid_argument. Every other member assumes that this has passed.
   void validate() const;
+  // The part of that which bounds the number of weights. It does not need them.
+  void validate_size() const;
 
   Index outputs() const { return weight_shape[0]; }
   Index channels() const { return weight_shape[1] * group; }

@@ -39,7 +39,7 @@ def with_attribute(layer, name, value):
         ("weight_shape", [4, -3, -3, 3], "weight_shape is"),
         ("weight_shape", [4, 2**31 - 1, 2**31 - 1, 2**31 - 1], "too large"),
         ("weight_shape", [4, 2**22, 1, 1], "weights per output"),
-        ("weight_shape", [5, 3, 3, 3], "packed has shape"),
+        ("weight_shape", [5, 3, 3, 3], "positive_scale has shape"),
         ("strides", [0, 1], "strides is"),
         ("strides", [1], "strides is"),
         ("strides", [1.0, 1.0], "strides is"),

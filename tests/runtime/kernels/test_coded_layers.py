@@ -75,11 +75,20 @@ def test_wide_codes_on_float_inputs_are_refused_in_a_convolution_or_with_two_sca
         load(kernel_model(random_layer("Linear", "coded", (4, 9), negative_scale=np.ones(4, "f"))))
 
 
-def test_a_shape_that_the_stream_does_not_have_is_refused():
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ([70, 2**20], "the coded stream holds another number"),
+        # These two before the stream is read, which could stand for that many codes.
+        ([70, 2**25], "weight_shape has more than"),
+        ([2**16, 2**15], "positive_scale has shape"),
+    ],
+)
+def test_a_shape_that_the_layer_cannot_have_is_refused(sizes, message):
     model = kernel_model(with_codes(LINEAR, LINEAR.codes))
     shape = next(a for a in model.graph.node[0].attribute if a.name == "weight_shape")
-    shape.ints[:] = [2**24, 2**20]
-    with pytest.raises(Exception, match="layer layer: the coded stream holds another number"):
+    shape.ints[:] = sizes
+    with pytest.raises(Exception, match=f"layer layer: {message}"):
         load(model)
 
 
