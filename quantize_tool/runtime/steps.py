@@ -69,8 +69,8 @@ class CachedSteps:
         states = self.encoder.run(["last_hidden_state"], feed)[0]
         self._encoded = {
             "encoder_hidden_states": states,
-            "encoder_attention_mask": feed.get(
-                "attention_mask", np.ones(states.shape[:2], np.int64)
+            "encoder_attention_mask": np.array(
+                feed.get("attention_mask", np.ones(states.shape[:2], np.int64))
             ),
         }
 
@@ -80,7 +80,8 @@ class CachedSteps:
         if self.encoder is not None and not self._encoded:
             raise InputError("Call start() with the encoder's inputs before the first step.")
         tokens = np.ascontiguousarray(tokens, np.int64)
-        new = np.ones_like(tokens) if mask is None else np.ascontiguousarray(mask, np.int64)
+        # Masks are kept for later steps, so they are copied: the caller may reuse its array.
+        new = np.ones_like(tokens) if mask is None else np.array(mask, np.int64, order="C")
         first = self._mask is None
         whole = new if self._mask is None else np.concatenate([self._mask, new], axis=1)
         positions = np.maximum(whole.cumsum(axis=1) - 1, 0)[:, whole.shape[1] - tokens.shape[1] :]

@@ -34,6 +34,17 @@ def test_steps_equal_a_whole_pass_as_the_cache_outgrows_its_room(folder, kernels
     np.testing.assert_allclose(steps.step(np.array([[1, 2, 3]] * 3))[2:], alone, atol=2e-5)
 
 
+def test_a_caller_may_reuse_its_mask(folder):
+    steps = open_steps(folder)
+    tokens, mask = np.array([[3], [4]]), np.array([[1], [0]])
+    steps.step(tokens, mask.copy())
+    expected = steps.step(tokens + 1)
+    steps.start({})
+    steps.step(tokens, mask)
+    mask[:] = 1
+    np.testing.assert_array_equal(steps.step(tokens + 1, mask), expected)
+
+
 @needs_library
 def test_the_library_appends_in_place(folder):
     assert spare_room.library_takes_nodes()
