@@ -151,7 +151,7 @@ class Attention final : public Operation {
     job.ahead[0] = tensors.query.rows(batch, next, first);
     job.ahead[1] = tensors.key.rows(batch, next, 0);
     job.ahead[2] = tensors.value.rows(batch, next, 0);
-    attend_head(job, kernels_);
+    attend_head(job, tensors.query.shape[kTokens], kernels_);
   }
 
   const AttentionSpec spec_;

@@ -64,11 +64,11 @@ void attend_few_queries(FewQueriesJob& job, const Kernels& kernels) {
   kernels.attend_few(job);
 }
 
-void attend_head(AttentionJob job, const Kernels* kernels) {
+void attend_head(AttentionJob job, Index all_queries, const Kernels* kernels) {
   if (!kernels || job.keys == 0) return attend_by_definition(job);
   const bool has_whole_rows = job.key.stride == job.size && job.value.stride == job.size &&
                               (job.mask_has_keys || !job.mask.data);
-  if (has_whole_rows && job.queries <= kMaxPackedRows &&
+  if (has_whole_rows && all_queries <= kMaxPackedRows &&
       reads_in_place(job.keys, job.size, *kernels))
     return attend_in_place(job, *kernels);
   Scratch& scratch = Scratch::of_this_thread();

@@ -37,8 +37,9 @@ struct AttentionJob {
   Strided<const float> ahead[3];
 };
 
-// Provides the scratch memory. With null `kernels` it is the plain C++ reference.
-void attend_head(AttentionJob job, const Kernels* kernels);
+// Provides the scratch memory. With null `kernels` it is the plain C++ reference. The kernels
+// round differently, so the head's count of queries chooses one, and not a thread's share of them.
+void attend_head(AttentionJob job, Index all_queries, const Kernels* kernels);
 
 // See simd/attend_few.h.
 struct FewQueriesJob {

@@ -197,7 +197,7 @@ class CachedAttention final : public Operation {
     job.mask_has_keys = spec_.is_masked, job.scale = spec_.scale, job.guards = spec_.guards;
     job.y = {result(step, batch, head, tokens.begin), heads_ * size};
     std::fill_n(job.ahead, 3, job.query);  // the rest is read in order
-    attend_head(job, kernels_);
+    attend_head(job, step.queries, kernels_);
   }
 
   const CachedAttentionSpec spec_;

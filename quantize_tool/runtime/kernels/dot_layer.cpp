@@ -60,23 +60,25 @@ class DotLayer final : public Layer {
     const Index columns = plan.places.columns, outputs = panel_count() * kBlockOutputs;
     const Index cycles =
         columns * (plan.winograd ? 2 : 1) * weights_.parts() * (weights_.words() + 8);
+    // A few rows of floats are one tile, since their sums' order depends on how many go together.
+    const Index tile_strips = has_floats() && is_few(plan.pixels) ? plan.places.strips() : 1;
     // A share counts a panel as one block. It unpacks its own weights and stages its own strips.
     const Workload work{1,
-                        plan.places.strips(),
+                        plan.places.strips() / tile_strips,
                         outputs,
                         (plan.winograd           ? 4.0
                          : weights_.field_bits() ? 3.0
                                                  : 1.5) /
                             columns,
                         staging_cost(plan),
-                        ceil_div(cycles, 8),
+                        ceil_div(cycles, 8) * tile_strips,
                         outputs};
     std::atomic<bool> has_nan{false};
     scheduler_.share(pool, work, [&](const Share& share) {
       const Range panels{share.first_output / kBlockOutputs,
                          (share.first_output + share.outputs) / kBlockOutputs};
-      if (run_strips(call, plan, {share.first_tile, share.first_tile + share.tiles}, panels))
-        has_nan = true;
+      const Range strips{share.first_tile, share.first_tile + share.tiles * tile_strips};
+      if (run_strips(call, plan, strips, panels)) has_nan = true;
     });
     if (has_nan) spread_nans(call);
   }
@@ -147,6 +149,10 @@ class DotLayer final : public Layer {
 
   bool has_floats() const { return weights_.kind() == WordKind::kFloat; }
 
+  bool is_few(const WindowGrid& pixels) const {
+    return variant_.spatial_axes == 0 && pixels.strips() <= kMaxPackedRows;
+  }
+
   const Product& product_for(int top) const {
     if (has_floats()) return kernels_.float_product;
     if (weights_.kind() == WordKind::kBits) return kernels_.bit_product;
@@ -212,6 +218,8 @@ class DotLayer final : public Layer {
     uint8_t* lines = scratch.lines.reserve<uint8_t>(kPanelBlocks * kChunkWords * kLineBytes);
     const bool is_large = fuses_ || weights_.field_bits() || words > kChunkWords;
     const Index unit = product_.on_matrix_unit ? kMatrixRows : kMaxTileRows;
+    // Packed products round floats differently, so a cut must not choose them.
+    const bool may_stay_packed = has_floats() ? is_few(task.pixels) : variant_.spatial_axes == 0;
     for_each_piece(
         {0, task.band.places}, (is_large ? kPackedPixels : kUnpackedPixels) / unit * unit, unit,
         [&](Range piece) {
@@ -229,7 +237,7 @@ class DotLayer final : public Layer {
             const bool fuses = fuses_ && job.count >= kMinRowsToBytes;
             for (int part = 0; part < weights_.parts(); ++part) {
               epilogue.sums[part] = job.sums = sums + part * kPartBytes;
-              multiply(job, part, number, lines, fuses ? &epilogue : nullptr);
+              multiply(job, part, number, may_stay_packed, lines, fuses ? &epilogue : nullptr);
             }
             if (weights_.kind() == WordKind::kBits && stager_.zero() == 1) {
               correct_borders(task.pixels, pixels, panel, reinterpret_cast<int32_t*>(sums));
@@ -243,14 +251,14 @@ class DotLayer final : public Layer {
   }
 
   // With an `ending`, the last chunk's sums go straight to its bytes.
-  void multiply(ProductJob job, int part, Index number, uint8_t* scratch,
+  void multiply(ProductJob job, int part, Index number, bool may_stay_packed, uint8_t* scratch,
                 const EpilogueJob* ending) const {
     const Panel& panel = weights_.panels()[number];
     job.blocks = panel.blocks(), job.words = weights_.words();
     job.run = product_.capacity / weights_.top();
     job.initial = initial_[part].data<int32_t>() + (ending ? weights_.padded_outputs() : 0) +
                   panel.first_output;
-    if (weights_.field_bits() && variant_.spatial_axes == 0 && job.count <= kMaxPackedRows) {
+    if (weights_.field_bits() && may_stay_packed && job.count <= kMaxPackedRows) {
       const Lines lines = weights_.packed(panel);
       job.lines = lines.data, job.block_bytes = lines.block_bytes;
       job.codebook = &weights_.codebook(part);

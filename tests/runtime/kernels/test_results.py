@@ -214,6 +214,14 @@ def test_concurrent_runs_on_a_thread_pool(kind, weight_shape, shape, input_kind)
         np.testing.assert_array_equal(found, run(alone, feed))
 
 
+@pytest.mark.parametrize("rows", [4, 6, 9])
+def test_the_cut_among_threads_changes_no_bit_of_a_float_linear(rows):
+    """A session's first runs cut the work for more threads than its later ones."""
+    layer = random_layer("Linear", "int4", (64, 4096))
+    session, feed = kernel_session(layer), random_feed(layer, (rows, 4096))
+    assert len({run(session, feed).tobytes() for _ in range(8)}) == 1
+
+
 def test_the_library_takes_a_node_that_also_has_a_function():
     model = single_layer_model(random_layer("Linear", "binary", (4, 4)), KERNEL_DOMAIN)
     # Only a kernel reads the override.

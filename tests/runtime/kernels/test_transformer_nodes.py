@@ -79,6 +79,16 @@ def test_attention_is_as_exact_as_float32(tokens):
     np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True), rtol=1e-6)
 
 
+def test_the_cut_among_threads_changes_no_bit_of_attention():
+    """Cut in four, these queries leave a last share of three."""
+    step = Attention((Heads(HEADS_FIRST, 0, 1),) * 3, HEADS_FIRST, 0.1, False, False)
+    feed = feed_of({"query": (1, 1, 21, 64)} | dict.fromkeys(["key", "value"], (1, 1, 20000, 64)))
+    alone, shared = (load(model_of(step, feed), threads=count) for count in (1, 2))
+    expected = run(alone, feed)
+    for _ in range(6):
+        np.testing.assert_array_equal(run(shared, feed), expected)
+
+
 def test_layer_norm_of_nearly_equal_values():
     feed = feed_of({"x": (5, 37), "gain": (37,), "bias": (37,)})
     feed["x"] += 1000
