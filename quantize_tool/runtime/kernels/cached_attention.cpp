@@ -112,8 +112,13 @@ class CachedAttention final : public Operation {
       require(spec_.starts[1 + which] + key_heads_ * spec_.size <= shape[2],
               "key or value has too few columns");
       const Tensor<float>& past = call.operands[kPastKey + which];
-      require(past.shape[2] == step.keys - step.fresh || past.data == call.caches[which],
+      const bool is_shared = past.data == call.caches[which];
+      require(past.shape[2] == step.keys - step.fresh || is_shared,
               "a past is longer than the mask says, which needs its present in the same memory");
+      // A longer present has every head but the first in another place.
+      const bool moves = past.shape[2] > 0 && past.shape[2] < step.keys;
+      require(!is_shared || !moves || step.batch * key_heads_ == 1,
+              "a past and its present in the same memory must have the same shape");
     }
     if (spec_.is_masked)
       step.mask = {call.operands[kMask], {step.batch, heads_, step.queries, step.keys}, "mask"};

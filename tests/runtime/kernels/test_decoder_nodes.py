@@ -45,6 +45,18 @@ def test_an_empty_step_keeps_the_cache():
     np.testing.assert_equal(presents, [feed["past_key"], feed["past_value"]])
 
 
+def test_a_present_in_the_memory_of_a_shorter_past_is_refused():
+    feed = feed_for(ATTENTION)
+    session = load(model_of(ATTENTION, feed))
+    binding, memory = session.io_binding(), np.zeros((2, 2, 21, 16), np.float32)
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_input("past_key", "cpu", 0, np.float32, (2, 2, 20, 16), memory.ctypes.data)
+    binding.bind_output("present_key", "cpu", 0, np.float32, memory.shape, memory.ctypes.data)
+    with pytest.raises(Exception, match="must have the same shape"):
+        session.run_with_iobinding(binding)
+
+
 @pytest.mark.parametrize("step", [RmsNorm(0.01), Gate("silu"), Gate("gelutanh")], ids=str)
 def test_steps_on_rows_equal_their_functions_with_a_nan_too(step):
     feed = feed_of(dict(zip(step.inputs, [(2, 3, 150), (150,)], strict=False)))
