@@ -112,8 +112,13 @@ class CachedAttention final : public Operation {
       require(spec_.starts[1 + which] + key_heads_ * spec_.size <= shape[2],
               "key or value has too few columns");
       const Tensor<float>& past = call.operands[kPastKey + which];
-      require(past.shape[2] == step.keys - step.fresh || past.data == call.caches[which],
+      const bool is_shared = past.data == call.caches[which];
+      require(past.shape[2] == step.keys - step.fresh || is_shared,
               "a past is longer than the mask says, which needs its present in the same memory");
+      // A longer present has every head but the first in another place.
+      const bool moves = past.shape[2] > 0 && past.shape[2] < step.keys;
+      require(!is_shared || !moves || step.batch * key_heads_ == 1,
+              "a past and its present in the same memory must have the same shape");
     }
     if (spec_.is_masked)
       step.mask = {call.operands[kMask], {step.batch, heads_, step.queries, step.keys}, "mask"};
@@ -197,7 +202,7 @@ class CachedAttention final : public Operation {
     job.mask_has_keys = spec_.is_masked, job.scale = spec_.scale, job.guards = spec_.guards;
     job.y = {result(step, batch, head, tokens.begin), heads_ * size};
     std::fill_n(job.ahead, 3, job.query);  // the rest is read in order
-    attend_head(job, kernels_);
+    attend_head(job, step.queries, kernels_);
   }
 
   const CachedAttentionSpec spec_;
