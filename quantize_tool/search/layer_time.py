@@ -28,6 +28,8 @@ _SAVED_BY_VALUE = {"conv": 8, "linear": -8}
 _SAVED_BY_WEIGHT = 4
 #: What a layer in integers takes more to start.
 _CALL = {"conv": 2.5e5, "linear": 8e5}
+#: A Linear finds a range for each row and scales by it, in loops that start anew for each.
+_LINEAR_ROW = 4e3
 #: Going from floats to bytes or back, or through a curved activation: for a call, and for a value.
 _CONVERSION, _CONVERSION_OF_VALUE = 3e5, 16
 #: What a value's curved activation takes beyond that. The kernel library looks it up for nothing.
@@ -141,4 +143,5 @@ def _saved_by_int8(call: Call, site: Site) -> float:
     is_depthwise = arguments(call.node).get("groups", 1) == site.channels > 1
     products = 0 if is_depthwise else outputs * site.size / site.channels * _SAVED_BY_PRODUCT
     moves = (inputs + outputs) * _SAVED_BY_VALUE[call.role.kind] + site.size * _SAVED_BY_WEIGHT
-    return products + moves - _CALL[call.role.kind]
+    rows = outputs / site.channels * (call.role.kind == "linear")
+    return products + moves - _CALL[call.role.kind] - _LINEAR_ROW * rows

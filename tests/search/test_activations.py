@@ -120,6 +120,13 @@ def test_narrow_layers_with_curved_activations_are_rounded_only_where_others_pay
     assert rounded(nn.SiLU, nn.Conv2d(32, 256, 3)) == 7
 
 
+@pytest.mark.parametrize(("width", "is_rounded"), [(64, False), (256, True)])
+def test_many_short_rows_stay_in_float(width, is_rounded):
+    model = nn.Sequential(nn.Linear(width, 2 * width)).eval()
+    reference = float_view(*capture(model, (torch.randn(2, 1024, width),)))
+    assert bool(time_saved(reference, ["int8"])) == is_rounded
+
+
 def test_auto_needs_a_fit(tmp_path):
     with pytest.raises(qt.InputError, match="never runs it"):
         run(tmp_path, activations="auto", plain_rounding=True)
