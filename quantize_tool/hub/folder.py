@@ -41,7 +41,8 @@ from quantize_tool.inputs.options import token_limit
 from quantize_tool.lowering.translation import Translator
 from quantize_tool.outputs.drafts import Drafts
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.runtime.reader import stored_files
+from quantize_tool.runtime.low_memory import overflows_a_browser
+from quantize_tool.runtime.reader import load_onnx, stored_files
 from quantize_tool.runtime.steps import MODEL_FILE
 from quantize_tool.support.errors import InputError
 from quantize_tool.support.files import scratch_folder
@@ -52,6 +53,10 @@ from quantize_tool.targets.registry import find_target, target_names
 from quantize_tool.targets.target import Draft, Target
 from quantize_tool.validation.checks import Validation
 
+_TOO_LARGE = (
+    "A browser will probably not open the folder: decoding so many weights takes more memory than "
+    "WebAssembly has. Node and Optimum have no such limit."
+)
 _STAGE = "Saving the folder"
 _PROCESSOR_FILE = "preprocessor_config.json"
 
@@ -133,7 +138,9 @@ class PretrainedFolder:
             data = (file for graph in graphs.values() for file in stored_files(graph)[1:])
             onnx_files = graphs | {f"onnx/{file.name}": file for file in data}
             contents = {name: file.read_bytes() for name, file in onnx_files.items()}
-        return self.files | contents, exported[1]
+            is_large = any(overflows_a_browser(load_onnx(graph)) for graph in graphs.values())
+        notes = exported[1].notes + (_TOO_LARGE,) * is_large
+        return self.files | contents, replace(exported[1], notes=notes)
 
     def trial_size(self, model: QuantizedModel, target: Target) -> int:
         """The most bytes of a file that the run's own cannot stand for; 0 if there is none."""

@@ -21,10 +21,25 @@ from quantize_tool.runtime.session import (
 MOST_WEIGHTS_TO_FOLD = 64_000_000
 #: Decoding streams again for each batch would take longer than the fit, so they get more memory.
 _ALLOWANCE_FOR_STREAMS = 3
+#: Decoding takes about 16 bytes a weight, and WebAssembly's 4 GB hold about 3 GB of that.
+MOST_CODED_WEIGHTS_IN_A_BROWSER = 180_000_000
 
 
 def can_fold(file: onnx.ModelProto) -> bool:
     """Whether the weights are few enough to unpack at load. Tables of a fixed width stay packed."""
+    allowance = _ALLOWANCE_FOR_STREAMS if _has_streams(file) else 1
+    return _unpacked_weights(file) <= MOST_WEIGHTS_TO_FOLD * allowance
+
+
+def overflows_a_browser(file: onnx.ModelProto) -> bool:
+    return _has_streams(file) and _unpacked_weights(file) > MOST_CODED_WEIGHTS_IN_A_BROWSER
+
+
+def _has_streams(file: onnx.ModelProto) -> bool:
+    return bool(read_metadata(file).get("format_version", 1) >= CODECS["coded"].version)
+
+
+def _unpacked_weights(file: onnx.ModelProto) -> int:
     weights = sum(
         math.prod(attribute.ints)
         for node in layer_nodes(file)
@@ -34,9 +49,7 @@ def can_fold(file: onnx.ModelProto) -> bool:
     listed = (
         entry for entry in layer_table(file) if _is_unpacked(entry["kind"], entry["encoding"])
     )
-    weights += sum(math.prod(entry["weight_shape"]) for entry in listed)
-    has_streams = read_metadata(file).get("format_version", 1) >= CODECS["coded"].version
-    return weights <= MOST_WEIGHTS_TO_FOLD * (_ALLOWANCE_FOR_STREAMS if has_streams else 1)
+    return weights + sum(int(math.prod(entry["weight_shape"])) for entry in listed)
 
 
 def _is_unpacked(kind: str, encoding: str = "") -> bool:

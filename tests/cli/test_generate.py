@@ -73,6 +73,11 @@ def test_a_chat_model_to_a_size(command, folder, monkeypatch):
     with pytest.raises(qt.InputError, match="no room in the model's context of 160"):
         qt.generate("chat", "cat " * 200)
 
+    assert not any("A browser" in note for note in outcome["notes"])
+    monkeypatch.setattr("quantize_tool.runtime.low_memory.MOST_CODED_WEIGHTS_IN_A_BROWSER", 1000)
+    ran = command("export m.safetensors --save-pretrained large -o large.onnx")
+    assert "A browser will probably not open" in " ".join((ran.out + ran.err).split())
+
     def fail(*_):
         raise ValidationError("It is wrong.")
 

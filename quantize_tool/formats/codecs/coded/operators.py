@@ -42,14 +42,14 @@ class _Decoder:
         upper_widths, upper_table, upper_places, widths, table, places = parts
 
         heads = self.fields(heads, op("Expand", as_indices(op, width), groups), False)
-        rows = self._rows(heads, upper_widths, self.later(upper_places), False)
-        buckets = as_indices(op, self._tuples(upper_table, upper_length, rows))
+        rows = self._rows(heads, self.later(upper_widths), upper_places, False)
+        buckets = as_indices(op, self._tuples(self.later(upper_table), upper_length, rows))
         rows = self._rows(buckets, self.later(widths), places, True)
-        codes = self._tuples(op("Cast", table, to=TensorProto.INT8), length, rows)
-        return op("Reshape", op("Slice", codes, [0], self.later(total)), shape)
+        codes = self._tuples(op("Cast", self.later(table), to=TensorProto.INT8), length, rows)
+        return op("Reshape", op("Slice", codes, [0], total), shape)
 
     def later(self, x: Operand, is_wanted: bool = True) -> Operand:
-        """A small `x`, as a value that is constant one round after the last that this gave.
+        """`x`, as a value that is constant one round after the last that this gave.
 
         Spreading the work so halves the memory. No round folds a Dropout, but the next removes one
         whose mask has lost its reader. There are ten rounds, and other rewrites need a few.
@@ -67,7 +67,7 @@ class _Decoder:
     def fields(self, run: Operand, widths: Value, is_long: bool) -> Value:
         """The fields of bits in `run`, as int32. Bytes take less memory on the way."""
         op, starts = self.op, self.starts(widths)
-        byte, padded = op("Div", starts, self.later(_EIGHT, is_long)), op("Pad", run, [0, 2])
+        byte, padded = op("Div", starts, _EIGHT), op("Pad", self.later(run, is_long), [0, 2])
         bit = op("BitwiseAnd", op("Cast", starts, to=TensorProto.UINT8), np.uint8(7))
         low = op("BitShift", op("Gather", padded, byte), bit, direction="RIGHT")
         # In two steps, since a shift by 8 is not defined.
@@ -75,14 +75,16 @@ class _Decoder:
         rest = op("BitwiseXor", bit, np.uint8(7))
         high = op("BitShift", op("Gather", following, byte), rest, direction="LEFT")
         masks = op("Gather", (_POWERS - 1).astype(np.uint8), widths)
-        return as_indices(op, op("BitwiseAnd", op("BitwiseOr", low, high), masks))
+        found = op("BitwiseAnd", op("BitwiseOr", low, high), masks)
+        return as_indices(op, self.later(found, is_long))
 
     def _rows(self, buckets: Value, widths: Operand, places: Operand, is_long: bool) -> Value:
         """Each tuple's row in a tier's table."""
         op = self.op
         widths = op("Cast", widths, to=TensorProto.INT32)
         place = self.fields(places, op("Gather", widths, buckets), is_long)
-        starts = self.later(self.starts(op("Gather", _POWERS, widths)), is_long)
+        # In the round that ends the fields.
+        starts = op("Expand", self.starts(op("Gather", _POWERS, widths)), self._one)
         return op("Add", op("Gather", starts, buckets), place)
 
     def _tuples(self, table: Value, length: Value, rows: Value) -> Value:
