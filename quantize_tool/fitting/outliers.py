@@ -27,4 +27,5 @@ class GradientLimit:
         limit = _MOST_AHEAD * self._norms.topk(2 + seen // _ROWS_PER_OUTLIER).values[-1]
         if norms.max() <= limit:
             return gradient
-        return (by_row * (limit / norms).clamp(max=1).to(by_row)[:, None]).reshape(gradient.shape)
+        factors: Tensor = (limit / norms).clamp(max=1).to(by_row)
+        return (by_row * factors[:, None]).reshape(gradient.shape)

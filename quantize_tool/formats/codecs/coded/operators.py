@@ -48,14 +48,12 @@ class _Decoder:
         codes = self._tuples(op("Cast", self.later(table), to=TensorProto.INT8), length, rows)
         return op("Reshape", op("Slice", codes, [0], total), shape)
 
-    def later(self, x: Operand, is_wanted: bool = True) -> Operand:
+    def later(self, x: Operand) -> Value:
         """`x`, as a value that is constant one round after the last that this gave.
 
         Spreading the work so halves the memory. No round folds a Dropout, but the next removes one
         whose mask has lost its reader. There are ten rounds, and other rewrites need a few.
         """
-        if not is_wanted:
-            return x
         op = self.op
         zero, mask = op.outputs(2, "Dropout", op("ConstantOfShape", self._one))
         self._one = op("Add", op("Cast", zero, to=TensorProto.INT64), op("Shape", mask))
@@ -67,7 +65,8 @@ class _Decoder:
     def fields(self, run: Operand, widths: Value, is_long: bool) -> Value:
         """The fields of bits in `run`, as int32. Bytes take less memory on the way."""
         op, starts = self.op, self.starts(widths)
-        byte, padded = op("Div", starts, _EIGHT), op("Pad", self.later(run, is_long), [0, 2])
+        byte = op("Div", starts, _EIGHT)
+        padded = op("Pad", self.later(run) if is_long else run, [0, 2])
         bit = op("BitwiseAnd", op("Cast", starts, to=TensorProto.UINT8), np.uint8(7))
         low = op("BitShift", op("Gather", padded, byte), bit, direction="RIGHT")
         # In two steps, since a shift by 8 is not defined.
@@ -76,7 +75,7 @@ class _Decoder:
         high = op("BitShift", op("Gather", following, byte), rest, direction="LEFT")
         masks = op("Gather", (_POWERS - 1).astype(np.uint8), widths)
         found = op("BitwiseAnd", op("BitwiseOr", low, high), masks)
-        return as_indices(op, self.later(found, is_long))
+        return as_indices(op, self.later(found) if is_long else found)
 
     def _rows(self, buckets: Value, widths: Operand, places: Operand, is_long: bool) -> Value:
         """Each tuple's row in a tier's table."""
@@ -115,10 +114,10 @@ class _PlainDecoder(_Decoder):
         following = op("Mul", op("Slice", padded, [1], _END), np.int32(256))
         pairs, eight = (
             op("Add", op("Slice", padded, [0], [-1]), following),
-            self.later(_EIGHT, is_long),
+            self.later(_EIGHT) if is_long else _EIGHT,
         )
         held, bit = op("Gather", pairs, op("Div", starts, eight)), op("Mod", starts, eight)
-        powers = self.later(_POWERS, is_long)
+        powers = self.later(_POWERS) if is_long else _POWERS
         return op("Mod", op("Div", held, op("Gather", powers, bit)), op("Gather", powers, widths))
 
 
