@@ -151,6 +151,7 @@ class OnnxTarget(Target):
         writing.tidy(file, list(feed), interface.output_names)
         if has_streams:
             writing.drop_hints(file.graph, {layer.name for layer in lowered.layers})
+        writing.name_cuts(file)
         if table:
             text = json.dumps(table, separators=(",", ":"), default=lambda value: value.name)
             file.metadata_props[TABLE_KEY] = text

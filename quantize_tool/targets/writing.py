@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,17 @@ def drop_hints(graph: ir.Graph, layers: Container[str | None]) -> None:
             node.name = None
     for value in graph.initializers.values():
         value.type = value.shape = None
+
+
+def name_cuts(model: ir.Model) -> None:
+    """onnxruntime 1.20 fuses the cuts of one value under the first's name, which must be unique."""
+    for graph in (model.graph, *model.functions.values()):
+        cuts = [node for node in graph.all_nodes() if node.op_type in ("Slice", "Gather")]
+        counts = Counter(node.inputs[0] for node in cuts)
+        for number, node in enumerate(cuts):
+            # A function may be given one value for several of its inputs.
+            if not node.name and (counts[node.inputs[0]] > 1 or node.inputs[0] in graph.inputs):
+                node.name = f"cut{number}"
 
 
 def _rename_sizes(value: ir.Value, symbols: dict[str, str]) -> None:

@@ -1,5 +1,7 @@
 """The folders of models that generate, in Optimum and in transformers.js."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
@@ -45,3 +47,10 @@ def test_transformers_js_in_chromium(cases):
 
 def test_optimum(cases, optimum):
     assert clients.in_optimum(optimum.scripts / "python", cases[0]) == cases[1]
+
+
+def test_the_oldest_onnxruntime_opens_them(cases, environment):
+    environment.install("--no-deps", "onnxruntime==1.20.1", "numpy")
+    files = [file for case in cases[0] for file in Path(case.folder).glob("onnx/*.onnx")]
+    program = "import sys, onnxruntime as o; print(len([*map(o.InferenceSession, sys.argv[1:])]))"
+    assert int(environment.run("python", "-c", program, *files)) == 6
