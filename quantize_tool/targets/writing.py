@@ -66,7 +66,7 @@ def drop_hints(graph: ir.Graph, layers: Container[str | None]) -> None:
 
 def name_cuts(model: ir.Model) -> None:
     """onnxruntime 1.20 fuses the cuts of one value under the first's name, which must be unique."""
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         cuts = [node for node in graph.all_nodes() if node.op_type in ("Slice", "Gather")]
         counts = Counter(node.inputs[0] for node in cuts)
         for number, node in enumerate(cuts):
