@@ -1,7 +1,7 @@
 """Keep one row of data from deciding a layer's curvature.
 
 A row can lie on a cliff of the model, such as a first token that only just becomes an attention
-sink. Its gradient is then thousands of times the others', although its distance is bounded.
+sink. Its gradient is then a hundred times the others', although its distance is bounded.
 """
 
 import torch
