@@ -33,5 +33,6 @@ def closing_notes(job: Job, fitted: Fitted, request: Request) -> list[str]:
     quantization = fitted.model.quantization
     is_float = all(config.activations == FLOAT for config in quantization.plan.values())
     if is_float and target.fast_activations and not fitted.weighed_activations:
-        notes.append(f"For speed, convert with {Option('activations', AUTO)}.")
+        cost = " Runtimes may then word an answer differently." if job.shipped else ""
+        notes.append(f"For speed, convert with {Option('activations', AUTO)}.{cost}")
     return notes

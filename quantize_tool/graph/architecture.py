@@ -68,7 +68,7 @@ def batch_size_for_outputs(model: QuantizedModel) -> int:
     """The default, or fewer rows where their outputs are large."""
     outputs = model.quantization.eval_graph.trace.module.graph.output_node().all_input_nodes
     values = sum(values_per_row(node) for node in outputs if tensor_of(node) is not None)
-    return min(default_batch_size(model), max(4, int(_MOST_OUTPUT_VALUES / max(values, 1))))
+    return min(default_batch_size(model), max(1, int(_MOST_OUTPUT_VALUES / max(values, 1))))
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:

@@ -37,10 +37,7 @@ class AutoActivations:
     @cached_property
     def _search(self) -> ActivationSearch:
         kinds = self.target.fast_activations
-        stepwise = self.job.shipped.stepwise if self.job.shipped else ()
-        return ActivationSearch(
-            self.calibrator, self.free, kinds, self.job.arithmetic, self.run, stepwise
-        )
+        return ActivationSearch(self.calibrator, self.free, kinds, self.job.arithmetic, self.run)
 
     @property
     def _harmless(self) -> float:

@@ -90,7 +90,7 @@ def fit(job: Job, plan: Plan, recipe: Recipe, request: Request, run: Run) -> Fit
     model = job.converted(plan)
     if request.plain_rounding:
         return _plainly_rounded(model, job, run)
-    is_auto = request.chooses_activations(recipe)
+    is_auto = request.chooses_activations(recipe, generates=job.shipped is not None)
     run.store.open(identity_of(job, plan, request, is_auto), request.resume, run.listener)
     space = _search_space(job, plan, request)
     # So that an unsupported operator or a size out of reach costs seconds, not hours.

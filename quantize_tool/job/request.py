@@ -116,8 +116,11 @@ class Request:
         only_widens = self.max_size is None and self.search_packing != CODED
         return replace(choices, scheme="binary" if only_widens else "twn")
 
-    def chooses_activations(self, recipe: Recipe) -> bool:
-        """If asked to, and by default in a search for a file that int8 kernels can run."""
+    def chooses_activations(self, recipe: Recipe, generates: bool) -> bool:
+        """If asked to, and by default in a search for a file that int8 kernels can run.
+
+        Roundings flip between runtimes, and a model that generates then writes another text.
+        """
         is_open = recipe.activations is None and find_scheme(recipe.scheme).activations == FLOAT
         is_default = self.searches and self.target.suits_int8_kernels and is_open
-        return self.choices.activations == AUTO or is_default
+        return self.choices.activations == AUTO or (is_default and not generates)

@@ -22,8 +22,6 @@ _STAGE = "Choosing activations"
 _ERROR_POWER = 0.5
 #: The error that rounding may add, as a multiple of that of the weights.
 _MOST_ADDED = 1.0
-#: One token is bound by reading the weights, so rounding saves it this share of a long text's gain.
-_STEPWISE_SHARE = 0.25
 #: How far the real error may lie above the predicted one, and how often to choose again.
 _OVERRUN, _TRIES = 1.25, 3
 
@@ -69,7 +67,6 @@ class ActivationSearch:
         kinds: Those that the target runs faster than floats.
         arithmetic: The target's.
         run: Its store keeps the measurements.
-        stepwise: The layers that will run on one token at a time.
     """
 
     def __init__(
@@ -79,15 +76,12 @@ class ActivationSearch:
         kinds: Collection[str],
         arithmetic: Arithmetic,
         run: Run,
-        stepwise: Collection[str] = (),
     ) -> None:
         weighing, self._run, self._seed = calibrator.weighing, run, calibrator.seed
         reference, stage = weighing.feeder.model, run.for_stage(Stage.CHOOSING_ACTIVATIONS)
         self._saved = (
             {n: x for n, x in time_saved(reference, kinds).items() if n in free} if free else {}
         )
-        for name in self._saved.keys() & set(stepwise):
-            self._saved[name] = {k: _STEPWISE_SHARE * x for k, x in self._saved[name].items()}
         self._costs: Costs = {}
         if not self._saved:
             return

@@ -4,7 +4,6 @@ Its rows are `int8`, or in a decoder floats that are cut into digits. One token 
 weights, which then take one byte each in place of four.
 """
 
-import math
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,8 @@ from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import finished, row_array, row_steps, whole_codes
 
 _MIDDLE = 128
-_FLOAT_BITS = 24
+#: They hold a float to about a millionth of its row's length.
+_DIGITS = 3
 
 
 def has_whole_rows(layer: PackedLayer) -> bool:
@@ -78,15 +78,15 @@ def row_layer_body(layer: PackedLayer, op: FunctionBuilder, x: Value, *_: Value)
 def _digit_product(bits: int, op: Builder, x: Value, weight: Value) -> Value:
     """x · weight. Each row becomes one for each digit, and its length takes any NaN across."""
     base, middle = 2**bits, 2 ** (bits - 1)
-    places = (base ** np.arange(math.ceil(_FLOAT_BITS / bits))).astype(np.float32)
-    # With this added, 0 has the middle digit in every place.
-    origin = (middle / places).sum()
+    places = (base ** np.arange(_DIGITS)).astype(np.float32)
+    # With this added, 0 has the middle digit in every place, and the Cast rounds to the nearest.
+    origin = ((middle / places).sum() + 0.5 / places[-1]) / (middle - 1)
     length = op("ReduceL2", x, [-1])
-    spread = op("Mul", op("Unsqueeze", op("Div", x, length), [-2]), (middle - 1) * places[:, None])
-    whole = op("Cast", op("Add", spread, origin * places[:, None]), to=DataType.INT32)
-    if bits < 8:  # The Cast keeps the lowest 8.
-        whole = op("BitwiseAnd", whole, np.int32(base - 1))
+    lifted = op("Unsqueeze", op("Add", op("Div", x, length), origin), [-2])
+    whole = op("Cast", op("Mul", lifted, (middle - 1) * places[:, None]), to=DataType.INT32)
     digits = op("Cast", whole, to=DataType.UINT8)
+    if bits < 8:  # The Cast keeps the lowest 8.
+        digits = op("BitwiseAnd", digits, np.uint8(base - 1))
     rows = op("DequantizeLinear", digits, np.float32(1), np.uint8(middle))
     return op("Mul", op("MatMul", 1 / ((middle - 1) * places), op("MatMul", rows, weight)), length)
 

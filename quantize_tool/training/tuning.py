@@ -242,7 +242,7 @@ def record_output_ranges(model: QuantizedModel, data: Data, seed: int) -> None:
 
 
 def _feeder(model: QuantizedModel, data: Data, settings: Settings) -> Feeder:
-    return Feeder(model, data, settings.batch_size or batch_size_for_outputs(model))
+    return Feeder(model, data, settings.batch_size or max(4, batch_size_for_outputs(model)))
 
 
 def _synthetic_rows(

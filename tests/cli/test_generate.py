@@ -93,11 +93,12 @@ def test_a_translator_within_one_size_for_both_files(command, folder):
     Path("pairs.csv").write_text("source,target\n" + "\n".join(map(",".join, pairs)))
     Path("sources.txt").write_text("\n".join(sentences(30)))
     line = "convert t5 --data pairs.csv --eval-data sources.txt --save-pretrained web -o m.onnx"
-    outcome = command(f"{line} --max-size 48kB --activations float --epochs 0 --json").json
+    outcome = command(f"{line} --max-size 48kB --epochs 0 --json").json
     sizes = {file.name: file.stat().st_size for file in Path("web/onnx").iterdir()}
     assert sizes.keys() == {"encoder_model.onnx", "decoder_model_merged.onnx"}
     assert 45_000 < outcome["quantized_bytes"] == sum(sizes.values()) <= 48_000
     assert outcome["task"] == "translation"
+    assert any("auto. Runtimes may then word" in note for note in outcome["notes"])
     assert outcome["quality"]["measure"] == "chrF against float's text"
     assert outcome["quality"]["rows"] == 30
     assert set(command("generate web cat").out.split()) <= set(tiny.WORDS)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -67,11 +67,6 @@ class GeneratingFiles:
         return Counter(
             name for entry in self.entry_points.values() for name in entry.captured.sites
         )
-
-    @property
-    def stepwise(self) -> Collection[str]:
-        """The decoder's layers."""
-        return list(self.entry_points.values())[-1].captured.sites.keys()
 
     def write(
         self, model: QuantizedModel, target: Target, folder: Path, companion: str | None = None
