@@ -168,7 +168,8 @@ class PretrainedFolder:
         if self.generating:
             outcome = replace(outcome, quantized_bytes=self.generating.size(exported))
         notes = validation.notes
-        if not target.suits_int8_kernels or not model.quantization.quantized_inputs:
+        has_int8_products = self.generating or model.quantization.quantized_inputs
+        if not (target.suits_int8_kernels and has_int8_products):
             notes += (_advice_for_speed(),)
         return replace(outcome, notes=tuple(dict.fromkeys((*outcome.notes, *notes))))
 
