@@ -19,8 +19,10 @@ class GradientLimit:
 
     def applied(self, gradient: Tensor, rows: int) -> Tensor:
         """The gradient of a batch, with that of any outlier shortened. Rows come first."""
-        by_row = gradient.reshape(rows if gradient.ndim and len(gradient) % rows == 0 else 1, -1)
-        norms = torch.linalg.vector_norm(by_row, dim=1, dtype=torch.float32).cpu()
+        # A view, as images with their channels last would have to be copied to be flattened.
+        by_row = torch.atleast_1d(gradient)
+        by_row = by_row.unflatten(0, (rows if len(by_row) % rows == 0 else 1, -1))
+        norms = torch.linalg.vector_norm(by_row, dim=tuple(range(1, by_row.ndim))).float().cpu()
         self._norms = torch.cat([self._norms, norms[norms > 0]])
         if (seen := len(self._norms)) < 2:
             return gradient
@@ -28,4 +30,4 @@ class GradientLimit:
         if norms.max() <= limit:
             return gradient
         factors: Tensor = (limit / norms).clamp(max=1).to(by_row)
-        return (by_row * factors[:, None]).reshape(gradient.shape)
+        return (by_row * factors.view(-1, *[1] * (by_row.ndim - 1))).reshape(gradient.shape)
