@@ -16,7 +16,7 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.task import Outputs, Task, first_values, shortened
 
 SHOWN = 6
-_LARGEST_SIDE = 160
+_LARGEST_SIDE = 288
 _MOST_CHARACTERS = 300
 
 

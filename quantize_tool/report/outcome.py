@@ -13,7 +13,13 @@ from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.layers import LAYER_COLUMNS, Summary, layer_cells
 from quantize_tool.report.tables import line, plain_text, table
 from quantize_tool.report.verdict import Verdict, capitalized
-from quantize_tool.report.wording import figure_cells, quality_rows, size_text, validation_text
+from quantize_tool.report.wording import (
+    figure_cells,
+    quality_rows,
+    size_text,
+    time_text,
+    validation_text,
+)
 from quantize_tool.support.plain_text import escaped
 from quantize_tool.validation.checks import SourceValidation, Validation
 
@@ -132,12 +138,12 @@ def comparison_rows(outcome: Outcome) -> list[tuple[str, str, str, str]]:
         if key in times and "float" in times:
             speed = f"{times['float'] / times[key]:.2f}x the speed"
             rows.append(
-                (f"Latency, {title}", f"{times['float']:.3g} ms", f"{times[key]:.3g} ms", speed)
+                (f"Latency, {title}", time_text(times["float"]), time_text(times[key]), speed)
             )
     rows += _token_rows(outcome)
     if peer := outcome.int8:
         speed = f"{times['float'] / peer.latency_ms:.2f}x the speed"
-        facts = [f"{peer.latency_ms:.3g} ms", speed]
+        facts = [time_text(peer.latency_ms), speed]
         if outcome.quality and peer.score is not None:
             score = figure_cells(replace(outcome.quality, quantized=peer.score))[1]
             facts.insert(0, f"{outcome.quality.measure} {score}")
@@ -156,10 +162,10 @@ def side_by_side(outcome: Outcome) -> list[tuple[str, str, str, str]]:
     for number, (title, original, size, ratio) in enumerate(_size_rows(outcome)):
         of_peer = size_text(peer.bytes) if peer and not number else ""
         rows.append((title, original, ", ".join(filter(None, (size, ratio))), of_peer))
-    others = [f"{ms:.3g} ms" if ms else "" for ms in (times.get("float"), peer and peer.latency_ms)]
+    others = [time_text(ms) if ms else "" for ms in (times.get("float"), peer and peer.latency_ms)]
     for key, title in (("quantized", "Time in onnxruntime"), ("kernels", "With our kernels")):
         if key in times:
-            rows.append((title, others[0], f"{times[key]:.3g} ms", others[1]))
+            rows.append((title, others[0], time_text(times[key]), others[1]))
     return rows + _token_rows(outcome)
 
 

@@ -100,7 +100,7 @@ def sentence(judgement: Judgement, score: Score | None, rows_name: str, next_cal
         name = reading.measure.name + (f" of {reading.output}" if has_others else "")
         name = capitalized(name)
         found, original = (figure(x, reading) for x in (reading.quantized, reading.float_model))
-        spread = f" ± {reading.standard_error:.2g}" if reading.standard_error else ""
+        spread = plus_minus(reading.standard_error)
         rows = f"on {score.rows:,} {rows_name}"
         if math.isnan(reading.quantized):
             parts.append(f"The file gives NaN {rows}.")
@@ -125,6 +125,15 @@ def capitalized(name: str) -> str:
 
 def number(value: float) -> str:
     return f"{value:.2f}" if abs(value) >= 1 or not value else f"{value:#.3g}"
+
+
+def significant(value: float, digits: int) -> str:
+    """With no exponent for hundreds and thousands."""
+    return f"{float(f'{value:.{digits}g}'):,g}"
+
+
+def plus_minus(standard_error: float) -> str:
+    return f" ± {significant(standard_error, 2)}" if standard_error else ""
 
 
 def figure(value: float, reading: Reading) -> str:

@@ -1,7 +1,7 @@
 """The table cells and result lines that the terminal and the HTML report share."""
 
 from quantize_tool.report.figures import Figure, Quality
-from quantize_tool.report.verdict import capitalized, number
+from quantize_tool.report.verdict import capitalized, number, plus_minus, significant
 from quantize_tool.validation.checks import SourceValidation, Validation
 
 
@@ -10,6 +10,10 @@ def size_text(size: int) -> str:
         if size >= factor:
             return f"{size / factor:.2f} {unit}"
     return f"{size / 1e3:.1f} kB"
+
+
+def time_text(milliseconds: float) -> str:
+    return f"{significant(milliseconds, 3)} ms"
 
 
 def validation_text(validation: Validation) -> str:
@@ -32,8 +36,7 @@ def figure_cells(figure: Figure) -> tuple[str, str, str]:
     if figure.against_float and (figure.unit == "dB" or not figure.float_model):
         return "", quantized, ""  # The float model has no distance from itself.
     change = figure.quantized - figure.float_model
-    spread = f" ± {figure.standard_error:.2g}" if figure.standard_error else ""
-    text = f"{'-' if change < 0 else '+'}{number(abs(change))}{spread}"
+    text = f"{'-' if change < 0 else '+'}{number(abs(change))}{plus_minus(figure.standard_error)}"
     return number(figure.float_model) + unit, quantized, text + (" points" if unit == "%" else unit)
 
 

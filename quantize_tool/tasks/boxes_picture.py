@@ -10,7 +10,7 @@ from torch import Tensor
 from quantize_tool.tasks.boxes import confident
 
 #: The report's own size, as shrinking would blur the lines and the names.
-_LONGER_SIDE = 160
+_LONGER_SIDE = 288
 _LINE_HEIGHT = 11
 
 

@@ -139,11 +139,11 @@ def test_the_first_screen_sets_the_file_beside_float_and_int8_and_says_where_it_
         batch_sizes=[1], kernels_checked=0, largest_difference=0, tolerance=0, input_shapes={}
     )
     outcome = Outcome("mixed", Summary((), 9, 9, (), ()), checks, {"onnx": "m.onnx"}, 2000, 32000)
-    times = {"float": 8, "quantized": 4, "kernels": 2}
+    times = {"float": 1668, "quantized": 4, "kernels": 2}
     outcome = replace(outcome, quality=quality, latency_ms=times, size_advice="Estimate: 3kB")
     page = Page(render(replace(outcome, int8=Int8Peer("static", 8000, 99, 3)), {}))
     top = "".join(page.text.partition("Scheme mixed")[0].split())
-    for cells in ("Accuracy100.00%91.67%99.00%", "2.0kB,16.0xsmaller8.0kB", "8ms2ms3ms", "3kB"):
+    for cells in ("Accuracy100.00%91.67%99.00%", "2.0kB,16.0xsmaller8.0kB", "1,670ms2ms3ms", "3kB"):
         assert cells in top
     assert "Wherethelossfalls" in top and "img" not in page.tags
     assert page.text.index("Run it") < page.text.index("Layers")
