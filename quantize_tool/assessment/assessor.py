@@ -12,6 +12,7 @@ from quantize_tool.assessment.notes import closing_notes
 from quantize_tool.assessment.size_advice import smallest_close_size
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.decoding.transcribing import Spelling
+from quantize_tool.fitting.curvature import batch_size_for
 from quantize_tool.graph.architecture import work_per_row
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.inputs import Split
@@ -204,7 +205,8 @@ class Assessor:
         if not can_fold(load_onnx(self.path)):
             self.run.listener.note("The model is too large to compare with onnxruntime's int8.")
             return None
-        feeder = Feeder(job.reference, [job.example_batch] if data is None else data, _INT8_BATCH)
+        size = min(_INT8_BATCH, batch_size_for(job.reference))
+        feeder = Feeder(job.reference, [job.example_batch] if data is None else data, size)
         rows = min(max(int(_INT8_WORK / work_per_row(feeder.model)), _FEWEST_INT8_ROWS), _INT8_ROWS)
         feeds = ({n: x.numpy() for n, x in b.feed.items()} for b in feeder.draw(rows, 0))
         try:

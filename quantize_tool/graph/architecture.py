@@ -12,6 +12,7 @@ from quantize_tool.graph.model import QuantizedModel, graph_of
 LAYER_NORMS = ("layer_norm", "rms_norm")
 #: A batch's outputs, such as a language model's scores, are held several times over.
 _MOST_OUTPUT_VALUES = 1 << 25
+_MOST_INPUT_VALUES = 1 << 25
 
 
 def nodes_named(model: QuantizedModel, *names: str) -> list[fx.Node]:
@@ -69,6 +70,11 @@ def batch_size_for_outputs(model: QuantizedModel) -> int:
     outputs = model.quantization.eval_graph.trace.module.graph.output_node().all_input_nodes
     values = sum(values_per_row(node) for node in outputs if tensor_of(node) is not None)
     return min(default_batch_size(model), max(1, int(_MOST_OUTPUT_VALUES / max(values, 1))))
+
+
+def scoring_batch_size(model: QuantizedModel) -> int:
+    """Fewer still where a layer's input is large, as a recording's first ones are."""
+    return min(batch_size_for_outputs(model), max(1, int(_MOST_INPUT_VALUES / widest_input(model))))
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:

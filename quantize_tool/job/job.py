@@ -13,7 +13,7 @@ from quantize_tool.capture.interface import ModelInterface
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site import Site
 from quantize_tool.decoding.writer import Writer
-from quantize_tool.graph.architecture import batch_size_for_outputs
+from quantize_tool.graph.architecture import scoring_batch_size
 from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.conversion import build
 from quantize_tool.graph.feeding import Feeder
@@ -105,7 +105,7 @@ class Job:
 
     def feeder(self, data: Data) -> Feeder:
         reference = self.reference
-        return Feeder(reference, data, self.sources.batch_size or batch_size_for_outputs(reference))
+        return Feeder(reference, data, self.sources.batch_size or scoring_batch_size(reference))
 
     def rows(self, split: Split) -> Data | None:
         """Of long texts, `data` gives only the start, which keeps fitting affordable."""

@@ -59,3 +59,13 @@ def test_longer_clips_are_scored_whole_if_the_model_takes_them(pool, lengths):
     )
     job, _ = opened(model.eval(), {Split.TRAINING: "fit", Split.EVALUATION: "test"})
     assert [b.feed["input"].shape[2] for b in job.feeder(job.rows(Split.EVALUATION))] == lengths
+
+
+@pytest.mark.parametrize(("stretch", "rows"), [(1, 6), (2**20, 2)])
+def test_rows_that_grow_large_inside_the_model_are_scored_a_few_at_a_time(stretch, rows):
+    model = nn.Sequential(
+        nn.Upsample(scale_factor=stretch), nn.Conv1d(1, 2, 1, stretch), nn.Flatten()
+    )
+    data = {Split.EVALUATION: torch.randn(6, 1, 16)}
+    job = open_job(Sources("model", data=data), LoadedModel(model.eval()), Listener())
+    assert len(job.feeder(job.rows(Split.EVALUATION)).first) == rows
