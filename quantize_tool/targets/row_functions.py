@@ -4,6 +4,7 @@ Its rows are `int8`, or in a decoder floats that are cut into digits. One token 
 weights, which then take one byte each in place of four.
 """
 
+import math
 from functools import partial
 
 import numpy as np
@@ -17,8 +18,8 @@ from quantize_tool.targets.function_builder import FunctionBuilder
 from quantize_tool.targets.functions import finished, row_array, row_steps, whole_codes
 
 _MIDDLE = 128
-#: They hold a float to about a millionth of its row's length.
-_DIGITS = 3
+#: With 21, outlier channels put the logits of a model of 360M weights 3e-4 of their range off.
+_FLOAT_BITS = 24
 
 
 def has_whole_rows(layer: PackedLayer) -> bool:
@@ -78,9 +79,9 @@ def row_layer_body(layer: PackedLayer, op: FunctionBuilder, x: Value, *_: Value)
 def _digit_product(bits: int, op: Builder, x: Value, weight: Value) -> Value:
     """x · weight. Each row becomes one for each digit, and its length takes any NaN across."""
     base, middle = 2**bits, 2 ** (bits - 1)
-    places = (base ** np.arange(_DIGITS)).astype(np.float32)
-    # With this added, 0 has the middle digit in every place, and the Cast rounds to the nearest.
-    origin = ((middle / places).sum() + 0.5 / places[-1]) / (middle - 1)
+    places = (base ** np.arange(math.ceil(_FLOAT_BITS / bits))).astype(np.float32)
+    # With this added, 0 has the middle digit in every place.
+    origin = (middle / places).sum() / (middle - 1)
     length = op("ReduceL2", x, [-1])
     lifted = op("Unsqueeze", op("Add", op("Div", x, length), origin), [-2])
     whole = op("Cast", op("Mul", lifted, (middle - 1) * places[:, None]), to=DataType.INT32)

@@ -31,4 +31,4 @@ def test_it_is_a_product_of_integers_as_exact_as_floats(top, has_bias, tmp_path)
     for each in (session, twin):
         (found,) = each.run(None, {"x": x})
         np.testing.assert_equal(np.isnan(found), np.isnan(exact))
-        assert not (np.abs(found - exact) > 1e-5 * np.abs(exact).max(-1, keepdims=True)).any()
+        assert not (np.abs(found - exact) > 5e-6 * np.abs(exact).max(-1, keepdims=True)).any()
