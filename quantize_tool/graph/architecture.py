@@ -12,6 +12,7 @@ from quantize_tool.graph.model import QuantizedModel, graph_of
 LAYER_NORMS = ("layer_norm", "rms_norm")
 #: A batch's outputs, such as a language model's scores, are held several times over.
 _MOST_OUTPUT_VALUES = 1 << 25
+#: The same for the largest input of any layer.
 _MOST_INPUT_VALUES = 1 << 25
 
 
@@ -74,7 +75,8 @@ def batch_size_for_outputs(model: QuantizedModel) -> int:
 
 def scoring_batch_size(model: QuantizedModel) -> int:
     """Fewer still where a layer's input is large, as a recording's first ones are."""
-    return min(batch_size_for_outputs(model), max(1, int(_MOST_INPUT_VALUES / widest_input(model))))
+    rows = int(_MOST_INPUT_VALUES / max(widest_input(model), 1))
+    return min(batch_size_for_outputs(model), max(1, rows))
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:

@@ -61,8 +61,9 @@ def test_longer_clips_are_scored_whole_if_the_model_takes_them(pool, lengths):
     assert [b.feed["input"].shape[2] for b in job.feeder(job.rows(Split.EVALUATION))] == lengths
 
 
-@pytest.mark.parametrize(("stretch", "rows"), [(1, 6), (2**20, 2)])
-def test_rows_that_grow_large_inside_the_model_are_scored_a_few_at_a_time(stretch, rows):
+@pytest.mark.parametrize(("stretch", "rows"), [(1, 6), (4, 2)])
+def test_rows_that_grow_large_in_the_model_are_scored_a_few_at_a_time(stretch, rows, monkeypatch):
+    monkeypatch.setattr("quantize_tool.graph.architecture._MOST_INPUT_VALUES", 128)
     model = nn.Sequential(
         nn.Upsample(scale_factor=stretch), nn.Conv1d(1, 2, 1, stretch), nn.Flatten()
     )
