@@ -20,7 +20,7 @@ class GradientLimit:
     def applied(self, gradient: Tensor, rows: int) -> Tensor:
         """The gradient of a batch, with that of any outlier shortened. Rows come first."""
         # A view, as images with their channels last would have to be copied to be flattened.
-        by_row = torch.atleast_1d(gradient)
+        by_row: Tensor = torch.atleast_1d(gradient)
         by_row = by_row.unflatten(0, (rows if len(by_row) % rows == 0 else 1, -1))
         norms = torch.linalg.vector_norm(by_row, dim=tuple(range(1, by_row.ndim))).float().cpu()
         self._norms = torch.cat([self._norms, norms[norms > 0]])
