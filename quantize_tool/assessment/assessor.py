@@ -13,7 +13,7 @@ from quantize_tool.assessment.size_advice import smallest_close_size
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.decoding.transcribing import Spelling
 from quantize_tool.fitting.curvature import batch_size_for
-from quantize_tool.graph.architecture import work_per_row
+from quantize_tool.graph.architecture import RowBudget
 from quantize_tool.graph.feeding import Feeder
 from quantize_tool.inputs import Split
 from quantize_tool.job.fitting import Fitted
@@ -41,9 +41,9 @@ from quantize_tool.tasks.scoring import Predict, Score
 from quantize_tool.tasks.task import Task
 
 #: onnxruntime's calibration holds every activation of a batch, so its batches are small.
-_INT8_ROWS, _INT8_BATCH = 128, 8
-#: Multiply-adds to calibrate it on. A few large images hold as many values as many small ones.
-_INT8_WORK, _FEWEST_INT8_ROWS = 2e12, 16
+_INT8_BATCH = 8
+#: A few large images hold as many values as many small ones.
+_INT8_ROWS = RowBudget(2e12, 16, 128)
 _STAGE = "Measuring"
 _NOT_DECODED = "No text was decoded, and whole answers can collapse while single steps agree."
 
@@ -207,7 +207,7 @@ class Assessor:
             return None
         size = min(_INT8_BATCH, batch_size_for(job.reference))
         feeder = Feeder(job.reference, [job.example_batch] if data is None else data, size)
-        rows = min(max(int(_INT8_WORK / work_per_row(feeder.model)), _FEWEST_INT8_ROWS), _INT8_ROWS)
+        rows = _INT8_ROWS.rows_of(feeder.model)
         feeds = ({n: x.numpy() for n, x in b.feed.items()} for b in feeder.draw(rows, 0))
         try:
             with own_randomness(0):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from quantize_tool.fitting.curvature import Curvature, GradientPass, batch_size_
 from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.input_ranges import fit_ranges
 from quantize_tool.fitting.synthesis import SyntheticRows
-from quantize_tool.graph.architecture import work_per_row
+from quantize_tool.graph.architecture import RowBudget
 from quantize_tool.graph.feeding import Feeder, first_rows
 from quantize_tool.graph.model import QuantizedModel
 from quantize_tool.graph.plan import Plan, coded_sites
@@ -35,17 +34,9 @@ _TOO_FEW_ROWS = 32
 _BF16_DISTANCE = 0.05
 
 
-class _Budget(NamedTuple):
-    """A count of multiply-adds of forward passes, not a time, so that runs are repeatable."""
-
-    work: float
-    fewest_rows: int
-    most_rows: int
-
-
-_FOR_BITS, _BEFORE_CALIBRATION = _Budget(4e12, 256, 8192), _Budget(1.8e12, 128, 2048)
-_FOR_PATTERNS, _FOR_THE_REPORT = _Budget(1e11, 64, 512), _Budget(3e10, 4, 64)
-_FOR_ROUNDINGS, _FOR_RANGES = _Budget(8e10, 24, 256), _Budget(2e11, 48, 512)
+_FOR_BITS, _BEFORE_CALIBRATION = RowBudget(4e12, 256, 8192), RowBudget(1.8e12, 128, 2048)
+_FOR_PATTERNS, _FOR_THE_REPORT = RowBudget(1e11, 64, 512), RowBudget(3e10, 4, 64)
+_FOR_ROUNDINGS, _FOR_RANGES = RowBudget(8e10, 24, 256), RowBudget(2e11, 48, 512)
 #: Choosing activations takes as long as this many forward passes.
 _PASSES_FOR_ROUNDINGS = 10
 
@@ -178,9 +169,8 @@ class Weighing:
                 return torch.float32
         return torch.bfloat16 if distance < _BF16_DISTANCE else torch.float32
 
-    def _affordable(self, budget: _Budget) -> int:
-        rows = budget.work / work_per_row(self.feeder.model)
-        return int(min(max(rows, budget.fewest_rows), budget.most_rows))
+    def _affordable(self, budget: RowBudget) -> int:
+        return budget.rows_of(self.feeder.model)
 
     @cached_property
     def _small(self) -> Feeder:

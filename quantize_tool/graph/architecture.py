@@ -1,6 +1,7 @@
 """Facts about a model's graph from which the training defaults follow."""
 
 import math
+from typing import NamedTuple
 
 from torch import fx
 
@@ -53,6 +54,17 @@ def work_per_row(model: QuantizedModel) -> float:
             stack = math.prod(site.shape[:-2]) if call.role.is_general else 1
             total += values_per_row(call.node) * site.size / site.channels / stack
     return total
+
+
+class RowBudget(NamedTuple):
+    """A count of multiply-adds of forward passes, not a time, so that runs are repeatable."""
+
+    work: float
+    fewest_rows: int
+    most_rows: int
+
+    def rows_of(self, model: QuantizedModel) -> int:
+        return int(min(max(self.work / work_per_row(model), self.fewest_rows), self.most_rows))
 
 
 def widest_input(model: QuantizedModel) -> float:

@@ -20,7 +20,7 @@ def test_int8_is_calibrated_on_fewer_large_rows_at_once_and_in_all(
     monkeypatch.setattr(assessor, "write_int8", watched)
     if is_large:
         monkeypatch.setattr(curvature, "_MOST_VALUES", 1)
-        monkeypatch.setattr(assessor, "_INT8_WORK", 1)
+        monkeypatch.setattr(assessor, "_INT8_ROWS", assessor._INT8_ROWS._replace(work=1))
     model = nn.Sequential(nn.Conv1d(1, 4, 3), nn.Flatten(), nn.Linear(24, 3)).eval()
     data, output = torch.randn(40, 1, 8), tmp_path / "m.onnx"
     outcome = qt.quantize(model, data=data, output=output, plain_rounding=True)
