@@ -20,6 +20,8 @@ _WAITING = 1024
 _ROW_SKETCHES = 8
 #: The second is times the row length over the vectors: with few, correlations are mostly noise.
 _LEAST_DAMPING, _NOISE_DAMPING = 0.015, 0.3
+#: A bias does nothing where the gradients of the positions cancel to this share of their energy.
+_IDLE_BIAS = 1e-3
 
 
 class LayerCurvature(NamedTuple):
@@ -77,6 +79,8 @@ class Sketch:
         *blocks, _, width = as_blocks(self._sums).shape
         self._inputs = self._sums.new_zeros(*blocks, *[width] * (1 + is_full))
         self._ones = self._sums.new_zeros(groups, 1, 1)
+        #: What `_ones` would be if the positions' gradients neither cancelled nor added up.
+        self._ones_apart = torch.zeros_like(self._ones)
         self._energies = torch.zeros(2, dtype=torch.float64)
         self._waiting: list[Tensor] = []
 
@@ -97,6 +101,7 @@ class Sketch:
         self._importance += by_output.float().square_().sum((1, 2))
         self._bias_importance += g.sum(2, dtype=torch.float32).square_().sum(1)
         mixing = _projections(g, count)
+        self._ones_apart += mixing.float().square().sum((1, 2, 3)).view(-1, 1, 1)
         vectors = (mixing @ x).flatten(1, 2).float()
         if order is not None:
             vectors, self._order = vectors[..., order], order
@@ -149,7 +154,8 @@ class Sketch:
             diagonal = inputs.diagonal(dim1=2, dim2=3)
         uncentred, centre = diagonal.sum((1, 2)), torch.zeros_like(self._sums[:, 0])
         if self._shift is not None:
-            mean = self._sums / self._ones.clamp(min=1e-30)
+            # A bias that changes nothing, as that of attention's keys, would be moved by noise.
+            mean = self._sums / (self._ones + _IDLE_BIAS * self._ones_apart).clamp(min=1e-30)
             sums, means = as_blocks(self._sums), as_blocks(mean)
             inputs -= sums.mT @ means if self._is_full else (sums * means)[:, :, 0]
             shift = self._shift if self._order is None else self._shift[:, self._order]
