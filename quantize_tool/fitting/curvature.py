@@ -1,6 +1,7 @@
 """How much an error in each weight changes the model's result, from one pass over the rows."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,7 @@ from quantize_tool.graph.walk import Walk
 from quantize_tool.run.store import Entry, under_prefix, with_prefix
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks import fisher
-from quantize_tool.tasks.losses import TEMPERATURE, relative_error
+from quantize_tool.tasks.losses import relative_error
 from quantize_tool.tasks.task import Outputs, Task
 
 #: Vectors to aim at for each column of an input matrix, and the bounds on those from one row.
@@ -83,17 +84,12 @@ def batch_size_for(reference: QuantizedModel) -> int:
     return int(min(max(_MOST_VALUES / max(values, 1), 2), most))
 
 
-def temperature_of(task: Task) -> float:
-    """Softened over a whole vocabulary, the scores would spend bits on words that never come."""
-    return 1.0 if task.predicts_tokens else TEMPERATURE
-
-
 def task_noise(task: Task, outputs: Outputs, batch: FeedBatch) -> Tensor:
     """A zero whose gradient is the noise. A distance that sends none counts as a plain one."""
     outputs = {n: x.float() if x.is_floating_point() else x for n, x in outputs.items()}
     fixed = {name: x.detach() for name, x in outputs.items()}
     with fisher.sampling() as losses:
-        distance = task.distillation_loss(outputs, fixed, batch, temperature_of(task))
+        distance = task.distillation_loss(outputs, fixed, batch, task.temperature)
         if losses:
             return distance
         compared = task.compared(outputs, fixed, batch)
@@ -128,7 +124,7 @@ class GradientPass:
         self._calls = [call for call in quantization.eval_graph.calls if call.site in self._sites]
         self._opaque = {c.site for c in self._calls if not _is_plain(c, self._sites[c.site])}
         self._others: dict[str, Tensor] = {}
-        self._limits = {call.node: GradientLimit() for call in self._calls}
+        self._limits: dict[fx.Node | str, GradientLimit] = defaultdict(GradientLimit)
         shifts, device = shifts_of(reference), device_of(reference)
         self._sketches: dict[str, Sketch] = {}
         for call in (call for call in self._calls if call.site not in self._sketches):
@@ -195,7 +191,8 @@ class GradientPass:
             (noise * len(batch)).backward(inputs=leaves)
         for name, nudge in nudges.items():
             if nudge.grad is not None:
-                self._sketches[name].add_gradient(self._sites[name].as_rows(nudge.grad))
+                gradient = self._limits[name].applied(nudge.grad.nan_to_num(0, 0, 0), 1)
+                self._sketches[name].add_gradient(self._sites[name].as_rows(gradient))
         for name, value in others.items():
             if value.grad is not None:
                 self._others[name] = value.grad.float().square() + self._others.get(name, 0)

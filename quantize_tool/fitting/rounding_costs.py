@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.backends import without_cudnn
-from quantize_tool.fitting.curvature import task_noise, temperature_of
+from quantize_tool.fitting.curvature import task_noise
 from quantize_tool.fitting.input_ranges import fit_ranges, sample_inputs
 from quantize_tool.graph.arithmetic import Arithmetic
 from quantize_tool.graph.byte_roundings import call_of
@@ -87,7 +87,7 @@ class RoundingCosts:
         for batch in self.batches:
             outputs = rounded(batch.feed).outputs, exact(batch.feed).outputs
             total += len(batch) * float(
-                self.task.distillation_loss(*outputs, batch, temperature_of(self.task))
+                self.task.distillation_loss(*outputs, batch, self.task.temperature)
             )
         return total / self.rows
 

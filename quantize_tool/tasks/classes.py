@@ -75,7 +75,6 @@ class Classes(Task):
     class_axis: int | None = -1
     #: Whether a row has one class, or one for each position.
     has_positions: bool = False
-    gives_probabilities: bool = False
     #: A tagger's class for the tokens that it does not mark.
     untagged: int | None = None
     #: True if some rows have no positive logit, as where each class is a yes or a no of its own.

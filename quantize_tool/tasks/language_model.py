@@ -34,6 +34,8 @@ class LanguageModel(Classes):
 
     #: The input that holds the tokens.
     tokens: str
+    #: Softened over a whole vocabulary, the scores would spend bits on words that never come.
+    temperature: float = 1.0
 
     @classmethod
     def likelihood(cls, clues: Clues) -> float:

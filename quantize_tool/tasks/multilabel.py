@@ -37,7 +37,6 @@ POSITIVES = Measure("agreement on the positives", percent, points(10, 40), is_co
 class Multilabel(Task):
     name = "multilabel"
 
-    gives_probabilities: bool = False
     #: Counted from the end. None if each position has a single score.
     label_axis: int | None = -1
 

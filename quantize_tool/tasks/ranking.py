@@ -38,8 +38,6 @@ class Ranking(Task):
     case_names = ("query", "queries")
     harmless_distance = 0.002
 
-    gives_probabilities: bool = False
-
     @classmethod
     def likelihood(cls, clues: Clues) -> float:
         return 0  # A score looks like any other. The reader sees that the queries repeat.

@@ -60,7 +60,6 @@ class Segmentation(Task):
     #: The number of axes of a mask: 2 for pixels.
     dimensions: int = 2
     channels_compete: bool = True
-    gives_probabilities: bool = False
     white_is_object: bool = False
 
     @classmethod

@@ -13,7 +13,7 @@ from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.groups import runs
 from quantize_tool.tasks.clues import Clues, padding_mask
 from quantize_tool.tasks.foreground import Foreground, at_positions
-from quantize_tool.tasks.losses import relative_error
+from quantize_tool.tasks.losses import TEMPERATURE, relative_error
 from quantize_tool.tasks.measures import Statistics, row_means
 from quantize_tool.tasks.rare import Hits
 
@@ -88,6 +88,10 @@ class Task(ABC):
     reads_labels: bool = True
     #: True if the second axis is that of a padded text.
     follows_tokens: bool = False
+    #: True if the output is what a softmax or a sigmoid gives.
+    gives_probabilities: bool = False
+    #: Softens the scores for the curvature, and so lets less likely choices count.
+    temperature: float = TEMPERATURE
     #: The share of this output in the distillation loss. Below 1 it has no say in the verdict.
     weight: float = 1.0
     #: Why the output is neither scored nor fitted for, if it is not.

@@ -119,3 +119,20 @@ def test_a_layer_is_idle_only_if_no_output_that_counts_reads_it():
     task = Regression(output=main, others=(Regression(output=pooled, why_idle="it is untrained"),))
     batch = FeedBatch({interface.inputs[0].name: x}, None)
     assert GradientPass(reference, task, layers, (), 32).measure([batch]).idle == {"pooler"}
+
+
+def test_one_row_on_a_cliff_does_not_decide_it_for_a_free_table():
+    torch.manual_seed(0)
+    table, x = nn.Parameter(torch.randn(1, 64, 64)), torch.randn(256, 64, 64)
+    layers = {"table": table, "head": nn.Linear(64, 4)}
+    model = Net(lambda m, x: m.head(nn.functional.normalize(x + m.table, dim=2)), **layers)
+    usual = measured(model, x)[1].layers["table"].importance
+    x[200] = 1e-3 * x[200] - table.detach()[0]
+    assert measured(model, x)[1].layers["table"].importance.sum() < 2 * usual.sum()
+
+
+def test_a_bias_that_changes_nothing_is_not_moved_by_noise():
+    torch.manual_seed(0)
+    model = Net(lambda m, x: (m.keys(x).softmax(1) * x).sum(1), keys=nn.Linear(8, 8))
+    centre = measured(model, torch.randn(512, 5, 8) + 3)[1].layers["keys"].centre
+    torch.testing.assert_close(centre, torch.full((1, 8), 3.0), atol=0.5, rtol=0)
