@@ -1,6 +1,7 @@
 """The end of a job: score the file, judge it, and set it beside the float and the int8 file."""
 
 import gc
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from quantize_tool.assessment import measuring
 from quantize_tool.assessment.advice import as_max_size, changes_to_try
 from quantize_tool.assessment.generated_text import GeneratedText
 from quantize_tool.assessment.notes import closing_notes
+from quantize_tool.assessment.scaled_errors import FACTORS, ScaledErrors
 from quantize_tool.assessment.size_advice import smallest_close_size
 from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.decoding.transcribing import Spelling
@@ -25,7 +27,7 @@ from quantize_tool.outputs.exporting import export_float, export_with_free_sizes
 from quantize_tool.report.changed_rows import ChangedRow, ChangedRows
 from quantize_tool.report.figures import Int8Peer, Quality
 from quantize_tool.report.outcome import Outcome
-from quantize_tool.report.verdict import Judgement, judge, sentence
+from quantize_tool.report.verdict import Judgement, excess, judge, sentence
 from quantize_tool.run.run import Run
 from quantize_tool.runtime.int8_peer import write_int8
 from quantize_tool.runtime.low_memory import can_fold
@@ -37,7 +39,7 @@ from quantize_tool.support.seeding import own_randomness
 from quantize_tool.targets.target import Draft
 from quantize_tool.tasks.generated import Generated
 from quantize_tool.tasks.measures import AGREEMENT
-from quantize_tool.tasks.scoring import Predict, Score
+from quantize_tool.tasks.scoring import Observer, Predict, Score
 from quantize_tool.tasks.task import Task
 
 #: onnxruntime's calibration holds every activation of a batch, so its batches are small.
@@ -111,20 +113,12 @@ class Assessor:
         int8 = int8 and replace(int8, latency_ms=latency.pop("int8"))
         return replace(outcome, int8=int8, latency_ms=latency)
 
-    def _score(self, task: Task, predict: Predict, changed: ChangedRows | None = None) -> Score:
+    def _score(self, task: Task, predict: Predict, observers: Sequence[Observer] = ()) -> Score:
         job, metric = self.job, self.request.settings.metric
-        # Made-up text is no label for itself.
-        task = task if job.data else replace(task, reads_labels=False)
         with own_randomness(0):
             batches = job.feeder(self.rows.data)
             return measuring.score_outputs(
-                predict,
-                job.reference,
-                task,
-                batches,
-                self.rows.name,
-                metric,
-                changed.observe if changed else None,
+                predict, job.reference, task, batches, self.rows.name, metric, observers
             )
 
     def _judged(self, outcome: Outcome) -> tuple[Outcome, list[ChangedRow]]:
@@ -137,19 +131,26 @@ class Assessor:
         changed = ChangedRows(task, axes, class_names, job.loaded.tokenizer)
         # What is rare among made-up rows says nothing.
         task = replace(task, scores_parts=bool(job.data), class_names=class_names or ())
-        score, rows = self._scored_file(task, changed if job.data else None)
+        # Made-up text is no label for itself.
+        task = task if job.data else replace(task, reads_labels=False)
+        metric = self.request.settings.metric
+        # Decoding needs the model itself, and the user's metric may not take such outputs.
+        is_scalable = outcome.size_curve and job.data and not (task.predicts_tokens or metric)
+        scaled = ScaledErrors(task, FACTORS if is_scalable else ())
+        score, rows = self._scored_file(task, changed if job.data else None, scaled)
         for other in task.others:
             if other.why_idle:
                 self.run.listener.note(
                     f"The output {other.output} is not scored, as {other.why_idle}."
                 )
-        judgement = judge(
-            score, self.rows.kind, None if self.request.settings.metric else task.chance()
-        )
+        chance = None if metric else task.chance()
+        judgement = judge(score, self.rows.kind, chance)
         is_of_steps = judgement.reading and judgement.reading.measure is AGREEMENT
         if isinstance(task, Generated) and is_of_steps and judgement.verdict == "close":
             judgement = Judgement("unmeasured", judgement.reading, _NOT_DECODED)
-        outcome = self._with_size_advice(outcome, score, judgement)
+        if judgement.verdict in ("close", "degraded"):
+            scores = {1.0: score} | scaled.scores()
+            outcome = _with_size_advice(outcome, {k: excess(x, chance) for k, x in scores.items()})
         changes = changes_to_try(judgement, self.request, outcome)
         text = sentence(
             judgement, score, name, self.run.listener.call_with(changes) if changes else ""
@@ -158,18 +159,8 @@ class Assessor:
         outcome = replace(outcome, quality=quality, verdict=judgement.verdict, verdict_text=text)
         return outcome, rows
 
-    def _with_size_advice(self, outcome: Outcome, score: Score, judgement: Judgement) -> Outcome:
-        size = smallest_close_size(score, judgement, outcome.size_curve, outcome.quantized_bytes)
-        if size is None:
-            return outcome
-        text = (
-            f"Estimate, from this one fit: {Option('max_size', as_max_size(size))} is about the "
-            "smallest that would be close."
-        )
-        return replace(outcome, close_bytes=size, size_advice=text)
-
     def _scored_file(
-        self, task: Task, changed: ChangedRows | None
+        self, task: Task, changed: ChangedRows | None, scaled: ScaledErrors
     ) -> tuple[Score, list[ChangedRow]]:
         """By its outputs on the rows and, if it generates, by the text that it then writes."""
         job, writer = self.job, self.job.writer
@@ -182,7 +173,7 @@ class Assessor:
             )
         else:
             predict = measuring.outputs_of_file(self.path, job.reference)
-        score = self._score(task, predict, changed)
+        score = self._score(task, predict, [scaled.add, *([changed.observe] if changed else [])])
         del predict
         if isinstance(writer, Spelling):
             engine = writer.saved_engine(self.path, kernels=False)
@@ -235,3 +226,14 @@ class Assessor:
             self.run.listener.note(f"There is no comparison with int8: {error}")
             return None
         return Int8Peer("dynamic" if form == "dynamic" else "static", stored_size(path), score)
+
+
+def _with_size_advice(outcome: Outcome, excesses: Mapping[float, float]) -> Outcome:
+    size = smallest_close_size(excesses, outcome.size_curve, outcome.quantized_bytes)
+    if size is None:
+        return outcome
+    text = (
+        f"Estimate, from this one fit: {Option('max_size', as_max_size(size))} is about the "
+        "smallest that would be close."
+    )
+    return replace(outcome, close_bytes=size, size_advice=text)

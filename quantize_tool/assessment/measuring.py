@@ -1,6 +1,6 @@
 """Measure an exported file against the float model: quality, size and latency."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from quantize_tool.runtime.steps import Steps
 from quantize_tool.runtime.timing import latencies
 from quantize_tool.support.batches import PADDING_MASK, FeedBatch
 from quantize_tool.support.errors import QuantizeError, first_line
-from quantize_tool.tasks.scoring import Predict, Score, score
+from quantize_tool.tasks.scoring import Observer, Predict, Score, score
 from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.training.teacher import Teacher
 from quantize_tool.validation.comparison import run_session
@@ -54,7 +54,7 @@ def score_outputs(
     samples: Iterable[FeedBatch],
     data: str,
     metric: Callable[[Any, Tensor], Any] | None,
-    observe: Callable[[FeedBatch, Outputs, Outputs], None] | None,
+    observers: Sequence[Observer],
 ) -> Score:
     """A file's outputs against the float model's. `data` names the samples."""
     teacher = Teacher(reference)
@@ -71,7 +71,7 @@ def score_outputs(
         return float(metric(structured(reference, outputs), labels)) if metric else 0
 
     return score(
-        task, samples, predict, lambda s: teacher(s).outputs, own if metric else None, observe
+        task, samples, predict, lambda s: teacher(s).outputs, own if metric else None, observers
     )
 
 

@@ -1,56 +1,50 @@
 """Estimate, from one fit, the smallest size whose verdict would be `close`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from quantize_tool.report.verdict import Judgement
-from quantize_tool.tasks.measures import Reading
-from quantize_tool.tasks.scoring import Score
-
-#: Times the error of this fit, beyond which its drop says too little.
+#: The real error grows as this power of the predicted one: coarse codes lose more than it foresees.
+_GROWTH = 1.3
+#: Times the error of this fit, beyond which it says too little.
 _FURTHEST = 300
+#: A drop below this share of its limit is mostly luck.
+_LEAST_EXCESS = 0.1
 
 
 def smallest_close_size(
-    score: Score, judgement: Judgement, curve: Sequence[tuple[int, float]], size: int
+    excesses: Mapping[float, float], curve: Sequence[tuple[int, float]], size: int
 ) -> int | None:
-    """The curvature gives the error at each size, and the score what this size's error costs.
+    """The scores say how much error would be close, and the curvature at what size it falls.
 
-    `curve` has (bytes, predicted error) from the smallest size on. None where it cannot tell.
+    Args:
+        excesses: The worst drop over its limit, by the factor on the file's squared error.
+        curve: (bytes, predicted error) from the smallest size on.
+        size: That of the file.
     """
     curve = [(length, error) for length, error in curve if error > 0]
-    if len(curve) < 2 or judgement.reading is None or judgement.verdict == "unmeasured":
-        return None
-    # As in the verdict, all but the deciding reading get the benefit of the doubt.
-    others = [(r, r.drop - r.standard_error) for r in score.readings if r.is_graded]
-    drop = max(judgement.reading.drop, _least_visible(judgement.reading, score.rows))
-    room = min(_room(reading, drop) for reading, drop in [(judgement.reading, drop), *others])
-    if not 1 / _FURTHEST < room < _FURTHEST:
+    room = _room(excesses)
+    if len(curve) < 2 or not 1 / _FURTHEST < room < _FURTHEST:
         return None
     sizes, errors = np.array(curve).T
     logarithms = np.minimum.accumulate(np.log(errors))
-    allowed = np.interp(size, sizes, logarithms) + math.log(room)
+    allowed = np.interp(size, sizes, logarithms) + math.log(room) / _GROWTH
     if allowed < logarithms[-1]:
         return None
     return int(np.interp(-allowed, -logarithms, sizes))
 
 
-def _least_visible(reading: Reading, rows: int) -> float:
-    """A drop below this may be luck."""
-    return max(reading.standard_error, 100 / rows if reading.measure.is_coarse else 0)
-
-
-def _room(reading: Reading, drop: float) -> float:
-    """By what factor the squared error may grow until the reading is only just close."""
-    measure = reading.measure
-    if measure.limits is None or drop <= 0:
-        return math.inf
-    limit = measure.limits(reading.float_model)[0]
-    if reading.against_float and measure.unit == " dB":
-        return float(10 ** ((limit - drop) / 10))
-    # A decision flips when its margin is below the error itself. On labels, flips that help and
-    # flips that harm cancel to the first order.
-    counts_flips = reading.against_float and (measure.is_coarse or measure.is_share)
-    return float((limit / drop) ** (2 if counts_flips else 1))
+def _room(excesses: Mapping[float, float]) -> float:
+    """The factor at which the excess passes 1, looking outwards from the file's own error."""
+    is_close = excesses[1] <= 1
+    factors = sorted((k for k in excesses if k != 1 and (k > 1) == is_close), reverse=not is_close)
+    near, near_excess = 1.0, max(excesses[1], _LEAST_EXCESS)
+    for far in factors:
+        far_excess = max(excesses[far], _LEAST_EXCESS)
+        if (far_excess <= 1) != is_close:
+            share = math.log(near_excess) / math.log(near_excess / min(far_excess, _FURTHEST))
+            return float(near * (far / near) ** share)
+        near, near_excess = far, far_excess
+    # Beyond what was scored, the drop is taken to grow with the error.
+    return near / near_excess

@@ -1,11 +1,12 @@
 """One word for how the quantized model compares with the float one, and what to try next."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 from quantize_tool.tasks.measures import Reading, is_near_chance
-from quantize_tool.tasks.parts import SHOWN
+from quantize_tool.tasks.parts import SHOWN, Part
 from quantize_tool.tasks.scoring import Score
 
 Verdict = Literal["close", "degraded", "broken", "unmeasured"]
@@ -18,6 +19,8 @@ _FEWEST_ROWS = 8
 _FEWEST_FITTED_ROWS = 256
 #: With two standard errors added, a close drop must stay within this many times its limit.
 _DOUBT = 3
+_MOST_DECADES = 100
+_NEAR_CHANCE = "The float model is near chance on the labels, so they are left aside."
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,10 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
     """docs/tasks.md gives the rules. `chance` is what guessing scores on the labels."""
     if score is None:
         return Judgement("unmeasured", None, "The model has no floating-point output to score.")
-    headline, caveat = score.headline, ""
-    graded = [reading for reading in score.readings if reading.is_graded]
-    suspects = [part for part in score.parts.suspects if part.reading.is_graded]
-    if not headline.against_float and is_near_chance(headline, chance):
-        caveat = "The float model is near chance on the labels, so they are left aside."
-        graded = [r for r in score.readings if r.against_float and r.measure.limits]
-        headline = score.worst_output or headline
-        suspects = [part for part in score.parts.suspects if part.reading.against_float]
-    # Of many readings one is bad by luck, so all but the headline get the benefit of the doubt.
-    levels = [(_level(headline, headline.drop), headline)]
-    levels += [(_level(r, r.drop - r.standard_error), r) for r in graded]
+    drops, suspects = _evidence(score, chance)
+    headline = drops[0][0]
+    caveat = _NEAR_CHANCE if _are_labels_idle(score, chance) else ""
+    levels = [(_level(reading, drop), reading) for reading, drop in drops]
     verdict, decisive = max(levels, key=lambda pair: _ORDER.index(pair[0]))
     # Once the whole is not close, it says more than its worst part does.
     shown = [part for part in suspects if part.luck <= SHOWN and verdict == "close"]
@@ -70,6 +66,38 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
         caveat = f"{caveat} The rows hold one class only, and too few of the others to tell."
         return Judgement("unmeasured", headline, caveat.strip())
     return Judgement("close", headline, f"{caveat} {score.parts.too_few}".strip())
+
+
+def excess(score: Score, chance: float | None = None) -> float:
+    """The worst drop over its limit. Up to 1, no reading speaks against `close`."""
+    drops, suspects = _evidence(score, chance)
+    drops += [(part.reading, part.reading.drop) for part in suspects if part.luck <= SHOWN]
+    return max(_over_limit(reading, drop) for reading, drop in drops)
+
+
+def _over_limit(reading: Reading, drop: float) -> float:
+    if reading.measure.limits is None:
+        return 0
+    limit = reading.measure.limits(reading.float_model)[0]
+    if reading.against_float and reading.measure.unit == " dB":
+        return float(10 ** min((drop - limit) / 10, _MOST_DECADES))
+    return drop / max(limit, sys.float_info.min)
+
+
+def _are_labels_idle(score: Score, chance: float | None) -> bool:
+    return not score.headline.against_float and is_near_chance(score.headline, chance)
+
+
+def _evidence(score: Score, chance: float | None) -> tuple[list[tuple[Reading, float]], list[Part]]:
+    """The readings that have a say, the headline first, with their drops; and the suspect parts."""
+    headline, graded = score.headline, [r for r in score.readings if r.is_graded]
+    suspects = [part for part in score.parts.suspects if part.reading.is_graded]
+    if _are_labels_idle(score, chance):
+        graded = [r for r in score.readings if r.against_float and r.measure.limits]
+        headline = score.worst_output or headline
+        suspects = [part for part in score.parts.suspects if part.reading.against_float]
+    # Of many readings one is bad by luck, so all but the headline get the benefit of the doubt.
+    return [(headline, headline.drop), *((r, r.drop - r.standard_error) for r in graded)], suspects
 
 
 def _level(reading: Reading, drop: float) -> Verdict:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -21,6 +21,8 @@ from quantize_tool.tasks.task import Outputs, Task
 from quantize_tool.tasks.whole_groups import answered
 
 Predict = Callable[[FeedBatch], Outputs]
+#: Sees each batch with the outputs of the quantized and of the float model.
+Observer = Callable[[FeedBatch, Outputs, Outputs], None]
 
 _EQUAL_VALUES = replace(AGREEMENT, limits=None)
 #: On fewer rows a count of right answers is too coarse to choose by.
@@ -66,6 +68,67 @@ class Score:
         return found.quantized * (-1 if found.measure.lower_is_better else 1), found.standard_error
 
 
+class ScoreTally:
+    """Gathers a score batch by batch. A batch must hold whole groups of rows."""
+
+    def __init__(self, task: Task, metric: Metric | None = None) -> None:
+        self._task, self._rows, self._case_sizes, self._loss = task, 0, list[int](), 0.0
+        self._labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = {}
+        self._compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
+        can_join = all(part.layout.axis == 0 for part in (task, *task.others))
+        self._own = None if metric is None else MetricTally(metric, can_join)
+        self._apart = PartTally(task) if task.scores_parts else None
+
+    def add(self, batch: FeedBatch, student: Outputs, teacher: Outputs) -> None:
+        task, targets = self._task, self._task.targets_of(batch)
+        if self._own:
+            self._own.add(batch, student, teacher)
+        if self._apart:
+            self._apart.add(batch, student, teacher, targets)
+        if targets is not None:
+            for side, outputs in enumerate((student, teacher)):
+                found = task.against_labels(task.values(outputs, batch), targets, batch)
+                for measure, statistics in found.items():
+                    self._labelled.setdefault(measure, ([], []))[side].append(statistics)
+        for output, measure, statistics in _against_float(task, student, teacher, batch):
+            self._compared[output, measure].append(statistics)
+        rows = task.given_rows(batch)
+        self._rows += rows
+        self._case_sizes += [case.stop - case.start for case in task.cases(batch)]
+        self._loss += float(task.distillation_loss(student, teacher, batch)) * rows
+
+    def score(self) -> Score:
+        if not self._rows:
+            raise InputError("The data has no rows. Give at least one batch.")
+        task, loss = self._task, self._loss / self._rows
+        by_labels = [_reading(task.output, key, *parts) for key, parts in self._labelled.items()]
+        by_float = [_reading(*key, parts) for key, parts in self._compared.items()]
+        on_labels = [reading for reading, _ in filter(None, by_labels)]
+        if self._own and (by_metric := self._own.reading(task.output)):
+            on_labels = [by_metric, *(replace(reading, is_graded=False) for reading in on_labels)]
+        # Labels know better than the float model whether a change in the main output did harm.
+        ungraded = {other.output for other in task.others if other.weight < 1}
+        ungraded |= {task.output} if on_labels else set()
+        on_float = [
+            replace(reading, is_graded=reading.is_graded and reading.output not in ungraded)
+            for reading, _ in filter(None, by_float)
+        ]
+        headline = next(iter(on_labels), None) or _worst_output(r for r in on_float if r.is_graded)
+        is_marked = any(reading.measure is FOREGROUND_AGREEMENT for reading in on_float)
+        found_nothing = headline is None or bool(task.foregrounds and not (is_marked or on_labels))
+        # A constant output has no R², and an output without positives no agreement on them.
+        headline = headline or Reading(
+            task.output, AGREEMENT, 100, 100 * (1 - min(loss, 1)), 0, True, False
+        )
+        readings = *on_labels, *on_float
+        by_row = [sides for _, sides in filter(None, (*by_labels, *by_float))]
+        # The user's metric comes first, and has no statistics of single rows.
+        with_rows = list(zip(readings[len(readings) - len(by_row) :], by_row, strict=True))
+        parts = self._apart.parts(with_rows, bool(on_labels)) if self._apart else Parts()
+        cases, remark = len(self._case_sizes), task.remark(self._case_sizes)
+        return Score(headline, readings, loss, self._rows, found_nothing, parts, cases, remark)
+
+
 @torch.no_grad()
 def score(
     task: Task,
@@ -73,62 +136,15 @@ def score(
     student: Predict,
     teacher: Predict,
     metric: Metric | None = None,
-    observe: Callable[[FeedBatch, Outputs, Outputs], None] | None = None,
+    observers: Sequence[Observer] = (),
 ) -> Score:
-    """Run both models over the batches. `observe` sees each batch with the two models' outputs."""
-    labelled: dict[Measure, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-    compared: dict[tuple[str, Measure], list[Tensor]] = defaultdict(list)
-    rows, case_sizes, loss = 0, list[int](), 0.0
-    can_join = all(part.layout.axis == 0 for part in (task, *task.others))
-    own = None if metric is None else MetricTally(metric, can_join)
-    apart = PartTally(task) if task.scores_parts else None
+    """Run both models over the batches."""
+    tally = ScoreTally(task, metric)
     for batch, sides in answered(task, batches, student, teacher):
-        targets = task.targets_of(batch)
-        if own:
-            own.add(batch, *sides)
-        if apart:
-            apart.add(batch, *sides, targets)
-        if targets is not None:
-            for side in (0, 1):
-                found = task.against_labels(task.values(sides[side], batch), targets, batch)
-                for measure, statistics in found.items():
-                    labelled[measure][side].append(statistics)
-        for output, measure, statistics in _against_float(task, *sides, batch):
-            compared[output, measure].append(statistics)
-        rows += task.given_rows(batch)
-        case_sizes += [case.stop - case.start for case in task.cases(batch)]
-        loss += float(task.distillation_loss(*sides, batch)) * task.given_rows(batch)
-        if observe is not None:
+        for observe in (tally.add, *observers):
             observe(batch, *sides)
         del sides  # Two batches of a language model's logits take gigabytes.
-    by_labels = [_reading(task.output, measure, *parts) for measure, parts in labelled.items()]
-    by_float = [_reading(output, measure, parts) for (output, measure), parts in compared.items()]
-    on_labels = [reading for reading, _ in filter(None, by_labels)]
-    if own and (by_metric := own.reading(task.output)):
-        on_labels = [by_metric, *(replace(reading, is_graded=False) for reading in on_labels)]
-    # Labels know better than the float model whether a change in the main output did harm.
-    ungraded = {other.output for other in task.others if other.weight < 1}
-    ungraded |= {task.output} if on_labels else set()
-    on_float = [
-        replace(reading, is_graded=reading.is_graded and reading.output not in ungraded)
-        for reading, _ in filter(None, by_float)
-    ]
-    headline = next(iter(on_labels), None) or _worst_output([r for r in on_float if r.is_graded])
-    is_marked = any(reading.measure is FOREGROUND_AGREEMENT for reading in on_float)
-    found_nothing = headline is None or (bool(task.foregrounds) and not is_marked and not on_labels)
-    if not rows:
-        raise InputError("The data has no rows. Give at least one batch.")
-    # A constant output has no R², and an output without positives no agreement on them.
-    headline = headline or Reading(
-        task.output, AGREEMENT, 100, 100 * (1 - min(loss / rows, 1)), 0, True, False
-    )
-    readings = *on_labels, *on_float
-    by_row = [sides for _, sides in filter(None, (*by_labels, *by_float))]
-    # The user's metric comes first, and has no statistics of single rows.
-    with_rows = list(zip(readings[len(readings) - len(by_row) :], by_row, strict=True))
-    parts = apart.parts(with_rows, bool(on_labels)) if apart else Parts()
-    cases, remark = len(case_sizes), task.remark(case_sizes)
-    return Score(headline, readings, loss / rows, rows, found_nothing, parts, cases, remark)
+    return tally.score()
 
 
 def _against_float(

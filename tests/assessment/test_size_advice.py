@@ -1,49 +1,36 @@
-from dataclasses import replace
+import math
 
 import pytest
 
 from quantize_tool.assessment.size_advice import smallest_close_size
-from quantize_tool.report.verdict import judge
-from quantize_tool.tasks.classes import ACCURACY
-from quantize_tool.tasks.measures import AGREEMENT, Reading
-from quantize_tool.tasks.regression import R_SQUARED_AGREEMENT, SI_SDR_AGAINST_FLOAT
-from quantize_tool.tasks.scoring import Score
 
-#: Each further megabyte is a bit for each weight, which quarters the error.
-CURVE = [(bits * 1_000_000, 4.0**-bits) for bits in range(1, 8)]
+#: Each further megabyte quarters the real error.
+CURVE = [(bits * 1_000_000, 4.0 ** (-bits / 1.3)) for bits in range(1, 8)]
 
 
-def estimate(*readings, rows="unseen", curve=CURVE):
-    score = Score(readings[0], readings, 0, 5000)
-    return smallest_close_size(score, judge(score, rows), curve, 3_000_000)
-
-
-def against_float(measure, value):
-    return Reading("output", measure, measure.perfect, value, 0, True, True)
+def estimate(excesses, curve=CURVE):
+    return smallest_close_size(excesses, curve, 3_000_000)
 
 
 @pytest.mark.parametrize(
-    ("reading", "megabytes"),
+    ("excesses", "megabytes"),
     [
-        (against_float(AGREEMENT, 90), 4),
-        (against_float(AGREEMENT, 97.5), 2),
-        (against_float(R_SQUARED_AGREEMENT, 92), 4),
-        (against_float(SI_SDR_AGAINST_FLOAT, 22 - 12.04), 5),
-        (Reading("output", ACCURACY, 80, 72, 0, False, True), 4),
-        (Reading("output", ACCURACY, 80, 80.3, 0.5, False, True), 2),
+        ({1 / 16: 0.5, 1 / 4: 2, 1: 3, 4: 9}, 4.5),
+        ({1 / 4: -0.1, 1: -0.2, 4: 0.5, 16: 2}, 1.5),
+        ({1 / 4: 1.1, 1: 0.5, 4: 2, 16: 0.9}, 2.5),
+        ({1: 1, 4: math.inf}, 3),
+        ({1: 4}, 4),
+        ({1: 0.25}, 2),
+        ({1 / 4: 4, 1: 5}, 5),
     ],
 )
-def test_each_kind_of_measure_follows_the_error_in_its_own_way(reading, megabytes):
-    assert estimate(reading) == pytest.approx(megabytes * 1e6, rel=0.001)
-
-
-def test_the_measure_with_the_least_room_decides():
-    other = replace(against_float(AGREEMENT, 95), output="other")
-    assert estimate(against_float(AGREEMENT, 97.5), other) == pytest.approx(3e6, rel=0.001)
+def test_it_is_where_the_drop_passes_its_limit_nearest_to_this_file(excesses, megabytes):
+    assert estimate(excesses) == pytest.approx(megabytes * 1e6, rel=0.001)
 
 
 def test_there_is_no_estimate_without_evidence():
-    assert estimate(against_float(AGREEMENT, 90), rows="synthetic") is None
-    assert estimate(against_float(AGREEMENT, 5)) is None
-    assert estimate(against_float(AGREEMENT, 90), curve=[(10, 0), (20, 0)]) is None
-    assert estimate(against_float(AGREEMENT, float("nan"))) is None
+    assert estimate({1: 1000}) is None
+    assert estimate({1: math.inf}) is None
+    assert estimate({1: 0, 64: 0}) is None
+    assert estimate({1: 2}, curve=[(10, 0), (20, 0)]) is None
+    assert estimate({1: 100}, curve=CURVE[:4]) is None

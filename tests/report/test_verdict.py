@@ -1,10 +1,10 @@
 import pytest
 
-from quantize_tool.report.verdict import judge, sentence
+from quantize_tool.report.verdict import excess, judge, sentence
 from quantize_tool.tasks.classes import ACCURACY
 from quantize_tool.tasks.language_model import PERPLEXITY
 from quantize_tool.tasks.measures import AGREEMENT, Reading
-from quantize_tool.tasks.regression import PSNR
+from quantize_tool.tasks.regression import PSNR, SI_SDR_AGAINST_FLOAT
 from quantize_tool.tasks.scoring import Score
 
 
@@ -50,3 +50,22 @@ def test_labels_that_the_float_model_only_guesses_cannot_reassure():
         ACCURACY, 10, 10, others=[Reading("logits", AGREEMENT, 100, 30, 2, True, False)]
     )
     assert judge(score, "unseen", chance=10).verdict == "broken"
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"),
+    [
+        (score_of(ACCURACY, 80, 79, 0.5), 0.5),
+        (score_of(ACCURACY, 80, 80, others=[Reading("age", AGREEMENT, 100, 88, 2, True, True)]), 2),
+        (score_of(ACCURACY, 80, float("nan")), float("inf")),
+        (score_of(PERPLEXITY, 40, 46), 3),
+    ],
+)
+def test_the_excess_is_above_one_just_where_the_verdict_is_not_close(score, expected):
+    assert excess(score) == pytest.approx(expected)
+    assert (judge(score, "unseen").verdict == "close") == (expected <= 1)
+
+
+def test_the_excess_of_decibels_grows_with_the_squared_error():
+    reading = Reading("y", SI_SDR_AGAINST_FLOAT, SI_SDR_AGAINST_FLOAT.perfect, 12, 0, True, True)
+    assert excess(Score(reading, (reading,), 0.1, 1000)) == pytest.approx(10)
