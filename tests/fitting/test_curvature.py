@@ -134,5 +134,5 @@ def test_one_row_on_a_cliff_does_not_decide_it_for_a_free_table():
 def test_a_bias_that_changes_nothing_is_not_moved_by_noise():
     torch.manual_seed(0)
     model = Net(lambda m, x: (m.keys(x).softmax(1) * x).sum(1), keys=nn.Linear(8, 8))
-    centre = measured(model, torch.randn(512, 5, 8) + 3)[1].layers["keys"].centre
+    centre = measured(model, torch.randn(512, 40, 8) + 3)[1].layers["keys"].centre
     torch.testing.assert_close(centre, torch.full((1, 8), 3.0), atol=0.5, rtol=0)
