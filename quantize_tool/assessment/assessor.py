@@ -229,7 +229,8 @@ class Assessor:
 
 
 def _with_size_advice(outcome: Outcome, excesses: Mapping[float, float]) -> Outcome:
-    size = smallest_close_size(excesses, outcome.size_curve, outcome.quantized_bytes)
+    weights = sum(layer.weights for layer in outcome.summary.layers)
+    size = smallest_close_size(excesses, outcome.size_curve, outcome.quantized_bytes, weights)
     if size is None:
         return outcome
     text = (

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-#: The real error grows as this power of the predicted one: coarse codes lose more than it foresees.
-_GROWTH = 1.3
+#: Coarse codes lose more than the curvature foresees: twice as much at this many bits a weight,
+#: and at most so many times as much.
+_BITS_TO_DOUBLE, _MOST_UNFORESEEN = 1.35, 2.5
 #: Times the error of this fit, beyond which it says too little.
 _FURTHEST = 300
 #: A drop below this share of its limit is mostly luck.
@@ -14,22 +15,24 @@ _LEAST_EXCESS = 0.1
 
 
 def smallest_close_size(
-    excesses: Mapping[float, float], curve: Sequence[tuple[int, float]], size: int
+    excesses: Mapping[float, float], curve: Sequence[tuple[int, float]], size: int, weights: int
 ) -> int | None:
     """The scores say how much error would be close, and the curvature at what size it falls.
 
     Args:
         excesses: The worst drop over its limit, by the factor on the file's squared error.
         curve: (bytes, predicted error) from the smallest size on.
-        size: That of the file.
+        size: The file's bytes.
+        weights: How many it holds.
     """
     curve = [(length, error) for length, error in curve if error > 0]
     room = _room(excesses)
     if len(curve) < 2 or not 1 / _FURTHEST < room < _FURTHEST:
         return None
     sizes, errors = np.array(curve).T
-    logarithms = np.minimum.accumulate(np.log(errors))
-    allowed = np.interp(size, sizes, logarithms) + math.log(room) / _GROWTH
+    unforeseen = np.minimum(1 + (_BITS_TO_DOUBLE * weights / (8 * sizes)) ** 3, _MOST_UNFORESEEN)
+    logarithms = np.minimum.accumulate(np.log(errors * unforeseen))
+    allowed = np.interp(size, sizes, logarithms) + math.log(room)
     if allowed < logarithms[-1]:
         return None
     return int(np.interp(-allowed, -logarithms, sizes))

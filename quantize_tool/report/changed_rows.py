@@ -13,10 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
-from quantize_tool.tasks.task import Outputs, Task, first_values, shortened
+from quantize_tool.tasks.task import SHOWN_SIDE, Outputs, Task, first_values, shortened
 
 SHOWN = 6
-_LARGEST_SIDE = 288
 _MOST_CHARACTERS = 300
 
 
@@ -106,6 +105,6 @@ def _cell(shown: str | Tensor) -> Cell:
         hues = (colorsys.hsv_to_rgb(n * 0.618 % 1, 0.7, 1) for n in range(int(shown.max())))
         pixels = torch.tensor([(0.1, 0.1, 0.1), *hues])[shown]
     image = Image.fromarray((255 * pixels).round().byte().contiguous().numpy())
-    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    image.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
     image.save(file := io.BytesIO(), "PNG")
     return Cell(picture=base64.b64encode(file.getvalue()).decode())

@@ -8,9 +8,8 @@ from PIL import Image, ImageColor, ImageDraw
 from torch import Tensor
 
 from quantize_tool.tasks.boxes import confident
+from quantize_tool.tasks.task import SHOWN_SIDE
 
-#: The report's own size, as shrinking would blur the lines and the names.
-_LONGER_SIDE = 288
 _LINE_HEIGHT = 11
 
 
@@ -19,7 +18,8 @@ def with_boxes(pixels: Tensor, found: Tensor, name_of: Callable[[int], str]) -> 
     pixels = pixels[: 3 if len(pixels) >= 3 else 1].float().cpu().expand(3, -1, -1)
     pixels = (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-12)
     image = Image.fromarray((255 * pixels).movedim(0, -1).byte().contiguous().numpy())
-    scale = _LONGER_SIDE / max(image.size)
+    # Drawn at the report's own size, as shrinking would blur the lines and the names.
+    scale = SHOWN_SIDE / max(image.size)
     image = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
     pen = ImageDraw.Draw(image)
     for *corners, number, score in reversed(confident(found).tolist()):

@@ -20,6 +20,8 @@ from quantize_tool.tasks.rare import Hits
 Outputs = Mapping[str, Tensor]
 #: Text, a mask of shape [height, width], or a floating-point picture with its channels first.
 Shown = str | Tensor
+#: In pixels, the most that the report shows of a picture's longer side.
+SHOWN_SIDE = 288
 ROWS = ("row", "rows")
 
 

@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from quantize_tool.capture.adapting import runnable_copy
 from quantize_tool.capture.backends import exact_float32
+from quantize_tool.capture.batch_axis import with_rows
 from quantize_tool.capture.capture import Capture
 from quantize_tool.capture.dynamic import outputs_match
 from quantize_tool.capture.nodes import writers_of
@@ -23,6 +24,8 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.support.modules import evaluating, unwrapped
 
 _CACHE_BYTES = 1 << 30
+#: Another model shows on any row, and the check takes three passes.
+_CHECKED_ROWS = 4
 
 
 class Teacher:
@@ -102,7 +105,8 @@ def _follows_graphs(
 
     Judged on the CPU, as a GPU's products may keep only three digits.
     """
-    feed = {name: x.to("cpu", copy=True) for name, x in sample.feed.items()}
+    rows = with_rows(sample.feed, captured.interface.batch_axes, min(len(sample), _CHECKED_ROWS))
+    feed = {name: x.to("cpu", copy=True) for name, x in rows.items()}
     probe = ModelProbe(runnable_copy(model).cpu(), captured.interface.signature)
     with torch.no_grad(), exact_float32(torch.device("cpu")):
         probe.state |= {name: x.cpu() for name, x in state.items() if name not in probe.state}

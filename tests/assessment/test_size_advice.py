@@ -4,12 +4,12 @@ import pytest
 
 from quantize_tool.assessment.size_advice import smallest_close_size
 
-#: Each further megabyte quarters the real error.
-CURVE = [(bits * 1_000_000, 4.0 ** (-bits / 1.3)) for bits in range(1, 8)]
+#: Each further megabyte quarters the error.
+CURVE = [(bits * 1_000_000, 4.0**-bits) for bits in range(1, 8)]
 
 
-def estimate(excesses, curve=CURVE):
-    return smallest_close_size(excesses, curve, 3_000_000)
+def estimate(excesses, curve=CURVE, weights=1):
+    return smallest_close_size(excesses, curve, 3_000_000, weights)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,10 @@ def estimate(excesses, curve=CURVE):
 )
 def test_it_is_where_the_drop_passes_its_limit_nearest_to_this_file(excesses, megabytes):
     assert estimate(excesses) == pytest.approx(megabytes * 1e6, rel=0.001)
+
+
+def test_it_shrinks_less_where_the_codes_would_be_coarse():
+    assert estimate({1: 0.1}, weights=8_000_000) > 1.1 * estimate({1: 0.1})
 
 
 def test_there_is_no_estimate_without_evidence():
