@@ -71,7 +71,7 @@ def judge(score: Score | None, rows: RowKind, chance: float | None = None) -> Ju
 def excess(score: Score, chance: float | None = None) -> float:
     """The worst drop over its limit. Up to 1, no reading speaks against `close`."""
     drops, suspects = _evidence(score, chance)
-    drops += [(part.reading, part.reading.drop) for part in suspects if part.luck <= SHOWN]
+    drops += [(part.reading, part.reading.drop) for part in suspects]
     return max(_over_limit(reading, drop) for reading, drop in drops)
 
 

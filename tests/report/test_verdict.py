@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from quantize_tool.report.verdict import excess, judge, sentence
 from quantize_tool.tasks.classes import ACCURACY
 from quantize_tool.tasks.language_model import PERPLEXITY
 from quantize_tool.tasks.measures import AGREEMENT, Reading
+from quantize_tool.tasks.parts import Part, Parts
 from quantize_tool.tasks.regression import PSNR, SI_SDR_AGAINST_FLOAT
 from quantize_tool.tasks.scoring import Score
 
@@ -69,3 +72,9 @@ def test_the_excess_is_above_one_just_where_the_verdict_is_not_close(score, expe
 def test_the_excess_of_decibels_grows_with_the_squared_error():
     reading = Reading("y", SI_SDR_AGAINST_FLOAT, SI_SDR_AGAINST_FLOAT.perfect, 12, 0, True, True)
     assert excess(Score(reading, (reading,), 0.1, 1000)) == pytest.approx(10)
+
+
+def test_a_part_that_may_be_luck_counts_for_the_excess_as_it_withholds_close():
+    part = Part(Reading("logits", AGREEMENT, 100, 85, 6, True, True), 0.5, "Of 16 rows.")
+    score = replace(score_of(AGREEMENT, 100, 99), parts=Parts((part,)))
+    assert (judge(score, "unseen").verdict, excess(score)) == ("unmeasured", 3)
