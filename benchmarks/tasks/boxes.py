@@ -12,11 +12,7 @@ from benchmarks.accuracy.runs import convert, cost_cells, print_row
 from quantize_tool.job.example_rows import evenly_spaced
 
 DETR = "hf:facebook/detr-resnet-50"
-CASES = {
-    "detr-10x": [DETR, "--max-size", "10x"],
-    "detr-8x": [DETR, "--max-size", "8x"],
-    "detr-10x-float": [DETR, "--max-size", "10x", "--activations", "float"],
-}
+CASES = {f"detr-{ratio}x": [DETR, "--max-size", f"{ratio}x"] for ratio in (7, 8, 10)}
 
 
 def some_photographs(source: Path, results: Path, count: int) -> Path:

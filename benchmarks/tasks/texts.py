@@ -146,6 +146,8 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
         for scheme in ("int8", "binary"):
             plain = ["--scheme", scheme, "--plain-rounding"]
             named[f"{name}-{scheme}"] = [model, *plain, "--eval-data", score]
+    more = written(results / "more-queries.csv", ["query", "passage"], searches(halves[1], 256))
+    named["reranker-10x-256"] = [*named["reranker-10x"][:-1], more]
     return named
 
 
