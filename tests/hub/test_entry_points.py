@@ -1,6 +1,7 @@
 """Capturing checks each graph against the model itself, and export each file against its graph."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -9,7 +10,7 @@ from quantize_tool import inputs
 from quantize_tool.hub.generating import entries
 from quantize_tool.hub.generating.files import GeneratingFiles
 from quantize_tool.hub.generating.rehearsal import Rehearsal
-from quantize_tool.runtime.steps import CachedSteps, open_steps
+from quantize_tool.runtime.steps import DECODER_FILE, CachedSteps, open_steps
 from quantize_tool.targets.registry import find_target
 
 transformers = pytest.importorskip("transformers")
@@ -18,6 +19,15 @@ from tests import generating_models as tiny  # noqa: E402
 
 def files_of(model):
     return GeneratingFiles.of(inputs.LoadedModel(model))
+
+
+def copied_caches(graph):
+    """The encoder's keys and values that a node passes on as they are."""
+    branches = [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    nodes = [node for each in (graph, *branches) for node in each.node]
+    readers = [node for node in nodes if any(".encoder." in name for name in node.input)]
+    assert readers
+    return [node.input for node in readers if node.op_type in ("Identity", "Concat", "Slice")]
 
 
 @pytest.mark.slow
@@ -47,6 +57,9 @@ def test_the_steps_of_the_files_are_the_fitted_models_whole_pass(
     feed = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     expected = converted(**(example | {"decoder_input_ids": tokens} if sources else feed)).logits
     np.testing.assert_allclose(found, expected.detach(), atol=1e-3 if target == "portable" else 0.2)
+
+    if sources:
+        assert not copied_caches(onnx.load(tmp_path / DECODER_FILE).graph)
 
     def forgetful(self, tokens, mask=None, step=CachedSteps.step):
         return step(self, tokens if tokens.shape[1] > 1 else tokens // 2, mask)

@@ -1,5 +1,7 @@
 """The last changes to a validated file, by which the clients can fill its inputs."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from quantize_tool.hub.generating.entries import STATES, STATES_TO_CACHE
@@ -8,6 +10,8 @@ from quantize_tool.runtime.steps import PAST, PRESENT
 _IS_CACHED = "use_cache_branch"
 #: A Slice ends at the end of its axis, if that comes first.
 _ALL = 2**31
+#: Steps between a cache and its product, whose result is as large as the cache.
+_CARRIERS = ("Transpose", "Reshape", "Mul")
 
 
 def to_client_form(model: ir.Model) -> None:
@@ -47,15 +51,11 @@ def _merge_first_step(graph: ir.Graph) -> None:
     graph.inputs.remove(inputs[STATES_TO_CACHE])
     graph.inputs.append(is_cached)
     kept = add("Where", "tokens_to_keep", is_cached, _ALL, 0)
-    crossed = {}
+    projected = {}
     for name, past in ((name, x) for name, x in inputs.items() if str(name).startswith(PAST)):
-        uses, assumed = list(past.uses()), past.shape
+        uses, assumed, used = list(past.uses()), past.shape, past
         if ".encoder." in str(name):
-            new = outputs[PRESENT + str(name).removeprefix(PAST)]
-            used = crossed[past] = ir.val(str(new.name), new.dtype, assumed)
-            new.name = f"new.{name}"
-            graph.outputs[graph.outputs.index(new)] = used
-            outputs[name] = new
+            projected[past] = outputs[PRESENT + str(name).removeprefix(PAST)]
         else:
             # Optimum has given a first step one token of zeros, as well as none.
             used = add("Slice", f"kept.{name}", past, 0, kept, 2)
@@ -65,17 +65,51 @@ def _merge_first_step(graph: ir.Graph) -> None:
             use.node.replace_input_with(use.idx, inputs["input_ids"] if is_batch else used)
         assert assumed is not None
         past.shape = ir.Shape([*assumed[:2], f"past_{str(name).split('.')[2]}_length", assumed[3]])
-    branches = {
-        "then_branch": _passing("cached", list(crossed)),
-        "else_branch": _passing("projected", [outputs[past.name] for past in crossed]),
-    }
-    graph.append(ir.node("If", [is_cached], branches, outputs=list(crossed.values())))
+    _branch_readers(graph, is_cached, projected)
     graph.sort()
 
 
-def _passing(name: str, values: list[ir.Value]) -> ir.Graph:
-    nodes = [
-        ir.node("Identity", [value], outputs=[ir.val(f"{name}{number}", ir.DataType.FLOAT)])
-        for number, value in enumerate(values)
-    ]
-    return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=name)
+def _branch_readers(
+    graph: ir.Graph, is_cached: ir.Value, projected: Mapping[ir.Value, ir.Value]
+) -> None:
+    """Move each reader of these caches into an If, whose other branch reads the projections.
+
+    An If that only passed a cache on would copy it at each step.
+    """
+    carriers: list[ir.Node] = []
+
+    def branch(name: str, reader: ir.Node, swaps: Mapping[ir.Value, ir.Value]) -> ir.Graph:
+        copies: dict[ir.Node, ir.Node] = {}
+
+        def operand(value: ir.Value | None) -> ir.Value | None:
+            if value is not None and (producer := value.producer()) and producer in carriers:
+                return copy(producer).outputs[0]
+            return value and swaps.get(value, value)
+
+        def copy(node: ir.Node) -> ir.Node:
+            if node not in copies:
+                operands = [operand(x) for x in node.inputs]
+                prefix = f"{name}.{reader.outputs[0].name}.{len(copies)}"
+                results = [ir.val(f"{prefix}.{x.index()}", x.dtype) for x in node.outputs]
+                copies[node] = ir.Node(
+                    node.domain, node.op_type, operands, node.attributes, outputs=results
+                )
+            return copies[node]
+
+        return ir.Graph([], copy(reader).outputs, nodes=copies.values(), name=name)
+
+    for node in list(graph):
+        if not any(x in projected or x.producer() in carriers for x in node.inputs if x):
+            continue
+        if node.op_type in _CARRIERS:
+            carriers.append(node)
+            continue
+        branches = {
+            "then_branch": branch("cached", node, {}),
+            "else_branch": branch("first", node, projected),
+        }
+        choice = ir.node("If", [is_cached], branches, num_outputs=len(node.outputs))
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], [choice], node.outputs, choice.outputs
+        )
+    graph.remove(carriers, safe=True)
