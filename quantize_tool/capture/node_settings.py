@@ -1,6 +1,7 @@
 """Marks on the nodes that must run otherwise than the rest of their graph."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +21,14 @@ def _widened(value: Any) -> Any:
     return value.float() if is_narrow else value
 
 
-def call_node(node: fx.Node, args: Any, kwargs: Any, device: torch.device) -> Any:
-    """The result of a function node on these values, under the node's settings."""
+def call_node(
+    node: fx.Node,
+    args: Any,
+    kwargs: Any,
+    device: torch.device,
+    stand_in: Callable[..., Any] | None = None,
+) -> Any:
+    """The result of a function node, or of its stand-in, on these values and under its settings."""
     assert callable(node.target)
     with contextlib.ExitStack() as stack:
         if NO_AUTOCAST in node.meta and _is_autocasting(device.type):
@@ -31,7 +38,7 @@ def call_node(node: fx.Node, args: Any, kwargs: Any, device: torch.device) -> An
         if SAVES_COPIES in node.meta and torch.is_grad_enabled():
             hooks = torch.autograd.graph.saved_tensors_hooks
             stack.enter_context(hooks(lambda x: x.detach().clone(), lambda x: x))
-        return node.target(*args, **kwargs)
+        return (stand_in or node.target)(*args, **kwargs)
 
 
 def _is_autocasting(device_type: str) -> bool:

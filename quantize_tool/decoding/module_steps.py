@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from quantize_tool.support.products import FasterProducts
+
 
 def cache_keyword(model: Any) -> str:
     """What the model calls its cache, which depends on the release of transformers."""
@@ -34,7 +36,8 @@ class ModuleSteps:
     def start(self, inputs: Mapping[str, NDArray[Any]]) -> None:
         self._carried, feed = {}, _tensors(inputs)
         if feed:
-            self._carried["encoder_outputs"] = self._model.get_encoder()(**feed)
+            with FasterProducts():
+                self._carried["encoder_outputs"] = self._model.get_encoder()(**feed)
             self._carried["attention_mask"] = feed.get("attention_mask")
 
     @torch.no_grad()
@@ -47,7 +50,8 @@ class ModuleSteps:
             carried["attention_mask"] = whole
             if "position_ids" in self._parameters:
                 carried["position_ids"] = positions
-        result = self._model(**_tensors({self._tokens: tokens}), **carried, use_cache=True)
+        with FasterProducts():
+            result = self._model(**_tensors({self._tokens: tokens}), **carried, use_cache=True)
         carried[keyword] = getattr(result, keyword)
         return np.asarray(result.logits.numpy(), np.float32)
 

@@ -22,6 +22,7 @@ from quantize_tool.runtime.library import find_library
 from quantize_tool.runtime.session import create_session
 from quantize_tool.runtime.steps import MODEL_FILE, Steps
 from quantize_tool.support.batches import Batch
+from quantize_tool.support.products import FasterProducts
 
 _WINDOW_SECONDS = 30
 #: A pause is looked for in this last share of a window, and is this long in seconds.
@@ -132,7 +133,13 @@ class Spelling(Hearing):
 
     def float_engine(self, module: Any) -> Frames:
         names = inspect.signature(module.forward).parameters
-        return torch.no_grad()(lambda x: module(**{n: x[n] for n in x if n in names}).logits)
+
+        def frames(features: Mapping[str, Tensor]) -> Tensor:
+            with torch.no_grad(), FasterProducts():
+                logits: Tensor = module(**{n: x for n, x in features.items() if n in names}).logits
+            return logits
+
+        return frames
 
     def saved_engine(self, folder: Path, kernels: bool | None = None) -> Frames:
         """`folder` may be the file itself."""

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting import rounding
-from quantize_tool.fitting.products import product
 from quantize_tool.fitting.sketches import LayerCurvature
 from quantize_tool.fitting.statistics import as_blocks, from_blocks
 from quantize_tool.schemes.pruning import pruned_mask
 from quantize_tool.schemes.weights import SMALLEST_SCALE
+from quantize_tool.support.products import product
 
 Use = Literal["weight", "table", "tied table"]
 #: What each row's importance gains of the layer's mean. The rows of a table that the data never

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from quantize_tool.fitting.grid import CodeGrid
-from quantize_tool.fitting.products import inverse, product
 from quantize_tool.schemes.weights import SMALLEST_SCALE
+from quantize_tool.support.products import inverse, product
 
 #: Compensation pushes the weights outwards, so the best step is larger than the plain one.
 STEP_FACTORS = (0.9, 1.1, 1.3, 1.5)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantize_tool.fitting.products import add_gram, symmetric
 from quantize_tool.fitting.statistics import as_blocks
+from quantize_tool.support.products import add_gram, linear, symmetric
 
 #: Vectors that wait to be multiplied together, since a short product runs slowly.
 _WAITING = 1024
@@ -187,4 +187,4 @@ def _projections(values: Tensor, count: int) -> Tensor:
         return root.to(values.dtype)
     # One draw serves all rows of a batch: a head has as many signs to draw as it has words.
     signs = torch.randint(2, (count, width), device=values.device) * 2 - 1
-    return (values @ (signs / math.sqrt(count)).to(values.dtype).T).mT
+    return linear(values, (signs / math.sqrt(count)).to(values.dtype)).mT

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize_tool.fitting.products import add_gram, product, symmetric
+from quantize_tool.support.products import add_gram, product, symmetric
 
 #: Longer rows are fitted in blocks, as the Gram matrix would cost more than the fit is worth.
 LONGEST_BLOCK = 6144

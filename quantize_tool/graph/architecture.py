@@ -9,6 +9,7 @@ from quantize_tool.capture.batch_axis import TRACED_ROWS
 from quantize_tool.capture.nodes import arguments, example_shape, op_name, tensor_of
 from quantize_tool.capture.operators import OPTIONAL_KINDS
 from quantize_tool.graph.model import QuantizedModel, graph_of
+from quantize_tool.support.products import LEAST_MATRIX
 
 LAYER_NORMS = ("layer_norm", "rms_norm")
 #: A batch's outputs, such as a language model's scores, are held several times over.
@@ -89,6 +90,13 @@ def scoring_batch_size(model: QuantizedModel) -> int:
     """Fewer still where a layer's input is large, as a recording's first ones are."""
     rows = int(_MOST_INPUT_VALUES / max(widest_input(model), 1))
     return min(batch_size_for_outputs(model), max(1, rows))
+
+
+def has_large_linear(model: QuantizedModel) -> bool:
+    """Whether it is a float model whose time goes to large Linear layers."""
+    sites = model.quantization.sites.values()
+    large = sum(site.kind == "linear" and site.size >= LEAST_MATRIX for site in sites)
+    return large > 1 and not model.quantization.plan
 
 
 def suits_channels_last(model: QuantizedModel) -> bool:

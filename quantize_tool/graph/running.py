@@ -1,6 +1,7 @@
 """Run a model on a feed, for its outputs and the values of chosen operators."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from quantize_tool.capture.nodes import op_name
 from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.structure import fill_tensors
-from quantize_tool.graph.architecture import suits_channels_last
+from quantize_tool.graph.architecture import has_large_linear, suits_channels_last
 from quantize_tool.graph.model import QuantizedModel, mode_of, run
 from quantize_tool.graph.walk import Walk
+from quantize_tool.support.products import FasterProducts
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Runner:
     def __init__(self, model: QuantizedModel) -> None:
         self.model = model
         self._channels_last = suits_channels_last(model)
+        self._products = FasterProducts if has_large_linear(model) else nullcontext
 
     def prepare(self, feed: Feed) -> Feed:
         """A copy of the feed in that layout. A model may write to its input."""
@@ -43,7 +46,9 @@ class Runner:
     def __call__(self, feed: Feed, features: tuple[str, ...] = ()) -> ForwardPass:
         names = mode_of(self.model).output_names
         if not features:
-            return ForwardPass(dict(zip(names, run(self.model, self.prepare(feed)), strict=True)))
+            with self._products():
+                outputs = run(self.model, self.prepare(feed))
+            return ForwardPass(dict(zip(names, outputs, strict=True)))
         walk = Walk(self.model, self.prepare(feed))
         # Copies, as the next step may work in place.
         found = [walk.result(node).clone() for node in walk if op_name(node) in features]

@@ -13,6 +13,7 @@ from quantize_tool.capture.signature import Feed
 from quantize_tool.capture.site_finding import is_view
 from quantize_tool.graph.model import QuantizedModel, graph_of, state_of
 from quantize_tool.graph.quantizer_nodes import quantize_weight
+from quantize_tool.support.products import FASTER
 
 
 def _views_of(node: fx.Node) -> list[fx.Node]:
@@ -51,7 +52,8 @@ class Walk:
     def _run(self, node: fx.Node) -> Any:
         if isinstance(node.target, str):
             return self._module.get_submodule(node.target)
-        return call_node(node, self.value(node.args), self.value(node.kwargs), self._device)
+        args, kwargs = self.value(node.args), self.value(node.kwargs)
+        return call_node(node, args, kwargs, self._device, FASTER.get(node.target))
 
     def __iter__(self) -> Iterator[fx.Node]:
         held = {source for node in self.lazy for source in node.all_input_nodes}

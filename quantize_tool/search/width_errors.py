@@ -8,7 +8,6 @@ from torch import Tensor
 from quantize_tool.fitting import rounding
 from quantize_tool.fitting.calibrator import Calibrator
 from quantize_tool.fitting.grid import CodeGrid
-from quantize_tool.fitting.products import product
 from quantize_tool.fitting.sketches import LayerCurvature
 from quantize_tool.fitting.statistics import as_blocks
 from quantize_tool.formats.codecs.codec import Codec
@@ -16,6 +15,7 @@ from quantize_tool.graph.walk import float_rows
 from quantize_tool.run import distributed
 from quantize_tool.run.run import Run
 from quantize_tool.search.widths import Options, WidthFrontier
+from quantize_tool.support.products import product
 
 #: Weight rows that stand for a layer when its widths are compared.
 _SAMPLED_ROWS = 128
