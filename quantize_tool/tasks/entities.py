@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _PREFIXED = re.compile(r"([BIMESLU])[-_](.+)")
+_SUFFIXED = re.compile(r"(.+)[-_]([BIMESLU])")
 _OUTSIDE = "O"
 
 
@@ -28,6 +29,9 @@ class TagScheme:
         # A model of one kind of entity may call its classes B, I and O.
         if "B" in names and set(names) <= set("BIMESLUO"):
             names = [name if name == _OUTSIDE else f"{name}-entity" for name in names]
+        marking = [name for name in names if name != _OUTSIDE]
+        if all(map(_SUFFIXED.fullmatch, marking)) and not all(map(_PREFIXED.fullmatch, marking)):
+            names = [_SUFFIXED.sub(r"\2-\1", name) for name in names]
         parts = [_PREFIXED.fullmatch(name) for name in names]
         # Beside an O, a run of a bare name is one entity. A part of speech is of one word.
         bare = "I" if _OUTSIDE in names else "S"

@@ -109,12 +109,13 @@ def test_a_change_of_order_is_further_than_a_shift_of_the_whole_query():
     assert distance(0, 0, 0, 0) == 0 < 4 * distance(1, 1, -1, -1) < distance(1, -1, 1, -1)
 
 
+@pytest.mark.parametrize("form", ["{prefix}-{kind}", "{kind}-{prefix}"])
 @pytest.mark.parametrize("prefixes", ["BI", "I", "BIES"])
-def test_entities_are_seqevals_for_any_sequence_of_tags(prefixes):
-    names = ["O", *(f"{prefix}-{kind}" for kind in ("PER", "A-B") for prefix in prefixes)]
+def test_entities_are_seqevals_for_any_sequence_of_tags(prefixes, form):
+    names = ["O", *(form.format(prefix=p, kind=kind) for kind in ("PER", "A-B") for p in prefixes)]
     scheme, tags = TagScheme(names, None), random.Random(0).choices(range(len(names)), k=2000)
     found = {(scheme.kinds[kind], *words) for kind, *words in scheme.entities(tags)}
-    assert found == set(get_entities([names[tag] for tag in tags]))
+    assert found == set(get_entities([names[tag] for tag in tags], form.startswith("{kind")))
 
 
 @pytest.mark.filterwarnings("ignore:M.* seems not to be NE tag")
