@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.support.errors import InputError
+from quantize_tool.tasks.losses import log_odds
 from quantize_tool.tasks.scoring import Score, ScoreTally
 from quantize_tool.tasks.task import Outputs, Task
 
@@ -40,7 +41,7 @@ def _scaled(found: Tensor, expected: Tensor, gain: float, are_chances: bool) -> 
         return found
     expected = expected.to(found)
     if are_chances:
-        scaled = torch.lerp(expected.logit(1e-6), found.logit(1e-6), gain).sigmoid()
+        scaled = torch.lerp(log_odds(expected), log_odds(found), gain).sigmoid()
     else:
         scaled = torch.lerp(expected, found, gain)
     return scaled.where(scaled.isfinite(), found)

@@ -18,6 +18,7 @@ from quantize_tool.tasks.losses import (
     as_two_classes,
     cross_entropies,
     divergences,
+    log_odds,
     masked_mean,
 )
 from quantize_tool.tasks.measures import (
@@ -124,7 +125,7 @@ class Classes(Task):
     def logits(self, values: Tensor, batch: FeedBatch | None = None) -> Tensor:
         """The values as logits, with the classes last."""
         if self.class_axis is None:
-            odds = values.float().logit(1e-6) if self.gives_probabilities else values
+            odds = log_odds(values.float()) if self.gives_probabilities else values
             return as_two_classes(odds).reshape(-1, 2)
         logits = values.movedim(self.class_axis, -1)
         logits = logits.float().clamp(min=1e-12).log() if self.gives_probabilities else logits

@@ -13,7 +13,7 @@ from torch import Tensor
 from quantize_tool.support.batches import FeedBatch
 from quantize_tool.tasks.boxes import CORNERS, SCORE
 from quantize_tool.tasks.detection_decoding import Decoding
-from quantize_tool.tasks.losses import binary_divergences, squared_error
+from quantize_tool.tasks.losses import binary_divergences, log_odds, squared_error
 from quantize_tool.tasks.task import Outputs
 
 #: All edges off by a tenth of the box's side then cost what a score at 0.5 does for one logit.
@@ -37,7 +37,7 @@ def distance_on_boxes(
 
     def decoded(*raw: Tensor) -> tuple[Tensor, Tensor]:
         boxes = torch.cat(decoding({**teacher, **dict(zip(names, raw, strict=True))}, batch))
-        return boxes[:, CORNERS], boxes[:, SCORE].logit(1e-6)
+        return boxes[:, CORNERS], log_odds(boxes[:, SCORE])
 
     changes = tuple((student[n] - teacher[n].detach()).nan_to_num(0, 0, 0) for n in names)
     (corners, logits), (shifts, logit_shifts) = torch.autograd.functional.jvp(

@@ -85,6 +85,11 @@ def _by_position(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, other
     return torch.cat(parts).reshape(logits.shape[:-1])
 
 
+def log_odds(probabilities: Tensor) -> Tensor:
+    """Finite even where a sigmoid has rounded to 0 or 1."""
+    return probabilities.logit(1e-6)
+
+
 def as_two_classes(odds: Tensor) -> Tensor:
     """The logit of a yes as the logits of no and yes, on a new last axis."""
     return torch.stack([torch.zeros_like(odds), odds], -1)

@@ -13,7 +13,7 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues, without_ones
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import bad_shape, refuse_labels
-from quantize_tool.tasks.losses import binary_divergences, masked_mean
+from quantize_tool.tasks.losses import binary_divergences, log_odds, masked_mean
 from quantize_tool.tasks.measures import Measure, Statistics, percent, points, row_sums
 from quantize_tool.tasks.rare import LABELS, Hits, label_overlaps
 from quantize_tool.tasks.task import Shown, Task
@@ -64,7 +64,7 @@ class Multilabel(Task):
         return cls(output=clues.name, gives_probabilities=are_chances, label_axis=axis)
 
     def logits(self, values: Tensor) -> Tensor:
-        return values.float().logit(1e-6) if self.gives_probabilities else values.float()
+        return log_odds(values.float()) if self.gives_probabilities else values.float()
 
     def targets(self, labels: Tensor, rows: Sequence[int] = ()) -> Tensor:
         known = (labels >= 0) & (labels <= 1) | (labels == IGNORED_LABEL)

@@ -12,7 +12,13 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.tasks import ranking_measures as of_a_query
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.labels import bad_shape, refuse_labels
-from quantize_tool.tasks.losses import LOWEST_LOGIT, divergences, masked_mean, squared_error
+from quantize_tool.tasks.losses import (
+    LOWEST_LOGIT,
+    divergences,
+    log_odds,
+    masked_mean,
+    squared_error,
+)
 from quantize_tool.tasks.measures import Measure, Statistics, case_sums, percent, points
 from quantize_tool.tasks.r_squared import r_squared_sums
 from quantize_tool.tasks.regression import R_SQUARED_AGREEMENT
@@ -60,7 +66,7 @@ class Ranking(Task):
         """Each row's score, as a logit."""
         values = values.float().reshape(len(values), -1)
         if self.gives_probabilities:
-            return values[:, -1].logit(1e-6)
+            return log_odds(values[:, -1])
         return values[:, 0] if values.shape[1] == 1 else values[:, 1] - values[:, 0]
 
     def targets(self, labels: Tensor, rows: Sequence[int] = ()) -> Tensor:

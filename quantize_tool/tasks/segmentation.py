@@ -13,7 +13,13 @@ from quantize_tool.support.errors import InputError
 from quantize_tool.tasks.clues import Clues
 from quantize_tool.tasks.foreground import find_foreground
 from quantize_tool.tasks.labels import class_numbers
-from quantize_tool.tasks.losses import as_two_classes, cross_entropies, divergences, masked_mean
+from quantize_tool.tasks.losses import (
+    as_two_classes,
+    cross_entropies,
+    divergences,
+    log_odds,
+    masked_mean,
+)
 from quantize_tool.tasks.measures import AGREEMENT, Measure, Statistics, by_row, points, row_sums
 from quantize_tool.tasks.objects import OBJECTS, object_hits
 from quantize_tool.tasks.rare import CLASSES, LABELS, Hits, class_overlaps, label_overlaps
@@ -151,7 +157,7 @@ class Segmentation(Task):
         if self.channels_compete:
             logits = values.clamp(min=1e-12).log() if self.gives_probabilities else values
             return logits.movedim(1, -1)
-        odds = (values.logit(1e-6) if self.gives_probabilities else values).squeeze(1)
+        odds = (log_odds(values) if self.gives_probabilities else values).squeeze(1)
         return as_two_classes(odds)
 
     def _logits_like(self, values: Tensor, targets: Tensor, batch: FeedBatch) -> Tensor:
