@@ -60,7 +60,8 @@ class Display(Listener):
             self._loss = loss if self._loss is None else 0.95 * self._loss + 0.05 * loss
             parts.append(f"loss {self._loss:.4f}")
         if self._rows > 0 and elapsed > 0:
-            parts.append(f"{self._rows / elapsed:,.0f} rows/s")
+            rate = self._rows / elapsed
+            parts.append(f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.2g} rows/s")
         if self._first_done < done < 1:
             left = elapsed * (1 - done) / (done - self._first_done)
             parts.append(f"{timedelta(seconds=round(left))} left")
