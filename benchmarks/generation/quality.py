@@ -21,9 +21,12 @@ def cases(data: Path, results: Path) -> dict[str, list[object]]:
         "smollm2-70MB": [SMOL, "--max-size", "70MB", *text],
         "smollm2-52MB": [SMOL, "--max-size", "52MB", *text],
         "smollm2-70MB-no-data": [SMOL, "--max-size", "70MB", *scored],
+        "gpt2-64MB": ["hf:openai-community/gpt2", "--max-size", "64MB", *text],
         "t5-24MB": ["hf:google-t5/t5-small", "--max-size", "24MB", *pairs],
+        "flan-t5-base-100MB": ["hf:google/flan-t5-base", "--max-size", "100MB", *pairs],
         "whisper-16MB": ["hf:openai/whisper-tiny", "--max-size", "16MB", *speech],
         "whisper-10MB": ["hf:openai/whisper-tiny", "--max-size", "10MB", *speech],
+        "whisper-base-30MB": ["hf:openai/whisper-base", "--max-size", "30MB", *speech],
         "wav2vec2-12x": ["hf:facebook/wav2vec2-base-960h", "--max-size", "12x", *speech],
         "smollm2-360M-185MB": [SMOL.replace("135M", "360M"), "--max-size", "185MB", *text],
     }
