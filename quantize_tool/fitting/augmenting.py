@@ -1,9 +1,15 @@
 """New inputs from a few, for distillation: the teacher can label anything."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from quantize_tool.support.batches import FeedBatch
+from quantize_tool.support.batches import PADDING_MASK, FeedBatch
+
+_TOKENS = "input_ids"
+_SWAPPED_SHARE = 0.2
 
 
 def is_image(x: Tensor) -> bool:
@@ -18,6 +24,34 @@ def mirrored(batch: FeedBatch, share: float = 1.0) -> FeedBatch:
         for name, x in batch.feed.items()
     }
     return FeedBatch(feed, batch.labels, count=batch.count)
+
+
+def is_text(batch: FeedBatch) -> bool:
+    """By the names of Hugging Face, as other whole numbers may each index another table."""
+    tokens, mask = batch.feed.get(_TOKENS), batch.feed.get(PADDING_MASK)
+    return (
+        tokens is not None and mask is not None and tokens.ndim == 2 and tokens.shape == mask.shape
+    )
+
+
+def with_swapped_tokens(batches: Sequence[FeedBatch]) -> Iterator[FeedBatch]:
+    """The texts, with some tokens replaced by others that they hold, rare ones as often as any.
+
+    Padding stays, and so do the tokens that most rows have, as those mark a row's parts.
+    """
+    rows = [
+        tokens[mask != 0].unique()
+        for batch in batches
+        for tokens, mask in zip(batch.feed[_TOKENS], batch.feed[PADDING_MASK], strict=True)
+    ]
+    seen, counts = torch.cat(rows).unique(return_counts=True)
+    words = seen[2 * counts <= len(rows)]
+    for batch in batches if len(words) else ():
+        tokens = batch.feed[_TOKENS]
+        is_word = torch.isin(tokens, words) & (batch.feed[PADDING_MASK] != 0)
+        is_swapped = is_word & (torch.rand(tokens.shape) < _SWAPPED_SHARE).to(tokens.device)
+        others = words[torch.randint(len(words), tokens.shape)]
+        yield replace(batch, feed=batch.feed | {_TOKENS: others.where(is_swapped, tokens)})
 
 
 def shifted(images: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantize_tool.capture.site import Call
-from quantize_tool.fitting.augmenting import is_image, mirrored
+from quantize_tool.fitting.augmenting import is_image, is_text, mirrored, with_swapped_tokens
 from quantize_tool.fitting.curvature import Curvature, GradientPass, batch_size_for
 from quantize_tool.fitting.error_weights import ErrorWeights
 from quantize_tool.fitting.input_ranges import fit_ranges
@@ -30,6 +30,7 @@ from quantize_tool.tasks.task import Task
 
 _STAGE = "Weighing layers"
 _TOO_FEW_ROWS = 32
+_SWAPPED_PASSES = 2
 #: The task's distance up to which a model in bf16 stands for itself.
 _BF16_DISTANCE = 0.05
 
@@ -75,8 +76,10 @@ class Weighing:
             Stage.WEIGHING_LAYERS if is_coded else Stage.WEIGHING_BEFORE_CALIBRATION
         )
         rows = self._affordable(_FOR_BITS if is_coded else _BEFORE_CALIBRATION)
-        mirrors = rows >= 1.5 * available and may_mirror(self.feeder)
-        rows = min(rows, available * (1 + mirrors))
+        has_room = rows >= 1.5 * available
+        mirrors = has_room and may_mirror(self.feeder)
+        swaps = _SWAPPED_PASSES * (is_coded and has_room and not mirrors and self._may_swap())
+        rows = min(rows, available * (1 + mirrors + swaps))
 
         def shown(batches: Iterable[FeedBatch]) -> Iterator[FeedBatch]:
             done = 0
@@ -89,7 +92,11 @@ class Weighing:
             gradients = GradientPass(
                 self.feeder.model, self.task, names, in_full, rows, self._dtype
             )
-            found = gradients.measure(shown(fitting_batches(self._small, rows, mirrors, self.seed)))
+            batches = fitting_batches(self._small, rows, mirrors, self.seed)
+            if swaps:
+                given = list(batches)
+                batches = itertools.chain(given, *map(with_swapped_tokens, [given] * swaps))
+            found = gradients.measure(shown(batches))
         if stage.is_late and found.rows < rows:
             run.listener.note(
                 f"The layers were weighed on {found.rows:,} of {rows:,} rows. A longer "
@@ -100,6 +107,13 @@ class Weighing:
                 "The rows are too few for a good fit. Give a few hundred varied ones."
             )
         return found
+
+    def _may_swap(self) -> bool:
+        """Not for a decoder: it is unsure at most tokens, so its real rows show enough."""
+        with own_randomness(0):
+            has_texts = is_text(self.feeder.first)
+        is_given = not isinstance(self.feeder.data, SyntheticRows)
+        return has_texts and is_given and not self.task.predicts_tokens
 
     def diagonals(self, names: Collection[str]) -> Curvature:
         """A rough curvature of these sites, without their matrices."""
