@@ -30,7 +30,8 @@ from quantize_tool.tasks.task import Task
 
 _STAGE = "Weighing layers"
 _TOO_FEW_ROWS = 32
-_SWAPPED_PASSES = 2
+#: Thousands of texts gain nothing from further passes with swapped tokens.
+_MOST_ROWS_TO_SWAP, _SWAPPED_PASSES = 1024, 2
 #: The task's distance up to which a model in bf16 stands for itself.
 _BF16_DISTANCE = 0.05
 
@@ -113,7 +114,8 @@ class Weighing:
         with own_randomness(0):
             has_texts = is_text(self.feeder.first)
         is_given = not isinstance(self.feeder.data, SyntheticRows)
-        return has_texts and is_given and not self.task.predicts_tokens
+        are_few = self.feeder.row_count <= _MOST_ROWS_TO_SWAP
+        return has_texts and is_given and are_few and not self.task.predicts_tokens
 
     def diagonals(self, names: Collection[str]) -> Curvature:
         """A rough curvature of these sites, without their matrices."""
