@@ -47,7 +47,8 @@ def llama_seconds(
 
     def seconds(prompt: int, decoded: int, depth: int) -> float:
         options = {"m": model, "t": threads, "fa": flash_attention, "r": 1, "o": "json"}
-        options |= {"p": prompt, "n": decoded, "d": depth}
+        # With no device, prompts take ggml's own kernels and not the slower BLAS.
+        options |= {"p": prompt, "n": decoded, "d": depth, "dev": "none"}
         words = [word for key, value in options.items() for word in (f"-{key}", str(value))]
         done = subprocess.run([program, *words], capture_output=True, check=True)
         return float(json.loads(done.stdout)[0]["avg_ns"]) / 1e9
