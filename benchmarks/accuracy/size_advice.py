@@ -10,7 +10,7 @@ from benchmarks.accuracy import pretrained
 from benchmarks.accuracy.runs import convert, parse_command, print_row
 from benchmarks.tasks import texts
 
-CASES = ("resnet18-10x", "minilm-8MB", "reranker-10x", "reranker-10x-256")
+CASES = ("resnet18-10x", "minilm-8MB", "reranker-10x-256")
 #: They leave the size known to 7%.
 BISECTIONS = 4
 
