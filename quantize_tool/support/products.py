@@ -32,7 +32,9 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
     if not (is_usual and _suits_onednn(input, weight.T, input.shape[:-1].numel())):
         return F.linear(input, weight, bias)
+    # oneDNN ignores the strides of what it is given.
     rows = input.flatten(0, -2).contiguous().to_mkldnn()
+    bias = None if bias is None else bias.contiguous()
     return F.linear(rows, weight.contiguous(), bias).to_dense().view(*input.shape[:-1], -1)
 
 

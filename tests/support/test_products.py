@@ -34,3 +34,9 @@ def test_factors_a_bias_for_each_row_and_autocast_are_respected():
     assert torch.equal(addmm(bias[0], x, matrix, alpha=2), torch.addmm(bias[0], x, matrix, alpha=2))
     with torch.autocast("cpu", torch.bfloat16):
         assert linear(x, matrix.T).dtype == torch.bfloat16
+
+
+def test_operands_may_be_views():
+    x, weight, bias = torch.randn(300, 560).T[::2], torch.randn(200, 600)[:, ::2], torch.randn(400)
+    for view in (bias[::2], bias[0].expand(200)):
+        torch.testing.assert_close(linear(x, weight, view), x @ weight.T + view, atol=1e-3, rtol=0)
